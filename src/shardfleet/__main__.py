@@ -1,0 +1,3 @@
+from shardfleet.cli.app import main
+
+main()

@@ -1,0 +1,1 @@
+"""RabbitMQ: who gets which shard next."""

@@ -1,0 +1,1 @@
+"""The supervisor, the consumer and the handler process."""

@@ -1,0 +1,1 @@
+"""Rented and containerised consumers."""

@@ -1,0 +1,1 @@
+"""Redis: heartbeats, leases, attempts and totals."""

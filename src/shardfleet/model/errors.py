@@ -1,0 +1,71 @@
+"""The errors that users meet, each tied to an exit status."""
+
+from enum import IntEnum
+
+
+class ExitStatus(IntEnum):
+    OK = 0
+    UNEXPECTED = 1
+    USAGE = 2
+    UNREACHABLE = 3
+    FAILED = 4
+    STOPPED = 5
+    INTERRUPTED = 130
+
+
+class PermanentError(Exception):
+    """Raise this in a handler to fail the shard with no retry."""
+
+
+class ShardfleetError(Exception):
+    """An expected error. Its text names the cause and the fix, and is shown with no traceback."""
+
+    exit_status: int = ExitStatus.UNEXPECTED
+
+    def __init__(self, cause: str, fix: str = "") -> None:
+        super().__init__(f"{cause}\n{fix}" if fix else cause)
+        self.cause = cause
+        self.fix = fix
+
+
+class UsageError(ShardfleetError, ValueError):
+    """A bad flag, run file, input or handler."""
+
+    exit_status = ExitStatus.USAGE
+
+
+class UnreachableError(ShardfleetError):
+    """A server or store did not answer. Trying again later may work."""
+
+    exit_status = ExitStatus.UNREACHABLE
+
+
+class StoreError(UnreachableError):
+    """An input or output location cannot be read or written just now."""
+
+
+class BrokerError(UnreachableError):
+    """RabbitMQ is away, or is not accepting messages."""
+
+
+class LedgerError(UnreachableError):
+    """Redis is away."""
+
+
+class RefusedError(ShardfleetError):
+    """A server answered, and rejected our password or certificate. Waiting will not help."""
+
+    exit_status = ExitStatus.UNREACHABLE
+
+
+class StoppedError(ShardfleetError):
+    """The run cannot go on until someone acts."""
+
+    exit_status = ExitStatus.STOPPED
+
+
+def newer_format(what: str, found: object, known: int) -> UsageError:
+    return UsageError(
+        f"{what} has format version {found}, and this shardfleet reads up to version {known}.",
+        "Upgrade shardfleet on this machine.",
+    )

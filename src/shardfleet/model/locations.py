@@ -1,0 +1,35 @@
+"""Locations: local paths and s3:// URLs, both kept as text."""
+
+import os
+import re
+
+S3 = "s3://"
+_WILDCARD = re.compile(r"[*?[]")
+
+
+def is_remote(location: str) -> bool:
+    return location.startswith(S3)
+
+
+def resolve(location: str, base: str) -> str:
+    """`location` made absolute against the folder or prefix `base`."""
+    if is_remote(location):
+        return location
+    if is_remote(base) and not os.path.isabs(location):
+        return S3 + os.path.normpath(f"{base.removeprefix(S3)}/{location}")
+    return os.path.normpath(os.path.join(base, location))
+
+
+def split(location: str) -> tuple[str, str]:
+    """The folder that holds `location`, and its name there."""
+    folder, slash, name = location.rpartition("/")
+    return folder or slash, name
+
+
+def split_glob(pattern: str) -> tuple[str, str]:
+    """The folders before the first wildcard, and the rest. The rest is empty if there is no wildcard."""
+    wildcard = _WILDCARD.search(pattern)
+    if wildcard is None:
+        return pattern, ""
+    folder, start = split(pattern[: wildcard.start()])
+    return folder, start + pattern[wildcard.start() :]

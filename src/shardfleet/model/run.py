@@ -1,0 +1,197 @@
+"""A run: what to do, to which inputs, and where the outputs go."""
+
+import inspect
+import json
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import BeforeValidator, Field, ValidationError, field_validator, model_validator
+
+from shardfleet.model import locations
+from shardfleet.model.checks import terms_of
+from shardfleet.model.errors import UsageError
+from shardfleet.model.fields import Duration, Size, Table, Whole
+from shardfleet.model.fleet import Fleet
+from shardfleet.model.job import MAX_FILES_PER_SHARD, MAX_SHARDS
+from shardfleet.model.run_file import explain, read_run_file
+
+
+def _location(value: object) -> object:
+    text = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if not isinstance(text, str):
+        return text
+    if not text.strip() or "\0" in text:
+        raise ValueError("a path or an s3:// URL is needed")
+    if re.match(r"\w+://", text) and not locations.is_remote(text):
+        raise ValueError(
+            "only local paths and s3:// URLs are supported (for R2 or MinIO, set AWS_ENDPOINT_URL)"
+        )
+    return os.path.expanduser(text)
+
+
+def _handler_name(value: object) -> object:
+    if not (inspect.isfunction(value) or inspect.isclass(value)):
+        return value
+    file = getattr(inspect.getmodule(value), "__file__", None)
+    if file is None or "<" in value.__qualname__:
+        raise ValueError("it runs in another process, so define it at the top level of a .py file")
+    in_package = "." in value.__module__
+    return f"{value.__module__ if in_package else os.path.abspath(file)}:{value.__qualname__}"
+
+
+Location = Annotated[str, BeforeValidator(_location)]
+
+
+class Requires(Table):
+    gpus: Whole | None = Field(default=None, ge=0, le=64)
+    free_vram: Size | None = None
+
+    @property
+    def needs_gpu(self) -> bool:
+        return bool(self.gpus or self.free_vram)
+
+
+class Run(Table):
+    """The keys of a run file. Relative paths are relative to `base_dir`."""
+
+    handler: Annotated[str, BeforeValidator(_handler_name)] | None = None
+    command: list[str] | None = Field(default=None, min_length=1)
+    input: Location | None = None
+    manifest: Location | None = None
+    num_shards: Whole | None = Field(default=None, ge=1, le=MAX_SHARDS)
+    output: Location
+    suffix: str | None = Field(default=None, max_length=64)
+    name: str = Field(default="", max_length=200)
+
+    params: dict[str, Any] = {}
+    tuning: dict[str, Any] = {}
+    requires: Requires = Requires()
+    checks: dict[str, tuple[float, float]] = {}
+    fleet: Fleet | None = None
+
+    consumers: Whole | None = Field(default=None, ge=1, le=1024)
+    files_per_shard: Whole | None = Field(default=None, ge=1, le=MAX_FILES_PER_SHARD)
+    split: Size | None = Field(default=None, ge=1)
+    after: list[Location] = []
+    max_attempts: Whole = Field(default=3, ge=1, le=100)
+    retry_delay: Duration = 5.0
+    stale_after: Duration = Field(default=30.0, ge=1)
+    stall_timeout: Duration = Field(default=600.0, gt=0)
+    shard_timeout: Duration | None = Field(default=None, gt=0)
+    grace: Duration = 8.0
+    oom_patience: Duration = 3 * 3600.0
+    outage_patience: Duration = Field(default=3600.0, gt=0)
+    max_memory: Size | None = Field(default=None, ge=1)
+    backups: bool = True
+    recipe_version: str | None = Field(default=None, coerce_numbers_to_str=True)
+
+    base_dir: Location = Field(default_factory=os.getcwd)
+
+    def __init__(self, **keys: Any) -> None:
+        try:
+            super().__init__(**keys)
+        except ValidationError as error:
+            raise explain(error, type(self)) from None
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str], **overrides: Any) -> Self:
+        """Read a run file. `overrides` replace its keys, and add to its tables."""
+        file = Path(os.path.abspath(path))
+        keys = {"name": file.stem, "base_dir": str(file.parent)} | read_run_file(file)
+        for rivals in (("handler", "command"), ("input", "manifest", "num_shards")):
+            if any(key in overrides for key in rivals):
+                keys = {key: value for key, value in keys.items() if key not in rivals}
+        for key, value in overrides.items():
+            both_tables = isinstance(value, Mapping) and isinstance(keys.get(key), dict)
+            keys[key] = keys[key] | value if both_tables else value
+        try:
+            return cls(**keys)
+        except UsageError as error:
+            raise UsageError(f"{path}: {error.cause}", error.fix) from None
+
+    @field_validator("handler")
+    @classmethod
+    def _names_a_callable(cls, handler: str | None) -> str | None:
+        if handler is not None and not re.fullmatch(r"[^\0]+:[^\W\d][\w.]*", handler):
+            raise ValueError(f'{handler!r} should look like "file.py:name" or "package.module:name"')
+        return handler
+
+    @field_validator("suffix")
+    @classmethod
+    def _starts_with_a_dot(cls, suffix: str | None) -> str | None:
+        if suffix and ("/" in suffix or "\0" in suffix or suffix.endswith(".")):
+            raise ValueError(f'{suffix!r} should look like ".npy"')
+        return f".{suffix}" if suffix and suffix[0].isalnum() else suffix
+
+    @field_validator("after", mode="before")
+    @classmethod
+    def _one_or_many(cls, after: object) -> object:
+        return [after] if isinstance(after, str | os.PathLike) else after
+
+    @field_validator("params", "tuning")
+    @classmethod
+    def _plain_data(cls, table: dict[str, Any]) -> Any:
+        try:
+            return json.loads(json.dumps(table, allow_nan=False, default=os.fspath))
+        except (TypeError, ValueError):
+            raise ValueError(
+                "only text, finite numbers, booleans, lists and tables fit; quote a date"
+            ) from None
+
+    @field_validator("checks")
+    @classmethod
+    def _bounds_in_order(cls, checks: dict[str, tuple[float, float]]) -> dict[str, tuple[float, float]]:
+        for expression, (low, high) in checks.items():
+            terms_of(expression)
+            if not low <= high:
+                raise ValueError(f"the bounds of {expression!r} should be [lowest, highest]")
+        return checks
+
+    @model_validator(mode="after")
+    def _keys_agree(self) -> Self:
+        if (self.handler is None) == (self.command is None):
+            raise ValueError('Give exactly one of `handler` (such as "embed.py:Embed") and `command`')
+        if [self.input, self.manifest, self.num_shards].count(None) != 2:
+            raise ValueError("Give exactly one of `input` (a glob or folder), `manifest` and `num_shards`")
+        if self.files_per_shard and self.split:
+            raise ValueError("`files_per_shard` groups files and `split` cuts them; keep one")
+        if (self.files_per_shard or self.split) and self.input is None:
+            raise ValueError("`files_per_shard` and `split` work only with `input`")
+        if both := sorted(self.params.keys() & self.tuning.keys()):
+            raise ValueError(f"`{both[0]}` is in both [params] and [tuning]; keep one")
+        if self.requires.gpus == 0 and self.requires.free_vram:
+            raise ValueError("[requires] has `gpus = 0` and `free_vram`; keep one")
+        # Derived once here; the model is frozen to everyone else.
+        self.__dict__["base_dir"] = os.path.abspath(self.base_dir)
+        self.__dict__["name"] = self.name or locations.split(self.output_location)[1] or "run"
+        return self
+
+    def locate(self, location: str) -> str:
+        return locations.resolve(location, self.base_dir)
+
+    @property
+    def output_location(self) -> str:
+        return self.locate(self.output).rstrip("/") or "/"
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        return self.params | self.tuning
+
+    @property
+    def recipe(self) -> dict[str, Any]:
+        """Whatever decides the outputs. It holds no path, since hosts mount things in different places."""
+        source = "input" if self.input else "manifest" if self.manifest else "num_shards"
+        return {
+            "handler": self.handler and os.path.basename(self.handler),
+            "command": self.command,
+            "params": self.params,
+            "suffix": self.suffix,
+            "shards_from": source,
+            "num_shards": self.num_shards,
+            "files_per_shard": self.files_per_shard,
+            "split": self.split,
+            "recipe_version": self.recipe_version,
+        }

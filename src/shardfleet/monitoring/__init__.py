@@ -1,0 +1,1 @@
+"""The monitor: recovery of stale consumers, and metrics."""

@@ -1,0 +1,1 @@
+"""Where RabbitMQ and Redis are, and the local ones that start on demand."""

@@ -1,0 +1,105 @@
+"""What a folder and a bucket both do."""
+
+import hashlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import IO, NamedTuple
+
+from shardfleet.model.receipt import Receipt
+
+
+class Entry(NamedTuple):
+    name: str  # below the store's location, with forward slashes
+    size: int
+    version: str  # the modification time or the ETag
+
+
+class Staged(NamedTuple):
+    """A finished local file, on its way to the name in its receipt."""
+
+    path: str
+    receipt: Receipt
+
+
+class Store(ABC):
+    """Every method is safe to call from several threads.
+
+    A fault that may pass raises StoreError. One that needs the user (wrong credentials, no such bucket) raises
+    StoreError too, except from `prepare`, where it is a UsageError.
+    """
+
+    location: str
+    remote: bool
+
+    @abstractmethod
+    def list(self, folder: str = "", enter: Callable[[str], bool] | None = None) -> Iterator[Entry]:
+        """Stream the files below `folder`, in a repeatable order. Folders that `enter` refuses are skipped."""
+
+    @abstractmethod
+    def stat(self, name: str) -> Entry | None:
+        """None unless a file has this name."""
+
+    @abstractmethod
+    def open(self, name: str, start: int = 0) -> AbstractContextManager[IO[bytes]]:
+        """Stream a file from byte `start`. Raises FileNotFoundError if it is absent."""
+
+    @abstractmethod
+    def download(self, name: str, target: Path, span: tuple[int, int] | None = None) -> None:
+        """Copy a file, or its `(start, size)` span, to `target`. Raises FileNotFoundError if it is absent."""
+
+    @abstractmethod
+    def write(self, name: str, content: bytes | Path) -> None:
+        """Create or replace a file, whole and durably."""
+
+    @abstractmethod
+    def create(self, name: str, content: bytes) -> bool:
+        """Like `write`, but False if the name is taken."""
+
+    @abstractmethod
+    def delete(self, names: Iterable[str]) -> None:
+        """Durably remove files; absent ones are fine."""
+
+    @abstractmethod
+    def prepare(self) -> None:
+        """Make the location ready for a run, and prove that it is writable and that first commits win."""
+
+    @abstractmethod
+    def staging(self, writer: str, scratch: Path) -> Path:
+        """The local folder, made if need be, in which `writer` builds outputs. `scratch` is its own to use."""
+
+    @abstractmethod
+    def commit(self, writer: str, batch: Sequence[Staged]) -> Sequence[bool]:
+        """Durably give each file its final name and receipt, unless the name is taken: True where it won.
+
+        The staged files stay, and after an error the same call can be made again with the same answer.
+        """
+
+    @abstractmethod
+    def receipts(self, outputs: set[str]) -> Iterator[Receipt]:
+        """Stream the receipts that were committed with these outputs, taking each one found out of the set."""
+
+    @abstractmethod
+    def tidy(self, abandoned: Callable[[str], bool], busy_outputs: Collection[str] = ()) -> None:
+        """Remove what `abandoned` writers left half done. Uploads to `busy_outputs` are never touched."""
+
+    def read(self, name: str) -> bytes | None:
+        try:
+            with self.open(name) as stream:
+                return stream.read()
+        except FileNotFoundError:
+            return None
+
+    def digest(self, name: str) -> tuple[int, str]:
+        """A file's size and SHA-256."""
+        with self.open(name) as stream:
+            return digest_of(stream)
+
+
+def digest_of(stream: IO[bytes]) -> tuple[int, str]:
+    size, hasher = 0, hashlib.sha256()
+    while chunk := stream.read(256 * 1024):
+        size += len(chunk)
+        hasher.update(chunk)
+    return size, hasher.hexdigest()
