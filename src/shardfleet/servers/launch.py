@@ -1,0 +1,101 @@
+"""Command lines and configuration files for a private RabbitMQ and Redis, each in its own folder."""
+
+import os
+from dataclasses import dataclass, field
+from pathlib import Path, PurePath
+
+from shardfleet.servers import config
+from shardfleet.servers.config import Listener, Passwords, TlsListener
+from shardfleet.servers.files import write_private
+from shardfleet.servers.ports import LOOPBACK
+from shardfleet.servers.process import Launch
+
+DATA = "data"
+LOG = "server.log"
+ERLANG_ON_LOOPBACK = ("-start_epmd", "false", "-kernel", "inet_dist_use_interface", "{127,0,0,1}")
+
+_RABBIT_BOOT = ("-noinput", "-s", "rabbit", "boot", "-boot", "start_sasl", "-syslog", "logger", "[]")
+_ERLANG_FLAGS = (
+    "+B i +W w +pc unicode +P 262144 +Q 65536 +sbwt none +sbwtdcpu none +sbwtdio none"
+    " +MBas ageffcbf +MHas ageffcbf +MBlmbcs 512 +MHlmbcs 512 +MMmcs 30"
+    " -syslog syslog_error_logger false -kernel prevent_overlapping_partitions false"
+)
+_MOST_SCHEDULERS = 4  # Erlang would take one for each core of a large GPU host
+
+
+@dataclass(frozen=True)
+class RabbitSpec:
+    folder: Path
+    port: int
+    node_port: int
+    epmd_port: int
+    passwords: Passwords
+    cookie: str = field(repr=False)
+    node: str = "shardfleet@localhost"
+    tls: TlsListener | None = None
+    extra_config: str = ""
+    erlang_args: tuple[str, ...] = ()
+
+
+def prepare_epmd(prefix: Path, folder: Path, port: int) -> Launch:
+    """Erlang's name server. Started by RabbitMQ itself, it would stay behind as a daemon."""
+    folder.mkdir(mode=0o700, exist_ok=True)
+    argv = [str(prefix / "bin/epmd"), "-address", LOOPBACK, "-port", str(port)]
+    return Launch(argv, _base_env(prefix), folder, folder / LOG)
+
+
+def prepare_rabbit(prefix: Path, spec: RabbitSpec) -> Launch:
+    """Runs Erlang directly: RabbitMQ's shell scripts break on a path with spaces, and hide the server's pid."""
+    folder = spec.folder
+    folder.mkdir(mode=0o700, exist_ok=True)
+    conf = config.rabbit_conf(Listener(LOOPBACK, spec.port), PurePath("definitions.json"), spec.tls)
+    write_private(folder / "rabbitmq.conf", f"{conf}{spec.extra_config}\n")
+    write_private(folder / "definitions.json", config.rabbit_definitions(spec.passwords))
+    write_private(folder / "enabled_plugins", "[].\n")
+    write_private(folder / ".erlang.cookie", spec.cookie)
+    schedulers = min(os.cpu_count() or 1, _MOST_SCHEDULERS)
+    argv = [
+        str(prefix / "bin/erl"),
+        *_RABBIT_BOOT,
+        *_ERLANG_FLAGS.split(),
+        *("+S", f"{schedulers}:{schedulers}"),
+        *ERLANG_ON_LOOPBACK,
+        *spec.erlang_args,
+    ]
+    return Launch(argv, rabbit_env(prefix, spec), folder, folder / LOG)
+
+
+def rabbit_env(prefix: Path, spec: RabbitSpec) -> dict[str, str]:
+    folder = spec.folder
+    return _base_env(prefix) | {
+        "HOME": str(folder),
+        "ERL_LIBS": str(prefix / "lib/rabbitmq/plugins"),
+        "ERL_EPMD_ADDRESS": LOOPBACK,
+        "ERL_EPMD_PORT": str(spec.epmd_port),
+        "ERL_CRASH_DUMP_SECONDS": "0",
+        "RABBITMQ_HOME": str(prefix / "lib/rabbitmq"),
+        "RABBITMQ_PLUGINS_DIR": str(prefix / "lib/rabbitmq/plugins"),
+        "RABBITMQ_NODENAME": spec.node,
+        "RABBITMQ_DIST_PORT": str(spec.node_port),
+        "RABBITMQ_CONFIG_FILE": str(folder / "rabbitmq.conf"),
+        "RABBITMQ_ENABLED_PLUGINS_FILE": str(folder / "enabled_plugins"),
+        "RABBITMQ_MNESIA_BASE": str(folder / DATA),
+        "RABBITMQ_LOG_BASE": str(folder),
+        # These need not exist. Naming them keeps a system-wide RabbitMQ's files out.
+        "RABBITMQ_CONFIG_FILES": str(folder / "conf.d"),
+        "RABBITMQ_CONF_ENV_FILE": str(folder / "env.conf"),
+        "RABBITMQ_ADVANCED_CONFIG_FILE": str(folder / "advanced.config"),
+    }
+
+
+def prepare_redis(prefix: Path, folder: Path, port: int, passwords: Passwords) -> Launch:
+    folder.mkdir(mode=0o700, exist_ok=True)
+    (folder / DATA).mkdir(exist_ok=True)
+    conf = config.redis_conf(Listener(LOOPBACK, port), passwords)
+    write_private(folder / "redis.conf", f"{conf}dir {DATA}\n")
+    return Launch([str(prefix / "bin/redis-server"), "redis.conf"], _base_env(prefix), folder, folder / LOG)
+
+
+def _base_env(prefix: Path) -> dict[str, str]:
+    path = os.pathsep.join([str(prefix / "bin"), os.environ.get("PATH", ""), os.defpath])
+    return {"PATH": path, "LANG": "C.UTF-8" if os.uname().sysname == "Linux" else "en_US.UTF-8"}

@@ -1,0 +1,32 @@
+"""Free TCP ports on this host."""
+
+import random
+import socket
+from collections.abc import Collection
+
+from shardfleet.model.errors import UnreachableError
+
+LOOPBACK = "127.0.0.1"
+
+# Below the range that the kernel gives to outgoing connections, which could take a restarting server's port.
+_CANDIDATES = range(16000, 32000)
+
+
+def is_free(port: int) -> bool:
+    with socket.socket() as probe:
+        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        try:
+            probe.bind((LOOPBACK, port))
+        except OSError:
+            return False
+    return True
+
+
+def free_port(avoid: Collection[int] = ()) -> int:
+    for port in random.SystemRandom().sample(_CANDIDATES, 200):
+        if port not in avoid and is_free(port):
+            return port
+    raise UnreachableError(
+        f"No port from {_CANDIDATES.start} to {_CANDIDATES.stop} could be opened on {LOOPBACK}.",
+        "Check that the loopback interface is up and that this user may listen on it.",
+    )

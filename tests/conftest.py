@@ -1,0 +1,96 @@
+"""Fixtures for real servers, and an environment that keeps the tests away from the user's own."""
+
+import json
+import os
+import shutil
+import signal
+import tempfile
+from collections.abc import Iterator
+from dataclasses import astuple
+from pathlib import Path
+
+import hypothesis
+import pytest
+
+from shardfleet.model.servers import ServerUrls
+from shardfleet.servers.files import FileLock
+from shardfleet.servers.process import ProcessId, ServerProcess
+from tests.support.servers import Minio, RabbitNode, RedisServer
+
+pytest_plugins = ["tests.support.project"] if (Path(__file__).parent / "support/project.py").exists() else []
+
+hypothesis.settings.register_profile("quick", derandomize=True, max_examples=50, deadline=None, database=None)
+hypothesis.settings.load_profile("quick")
+
+_SESSION_FOLDER = "PYTEST_SESSION_FOLDER"
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    if not hasattr(config, "workerinput"):  # xdist workers inherit all this from their controller
+        folder = Path(tempfile.mkdtemp(prefix="shardfleet-tests-"))
+        os.environ[_SESSION_FOLDER] = str(folder)
+        config.add_cleanup(lambda: _end_session(folder))
+    for name in ("AMQP_URL", "REDIS_URL", "CA", "SCRATCH", "CONNECT_TIMEOUT"):
+        os.environ.pop(f"SHARDFLEET_{name}", None)
+    os.environ["SHARDFLEET_HOME"] = f"{os.environ[_SESSION_FOLDER]}/home-{os.getpid()}"
+    os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+
+
+def _end_session(folder: Path) -> None:
+    if (folder / "shared.json").exists():
+        for identity in json.loads((folder / "shared.json").read_text())["processes"]:
+            ServerProcess(ProcessId(*identity)).stop(signal.SIGKILL)
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+@pytest.fixture(scope="session")
+def servers() -> ServerUrls:
+    """One RabbitMQ and one Redis for all workers. Tests must not break or flush them."""
+    folder = Path(os.environ[_SESSION_FOLDER])
+    with FileLock(folder / "shared.lock") as lock:
+        lock.acquire()
+        if not (folder / "shared.json").exists():
+            rabbit, redis = RabbitNode(folder / "rabbit"), RedisServer(folder / "redis")
+            rabbit.start()
+            redis.start()
+            processes = [astuple(server.process.identity) for server in (rabbit, redis, rabbit._epmd)]
+            shared = {"urls": [rabbit.url, redis.url], "processes": processes}
+            (folder / "shared.json").write_text(json.dumps(shared))
+    return ServerUrls(*json.loads((folder / "shared.json").read_text())["urls"])
+
+
+@pytest.fixture(scope="session")
+def minio(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Minio]:
+    with Minio(tmp_path_factory.mktemp("minio")) as server:
+        yield server
+
+
+@pytest.fixture
+def bucket(minio: Minio, monkeypatch: pytest.MonkeyPatch) -> str:
+    """A fresh "s3://name", with the AWS_* variables set to reach it."""
+    for name in ("AWS_PROFILE", "AWS_SESSION_TOKEN", "AWS_REGION", "AWS_ENDPOINT_URL_S3"):
+        monkeypatch.delenv(name, raising=False)
+    for name, value in minio.env.items():
+        monkeypatch.setenv(name, value)
+    return minio.new_bucket()
+
+
+@pytest.fixture(scope="session")
+def _spare_rabbit(tmp_path_factory: pytest.TempPathFactory) -> Iterator[RabbitNode]:
+    with RabbitNode(tmp_path_factory.mktemp("rabbit")) as node:
+        yield node
+
+
+@pytest.fixture
+def own_rabbit(_spare_rabbit: RabbitNode) -> RabbitNode:
+    """A running RabbitMQ to break. One node serves a worker's tests in turn, so old queues may be on it."""
+    _spare_rabbit.reset()
+    return _spare_rabbit
+
+
+@pytest.fixture
+def own_redis(tmp_path_factory: pytest.TempPathFactory) -> Iterator[RedisServer]:
+    """A running, empty Redis to break."""
+    with RedisServer(tmp_path_factory.mktemp("redis")) as server:
+        yield server
