@@ -1,7 +1,123 @@
-"""The `[fleet]` table of a run file."""
+"""The `[fleet]` table of a run file, and what a fleet reports about itself."""
 
-from shardfleet.model.fields import Table
+import json
+import re
+from itertools import pairwise
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, Field, field_validator, model_validator
+
+from shardfleet.model.fields import Duration, Size, Table, Whole
+
+ProviderName = Literal["local", "docker", "vast", "runpod"]
+Dollars = Annotated[float, Field(gt=0, allow_inf_nan=False, strict=True)]
+
+PAID_PROVIDERS = ("vast", "runpod")
+PROVIDER_KEYS = ("VAST_API_KEY", "RUNPOD_API_KEY")
+MAX_MACHINES = 2000
 
 
 class Fleet(Table):
+    provider: ProviderName
+    image: str | None = Field(default=None, max_length=1024)
+    python: str = Field(default="python3", min_length=1, max_length=256)  # in the image, with shardfleet
+    gpu_types: list[str] = Field(default=[])
+    gpus_per_machine: Whole = Field(default=1, ge=1, le=16)
+    ramp: list[Whole] = Field(default=[1], min_length=1)
+    max_price: Dollars | None = None
+    max_spend: Dollars | None = None
+    env: list[str] = Field(default=[], max_length=32)
+    disk: Size = 40 * 10**9
+    boot_timeout: Duration = Field(default=1200.0, gt=0)
+    orphan_timeout: Duration = Field(default=900.0, gt=0)
+    max_code_size: Size = Field(default=20 * 1024**2, ge=1)
+    filter: dict[str, Any] = Field(default={})
+    network: str | None = None
+    volumes: list[str] = Field(default=[])
+
+    @property
+    def paid(self) -> bool:
+        return self.provider in PAID_PROVIDERS
+
+    @field_validator("image")
+    @classmethod
+    def _names_an_image(cls, image: str | None) -> str | None:
+        if image is not None and not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.:/@-]*", image):
+            raise ValueError(f'{image!r:.80} should look like "example/encoder:3"')
+        return image
+
+    @field_validator("ramp")
+    @classmethod
+    def _rises(cls, ramp: list[int]) -> list[int]:
+        if ramp[0] < 1 or ramp[-1] > MAX_MACHINES or any(low >= high for low, high in pairwise(ramp)):
+            raise ValueError(f"write rising machine counts from 1 to {MAX_MACHINES}, such as [1, 5, 25]")
+        return ramp
+
+    @field_validator("env")
+    @classmethod
+    def _names_only(cls, names: list[str]) -> list[str]:
+        for position, name in enumerate(names, 1):
+            # The entry is not quoted back: the usual slip is to write a secret there.
+            if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]{0,127}", name):
+                raise ValueError(f"entry {position} is not a variable's name; export the value in your shell")
+            if name in PROVIDER_KEYS:
+                raise ValueError(f"{name} controls your whole account and never goes to a machine; remove it")
+            if name.startswith("SHARDFLEET_") and name != "SHARDFLEET_SCRATCH":
+                raise ValueError(f"shardfleet sets its own variables on each machine; remove {name}")
+        return list(dict.fromkeys(names))
+
+    @field_validator("disk")
+    @classmethod
+    def _holds_an_image(cls, disk: int) -> int:
+        if disk < 8 * 10**9:
+            raise ValueError('the least is "8GB", and a bare number means bytes')
+        return disk
+
+    @field_validator("filter")
+    @classmethod
+    def _plain_data(cls, table: dict[str, Any]) -> Any:
+        try:
+            return json.loads(json.dumps(table, allow_nan=False))
+        except (TypeError, ValueError):
+            raise ValueError("only text, finite numbers, booleans, lists and tables fit") from None
+
+    @model_validator(mode="after")
+    def _keys_agree(self) -> Self:
+        if self.image is None and self.provider != "local":
+            raise ValueError(f"the {self.provider} provider needs an `image` that has shardfleet installed")
+        if (self.network or self.volumes) and self.provider != "docker":
+            raise ValueError('`network` and `volumes` work only with provider = "docker"')
+        return self
+
+
+class HostReport(BaseModel):
+    """What one host has cost and made, over all the machines rented on it."""
+
+    host: str
+    gpu: str | None = None
+    state: str  # booting, working, idle, released, or why it was given up
+    dollars_per_hour: float | None = None
+    spend_dollars: float | None = None
+    shards: int = 0
+    counts: dict[str, float] = {}
+    dollars_per_unit: dict[str, float] = {}  # by count name, and per "shards"
+
+
+class FleetReport(BaseModel):
+    """A fleet as its controller last saw it. What is not known is None; so are a free provider's dollars."""
+
     provider: str
+    updated_at: float  # epoch seconds
+    note: str | None = None  # what the fleet is waiting for, or why it ended
+    machines_wanted: int = 0
+    machines_running: int | None = None
+    machines_booting: int | None = None
+    ramp_step: int = 1  # from 1
+    ramp: list[int] = Field(default=[])
+    spend_dollars: float | None = None
+    max_spend_dollars: float | None = None
+    dollars_per_hour: float | None = None
+    forecast_dollars: float | None = None  # the whole run
+    shards_per_hour: float | None = None
+    eta_seconds: float | None = None
+    hosts: list[HostReport] = Field(default=[])
