@@ -90,13 +90,15 @@ class DiskStore(Store):
             yield file
 
     def download(self, name: str, target: Path, span: tuple[int, int] | None = None) -> None:
-        with self.open(name, span[0] if span else 0) as source, target.open("wb") as copy:
+        start, left = span or (0, 0)
+        # The inner guard keeps a fault at the target from passing for an absent source.
+        with self.open(name, start) as source, self._faults("copy to"), target.open("wb") as copy:
             if span is None:
                 shutil.copyfileobj(source, copy)
-                return
-            left = span[1]
             while chunk := source.read(min(left, 1024 * 1024)):
                 left -= copy.write(chunk)
+        if left:
+            raise FileNotFoundError(errno.ENOENT, "The file now ends before this piece", self._path(name))
 
     def write(self, name: str, content: bytes | Path) -> None:
         with self._faults("write"), self._draft(name, content) as draft:
@@ -108,8 +110,8 @@ class DiskStore(Store):
 
     @contextmanager
     def _draft(self, name: str, content: bytes | Path) -> Iterator[str]:
+        self._make_folders(f"{_STAGING}/")  # first, since it fails on a bare mount point
         folders = self._make_folders(name)
-        self._make_folders(f"{_STAGING}/")
         draft = self._path(f"{_STAGING}/{secrets.token_hex(12)}")
         try:
             if isinstance(content, Path):
