@@ -42,6 +42,8 @@ def _toml_advice(text: str) -> str:
         return 'It holds curly quotes; use straight ones (").'
     if "\u00a0" in text:
         return "It holds non-breaking spaces; use plain ones."
+    if "```" in text:
+        return "Remove the ``` lines around it."
     if "\\" in text:
         return "Write paths with forward slashes, or in 'single quotes'."
     return 'Each line is key = value, with text in quotes: input = "corpus/*.jsonl".'

@@ -12,6 +12,19 @@ _BOMS = (
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
+_BINARY_FORMATS = (
+    (rb"\x1f\x8b", "compressed with gzip"),
+    (rb"\x28\xb5\x2f\xfd", "compressed with zstd"),
+    (rb"\xfd7zXZ\x00", "compressed with xz"),
+    (rb"BZh[1-9]1AY&SY", "compressed with bzip2"),
+    (rb"\x04\x22\x4d\x18", "compressed with lz4"),
+    (rb"PK\x03\x04", "a zip archive or a workbook"),
+    (rb"\xd0\xcf\x11\xe0", "an Excel workbook or another Office file"),
+    (rb"PAR1\x15", "a Parquet file"),
+    (rb"%PDF-", "a PDF file"),
+    (rb"\{\\rtf", "rich text"),
+    (rb"(?s).{257}ustar[\x00 ][0 ]", "a tar archive"),
+)
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[mK]")
 _URL_PASSWORD = re.compile(r"(\w+://[^:/@\s]*):[^\s,]*@")
@@ -28,6 +41,11 @@ def encoding_of(head: bytes) -> str:
     if sample[::2].count(0) > len(sample) / 4:
         return "utf-16-be"
     return "utf-8"
+
+
+def binary_format(head: bytes) -> str | None:
+    """Words to follow "it is", for a file whose first bytes show that it is not plain text."""
+    return next((kind for magic, kind in _BINARY_FORMATS if re.match(magic, head)), None)
 
 
 def printable(text: str) -> str:

@@ -1,0 +1,28 @@
+"""Keeping a run's output apart from its inputs."""
+
+import os
+from functools import lru_cache
+
+from shardfleet.model.errors import UsageError
+from shardfleet.model.locations import is_remote
+from shardfleet.model.text import one_line
+
+
+def _real(folder: str) -> str:
+    return (folder if is_remote(folder) else os.path.realpath(folder)).rstrip("/") + "/"
+
+
+class OwnOutput:
+    def __init__(self, location: str) -> None:
+        self.location = location
+        real = _real(location)
+        self.holds = lru_cache(maxsize=1024)(lambda folder: _real(folder).startswith(real))
+
+    def refuse_to_hold(self, folder: str, what: str) -> None:
+        if self.holds(folder):
+            relation = "is also" if _real(folder) == _real(self.location) else "holds"
+            raise UsageError(
+                f"The output {one_line(self.location)} {relation} {what}, "
+                "so inputs and outputs could not be told apart.",
+                f"Give `output` a folder of its own, such as {one_line(self.location.rstrip('/'))}/out.",
+            )

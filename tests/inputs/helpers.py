@@ -1,0 +1,24 @@
+from collections.abc import Iterable
+from pathlib import Path
+
+from shardfleet import Run
+from shardfleet.model.job import Job
+from shardfleet.producers.inputs import discover
+
+
+def make_files(folder: Path, *names: str) -> None:
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(b"x\n")
+
+
+def run_in(folder: Path, **keys: object) -> Run:
+    return Run(**{"handler": "h.py:f", "output": "out", "base_dir": folder} | keys)
+
+
+def jobs_in(folder: Path, known: Iterable[Job] = (), **keys: object) -> list[Job]:
+    return list(discover(run_in(folder, **keys), lambda: known))
+
+
+def ids_in(folder: Path, **keys: object) -> list[str]:
+    return [job.id for job in jobs_in(folder, **keys)]

@@ -1,0 +1,130 @@
+import gzip
+import json
+import unicodedata
+
+import msgpack
+import pytest
+
+from shardfleet.model.errors import UsageError
+from shardfleet.model.job import MAX_FIELDS, MAX_FIELDS_BYTES
+from tests.inputs.helpers import jobs_in, make_files
+
+CLEAN = "id,input,speaker_name\n007,clips/a b.wav,Ann\n008,clips/café.wav,Zoé\n"
+
+
+@pytest.fixture
+def read(tmp_path):
+    make_files(tmp_path, "clips/a b.wav", "clips/café.wav", "clips/id", "out/old.wav")
+
+    def read(content, name="m.csv"):
+        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        return jobs_in(tmp_path, manifest=name)
+
+    return read
+
+
+def test_a_row_is_a_shard_and_its_values_stay_text(read):
+    first, second = read(CLEAN)
+    assert (first.id, first.inputs[0].path, first.size, second.id) == ("007", "clips/a b.wav", 2, "008")
+    assert first.fields == {"id": "007", "input": "clips/a b.wav", "speaker_name": "Ann"}
+
+
+SAVED_AS = {
+    "bom": CLEAN.encode("utf-8-sig"),
+    "utf-16": CLEAN.encode("utf-16"),
+    "utf-16 with no mark": CLEAN.encode("utf-16-le"),
+    "cp1252": CLEAN.encode("cp1252"),
+    "decomposed": unicodedata.normalize("NFD", CLEAN),
+    "crlf": CLEAN.replace("\n", "\r\n"),
+    "cr": CLEAN.replace("\n", "\r"),
+    "semicolons": CLEAN.replace(",", ";"),
+    "tabs": CLEAN.replace(",", "\t"),
+    "sep line": "sep=;\n" + CLEAN.replace(",", ";"),
+    "header case": CLEAN.replace("id,input,speaker_name", " ID ,Input,Speaker Name"),
+    "padding": CLEAN.replace(",", " , "),
+    "title": "Clips, March\nInput,,\n\n" + CLEAN,
+    "blank rows": CLEAN.replace("\n", "\n\n,,\n"),
+    "trailing commas": CLEAN.replace("\n", ",,\n"),
+    "index column": "".join(f"{n or ''},{line}\n" for n, line in enumerate(CLEAN.splitlines())),
+    "joined": CLEAN.replace("008", "\ufeffid,input,speaker_name\n008"),
+    "json lines": "".join(
+        json.dumps(dict(zip(["ID", "input", "speaker_name"], line.split(","), strict=True))) + "\n\n"
+        for line in CLEAN.splitlines()[1:]
+    ),
+}
+
+
+@pytest.mark.parametrize("form", SAVED_AS)
+def test_every_way_of_saving_gives_the_same_shards(read, form):
+    assert read(SAVED_AS[form]) == read(CLEAN)
+
+
+def test_a_list_of_paths(read, tmp_path):
+    jobs = read(f'# March\n./clips/a b.wav\n\n"clips\\café.wav"\n{tmp_path}/clips/id\n', "m.txt")
+    assert [(job.id, job.inputs[0].path) for job in jobs] == [
+        ("a b.wav", "clips/a b.wav"),
+        ("café.wav", "clips/café.wav"),
+        ("id", f"{tmp_path}/clips/id"),
+    ]
+
+
+def test_a_file_whose_accent_is_decomposed_is_found(read, tmp_path):
+    make_files(tmp_path, "clips/noe\u0308l.wav")
+    (job,) = read("input\nclips/no\u00ebl.wav\n")
+    assert job.id == "no\u00ebl.wav"
+    assert (tmp_path / job.inputs[0].path).is_file()
+
+
+def test_rows_need_no_input(read):
+    (job,) = read('id,prompt\n1,"two\r\nlines, ""quoted"""\n')
+    assert (job.id, job.inputs, job.fields["prompt"]) == ("1", (), 'two\nlines, "quoted"')
+
+
+def test_json_values_keep_their_types_and_survive_a_message(read):
+    row = {"id": 7, "input": ["clips/id", "clips/a b.wav"], "sampleRate": 1.5, "tags": [{"a": None}]}
+    (job,) = read(json.dumps(row), "m.jsonl")
+    assert (job.id, len(job.inputs)) == ("7", 2)
+    assert msgpack.unpackb(msgpack.packb(job.fields)) == row
+
+
+REFUSED = {
+    "line 4: the input .*gone.wav does not exist": ("m.csv", CLEAN + "9,clips/gone.wav,Bo\n"),
+    "line 1: .*\n.*column called `input`": ("m.csv", "path\nclips/id\n"),
+    "line 1: the input .*does not exist": ("m.txt", "x" * 300),
+    "line 1: .*is a folder": ("m.txt", "clips"),
+    "line 1: .*this run's output": ("m.txt", "out/old.wav"),
+    "line 1: its `input` is a URL": ("m.txt", "https://example.org/a.wav"),
+    "line 1: no column .* has path, label": ("m.csv", "path,label\nclips/id,x\n"),
+    "line 1: `id` is there twice": ("m.csv", "id,ID\n1,2\n"),
+    "line 4: its `input` is empty": ("m.csv", CLEAN + "Total,,2\n"),
+    "line 2: the value 'Ann' is under no column": ("m.csv", "id,name\n1,Lee, Ann\n"),
+    "line 2: a quote is unclosed": ("m.csv", 'id,name\n1,"Ann\n2,Bo\n'),
+    "line 2: it has no `id`": ("m.csv", "id,name\n,Ann\n"),
+    "line 4: it is not UTF-8": ("m.csv", CLEAN.encode() + "9,x,é\n".encode("cp1252")),
+    "lists no shards": ("m.csv", "id,input\n"),
+    "compressed with gzip": ("m.csv", gzip.compress(b"id\n1\n")),
+    "a workbook": ("m.xlsx", b"PK\x03\x04rest"),
+    "line 1: it is not a JSON object": ("m.json", '[{"id": "a"}]'),
+    "line 2: it is not a line of JSON": ("m.jsonl", '{"id": "a"}\n{"id": \n'),
+    "line 1: no key": ("m.jsonl", '{"path": "a"}'),
+    "its `id` is 1.5": ("m.jsonl", '{"id": 1.5}'),
+    "holds nan": ("m.jsonl", '{"id": "a", "x": [NaN]}'),
+    "over 64 bits": ("m.jsonl", json.dumps({"id": "a", "x": 2**70})),
+    "nested": ("m.jsonl", '{"id": "a", "x": ' + "[" * 100 + "]" * 100 + "}"),
+    "surrogate": ("m.jsonl", r'{"id": "a", "x": "\ud800"}'),
+    "1,001 columns": ("m.csv", ",".join(["id", *map(str, range(MAX_FIELDS))])),
+    "1,001 fields": ("m.jsonl", json.dumps(dict.fromkeys(["id", *map(str, range(MAX_FIELDS))], 1))),
+    "its fields take": ("m.jsonl", json.dumps({"id": "a", "x": "y" * MAX_FIELDS_BYTES})),
+}
+
+
+@pytest.mark.parametrize("message", REFUSED)
+def test_a_bad_manifest_is_refused_with_its_cause(read, message):
+    name, content = REFUSED[message]
+    with pytest.raises(UsageError, match=message):
+        read(content, name)
+
+
+def test_a_missing_manifest_is_named(tmp_path):
+    with pytest.raises(UsageError, match=r"gone\.csv does not exist"):
+        jobs_in(tmp_path, manifest="gone.csv")
