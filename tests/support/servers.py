@@ -15,7 +15,7 @@ from typing import Self
 import redis
 
 from shardfleet.servers import launch, probes
-from shardfleet.servers.config import OWNER, Passwords, new_password
+from shardfleet.servers.config import OWNER, Listener, Passwords, new_password
 from shardfleet.servers.install import ensure_installed, ensure_servers_installed
 from shardfleet.servers.ports import LOOPBACK, free_port
 from shardfleet.servers.process import Launch, ServerProcess, log_tail
@@ -259,7 +259,8 @@ class RedisServer(_Server):
         self.start()
 
     def _prepare(self) -> Launch:
-        return launch.prepare_redis(ensure_servers_installed(_say), self.folder, self.port, self.passwords)
+        listener = Listener(LOOPBACK, self.port)
+        return launch.prepare_redis(ensure_servers_installed(_say), self.folder, listener, self.passwords)
 
 
 class Minio(_Server):

@@ -34,7 +34,7 @@ _QUEUES = r"^shardfleet\."
 _QUEUES_AND_DEFAULT_EXCHANGE = r"^(shardfleet\.|amq\.default$)"
 _CONSUMER_REDIS_RULES = (
     "~shardfleet:* resetchannels &shardfleet:* +@all -@admin -@dangerous +info"
-    " -script|flush -script|kill -script|debug -function -scan -randomkey -select -move -copy"
+    " -script|flush -script|kill -script|debug -function"
 )
 
 
@@ -97,21 +97,23 @@ def rabbit_definitions(passwords: Passwords) -> str:
     return json.dumps(definitions, indent=2)
 
 
-def redis_conf(plain: Listener, passwords: Passwords, tls: TlsListener | None = None) -> str:
-    """Redis has one list of addresses for both of its ports, so with TLS the plain port is left to the caller."""
+def redis_conf(listener: Listener, passwords: Passwords) -> str:
+    """One listener only: Redis binds every port to the same address, so a plain one would be public too."""
     lines = [
-        f"bind {(tls or plain).address}",
-        f"port {plain.port}",
+        f"bind {listener.address}",
         f"user default on #{_redis_hash(passwords.owner)} ~* &* +@all",
         f"user {CONSUMER} on #{_redis_hash(passwords.consumer)} {_CONSUMER_REDIS_RULES}",
     ]
-    if tls:
+    if isinstance(listener, TlsListener):
         lines += [
-            f"tls-port {tls.port}",
-            f'tls-cert-file "{tls.certificates / CERTIFICATE_FILE}"',
-            f'tls-key-file "{tls.certificates / KEY_FILE}"',
+            "port 0",
+            f"tls-port {listener.port}",
+            f'tls-cert-file "{listener.certificates / CERTIFICATE_FILE}"',
+            f'tls-key-file "{listener.certificates / KEY_FILE}"',
             "tls-auth-clients no",
         ]
+    else:
+        lines.append(f"port {listener.port}")
     return REDIS_SETTINGS + "\n".join(lines) + "\n"
 
 

@@ -1,5 +1,6 @@
 """Private files and file locks. The kernel drops a lock when its holder dies, so none goes stale."""
 
+import errno
 import fcntl
 import os
 import tempfile
@@ -44,10 +45,11 @@ class FileLock:
     def was_deleted(self) -> bool:
         try:
             return not os.path.samestat(os.fstat(self._descriptor), self.path.stat())
-        except (FileNotFoundError, NotADirectoryError):
-            return True
+        except OSError as error:
+            return error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ESTALE)
 
     def close(self) -> None:
         if self._descriptor >= 0:
+            self.release()  # closing is not enough while a forked child has the file open
             os.close(self._descriptor)
             self._descriptor = -1

@@ -45,7 +45,7 @@ def prepare_epmd(prefix: Path, folder: Path, port: int) -> Launch:
 
 
 def prepare_rabbit(prefix: Path, spec: RabbitSpec) -> Launch:
-    """Runs Erlang directly: RabbitMQ's shell scripts break on a path with spaces, and hide the server's pid."""
+    """Runs Erlang directly: RabbitMQ's shell scripts break on a path with spaces, and hide its pid."""
     folder = spec.folder
     folder.mkdir(mode=0o700, exist_ok=True)
     conf = config.rabbit_conf(Listener(LOOPBACK, spec.port), PurePath("definitions.json"), spec.tls)
@@ -88,10 +88,10 @@ def rabbit_env(prefix: Path, spec: RabbitSpec) -> dict[str, str]:
     }
 
 
-def prepare_redis(prefix: Path, folder: Path, port: int, passwords: Passwords) -> Launch:
+def prepare_redis(prefix: Path, folder: Path, listener: Listener, passwords: Passwords) -> Launch:
     folder.mkdir(mode=0o700, exist_ok=True)
     (folder / DATA).mkdir(exist_ok=True)
-    conf = config.redis_conf(Listener(LOOPBACK, port), passwords)
+    conf = config.redis_conf(listener, passwords)
     write_private(folder / "redis.conf", f"{conf}dir {DATA}\n")
     return Launch([str(prefix / "bin/redis-server"), "redis.conf"], _base_env(prefix), folder, folder / LOG)
 

@@ -1,6 +1,8 @@
 """Whether a local server is ready, asked over a plain socket."""
 
 import socket
+import ssl
+from contextlib import ExitStack
 
 from shardfleet.servers.ports import LOOPBACK
 
@@ -10,22 +12,26 @@ _EPMD_LIST_NAMES = b"\x00\x01n"
 
 
 def rabbit_answers(port: int) -> bool:
-    return _replies(port, _AMQP_GREETING, _AMQP_METHOD_FRAME)
+    return _replies(LOOPBACK, port, _AMQP_GREETING, _AMQP_METHOD_FRAME)
 
 
-def redis_answers(port: int, password: str) -> bool:
+def redis_answers(port: int, password: str, address: str = LOOPBACK, ca_pem: str | None = None) -> bool:
     """False while Redis loads its data, and for a Redis that is not ours."""
-    return _replies(port, f"AUTH {password}\r\nPING\r\n".encode(), b"+OK\r\n+PONG")
+    return _replies(address, port, f"AUTH {password}\r\nPING\r\n".encode(), b"+OK\r\n+PONG", ca_pem)
 
 
 def epmd_answers(port: int) -> bool:
-    return _replies(port, _EPMD_LIST_NAMES, port.to_bytes(4, "big"))
+    return _replies(LOOPBACK, port, _EPMD_LIST_NAMES, port.to_bytes(4, "big"))
 
 
-def _replies(port: int, request: bytes, expected: bytes) -> bool:
+def _replies(address: str, port: int, request: bytes, expected: bytes, ca_pem: str | None = None) -> bool:
     try:
-        with socket.create_connection((LOOPBACK, port), timeout=2) as link, link.makefile("rb") as replies:
+        with ExitStack() as stack:
+            link = stack.enter_context(socket.create_connection((address, port), timeout=2))
+            if ca_pem:
+                context = ssl.create_default_context(cadata=ca_pem)
+                link = stack.enter_context(context.wrap_socket(link, server_hostname=address))
             link.sendall(request)
-            return replies.read(len(expected)) == expected
+            return stack.enter_context(link.makefile("rb")).read(len(expected)) == expected
     except OSError:
         return False

@@ -1,0 +1,49 @@
+"""The host name under which the local servers are offered to other machines."""
+
+import ipaddress
+import re
+from contextlib import suppress
+
+from shardfleet.model.errors import UsageError
+from shardfleet.servers.ports import LOOPBACK
+
+_LABEL = r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?"
+_EVERY_INTERFACE = {4: "0.0.0.0", 6: "::"}
+_LOOPBACK_OF = {"0.0.0.0": LOOPBACK, "::": "::1"}
+
+
+def as_ip(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+    with suppress(ValueError):
+        return ipaddress.ip_address(host)
+    return None
+
+
+def parse_public_host(text: str) -> str:
+    host = text.strip().lower().removeprefix("[").removesuffix("]").removesuffix(".")
+    if ip := as_ip(host):
+        if not (ip.is_unspecified or ip.is_multicast or "%" in host):
+            return str(ip)
+    elif len(host) <= 253 and re.fullmatch(rf"({_LABEL}\.)*(?!\d+$){_LABEL}", host):
+        return host
+    raise UsageError(
+        "--public needs the name or IP address at which consumers reach this machine.",
+        "Give it with no scheme or port, such as queue.example.com or 203.0.113.7.",
+    )
+
+
+def bind_address(host: str) -> str:
+    """Every interface, since behind NAT no interface has the public address; but loopback stays loopback."""
+    ip = as_ip(host)
+    if ip is None:
+        return LOOPBACK if host == "localhost" or host.endswith(".localhost") else _EVERY_INTERFACE[4]
+    return host if ip.is_loopback else _EVERY_INTERFACE[ip.version]
+
+
+def local_address(host: str) -> str:
+    """Where this machine's own commands reach a port that is bound for `host`."""
+    address = bind_address(host)
+    return _LOOPBACK_OF.get(address, address)
+
+
+def in_url(host: str) -> str:
+    return f"[{host}]" if ":" in host else host

@@ -1,0 +1,112 @@
+"""A private certificate authority, and the servers' certificate signed by it."""
+
+from collections.abc import Sequence
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
+
+from shardfleet.servers.addresses import as_ip
+from shardfleet.servers.config import CA_FILE, CERTIFICATE_FILE, KEY_FILE
+from shardfleet.servers.files import write_private
+
+CA_KEY_FILE = "ca.key"
+_CA_LIFE = timedelta(days=3650)
+_SERVER_LIFE = timedelta(days=825)
+_CLOCK_SKEW = timedelta(days=1)
+
+Key = ec.EllipticCurvePrivateKey
+
+
+def issue_certificates(folder: Path, hosts: Sequence[str]) -> str:
+    """Write a new server certificate for `hosts` into `folder`, and return the CA's as PEM text.
+
+    A CA that is already there is kept, so that consumers which trust it go on working.
+    """
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    ca_key, ca = _load_authority(folder) or _create_authority(folder)
+    key = ec.generate_private_key(ec.SECP256R1())
+    names = [
+        x509.IPAddress(ip) if (ip := as_ip(host)) else x509.DNSName(host) for host in dict.fromkeys(hosts)
+    ]
+    certificate = (
+        _draft(_name("shardfleet servers"), ca.subject, key, _SERVER_LIFE, is_ca=False)
+        .add_extension(x509.SubjectAlternativeName(names), critical=False)
+        .add_extension(x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH]), critical=False)
+        .add_extension(
+            x509.AuthorityKeyIdentifier.from_issuer_public_key(ca_key.public_key()), critical=False
+        )
+        .sign(ca_key, hashes.SHA256())
+    )
+    write_private(folder / KEY_FILE, _key_pem(key))
+    write_private(folder / CERTIFICATE_FILE, _certificate_pem(certificate))
+    return _certificate_pem(ca)
+
+
+def _load_authority(folder: Path) -> tuple[Key, x509.Certificate] | None:
+    try:
+        key = serialization.load_pem_private_key((folder / CA_KEY_FILE).read_bytes(), password=None)
+        ca = x509.load_pem_x509_certificate((folder / CA_FILE).read_bytes())
+    except (FileNotFoundError, ValueError):
+        return None
+    outlives_server = ca.not_valid_after_utc > datetime.now(UTC) + _SERVER_LIFE
+    if isinstance(key, Key) and key.public_key() == ca.public_key() and outlives_server:
+        return key, ca
+    return None
+
+
+def _create_authority(folder: Path) -> tuple[Key, x509.Certificate]:
+    key = ec.generate_private_key(ec.SECP256R1())
+    name = _name("shardfleet CA")
+    ca = _draft(name, name, key, _CA_LIFE, is_ca=True).sign(key, hashes.SHA256())
+    write_private(folder / CA_KEY_FILE, _key_pem(key))
+    write_private(folder / CA_FILE, _certificate_pem(ca))
+    return key, ca
+
+
+def _draft(
+    subject: x509.Name, issuer: x509.Name, key: Key, life: timedelta, *, is_ca: bool
+) -> x509.CertificateBuilder:
+    """With the extensions that strict verification asks for, which is Python's default from 3.13."""
+    start = datetime.now(UTC) - _CLOCK_SKEW
+    usage = x509.KeyUsage(
+        digital_signature=not is_ca,
+        key_cert_sign=is_ca,
+        crl_sign=is_ca,
+        content_commitment=False,
+        key_encipherment=False,
+        data_encipherment=False,
+        key_agreement=False,
+        encipher_only=False,
+        decipher_only=False,
+    )
+    return (
+        x509.CertificateBuilder()
+        .subject_name(subject)
+        .issuer_name(issuer)
+        .public_key(key.public_key())
+        .serial_number(x509.random_serial_number())
+        .not_valid_before(start)
+        .not_valid_after(start + life)
+        .add_extension(x509.BasicConstraints(ca=is_ca, path_length=0 if is_ca else None), critical=True)
+        .add_extension(usage, critical=True)
+        .add_extension(x509.SubjectKeyIdentifier.from_public_key(key.public_key()), critical=False)
+    )
+
+
+def _name(common_name: str) -> x509.Name:
+    return x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, common_name)])
+
+
+def _key_pem(key: Key) -> str:
+    pem = key.private_bytes(
+        serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
+    )
+    return pem.decode()
+
+
+def _certificate_pem(certificate: x509.Certificate) -> str:
+    return certificate.public_bytes(serialization.Encoding.PEM).decode()

@@ -1,0 +1,138 @@
+"""The detached process that owns the local servers, and stops them once nobody uses them."""
+
+import logging
+import os
+import signal
+import sys
+import time
+from pathlib import Path, PurePath
+
+from shardfleet.servers import launch, probes
+from shardfleet.servers.addresses import bind_address
+from shardfleet.servers.config import OWNER, Listener, TlsListener
+from shardfleet.servers.folder import CERTIFICATES, HostFolder
+from shardfleet.servers.ports import LOOPBACK
+from shardfleet.servers.process import ProcessId
+from shardfleet.servers.state import State
+from shardfleet.servers.supervision import Supervised
+
+_TICK_WHILE_BOOTING = 0.05
+_TICK = 0.25
+
+log = logging.getLogger(__name__)
+
+
+class Keeper:
+    def __init__(self, folder: HostFolder, state: State) -> None:
+        self._folder = folder
+        self._control = folder.control_lock()
+        self._told_to_stop = False
+        prefix, ports = Path(state.prefix), state.ports
+        rabbit = _rabbit_spec(folder, state)
+        redis = _tls_listener(state, "redis_tls") or Listener(LOOPBACK, ports["redis"])
+        self._epmd = Supervised(
+            folder.epmd,
+            lambda: launch.prepare_epmd(prefix, folder.epmd.path, ports["epmd"]),
+            lambda: probes.epmd_answers(ports["epmd"]),
+            [ports["epmd"]],
+        )
+        self._rabbit = Supervised(
+            folder.rabbit,
+            lambda: launch.prepare_rabbit(prefix, rabbit),
+            state.rabbit_answers,
+            [rabbit.port, rabbit.node_port, *([rabbit.tls.port] if rabbit.tls else [])],
+        )
+        self._redis = Supervised(
+            folder.redis,
+            lambda: launch.prepare_redis(prefix, folder.redis.path, redis, state.redis),
+            state.redis_answers,
+            [redis.port],
+        )
+        self._servers = (self._rabbit, self._redis, self._epmd)
+
+    def ask_to_stop(self, *_: object) -> None:
+        self._told_to_stop = True
+
+    def run(self) -> None:
+        try:
+            while not (self._told_to_stop or self._control.was_deleted()):
+                try:
+                    if self._is_abandoned():
+                        break
+                    self._tend()
+                except OSError as error:  # a full disk or a file server's hiccup may pass
+                    log.warning("%s", error)
+                    time.sleep(1)
+                all_ready = all(server.is_ready for server in self._servers)
+                time.sleep(_TICK if all_ready else _TICK_WHILE_BOOTING)
+        finally:
+            self._stop_servers()
+
+    def _tend(self) -> None:
+        self._epmd.tend()
+        self._redis.tend()
+        if self._epmd.is_ready:
+            self._rabbit.tend()
+
+    def _is_abandoned(self) -> bool:
+        """If so, the control lock stays held, so that nobody joins servers which are about to stop."""
+        if not self._control.try_acquire():
+            return False
+        abandoned = False
+        try:
+            abandoned = not (self._folder.is_pinned() or self._folder.has_users())
+        finally:
+            if not abandoned:
+                self._control.release()
+        return abandoned
+
+    def _stop_servers(self) -> None:
+        log.info("Stopping the servers")
+        for server in self._servers:
+            if self._control.was_deleted():
+                server.kill()  # a clean stop would write into a folder that may belong to new servers by now
+            else:
+                server.stop()
+
+
+def _tls_listener(state: State, port_name: str) -> TlsListener | None:
+    if state.public is None:
+        return None
+    # A relative path needs no quoting in either server's configuration, whatever the home is called.
+    return TlsListener(bind_address(state.public.host), state.ports[port_name], PurePath("..", CERTIFICATES))
+
+
+def _rabbit_spec(folder: HostFolder, state: State) -> launch.RabbitSpec:
+    return launch.RabbitSpec(
+        folder=folder.rabbit.path,
+        port=state.ports["amqp"],
+        node_port=state.ports["node"],
+        epmd_port=state.ports["epmd"],
+        passwords=state.rabbit,
+        cookie=state.cookie,
+        tls=_tls_listener(state, "amqp_tls"),
+        extra_config=f"loopback_users.{OWNER} = true",
+    )
+
+
+def main(path: Path) -> None:
+    """Exits once the keeper is recorded. The keeper is a fork, so that it is no command's child."""
+    os.umask(0o077)
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s")
+    folder = HostFolder(path)
+    state = folder.read_state()
+    if state is None:
+        sys.exit(f"{path} holds no state for the servers")
+    keeper = Keeper(folder, state)
+    for signum in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        signal.signal(signum, keeper.ask_to_stop)
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])  # the command may have had signals blocked
+    if pid := os.fork():
+        folder.keeper.record(ProcessId.of(pid))
+    else:
+        keeper.run()
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

@@ -1,0 +1,84 @@
+"""What one host's local servers keep between commands, and the URLs that follow from it."""
+
+import json
+from dataclasses import asdict, dataclass, field, replace
+from typing import Self
+
+from shardfleet.model.servers import ServerUrls
+from shardfleet.servers import probes
+from shardfleet.servers.addresses import in_url, local_address
+from shardfleet.servers.config import CONSUMER, OWNER, Passwords, new_password
+from shardfleet.servers.ports import LOOPBACK, free_port, is_free
+
+_PORT_NAMES = ("amqp", "amqp_tls", "redis", "redis_tls", "node", "epmd")
+
+
+@dataclass(frozen=True)
+class Public:
+    host: str
+    ca_pem: str = field(repr=False)
+
+
+@dataclass(frozen=True)
+class State:
+    ports: dict[str, int] = field(default_factory=dict)
+    rabbit: Passwords = field(default_factory=Passwords)
+    redis: Passwords = field(default_factory=Passwords)
+    cookie: str = field(default_factory=new_password, repr=False)
+    prefix: str = ""  # where the programs are installed
+    pinned: bool = False  # by `services up`: they stay when the last command leaves
+    public: Public | None = None
+
+    @classmethod
+    def parse(cls, text: str) -> Self | None:
+        try:
+            raw = json.loads(text)
+            return cls(
+                ports={name: int(raw["ports"][name]) for name in _PORT_NAMES},
+                rabbit=Passwords(**raw["rabbit"]),
+                redis=Passwords(**raw["redis"]),
+                cookie=raw["cookie"],
+                prefix=raw["prefix"],
+                pinned=raw["pinned"],
+                public=Public(**raw["public"]) if raw["public"] else None,
+            )
+        except (ValueError, KeyError, TypeError):
+            return None
+
+    def dump(self) -> str:
+        return json.dumps(asdict(self), indent=2)
+
+    def on_free_ports(self) -> Self:
+        """Keeps each port that is still free, so that exported URLs and firewall rules stay right."""
+        ports = {name: port for name, port in self.ports.items() if is_free(port)}
+        for name in _PORT_NAMES:
+            ports[name] = ports.get(name) or free_port(avoid=ports.values())
+        return replace(self, ports=ports)
+
+    def owner_urls(self) -> ServerUrls:
+        amqp = f"amqp://{OWNER}:{self.rabbit.owner}@{LOOPBACK}:{self.ports['amqp']}/%2F"
+        address, port, ca_pem = self._redis_address()
+        scheme = "rediss" if ca_pem else "redis"
+        return ServerUrls(amqp, f"{scheme}://default:{self.redis.owner}@{in_url(address)}:{port}/0", ca_pem)
+
+    def consumer_urls(self) -> ServerUrls | None:
+        if self.public is None:
+            return None
+        host = in_url(self.public.host)
+        return ServerUrls(
+            f"amqps://{CONSUMER}:{self.rabbit.consumer}@{host}:{self.ports['amqp_tls']}/%2F",
+            f"rediss://{CONSUMER}:{self.redis.consumer}@{host}:{self.ports['redis_tls']}/0",
+            self.public.ca_pem,
+        )
+
+    def rabbit_answers(self) -> bool:
+        return probes.rabbit_answers(self.ports["amqp"])
+
+    def redis_answers(self) -> bool:
+        address, port, ca_pem = self._redis_address()
+        return probes.redis_answers(port, self.redis.owner, address, ca_pem)
+
+    def _redis_address(self) -> tuple[str, int, str | None]:
+        if self.public:
+            return local_address(self.public.host), self.ports["redis_tls"], self.public.ca_pem
+        return LOOPBACK, self.ports["redis"], None
