@@ -1,20 +1,17 @@
 """Fixtures for real servers, and an environment that keeps the tests away from the user's own."""
 
-import json
 import os
 import shutil
-import signal
 import tempfile
 from collections.abc import Iterator
-from dataclasses import astuple
+from contextlib import ExitStack
 from pathlib import Path
 
 import hypothesis
 import pytest
 
 from shardfleet.model.servers import ServerUrls
-from shardfleet.servers.files import FileLock
-from shardfleet.servers.process import ProcessId, ServerProcess
+from shardfleet.servers.local import LocalServers
 from tests.support.servers import Minio, RabbitNode, RedisServer
 
 pytest_plugins = ["tests.support.project"] if (Path(__file__).parent / "support/project.py").exists() else []
@@ -27,9 +24,7 @@ _SESSION_FOLDER = "PYTEST_SESSION_FOLDER"
 
 def pytest_configure(config: pytest.Config) -> None:
     if not hasattr(config, "workerinput"):  # xdist workers inherit all this from their controller
-        folder = Path(tempfile.mkdtemp(prefix="shardfleet-tests-"))
-        os.environ[_SESSION_FOLDER] = str(folder)
-        config.add_cleanup(lambda: _end_session(folder))
+        _begin_session(config)
     for name in ("AMQP_URL", "REDIS_URL", "CA", "SCRATCH", "CONNECT_TIMEOUT"):
         os.environ.pop(f"SHARDFLEET_{name}", None)
     os.environ["SHARDFLEET_HOME"] = f"{os.environ[_SESSION_FOLDER]}/home-{os.getpid()}"
@@ -37,27 +32,30 @@ def pytest_configure(config: pytest.Config) -> None:
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
 
-def _end_session(folder: Path) -> None:
-    if (folder / "shared.json").exists():
-        for identity in json.loads((folder / "shared.json").read_text())["processes"]:
-            ServerProcess(ProcessId(*identity)).stop(signal.SIGKILL)
-    shutil.rmtree(folder, ignore_errors=True)
+def _begin_session(config: pytest.Config) -> None:
+    """The controller counts as a user of the shared servers, so that they outlive any one worker."""
+    session = ExitStack()
+    config.add_cleanup(session.close)
+    os.environ[_SESSION_FOLDER] = tempfile.mkdtemp(prefix="shardfleet-tests-")
+    session.callback(shutil.rmtree, os.environ[_SESSION_FOLDER], ignore_errors=True)
+    local = _shared_servers()
+    local.folder.path.mkdir(parents=True)
+    session.enter_context(local.folder.users_lock()).acquire(shared=True)
+    session.callback(local.stop, force=True)
+
+
+def _shared_servers() -> LocalServers:
+    return LocalServers(Path(os.environ[_SESSION_FOLDER], "shared"))
 
 
 @pytest.fixture(scope="session")
-def servers() -> ServerUrls:
+def servers() -> Iterator[ServerUrls]:
     """One RabbitMQ and one Redis for all workers. Tests must not break or flush them."""
-    folder = Path(os.environ[_SESSION_FOLDER])
-    with FileLock(folder / "shared.lock") as lock:
-        lock.acquire()
-        if not (folder / "shared.json").exists():
-            rabbit, redis = RabbitNode(folder / "rabbit"), RedisServer(folder / "redis")
-            rabbit.start()
-            redis.start()
-            processes = [astuple(server.process.identity) for server in (rabbit, redis, rabbit._epmd)]
-            shared = {"urls": [rabbit.url, redis.url], "processes": processes}
-            (folder / "shared.json").write_text(json.dumps(shared))
-    return ServerUrls(*json.loads((folder / "shared.json").read_text())["urls"])
+    local = _shared_servers()
+    with local.use(print) as state:
+        local.wait_for_redis(state)
+        local.wait_for_rabbit(state)
+        yield state.owner_urls()
 
 
 @pytest.fixture(scope="session")

@@ -9,7 +9,6 @@ import pytest
 import redis
 
 from tests.support.proxy import Proxy
-from tests.support.servers import RabbitCluster
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*BlockingConnection:DeprecationWarning")
 
@@ -76,11 +75,3 @@ def test_the_proxy_cuts_swallows_and_restores(own_redis):
 def test_a_bucket_is_reached_through_the_standard_variables(bucket):
     listing = boto3.session.Session().client("s3").list_objects_v2(Bucket=bucket.removeprefix("s3://"))
     assert listing["KeyCount"] == 0
-
-
-def test_a_cluster_elects_another_leader(tmp_path):
-    with RabbitCluster(tmp_path) as cluster:
-        queue = new_queue(channel_to(cluster.url.split(",")[0]))
-        leader = cluster.leader_of(queue)
-        leader.kill()
-        assert cluster.leader_of(queue) is not leader

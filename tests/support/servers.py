@@ -1,4 +1,4 @@
-"""Real servers on loopback for tests to use and to break. Each is a context manager that starts and kills it."""
+"""Real servers on loopback, to use and to break. Each is a context manager that starts and kills it."""
 
 import http.client
 import json

@@ -48,7 +48,7 @@ def running_servers() -> Iterator[ServerUrls | None]:
             yield named
         return
     with local.use_if_running() as state:
-        yield _owner_urls(state, settings) if state and _become_ready(local, state) else None
+        yield _owner_urls(state, settings) if state and _become_ready(local, state, settings) else None
 
 
 def services_up(say: Say, public_host: str | None = None) -> ServerUrls:
@@ -103,10 +103,10 @@ def _are_local(urls: ServerUrls, state: State) -> bool:
     return any(own and own.amqp == urls.amqp for own in (state.owner_urls(), state.consumer_urls()))
 
 
-def _become_ready(local: LocalServers, state: State) -> bool:
+def _become_ready(local: LocalServers, state: State, settings: Settings) -> bool:
     try:
-        local.wait_for_redis(state)
-        local.wait_for_rabbit(state)
+        local.wait_for_redis(state, settings.connect_timeout)
+        local.wait_for_rabbit(state, settings.connect_timeout)
     except UnreachableError:
         return False
     return True

@@ -14,6 +14,7 @@ CA_FILE, CERTIFICATE_FILE, KEY_FILE = "ca.pem", "server.pem", "server.key"
 RABBIT_SETTINGS = """\
 disk_free_limit.absolute = 50MB
 raft.wal_max_size_bytes = 64000000
+tcp_listen_options.backlog = 4096
 log.console = true
 log.console.level = warning
 log.console.use_colors = off

@@ -29,7 +29,7 @@ class Keeper:
         self._told_to_stop = False
         prefix, ports = Path(state.prefix), state.ports
         rabbit = _rabbit_spec(folder, state)
-        redis = _tls_listener(state, "redis_tls") or Listener(LOOPBACK, ports["redis"])
+        redis = _tls_listener(state, "redis_tls", "../..") or Listener(LOOPBACK, ports["redis"])
         self._epmd = Supervised(
             folder.epmd,
             lambda: launch.prepare_epmd(prefix, folder.epmd.path, ports["epmd"]),
@@ -95,11 +95,13 @@ class Keeper:
                 server.stop()
 
 
-def _tls_listener(state: State, port_name: str) -> TlsListener | None:
+def _tls_listener(state: State, port_name: str, way_up: str) -> TlsListener | None:
+    """`way_up` leads from where the server works to the host's folder. Relative paths need no quoting."""
     if state.public is None:
         return None
-    # A relative path needs no quoting in either server's configuration, whatever the home is called.
-    return TlsListener(bind_address(state.public.host), state.ports[port_name], PurePath("..", CERTIFICATES))
+    return TlsListener(
+        bind_address(state.public.host), state.ports[port_name], PurePath(way_up, CERTIFICATES)
+    )
 
 
 def _rabbit_spec(folder: HostFolder, state: State) -> launch.RabbitSpec:
@@ -110,7 +112,7 @@ def _rabbit_spec(folder: HostFolder, state: State) -> launch.RabbitSpec:
         epmd_port=state.ports["epmd"],
         passwords=state.rabbit,
         cookie=state.cookie,
-        tls=_tls_listener(state, "amqp_tls"),
+        tls=_tls_listener(state, "amqp_tls", ".."),
         extra_config=f"loopback_users.{OWNER} = true",
     )
 

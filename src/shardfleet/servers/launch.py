@@ -79,7 +79,7 @@ def rabbit_env(prefix: Path, spec: RabbitSpec) -> dict[str, str]:
         "RABBITMQ_DIST_PORT": str(spec.node_port),
         "RABBITMQ_CONFIG_FILE": str(folder / "rabbitmq.conf"),
         "RABBITMQ_ENABLED_PLUGINS_FILE": str(folder / "enabled_plugins"),
-        "RABBITMQ_MNESIA_BASE": str(folder / DATA),
+        "RABBITMQ_MNESIA_BASE": _quotable(folder, DATA),
         "RABBITMQ_LOG_BASE": str(folder),
         # These need not exist. Naming them keeps a system-wide RabbitMQ's files out.
         "RABBITMQ_CONFIG_FILES": str(folder / "conf.d"),
@@ -94,6 +94,13 @@ def prepare_redis(prefix: Path, folder: Path, listener: Listener, passwords: Pas
     conf = config.redis_conf(listener, passwords)
     write_private(folder / "redis.conf", f"{conf}dir {DATA}\n")
     return Launch([str(prefix / "bin/redis-server"), "redis.conf"], _base_env(prefix), folder, folder / LOG)
+
+
+def _quotable(working_folder: Path, name: str) -> str:
+    """RabbitMQ puts its data folder in single quotes for `df`, and hangs if the path has one of its own."""
+    if "'" in str(working_folder) and Path("/proc/self/cwd").exists():
+        return f"/proc/self/cwd/{name}"
+    return str(working_folder / name)
 
 
 def _base_env(prefix: Path) -> dict[str, str]:

@@ -1,6 +1,7 @@
 """A command's side of the local servers: joining, waiting for and leaving them."""
 
 import os
+import signal
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
@@ -50,24 +51,14 @@ class LocalServers:
                         stack.enter_context(self._membership())
             yield state
 
-    @contextmanager
-    def reserve(self) -> Iterator[None]:
-        """Count as a user without starting anything: servers that others start meanwhile stay up."""
-        with self._blaming_the_home():
-            self.folder.path.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with ExitStack() as stack:
-            with self._control():
-                stack.enter_context(self._membership())
-            yield
-
     def running_state(self) -> State | None:
         return self.folder.read_state() if self.folder.anything_runs() else None
 
-    def wait_for_redis(self, state: State) -> None:
-        self._wait_for(state.redis_answers, self.folder.redis)
+    def wait_for_redis(self, state: State, seconds: float = _READY_DEADLINE) -> None:
+        self._wait_for(state.redis_answers, seconds, self.folder.redis)
 
-    def wait_for_rabbit(self, state: State) -> None:
-        self._wait_for(state.rabbit_answers, self.folder.rabbit, self.folder.epmd)
+    def wait_for_rabbit(self, state: State, seconds: float = _READY_DEADLINE) -> None:
+        self._wait_for(state.rabbit_answers, seconds, self.folder.rabbit, self.folder.epmd)
 
     def pin(self) -> None:
         with self._control():
@@ -85,7 +76,7 @@ class LocalServers:
                     "End them first, or stop the servers anyway with `shardfleet services down --force`.",
                 )
             if state := self.folder.read_state():
-                self.folder.write_state(replace(state, pinned=False))
+                self.folder.write_state(replace(state, pinned=False, public=None))
             self._stop_processes()
         return True
 
@@ -100,6 +91,8 @@ class LocalServers:
             )
         if state and not is_other_host:
             if folder.keeper.running():
+                if not (state.redis_answers() and state.rabbit_answers()):
+                    say("Waiting for the local RabbitMQ and Redis to answer")
                 return state
             if has_users or (runs and state.pinned):  # someone relies on these ports, so adopt what is left
                 say("Restarting the keeper of the local RabbitMQ and Redis")
@@ -158,11 +151,14 @@ class LocalServers:
     def _stop_processes(self) -> None:
         if keeper := self.folder.keeper.running():
             keeper.stop(patience=_KEEPER_PATIENCE)
+        state = self.folder.read_state()
+        if (orphan := self.folder.rabbit.running()) and not (state and state.rabbit_answers()):
+            orphan.stop(signal.SIGKILL)  # RabbitMQ ignores SIGTERM early in its boot
         for slot in self.folder.servers:
             if orphan := slot.running():
                 orphan.stop()
 
-    def _wait_for(self, answers: Callable[[], bool], *slots: Slot) -> None:
+    def _wait_for(self, answers: Callable[[], bool], seconds: float, *slots: Slot) -> None:
         def is_ready() -> bool:
             if answers():
                 return True
@@ -173,8 +169,8 @@ class LocalServers:
                 raise _start_failure(slots[0], f"it was stopped (see {self.folder.keeper.log})")
             return False
 
-        if not wait_until(is_ready, _READY_DEADLINE):
-            raise _start_failure(slots[0], f"it did not answer within {_READY_DEADLINE:.0f} s")
+        if not wait_until(is_ready, seconds):
+            raise _start_failure(slots[0], f"it did not answer within {seconds:.0f} s")
 
     @contextmanager
     def _control(self) -> Iterator[None]:

@@ -71,7 +71,7 @@ class Supervised:
         if self.is_ready or self._answers():
             self._process.stop()
             return
-        self.kill()  # RabbitMQ would finish booting before it acted on SIGTERM
+        self.kill()  # RabbitMQ ignores SIGTERM early in its boot
         if self._began_empty:
             shutil.rmtree(self._slot.data, ignore_errors=True)
 
@@ -103,8 +103,6 @@ class Supervised:
     def _boot_failed(self, reason: str) -> None:
         self._failed_boots += 1
         log.warning("%s did not start: %s", self._slot.title, reason)
-        if self._began_empty:
-            shutil.rmtree(self._slot.data, ignore_errors=True)
         taken = [port for port in self._ports if not is_free(port)]
         remedy = remedy_for(self._failed_boots, has_data=self._slot.data.exists(), port_is_taken=bool(taken))
         if remedy is Remedy.SET_DATA_ASIDE:
