@@ -126,7 +126,7 @@ class DiskStore(Store):
                 os.unlink(draft)
 
     def _make_folders(self, name: str) -> Sequence[str]:
-        """Make the folders above `name`, and return all of them, since another writer's may not be synced yet.
+        """Make the folders above `name`, and return them all, since another writer's may not be synced yet.
 
         The root and its private folder are never made here: on an unmounted disk that would hide the fault.
         """
