@@ -11,8 +11,8 @@ _AMQP_METHOD_FRAME = b"\x01\x00\x00"
 _EPMD_LIST_NAMES = b"\x00\x01n"
 
 
-def rabbit_answers(port: int) -> bool:
-    return _replies(LOOPBACK, port, _AMQP_GREETING, _AMQP_METHOD_FRAME)
+def rabbit_answers(port: int, address: str = LOOPBACK, ca_pem: str | None = None) -> bool:
+    return _replies(address, port, _AMQP_GREETING, _AMQP_METHOD_FRAME, ca_pem)
 
 
 def redis_answers(port: int, password: str, address: str = LOOPBACK, ca_pem: str | None = None) -> bool:

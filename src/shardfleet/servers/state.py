@@ -72,7 +72,12 @@ class State:
         )
 
     def rabbit_answers(self) -> bool:
-        return probes.rabbit_answers(self.ports["amqp"])
+        if not probes.rabbit_answers(self.ports["amqp"]):
+            return False
+        if self.public is None:
+            return True
+        address = local_address(self.public.host)  # the TLS port opens a moment after the plain one
+        return probes.rabbit_answers(self.ports["amqp_tls"], address, self.public.ca_pem)
 
     def redis_answers(self) -> bool:
         address, port, ca_pem = self._redis_address()
