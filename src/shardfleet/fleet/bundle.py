@@ -1,0 +1,166 @@
+"""The handler's folder and the run's keys, on their way to a machine through the store."""
+
+import hashlib
+import io
+import json
+import os
+import stat
+import zipfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from shardfleet.fleet.state import FORMAT
+from shardfleet.fleet.state_file import FOLDER
+from shardfleet.model import locations
+from shardfleet.model.errors import StoreError, UsageError, newer_format
+from shardfleet.model.job import PRIVATE
+from shardfleet.model.run import Run
+from shardfleet.model.text import one_line
+from shardfleet.model.units import show_size
+from shardfleet.store.base import Store
+
+_MANIFEST = "bundle.json"
+_CODE = "code"
+_MAX_FILES = 10_000
+_MARKS_OF_NOT_CODE = ("pyvenv.cfg", "conda-meta", PRIVATE)
+_OWN_FOLDER = "Give the handler a folder of its own, and keep models and data in the image or a bucket"
+
+
+class Bundle(NamedTuple):
+    content: bytes
+    files: int
+
+    @property
+    def sha256(self) -> str:
+        return hashlib.sha256(self.content).hexdigest()
+
+
+class Unpacked(NamedTuple):
+    run: Run
+    ca_pem: str | None
+
+
+def pack(run: Run, ca_pem: str | None, secrets: Mapping[str, str]) -> Bundle:
+    """The same files give the same bytes. `secrets` maps values that must not travel to their names."""
+    assert run.fleet is not None
+    folder, root, handler = _layout(run)
+    keys: dict[str, Any] = run.model_dump(mode="json", exclude={"fleet", "base_dir", "after"})
+    keys |= {key: run.locate(keys[key]) for key in ("input", "manifest", "output") if keys[key]}
+    keys["handler"] = handler
+    # The CA is public, but long: vendors limit the length of a variable.
+    manifest = json.dumps({"format": FORMAT, "run": keys, "ca_pem": ca_pem}, sort_keys=True).encode()
+    _refuse_secrets("The run file", manifest, secrets)
+    files = _code_files(folder, run) if folder else []
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
+        archive.writestr(zipfile.ZipInfo(_MANIFEST), manifest)
+        for path in files:
+            try:
+                content, name = path.read_bytes(), f"{_CODE}/{path.relative_to(root).as_posix()}"
+                entry = zipfile.ZipInfo(name.encode().decode())
+                entry.external_attr = (0o755 if path.stat().st_mode & stat.S_IXUSR else 0o644) << 16
+            except (OSError, UnicodeError) as error:
+                raise UsageError(f"Cannot send {one_line(str(path))}: {error}.", f"{_OWN_FOLDER}.") from None
+            _refuse_secrets(one_line(str(path)), content, secrets)
+            archive.writestr(entry, content, zipfile.ZIP_DEFLATED)
+    return Bundle(buffer.getvalue(), len(files))
+
+
+def upload(store: Store, bundle: Bundle) -> None:
+    store.write(_name(bundle.sha256), bundle.content)
+
+
+def fetch(store: Store, sha256: str, target: Path) -> Unpacked:
+    """Nothing is unpacked unless it has the hash that the machine was started with."""
+    content, where = store.read(_name(sha256)), f"{store.location}/{_name(sha256)}"
+    if content is None:
+        raise StoreError(f"{where} is missing.")
+    if hashlib.sha256(content).hexdigest() != sha256:
+        raise UsageError(f"{where} does not match its hash, so it was not run.", "Run `fleet up` again.")
+    with zipfile.ZipFile(io.BytesIO(content)) as archive:
+        manifest = json.loads(archive.read(_MANIFEST))
+        if manifest["format"] > FORMAT:
+            raise newer_format(where, manifest["format"], FORMAT)
+        for entry in archive.infolist():
+            if entry.filename != _MANIFEST:
+                os.chmod(archive.extract(entry, target), entry.external_attr >> 16)
+    (target / _CODE).mkdir(parents=True, exist_ok=True)
+    return Unpacked(Run(**manifest["run"], base_dir=str(target / _CODE)), manifest["ca_pem"])
+
+
+def _name(sha256: str) -> str:
+    return f"{FOLDER}/bundles/{sha256}.zip"
+
+
+def _layout(run: Run) -> tuple[Path | None, Path, str | None]:
+    """The folder to send, the folder that becomes the machine's `base_dir`, and the handler's name there."""
+    base = Path(run.base_dir)
+    if run.handler is None:
+        scripts = [base / word for word in run.command or () if not os.path.isabs(word)]
+        return (base if any(map(os.path.isfile, scripts)) else None), base, None
+    source, _, name = run.handler.rpartition(":")
+    if not source.endswith(".py"):
+        top = source.split(".")[0]
+        beside = (base / top).is_dir() or (base / f"{top}.py").is_file()
+        return (base if beside else None), base, run.handler  # otherwise it is installed in the image
+    file = Path(run.locate(os.path.expanduser(source)))
+    if not file.is_file():
+        raise UsageError(f"The handler's file {one_line(str(file))} does not exist.", "Check `handler`.")
+    root = base if file.is_relative_to(base) else file.parent
+    return file.parent, root, f"{file.relative_to(root).as_posix()}:{name}"
+
+
+def _code_files(folder: Path, run: Run) -> list[Path]:
+    assert run.fleet is not None
+    data = [run.output_location, *([locations.split_glob(run.locate(run.input))[0]] if run.input else [])]
+    # Inputs that lie around the handler cannot be told from code.
+    left_out = {Path(place) for place in data if not folder.is_relative_to(place)}
+    sizes: dict[Path, int] = {}
+    total = 0
+    for path in _walk(folder, folder.resolve(), left_out):
+        sizes[path] = path.stat().st_size
+        total += sizes[path]
+        if len(sizes) > _MAX_FILES:
+            raise UsageError(f"{one_line(str(folder))} holds over {_MAX_FILES:,} files.", f"{_OWN_FOLDER}.")
+        if total > run.fleet.max_code_size:
+            largest = max(sizes, key=sizes.__getitem__)
+            raise UsageError(
+                f"{one_line(str(folder))} holds over {show_size(run.fleet.max_code_size)} to send; "
+                f"{one_line(str(largest.relative_to(folder)))} is {show_size(sizes[largest])}.",
+                f"{_OWN_FOLDER}, or raise `max_code_size` in [fleet].",
+            )
+    return list(sizes)
+
+
+def _walk(folder: Path, top: Path, left_out: set[Path]) -> Iterator[Path]:
+    try:
+        paths = sorted(folder.iterdir())
+    except OSError as error:
+        raise UsageError(
+            f"Cannot list {one_line(str(folder))}: {error.strerror}.", f"{_OWN_FOLDER}."
+        ) from None
+    for path in paths:
+        if path.name.startswith(".") or path.name in ("__pycache__", "node_modules") or path in left_out:
+            continue
+        if path.is_symlink():
+            # A link may lead to anything of the user's, so it has to stay among the visible files here.
+            real = Path(os.path.realpath(path))
+            inside = real.is_relative_to(top) and not any(
+                p.startswith(".") for p in real.relative_to(top).parts
+            )
+            if inside and real.is_file():
+                yield path
+        elif path.is_file():
+            yield path
+        elif path.is_dir() and not any(os.path.exists(path / mark) for mark in _MARKS_OF_NOT_CODE):
+            yield from _walk(path, top, left_out)
+
+
+def _refuse_secrets(what: str, content: bytes, secrets: Mapping[str, str]) -> None:
+    for value, name in secrets.items():
+        if os.fsencode(value) in content:
+            raise UsageError(
+                f"{what} holds the secret in {name}, and would be copied to the store and to every machine.",
+                "Move it to a hidden file such as .env, and name the variable in `env` to forward it.",
+            )

@@ -1,0 +1,290 @@
+"""The loop that compares the fleet that is wanted with the one that exists."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import NamedTuple, Protocol
+
+import structlog
+
+from shardfleet.fleet import labels, ramp, spend
+from shardfleet.fleet.care import care
+from shardfleet.fleet.machines import Clock, Machines, Teardown
+from shardfleet.fleet.notes import Farewell
+from shardfleet.fleet.observation import forget_silence, note_farewells, note_run
+from shardfleet.fleet.provider import Launch, Provider, ProviderError, RejectedError
+from shardfleet.fleet.report import report
+from shardfleet.fleet.state import FleetState, Rental, Verdict
+from shardfleet.fleet.view import Rules, RunView
+from shardfleet.model.errors import ExitStatus, RefusedError, StoreError, UnreachableError
+from shardfleet.model.fleet import FleetReport
+from shardfleet.model.units import show_duration
+
+log = structlog.get_logger()
+
+
+class Ending(NamedTuple):
+    status: int
+    reason: str
+    blocks_run: bool = False  # the run is unfinished, and needs the user before it is worth going on
+
+
+class Surroundings(Protocol):
+    """The run's servers and store. Each call may raise UnreachableError."""
+
+    def view(self) -> RunView: ...
+
+    def farewells(self, labels: list[str]) -> dict[str, Farewell]: ...
+
+    def save(self, state: FleetState, funded_until: float | None) -> None:
+        """Raises SupersededError if this process is no longer the controller."""
+
+    def announce(self, report: FleetReport) -> None: ...
+
+
+class Controller:
+    def __init__(
+        self,
+        state: FleetState,
+        rules: Rules,
+        provider: Provider,
+        launch: Callable[[str], Launch],
+        surroundings: Surroundings,
+        clock: Clock,
+    ) -> None:
+        self._state = state
+        self._rules = rules
+        self._provider = provider
+        self._launch = launch
+        self._surroundings = surroundings
+        self._clock = clock
+        self._machines = Machines(provider, state, lambda m: labels.run_of(m.label) == state.run_id, clock)
+        self._pass_seconds = 0.0
+        self._last_note: str | None = None
+        self._supply_problem: str | None = None
+        self._run: RunView | None = None
+        self._listed = False
+        self._hurry = False
+        self._listening_since = clock.now()
+        self._last_worked = dict.fromkeys(("servers", "listing", "store", "supply"), clock.now())
+        self._problems: dict[str, UnreachableError | RefusedError] = {}
+
+    def run(self) -> Ending:
+        """Returns when the fleet should end. The caller then calls `tear_down`, whatever happened."""
+        while True:
+            started = self._clock.now()
+            if ending := self.run_pass():
+                return ending
+            self._pass_seconds = self._clock.now() - started
+            if not self._hurry:
+                self._clock.sleep(self._rules.interval)
+
+    def run_pass(self) -> Ending | None:
+        self._hurry = False
+        # Only a save that works shows that the store is back.
+        self._problems = {part: error for part, error in self._problems.items() if part == "store"}
+        self._observe()
+        if ending := self._ending():
+            return ending
+        restarts = self._decide(self._run) if self._run else []
+        if self._run and (ending := self._pass_gate(self._run)):
+            return ending
+        if self._save():
+            self._restart(restarts)
+        doomed = self._machines.doomed()
+        errors = self._machines.destroy(doomed[: self._provider.pace.batch])
+        self._hurry = len(doomed) >= self._provider.pace.batch and not errors
+        for error in errors:
+            log.warning("Could not destroy a machine", error=error.cause)
+        # Renting needs everything in view. In doubt, it waits.
+        if self._run and not self._problems and (ending := self._rent(self._run)):
+            return ending
+        self._announce(self._note())
+        return None
+
+    def tear_down(self) -> Teardown:
+        def keep_the_lead() -> None:
+            with suppress(StoreError):
+                # Funding that has run out makes the machines leave, even those that our calls cannot reach.
+                self._surroundings.save(self._state, 0.0)
+
+        keep_the_lead()
+        teardown = self._machines.tear_down(keep_the_lead)
+        self._listed = teardown.problem is None
+        with suppress(UnreachableError, RefusedError):
+            self._run = self._surroundings.view()
+            note_run(self._state, self._run, self._clock.now())
+        keep_the_lead()
+        return teardown
+
+    def report(self, note: str | None) -> FleetReport:
+        return report(self._state, self._rules, self._run, self._clock.now(), note, self._listed)
+
+    def _observe(self) -> None:
+        listing = None
+        try:
+            listing = self._machines.listing()
+        except ProviderError as error:
+            self._problems["listing"] = error
+        try:
+            # Read after the listing, so that a machine that has just left is not taken for preempted.
+            awaited = [rental.label for rental in self._state.open if rental.left_at is None]
+            note_farewells(self._state, self._surroundings.farewells(awaited))
+        except StoreError as error:
+            self._problems["store"] = error
+        self._listed = listing is not None
+        if listing is not None:
+            self._machines.note(listing)
+        try:
+            self._run = self._surroundings.view()
+            note_run(self._state, self._run, self._clock.now())
+        except (UnreachableError, RefusedError) as error:
+            self._run, self._problems["servers"] = None, error
+            forget_silence(self._state)
+        now = self._clock.now()
+        if self._run is None or self._run.state == "paused":
+            self._listening_since = now
+        self._last_worked |= {part: now for part in ("servers", "listing") if part not in self._problems}
+
+    def _ending(self) -> Ending | None:
+        run, rules, now = self._run, self._rules, self._clock.now()
+        if run and run.exit_status is not None:
+            reason = f"The run is {run.state}." if run.state != "failed" else "The run has failed."
+            why = run.reason or (run.last_error if run.exit_status == ExitStatus.FAILED else None)
+            return Ending(run.exit_status, f"{reason} {why}" if why else reason)
+        if spend.must_stop(self._state, self._budget(), now):
+            return self._out_of_budget()
+        for part, error in self._problems.items():
+            # Machines with no contact leave by orphan_timeout, so there is no fleet to wait for after it.
+            patience = (
+                rules.outage_patience
+                if part == "listing"
+                else min(rules.outage_patience, rules.orphan_timeout)
+            )
+            hopeless = isinstance(error, RejectedError | RefusedError) and not self._state.open
+            if hopeless or now - self._last_worked[part] >= patience:
+                return Ending(ExitStatus.UNREACHABLE, str(error))
+        return None
+
+    def _budget(self) -> spend.Budget:
+        lookahead = self._rules.interval + self._pass_seconds
+        return spend.Budget(self._rules.max_spend, self._provider.pace.destroy_gap, lookahead)
+
+    def _out_of_budget(self) -> Ending:
+        reason = f"The fleet has reached max_spend (${self._rules.max_spend:,.2f}). Raise it to go on."
+        return Ending(ExitStatus.STOPPED, reason, True)
+
+    def _decide(self, run: RunView) -> list[Rental]:
+        now = self._clock.now()
+        plan = care(self._state, self._rules, run, now, self._listening_since)
+        for rental, verdict, detail in plan.give_up:
+            rental.give_up(verdict, detail)
+            log.warning("Giving up a machine", machine=rental.id, why=str(verdict), detail=rental.detail)
+        # No more than this pass will destroy, since a machine that waits its turn may take a shard meanwhile.
+        room = max(0, self._provider.pace.batch - len(self._machines.doomed()))
+        for rental in ramp.surplus(self._state, self._rules, run, now)[:room]:
+            rental.give_up(Verdict.RELEASED)
+        return [rental for rental in plan.restart if rental.serving][: self._provider.pace.batch]
+
+    def _pass_gate(self, run: RunView) -> Ending | None:
+        gate = ramp.gate(self._state, self._rules)
+        if gate.failure:
+            reason = f"Ramp step {self._state.step + 1} failed its gate: {gate.failure}"
+            explained = not run.last_error or run.last_error in reason
+            return Ending(ExitStatus.FAILED, reason if explained else f"{reason}\n{run.last_error}", True)
+        if gate.passed and self._state.step + 1 < len(self._rules.ramp):
+            self._state.step += 1
+            self._state.step_started_at = self._clock.now()
+            log.info(
+                "Gate passed", step=self._state.step + 1, machines=ramp.step_size(self._state, self._rules)
+            )
+        return None
+
+    def _save(self) -> bool:
+        now = self._clock.now()
+        try:
+            self._surroundings.save(self._state, spend.funded_until(self._state, self._rules.max_spend, now))
+        except StoreError as error:
+            self._problems["store"] = error
+            return False
+        self._last_worked["store"] = now
+        self._problems.pop("store", None)
+        return True
+
+    def _restart(self, rentals: list[Rental]) -> None:
+        for rental in rentals:
+            rental.restarted_at = self._clock.now()  # a restart that fails is a restart that did not help
+            try:
+                self._provider.restart(rental.id or rental.label)
+                log.warning("Restarted a silent machine", machine=rental.id)
+            except ProviderError as error:
+                log.warning("Could not restart a machine", machine=rental.id, error=error.cause)
+
+    def _rent(self, run: RunView) -> Ending | None:
+        state, speed = self._state, spend.speed(self._state)
+        lacking = ramp.machines_to_rent(state, self._rules, run, speed.shards_per_second, speed.boot_seconds)
+        if not ramp.machines_wanted(state, self._rules, run) or any(r.listed_at for r in state.serving):
+            self._last_worked["supply"] = self._clock.now()
+        if not lacking:
+            self._supply_problem = None
+            return None
+        errors: list[ProviderError] = []
+        try:
+            offers = self._machines.best_offers(min(lacking, self._provider.pace.batch))
+        except ProviderError as error:
+            offers, errors = [], [error]
+        now = self._clock.now()
+        count = spend.affordable(state, self._budget(), offers, speed, now)
+        if offers and not count and not state.open:
+            return self._out_of_budget()
+        rentals = [
+            Rental(
+                label=labels.new_label(state.run_id), host=o.host, gpu=o.gpu, price=o.price, requested_at=now
+            )
+            for o in offers[:count]
+        ]
+        if rentals:
+            state.rentals += rentals
+            if not self._save():
+                del state.rentals[-count:]
+                return None
+            orders = [(r, offer, self._launch(r.label)) for r, offer in zip(rentals, offers, strict=False)]
+            errors = self._machines.create(orders)
+            self._save()
+            self._hurry = self._hurry or (lacking > count and len(errors) < count)
+        if errors:
+            self._supply_problem = errors[-1].cause
+        elif offers:
+            self._supply_problem = None if count else "max_spend leaves no room for another machine"
+        else:
+            self._supply_problem = self._supply_problem or "no offer matches [fleet]"
+        return self._no_supply(errors)
+
+    def _no_supply(self, errors: list[ProviderError]) -> Ending | None:
+        if self._state.open:
+            return None
+        if rejection := next((error for error in errors if isinstance(error, RejectedError)), None):
+            return Ending(ExitStatus.STOPPED, str(rejection))
+        if self._clock.now() - self._last_worked["supply"] >= self._rules.boot_timeout:
+            waited = show_duration(self._rules.boot_timeout)
+            fix = "Widen gpu_types or [fleet.filter], or raise max_price."
+            return Ending(
+                ExitStatus.STOPPED, f"No machine could be had in {waited}: {self._supply_problem}\n{fix}"
+            )
+        return None
+
+    def _note(self) -> str | None:
+        if self._problems:
+            return f"Not renting: {next(iter(self._problems.values())).cause}"
+        if self._supply_problem:
+            return f"Short of machines: {self._supply_problem}"
+        gate = ramp.gate(self._state, self._rules)
+        if self._state.step + 1 < len(self._rules.ramp):
+            return f"The next step waits for shards from new machines: {gate.proven} of {gate.needed}"
+        return None
+
+    def _announce(self, note: str | None) -> None:
+        if note and note != self._last_note:
+            log.info(note)
+        self._last_note = note
+        with suppress(UnreachableError, RefusedError):
+            self._surroundings.announce(self.report(note))

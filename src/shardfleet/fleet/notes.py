@@ -1,0 +1,59 @@
+"""What the controller and its machines tell each other through the store, so that it needs no server."""
+
+from collections.abc import Collection
+from contextlib import suppress
+from typing import Literal
+
+from pydantic import BaseModel
+
+from shardfleet.fleet.state import FORMAT
+from shardfleet.fleet.state_file import FOLDER
+from shardfleet.store.base import Store
+
+_FUNDING = f"{FOLDER}/funding.json"
+_FAREWELLS = f"{FOLDER}/farewells"
+
+
+class Funding(BaseModel):
+    format: int = FORMAT
+    until: float | None  # when the fleet, as it stands, reaches `max_spend`
+
+
+class Farewell(BaseModel):
+    """A machine's last words before it destroys itself."""
+
+    format: int = FORMAT
+    at: float
+    kind: Literal["unneeded", "cannot_load", "broken"]
+    reason: str
+
+
+class Notes:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+
+    def fund(self, until: float | None) -> None:
+        self._store.write(_FUNDING, Funding(until=until).model_dump_json().encode())
+
+    def funded_until(self) -> float | None:
+        """A note that this version cannot read funds nothing."""
+        content = self._store.read(_FUNDING)
+        with suppress(ValueError):
+            funding = Funding.model_validate_json(content) if content else Funding(until=None)
+            if funding.format <= FORMAT:
+                return funding.until
+        return 0.0
+
+    def bid_farewell(self, label: str, farewell: Farewell) -> None:
+        self._store.create(f"{_FAREWELLS}/{label}.json", farewell.model_dump_json().encode())
+
+    def farewells(self, labels: Collection[str]) -> dict[str, Farewell]:
+        found = {}
+        for entry in self._store.list(_FAREWELLS) if labels else ():
+            label = entry.name.rpartition("/")[2].removesuffix(".json")
+            if label in labels and entry.size < 65536:
+                with suppress(ValueError):
+                    farewell = Farewell.model_validate_json(self._store.read(entry.name) or b"")
+                    if farewell.format <= FORMAT:
+                        found[label] = farewell
+        return found

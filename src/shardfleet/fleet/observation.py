@@ -1,0 +1,103 @@
+"""Bringing the state up to date with a listing, the machines' farewells and the run. No I/O."""
+
+from collections.abc import Iterable, Mapping
+
+from shardfleet.fleet.notes import Farewell
+from shardfleet.fleet.provider import Machine
+from shardfleet.fleet.state import FleetState, Rental, Verdict
+from shardfleet.fleet.view import MachineView, RunView, Tally
+
+_FAREWELL_VERDICTS = {"unneeded": Verdict.LEFT, "cannot_load": Verdict.NO_LOAD, "broken": Verdict.BROKEN}
+
+
+def note_farewells(state: FleetState, farewells: Mapping[str, Farewell]) -> None:
+    for rental in state.open:
+        if farewell := farewells.get(rental.label):
+            rental.left_at = farewell.at
+            rental.give_up(_FAREWELL_VERDICTS[farewell.kind], farewell.reason)
+
+
+def note_listing(state: FleetState, machines: Iterable[Machine], now: float, settle: float) -> None:
+    """`machines` is a complete listing of this fleet's. Nothing else ever ends a rental."""
+    by_id = {rental.id: rental for rental in state.rentals if rental.id}
+    by_label = {rental.label: rental for rental in state.rentals}
+    listed = set()
+    for machine in machines:
+        rental = by_id.get(machine.id) or _adopt(state, machine, by_label, now)
+        rental.id, rental.listed_at, rental.stopped = machine.id, now, machine.state == "stopped"
+        rental.ended_at = None  # one that comes back keeps its verdict, and is destroyed again
+        rental.host, rental.gpu = machine.host or rental.host, rental.gpu or machine.gpu
+        # A stopped machine may quote less, and must not make its working hours look cheaper.
+        rental.price = max(filter(None, (machine.price, rental.price)), default=None)
+        if rental.verdict is None:
+            rental.detail = machine.detail
+        listed.add(machine.id)
+    for rental in state.open:
+        if rental.id not in listed:
+            _note_absence(rental, now, settle)
+
+
+def _adopt(state: FleetState, machine: Machine, by_label: dict[str, Rental], now: float) -> Rental:
+    """The rental of a machine whose id we never learnt."""
+    namesake = by_label.get(machine.label)
+    if namesake and namesake.id is None:
+        return namesake
+    rental = Rental(label=machine.label, requested_at=min(now, machine.started_at or now))
+    if namesake:
+        rental.give_up(Verdict.RELEASED, "a second machine with one label")
+    by_label.setdefault(machine.label, rental)
+    state.rentals.append(rental)
+    return rental
+
+
+def _note_absence(rental: Rental, now: float, settle: float) -> None:
+    existed = rental.listed_at or rental.destroyed_at or rental.left_at
+    if not existed and now - rental.requested_at < settle:
+        return
+    if rental.id is None and not existed:
+        rental.give_up(Verdict.NOT_MADE)
+        rental.ended_at = rental.requested_at
+        return
+    rental.give_up(Verdict.PREEMPTED, "gone from the provider's list")
+    # With no word of when it went, it is charged until now.
+    went = min(filter(None, (rental.destroyed_at, rental.left_at, now)))
+    rental.ended_at = max(went, rental.listed_at or rental.requested_at)
+
+
+def note_run(state: FleetState, run: RunView, now: float) -> None:
+    for rental in state.rentals:
+        machine = run.machines.get(rental.label, MachineView())
+        _note_tally(rental, machine.tally or Tally(), now)
+        if not rental.serving:
+            continue
+        awake = [activity for activity in machine.consumers if activity != "loading"]
+        rental.failures = max(rental.failures, machine.failures)
+        rental.heard = rental.heard or bool(machine.consumers)
+        if rental.ready_at is None and (awake or rental.tally.shards):
+            rental.ready_at = now
+        silent = rental.ready_at is not None and not machine.consumers
+        rental.silent_since = (rental.silent_since or now) if silent else None
+        idle = bool(awake) and "busy" not in awake and rental.last_commit_at != now
+        rental.idle_since = (rental.idle_since or now) if idle else None
+        if rental.restarted_at and (rental.last_commit_at or 0) > rental.restarted_at and not silent:
+            rental.restarted_at = None  # it recovered, and has earned another restart
+
+
+def forget_silence(state: FleetState) -> None:
+    """After our own outage: nobody was listening, so nobody was silent."""
+    for rental in state.open:
+        rental.silent_since = rental.idle_since = None
+
+
+def _note_tally(rental: Rental, reading: Tally, now: float) -> None:
+    before = rental.ledger_tally
+    if reading == before:
+        return
+    if reading.shards < before.shards:
+        before = Tally()
+    if reading.shards > before.shards:
+        rental.last_commit_at = now
+    rental.tally.shards += reading.shards - before.shards
+    for name, amount in reading.counts.items():
+        rental.tally.counts[name] = rental.tally.counts.get(name, 0) + amount - before.counts.get(name, 0)
+    rental.ledger_tally = Tally(reading.shards, dict(reading.counts))

@@ -1,0 +1,95 @@
+"""What every source of machines does, in five calls."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from shardfleet.model.errors import UnreachableError
+
+
+class ProviderError(UnreachableError):
+    """A call failed, and may work later. From `create` it means that nothing was made."""
+
+
+class RejectedError(ProviderError):
+    """The key, the balance or the request is wrong. Asking again will not help."""
+
+
+class OfferGoneError(ProviderError):
+    """This offer cannot be had just now. Nothing was made."""
+
+
+class UnsureCreateError(ProviderError):
+    """A create did not succeed, yet a machine may exist. With `machine_id`, a useless one does."""
+
+    def __init__(self, cause: str, machine_id: str | None = None) -> None:
+        super().__init__(cause)
+        self.machine_id = machine_id
+
+
+class Offer(NamedTuple):
+    id: str
+    gpu: str | None = None
+    price: float | None = None  # USD per machine-hour
+    host: str | None = None  # None for a pool, where the provider picks the host and one offer serves many
+    place: str | None = None
+
+
+class Machine(NamedTuple):
+    id: str
+    label: str
+    state: Literal["booting", "running", "stopped"]
+    gpu: str | None = None
+    price: float | None = None
+    host: str | None = None
+    started_at: float | None = None
+    output: str | None = None  # the location of its run
+    detail: str = ""  # the provider's own words
+
+
+@dataclass(frozen=True)
+class Launch:
+    command: Sequence[str]
+    env: Mapping[str, str] = field(repr=False)
+    reads: Sequence[str] = ()  # local folders that the machine has to see
+    writes: Sequence[str] = ()
+
+
+class Pace(NamedTuple):
+    """A provider's timing, in seconds."""
+
+    batch: int = 4  # creates, or destroys, sent together
+    destroy_gap: float = 0.0
+    search_gap: float = 1.0
+    settle: float = 5.0  # how long after a create its machine may still be missing from a listing
+    teardown_patience: float = 30.0  # with no machine disappearing
+
+
+class Provider(ABC):
+    """Every call is safe from several threads, and fails with a ProviderError."""
+
+    name: str
+    pace = Pace()
+
+    @abstractmethod
+    def offers(self) -> Sequence[Offer]:
+        """What matches the run's `[fleet]` table, cheapest first."""
+
+    @abstractmethod
+    def create(self, offer: Offer, label: str, launch: Launch) -> str:
+        """Ask for one machine, once, and return its id."""
+
+    @abstractmethod
+    def list(self, expected: Collection[str] = ()) -> Sequence[Machine]:
+        """Every machine with a shardfleet label, or an error: never a part of them.
+
+        `expected` holds ids believed to exist, for a listing that has no other proof of being whole.
+        """
+
+    @abstractmethod
+    def restart(self, machine_id: str) -> None: ...
+
+    @abstractmethod
+    def destroy(self, machine_id: str) -> None:
+        """A machine that is already gone is fine. Only `list` proves that it worked."""

@@ -1,0 +1,36 @@
+"""Keeping secrets out of text that came from a provider or a machine."""
+
+import os
+import re
+from collections.abc import Mapping
+from urllib.parse import unquote
+
+from shardfleet.model.text import without_passwords
+
+_SECRET_NAME = re.compile("KEY|SECRET|TOKEN|PASS|CREDENTIAL|AUTH", re.IGNORECASE)
+_URL_PASSWORD = re.compile(r"://[^:/@\s]*:([^\s,]*)@")
+_SHORTEST = 8
+
+
+def secrets_in(environment: Mapping[str, str]) -> dict[str, str]:
+    """Each value that looks secret, with the name of its variable."""
+    found = {}
+    for name, value in environment.items():
+        if _SECRET_NAME.search(name) and not value.startswith("/"):
+            found[value] = name
+        for password in _URL_PASSWORD.findall(value):
+            found[password] = found[unquote(password)] = name
+    return {value: name for value, name in found.items() if len(value) >= _SHORTEST}
+
+
+def redact(text: str, forwarded: Mapping[str, str] | None = None) -> str:
+    """`text` without this process's secrets, and without any value that was `forwarded` to a machine."""
+    hidden = {*secrets_in(os.environ), *secrets_in(forwarded or {})}
+    hidden.update(
+        value
+        for name, value in (forwarded or {}).items()
+        if len(value) >= _SHORTEST and not name.startswith("SHARDFLEET_")
+    )
+    for value in sorted(hidden, key=len, reverse=True):
+        text = text.replace(value, "***")
+    return without_passwords(text)

@@ -1,0 +1,151 @@
+"""The fleet's state in the store, which is also what keeps two controllers apart.
+
+Each save creates the next numbered file, and the store lets one writer win each name. A rental is saved
+before it is made, so a controller that has been replaced cannot rent, whatever has happened to Redis.
+"""
+
+import json
+import os
+import re
+import secrets
+import socket
+import time
+from contextlib import suppress
+
+import psutil
+
+from shardfleet.fleet.local import living_process
+from shardfleet.fleet.state import FORMAT, FleetState, Holder
+from shardfleet.model.errors import StoppedError, StoreError, UsageError, newer_format
+from shardfleet.model.job import PRIVATE
+from shardfleet.model.text import one_line
+from shardfleet.store.base import Store
+
+FOLDER = f"{PRIVATE}/fleet"
+_STATES = f"{FOLDER}/state"
+_KEPT = 3
+_TRIES = 20
+
+
+class SupersededError(StoppedError):
+    def __init__(self) -> None:
+        super().__init__("Another `fleet up` or `fleet down` has taken over this fleet, so this one stops.")
+
+
+class StateFile:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._number = 0
+        self._me = Holder(
+            token=secrets.token_hex(8),
+            host=socket.gethostname(),
+            pid=os.getpid(),
+            born=psutil.Process().create_time(),
+        )
+
+    def read(self) -> FleetState | None:
+        return self._latest()[1]
+
+    def claim(self, blank: FleetState, lease: float) -> FleetState:
+        """Become the controller. A silent holder is waited out; a live one is a UsageError."""
+        first_number, state = self._latest()
+        deadline = time.monotonic() + lease  # in case the holder's clock is ahead of ours
+        number = first_number
+        while state and state.holder and is_held(state, lease) and time.monotonic() < deadline:
+            if number != first_number:
+                raise _already_running(state.holder)
+            time.sleep(min(1.0, lease / 24))
+            number, state = self._latest()
+        if not self._take(number, state or blank):
+            winner = self.read()
+            raise _already_running(winner.holder if winner else None)
+        return state or blank
+
+    def seize(self, blank: FleetState) -> FleetState:
+        """Take over at once, from a live controller too."""
+        for _ in range(_TRIES):
+            number, state = self._latest()
+            if self._take(number, state or blank):
+                return state or blank
+        raise StoreError(f"The fleet's state in {self._store.location} keeps changing.", "Try again.")
+
+    def save(self, state: FleetState) -> None:
+        """Raises SupersededError if another process has taken over."""
+        if self._append(state):
+            return
+        # The name may be taken by an earlier save of ours, whose answer was lost.
+        self._number, latest = self._latest()
+        if latest is None:
+            raise StoreError(f"The fleet's state has gone from {self._store.location}.")
+        if latest.holder != self._me or not self._append(state):
+            self._number = 0
+            raise SupersededError
+
+    def release(self, state: FleetState) -> None:
+        state.holder = None
+        with suppress(StoreError, SupersededError):  # the lease runs out by itself
+            self.save(state)
+
+    def _take(self, number: int, state: FleetState) -> bool:
+        self._number, state.holder = number, self._me
+        return self._append(state)
+
+    def _append(self, state: FleetState) -> bool:
+        number = self._number + 1
+        state.saved_at = time.time()
+        if not self._store.create(_name(number), state.model_dump_json(exclude_none=True).encode()):
+            return False
+        # Old files are deleted, so a free name alone does not prove that nobody has gone past it.
+        numbers = self._numbers()
+        if max(numbers, default=0) > number:
+            return False
+        self._number = number
+        with suppress(StoreError):
+            self._store.delete([_name(old) for old in numbers if old <= number - _KEPT])
+        return True
+
+    def _numbers(self) -> list[int]:
+        names = (re.fullmatch(rf"{_STATES}/(\d+)\.json", entry.name) for entry in self._store.list(_STATES))
+        return [int(name[1]) for name in names if name]
+
+    def _latest(self) -> tuple[int, FleetState | None]:
+        for _ in range(_TRIES):
+            number = max(self._numbers(), default=0)
+            if number == 0:
+                return 0, None
+            if (content := self._store.read(_name(number))) is not None:
+                return number, _parse(content, f"{self._store.location}/{_name(number)}")
+        raise StoreError(f"The fleet's state in {self._store.location} keeps changing.", "Try again.")
+
+
+def is_held(state: FleetState, lease: float) -> bool:
+    """Whether a controller may still be alive."""
+    holder = state.holder
+    if holder is None or time.time() - state.saved_at > lease:
+        return False
+    return holder.host != socket.gethostname() or living_process(holder.pid, holder.born) is not None
+
+
+def _name(number: int) -> str:
+    return f"{_STATES}/{number:012}.json"
+
+
+def _parse(content: bytes, where: str) -> FleetState:
+    try:
+        keys = json.loads(content)
+        if keys["format"] <= FORMAT:
+            return FleetState.model_validate(keys)
+    except (ValueError, KeyError, TypeError):
+        raise UsageError(
+            f"{where} is damaged.",
+            "Delete it to go back one save, or destroy the machines with `fleet gc --all`.",
+        ) from None
+    raise newer_format(where, keys["format"], FORMAT)
+
+
+def _already_running(holder: Holder | None) -> UsageError:
+    who = f" (pid {holder.pid} on {one_line(holder.host)})" if holder else ""
+    return UsageError(
+        f"This run's fleet already has a controller{who}.",
+        "Watch it with `shardfleet status`, or end it with `shardfleet fleet down`.",
+    )
