@@ -40,6 +40,14 @@ def test_a_disk_alarm_blocks_publishers_until_it_is_cleared(own_rabbit):
     channel_to(f"{own_rabbit.url}?blocked_connection_timeout=5").basic_publish("", queue, b"accepted")
 
 
+def test_a_queue_created_just_before_a_kill_works_afterwards(own_rabbit):
+    queue = new_queue(channel_to(own_rabbit.url))
+    own_rabbit.restart(signal.SIGKILL)
+    channel = channel_to(own_rabbit.url)
+    channel.basic_publish("", queue, b"job")
+    assert channel.basic_get(queue)[2] == b"job"
+
+
 def test_redis_rolls_back_to_a_snapshot(own_redis):
     own_redis.client().set("step", 1)
     snapshot = own_redis.snapshot()

@@ -20,6 +20,12 @@ _ERLANG_FLAGS = (
     " +MBas ageffcbf +MHas ageffcbf +MBlmbcs 512 +MHlmbcs 512 +MMmcs 30"
     " -syslog syslog_error_logger false -kernel prevent_overlapping_partitions false"
 )
+# Killed within half a second of creating a quorum queue, a lone RabbitMQ 4.2 recreates the queue at the next
+# boot but never elects its leader, so every publish to it hangs. This runs once the boot has finished.
+_ELECT_MISSING_LEADERS = (
+    "catch [spawn(ra, trigger_election, [amqqueue:get_pid(Queue)])"
+    " || rabbit_nodes:list_members() =:= [node()], Queue <- rabbit_amqqueue:list_by_type(quorum)]"
+)
 _MOST_SCHEDULERS = 4  # Erlang would take one for each core of a large GPU host
 
 
@@ -57,6 +63,7 @@ def prepare_rabbit(prefix: Path, spec: RabbitSpec) -> Launch:
     argv = [
         str(prefix / "bin/erl"),
         *_RABBIT_BOOT,
+        *("-eval", _ELECT_MISSING_LEADERS),
         *_ERLANG_FLAGS.split(),
         *("+S", f"{schedulers}:{schedulers}"),
         *ERLANG_ON_LOOPBACK,
