@@ -14,7 +14,7 @@ from shardfleet.model.servers import ServerUrls
 from shardfleet.servers.local import LocalServers
 from tests.support.servers import Minio, RabbitNode, RedisServer
 
-pytest_plugins = ["tests.support.project"] if (Path(__file__).parent / "support/project.py").exists() else []
+pytest_plugins = ["tests.support.project"]
 
 hypothesis.settings.register_profile("quick", derandomize=True, max_examples=50, deadline=None, database=None)
 hypothesis.settings.load_profile("quick")

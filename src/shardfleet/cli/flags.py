@@ -1,0 +1,176 @@
+"""Run-file keys as flags, and the RUN argument. Heavy imports wait until a command runs."""
+
+import functools
+import inspect
+import json
+import os
+import shlex
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from shardfleet.model.errors import UsageError
+
+if TYPE_CHECKING:
+    from shardfleet.model.run import Run
+
+Keys = dict[str, Any]
+
+RunArgument = Annotated[
+    str | None,
+    typer.Argument(metavar="[RUN]", help="A run file. Without one, use the flags.", show_default=False),
+]
+TargetArgument = Annotated[
+    str | None, typer.Argument(metavar="[RUN]", help="A run file, or a run's output.", show_default=False)
+]
+GpusOption = Annotated[str | None, typer.Option(metavar="LIST", help="Use only these GPUs, such as 0,2-3.")]
+
+_KEYS = {
+    "handler": ("FILE:NAME", "The function or class, such as embed.py:Embed."),
+    "command": ("TEXT", "A program in place of a handler, such as 'cp {input} {output}'."),
+    "input": ("GLOB", "A glob or folder, local or s3://. Quote a glob."),
+    "manifest": ("FILE", "A CSV, TSV, JSON Lines or plain list of shards."),
+    "num_shards": ("N", "This many shards, with no input files."),
+    "output": ("FOLDER", "A folder or s3:// prefix."),
+    "suffix": (".EXT", "The outputs' suffix. Default: the input's own."),
+    "name": ("TEXT", "For people and metric labels."),
+    "consumers": ("N", "Consumers on this machine. Default: one per GPU, else 1."),
+    "files_per_shard": ("N", "Group small files."),
+    "split": ("SIZE", "Cut line-based files into pieces of about this size."),
+    "max_attempts": ("N", "Tries per shard. Default: 3."),
+    "retry_delay": ("TIME", "Before the second try; it doubles. Default: 5s."),
+    "stale_after": ("TIME", "Silence after which a consumer is stale. Default: 30s."),
+    "stall_timeout": ("TIME", "Longest gap between progress reports. Default: 10m."),
+    "shard_timeout": ("TIME", "Wall clock per attempt."),
+    "grace": ("TIME", "Time to finish after SIGTERM. Default: 8s."),
+    "oom_patience": ("TIME", "Wait per shard for a shared GPU. Default: 3h."),
+    "outage_patience": ("TIME", "Wait for a server or a disk to come back. Default: 1h."),
+    "max_memory": ("SIZE", "Replace a handler process that has grown past this."),
+    "recipe_version": ("TEXT", "Change it to declare older outputs outdated."),
+}
+_REPEATED = {
+    "params": (["--param", "--params"], "NAME=VALUE", "An argument that decides the result."),
+    "tuning": (["--tuning"], "NAME=VALUE", "An argument that may change between resumes."),
+    "requires": (["--requires"], "NAME=VALUE", "gpus=N or free_vram=SIZE."),
+    "checks": (["--check", "--checks"], "EXPR=LOW,HIGH", "Bounds on a count or a ratio of counts."),
+    "fleet": (["--fleet"], "NAME=VALUE", "A key of the fleet table."),
+    "after": (["--after"], "RUN", "A run file that must be complete first."),
+}
+_PATHS = ("input", "manifest", "output")
+
+
+def _parameters(hidden: bool) -> list[inspect.Parameter]:
+    def option(kind: Any, *names: str, **settings: Any) -> Any:
+        return Annotated[kind | None, typer.Option(*names, hidden=hidden, show_default=False, **settings)]
+
+    options = {
+        key: option(str, f"--{key.replace('_', '-')}", metavar=shape, help=text)
+        for key, (shape, text) in _KEYS.items()
+    }
+    options |= {
+        key: option(list[str], *names, metavar=shape, help=f"{text} Repeatable.")
+        for key, (names, shape, text) in _REPEATED.items()
+    }
+    options["backups"] = option(bool, "--backups/--no-backups", help="Race stragglers. Default: on.")
+    return [
+        inspect.Parameter(f"key_{key}", inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+        for key, annotation in options.items()
+    ]
+
+
+def takes_run_keys(*, hidden: bool = False) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Give a command every run-file key as a flag. It receives those that were used in its `keys` argument."""
+
+    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        @functools.wraps(command)
+        def with_keys(**arguments: Any) -> None:
+            flags = {name: arguments.pop(name) for name in list(arguments) if name.startswith("key_")}
+            given = {
+                name.removeprefix("key_"): value for name, value in flags.items() if value not in (None, [])
+            }
+            command(keys={key: _parse(key, value) for key, value in given.items()}, **arguments)
+
+        own = [
+            p.replace(kind=p.KEYWORD_ONLY)
+            for p in inspect.signature(command).parameters.values()
+            if p.name != "keys"
+        ]
+        parameters = own + _parameters(hidden)
+        with_keys.__dict__["__signature__"] = inspect.Signature(parameters)
+        with_keys.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        return with_keys
+
+    return decorate
+
+
+def typed(text: str) -> Any:
+    """A number, boolean, list or table only where nothing is lost by it: `007` and `1.10` stay text."""
+    try:
+        value = json.loads(text, parse_constant=int)
+    except (ValueError, RecursionError):
+        return text
+    if isinstance(value, int | float) and "e" not in text.lower() and json.dumps(value) != text:
+        return text
+    return text if value is None or value in (float("inf"), float("-inf")) else value
+
+
+def _parse(key: str, value: Any) -> Any:
+    if key == "command":
+        try:
+            return words if isinstance(words := typed(value), list) else shlex.split(value)
+        except ValueError as error:
+            raise UsageError(
+                f"Cannot split --command into arguments: {error}.", "Check its quotes."
+            ) from None
+    if key not in _REPEATED or key == "after":
+        return value
+    table = {}
+    for item in value:
+        name, equals, text = item.partition("=")
+        if not equals or not name.strip():
+            flag, shape = _REPEATED[key][0][0], _REPEATED[key][1]
+            raise UsageError(f"{flag} {item!r:.80} is not {shape}.", f"Write it as {flag} {shape}.")
+        table[name.strip()] = text.strip(" []").split(",") if key == "checks" else typed(text)
+    return table
+
+
+def _from_here(keys: Keys) -> Keys:
+    """Paths in flags are relative to the shell's folder, and not to the run file's."""
+
+    def absolute(path: str) -> str:
+        return path if "://" in path or not path else os.path.abspath(os.path.expanduser(path))
+
+    keys = keys | {key: absolute(keys[key]) for key in _PATHS if key in keys}
+    if "after" in keys:
+        keys["after"] = list(map(absolute, keys["after"]))
+    if keys.get("handler", "").rpartition(":")[0].endswith(".py"):
+        keys["handler"] = absolute(keys["handler"])
+    return keys
+
+
+def load_run(path: str | None, keys: Keys) -> "Run":
+    from shardfleet.model.run import Run
+
+    if path is None and not keys:
+        raise UsageError("No run was given.", "Give a run file, or --handler, --input and --output.")
+    if path is None:
+        return Run(**keys)
+    if "input" in keys and not path.endswith(".toml"):
+        raise UsageError(
+            f"`{path}` is not a run file.", "If the shell expanded a glob, quote it: --input 'in/*'."
+        )
+    if os.path.isdir(path) or path.startswith("s3://"):
+        raise UsageError(
+            f"{path} is not a run file, and this command needs the handler.", "Give the run file."
+        )
+    return Run.load(path, **_from_here(keys))
+
+
+def load_target(path: str | None, keys: Keys) -> "Run | str":
+    """The run if it was described in full, else its output location."""
+    if path is None and "output" in keys and not keys.keys() & {"handler", "command"}:
+        return str(keys["output"])
+    if path is None or os.path.isfile(path) or path.endswith(".toml"):
+        return load_run(path, keys)
+    return path

@@ -1,0 +1,127 @@
+"""Commands that look at a run."""
+
+import json
+import sys
+import time
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from shardfleet.cli.flags import Keys, TargetArgument, load_target, takes_run_keys
+from shardfleet.cli.terminal import show, tell
+from shardfleet.model.errors import ExitStatus
+from shardfleet.model.units import plural
+
+if TYPE_CHECKING:
+    from shardfleet.model.status import RunStatus
+
+
+@takes_run_keys(hidden=True)
+def status(
+    keys: Keys,
+    target: TargetArgument = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON; a list when no run is named.")] = False,
+    watch: Annotated[bool, typer.Option("--watch", help="Refresh until the run ends.")] = False,
+) -> None:
+    """Show progress, consumers, GPUs, failures and spend. With no RUN, every run on the servers.
+
+    \b
+    Examples:
+      shardfleet status embed.toml --watch
+      shardfleet status s3://bucket/vectors --json
+    """
+    from shardfleet.cli.report import status_lines
+    from shardfleet.execution import inspection
+
+    named = load_target(target, keys) if target or keys else None
+    redraw = watch and not as_json and sys.stdout.isatty()
+    while True:
+        found: list[RunStatus] = inspection.all_statuses() if named is None else [inspection.status(named)]
+        if redraw:
+            print("\x1b[H\x1b[2J", end="")
+        if as_json:
+            documents = [one.model_dump(mode="json") for one in found]
+            show([json.dumps(documents if named is None else documents[0], indent=None if watch else 2)])
+        elif found:
+            show(line for one in found for line in status_lines(one))
+        else:
+            tell("No server has a run. Name one, to read its output folder: shardfleet status RUN")
+        if not watch or (named is not None and found[0].ended):
+            return
+        time.sleep(1 if redraw else 2)
+
+
+@takes_run_keys(hidden=True)
+def logs(
+    keys: Keys,
+    target: TargetArgument = None,
+    name: Annotated[str | None, typer.Argument(metavar="[ID]", help="A shard, a consumer or a host.")] = None,
+    named: Annotated[
+        str | None, typer.Option("--shard", "--consumer", metavar="ID", help="The same.")
+    ] = None,
+) -> None:
+    """Show the last output of a shard or a consumer, from any host. With no ID, of every consumer.
+
+    \b
+    Example:
+      shardfleet logs embed.toml en/part-007.jsonl
+    """
+    from shardfleet.execution import inspection
+
+    if "output" in keys and name is None:
+        target, name = None, target
+    found = inspection.logs(load_target(target, keys), named or name)
+    if not found:
+        tell("No output was kept.")
+    for heading, text in found.items():
+        show([f"==> {heading} <==", text.rstrip()])
+
+
+@takes_run_keys(hidden=True)
+def verify(keys: Keys, target: TargetArgument = None) -> None:
+    """Check every output's size and SHA-256 against its receipt.
+
+    \b
+    Example:
+      shardfleet verify vectors
+    """
+    from shardfleet.execution.sites import records_of
+    from shardfleet.producers import verify as verification
+
+    result = verification.verify(records_of(load_target(target, keys)))
+    parts = [
+        f"{plural(result.sound, 'output')} verified",
+        result.adopted and f"{result.adopted:,} of them of unknown origin",
+        result.unfinished and f"{plural(result.unfinished, 'shard')} not done yet",
+        result.problems and plural(len(result.problems), "problem"),
+    ]
+    show(
+        [
+            *(f"{shard}: {problem}" for shard, problem in sorted(result.problems.items())),
+            ", ".join(part for part in parts if isinstance(part, str)),
+        ]
+    )
+    if result.problems:
+        tell("Remake them with: shardfleet redo RUN ID...")
+        raise typer.Exit(ExitStatus.FAILED)
+
+
+@takes_run_keys(hidden=True)
+def doctor(keys: Keys, target: TargetArgument = None) -> None:
+    """Check the servers, disks, GPUs, inputs and handler, and name the fix for each fault.
+
+    \b
+    Example:
+      shardfleet doctor embed.toml
+    """
+    from shardfleet.cli.report import gpu_line
+    from shardfleet.execution.doctor import examine
+
+    worst = 0
+    for subject, text, fault in examine(load_target(target, keys) if target or keys else None):
+        words = text if isinstance(text, str) else gpu_line(text, in_full=True)
+        show([f"{'FAULT' if fault else 'ok':<6}{subject:<10}{words}"])
+        if fault:
+            show([f"{'':<16}{fault.fix}"])
+            worst = max(worst, fault.exit_status)
+    raise typer.Exit(worst)

@@ -1,0 +1,169 @@
+"""A run's status in words."""
+
+import time
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+
+from shardfleet.model.failure import Failure
+from shardfleet.model.gpu import Gpu
+from shardfleet.model.status import ConsumerStatus, RunStatus
+from shardfleet.model.text import one_line
+from shardfleet.model.units import plural, show_amount, show_duration, show_size
+
+_CONSUMERS_LISTED = 24
+_FAILURES_LISTED = 10
+_TRACEBACKS_SHOWN = 4
+_FAR_BEYOND_MEDIAN = 5
+_NEXT_STEPS = {
+    "failed": "Mend the cause, then `shardfleet retry` and run again.",
+    "blocked": "Mend the cause and run again; no attempt stays charged.",
+    "cancelled": "`shardfleet resume` reopens it.",
+    "paused": "`shardfleet resume` lets it go on.",
+    "partial": "Publish with no --limit to queue the rest.",
+    "incomplete": "The servers do not have it; `shardfleet run` or `publish` resumes it.",
+    "unpublished": "`shardfleet run` or `publish` starts it.",
+}
+
+
+def tally_line(status: RunStatus) -> str:
+    shards = status.shards
+    others = {
+        "running": shards.running,
+        "queued": shards.queued,
+        "held back": shards.held,
+        "failed": shards.failed,
+    }
+    return ", ".join(
+        [
+            f"{shards.done:,}/{shards.total:,} shards done",
+            *(f"{n:,} {what}" for what, n in others.items() if n),
+        ]
+    )
+
+
+def pace_line(status: RunStatus) -> str:
+    parts = []
+    if pace := status.shards_per_second:
+        unit, amount = next(
+            (u, pace * s) for u, s in (("s", 1), ("min", 60), ("h", 3600)) if pace * s >= 1 or u == "h"
+        )
+        parts.append(f"{show_amount(round(amount, 1))} shards/{unit}")
+    parts += _rates(status.rates)[:3]
+    if status.eta_seconds:
+        parts.append(f"ETA {show_duration(max(status.eta_seconds, 1))}")
+    return ", ".join(parts) or _why_still(status)
+
+
+def _why_still(status: RunStatus) -> str:
+    if status.state != "running":
+        return status.state
+    states = Counter(consumer.state for consumer in status.consumers)
+    details = [consumer.detail for consumer in status.consumers if consumer.detail]
+    if details and not states["busy"]:
+        return one_line(details[0])
+    return ", ".join(f"{count} {state}" for state, count in states.items()) or "no consumers"
+
+
+def _rates(rates: Mapping[str, float]) -> list[str]:
+    return [
+        f"{rate:,.1f}x real time ({one_line(name)})"
+        if name.endswith("_seconds")
+        else f"{show_amount(round(rate, 1))} {one_line(name)}/s"
+        for name, rate in sorted(rates.items())
+        if rate
+    ]
+
+
+def gpu_line(gpu: Gpu, *, in_full: bool = False) -> str:
+    used, total = gpu.memory_used, gpu.memory_total
+    parts = [
+        f"GPU {gpu.index}" + (f" {one_line(gpu.name)}" if gpu.name else ""),
+        not gpu.up and "LOST",
+        gpu.utilization is not None and f"{gpu.utilization:.0%} busy",
+        used is not None and total is not None and f"{show_size(used)} of {show_size(total)}",
+        gpu.temperature is not None and f"{gpu.temperature:.0f} C",
+        gpu.power is not None and f"{gpu.power:.0f} W",
+        gpu.throttled and "throttled",
+        gpu.ecc_errors and plural(gpu.ecc_errors, "ECC error"),
+        in_full and gpu.driver and f"driver {gpu.driver}",
+        in_full and gpu.compute_capability and f"compute capability {gpu.compute_capability}",
+        in_full and gpu.uuid,
+    ]
+    return ", ".join(part for part in parts if isinstance(part, str))
+
+
+def _consumer_lines(consumer: ConsumerStatus, median: float | None) -> Iterator[str]:
+    parts = [f"  {one_line(consumer.id)}", f"{consumer.state:<8}"]
+    if consumer.state == "stale":
+        parts.append(f"silent for {show_duration(consumer.heartbeat_age)}")
+    elif consumer.shard:
+        seconds = consumer.shard_seconds or 0
+        parts += [one_line(consumer.shard), show_duration(seconds)]
+        if consumer.progress is not None:
+            parts.append(f"{consumer.progress:.0%}")
+        if median and seconds > max(_FAR_BEYOND_MEDIAN * median, 10):
+            parts.append(f"SLOW: the median is {show_duration(median)}")
+    yield "  ".join([*parts, *_rates(consumer.rates)[:2], one_line(consumer.detail or "")]).rstrip()
+    yield from (f"    {gpu_line(gpu)}" for gpu in consumer.gpus)
+
+
+def _indented(text: str, most: int) -> list[str]:
+    lines = text.rstrip().splitlines()
+    return [f"    {line}" for line in (lines if len(lines) <= most else ["...", *lines[-most:]])]
+
+
+def _failure_lines(failures: Sequence[Failure], total: int) -> Iterator[str]:
+    yield "Failed shards"
+    explained: set[str] = set()
+    for failure in failures[:_FAILURES_LISTED]:
+        summary = failure.summary
+        yield f"  {one_line(failure.shard)} ({failure.cause}, {plural(failure.attempts, 'attempt')}): {summary}"
+        if summary not in explained and len(explained) < _TRACEBACKS_SHOWN:
+            explained.add(summary)
+            yield from _indented(failure.log, 12)
+            if failure.error != summary:
+                yield from _indented(failure.error, 30)
+    if total > _FAILURES_LISTED:
+        yield f"  and {total - _FAILURES_LISTED:,} more, all in _shardfleet/failures/"
+
+
+def summary_lines(status: RunStatus, seconds: float | None = None) -> Iterator[str]:
+    """How a run stands, without its consumers and events."""
+    took = "" if seconds is None else f" in {show_duration(seconds)}"
+    yield f"{one_line(status.name)}: {status.state}{took}, {tally_line(status)}"
+    if status.state == "running":
+        yield f"  pace    {pace_line(status)}"
+    if status.counts:
+        yield "  counts  " + ", ".join(
+            f"{one_line(name)} {show_amount(n)}" for name, n in status.counts.items()
+        )
+    if status.retries:
+        yield "  retries " + ", ".join(
+            f"{count:,} {cause.replace('_', ' ')}" for cause, count in status.retries.items()
+        )
+    if status.backups:
+        yield f"  backups {status.backups:,}, which took {show_duration(status.backup_seconds)}"
+    yield f"  output  {one_line(status.output)}"
+    if status.reason:
+        yield from _indented(status.reason, 60)
+    if status.failures:
+        yield from _failure_lines(status.failures, status.shards.failed)
+    if status.state in _NEXT_STEPS:
+        yield _NEXT_STEPS[status.state]
+
+
+def status_lines(status: RunStatus) -> Iterator[str]:
+    yield from summary_lines(status)
+    if status.consumers:
+        yield "Consumers"
+        # Those in trouble come first, so that a large fleet does not hide them.
+        ordered = sorted(status.consumers, key=lambda consumer: consumer.state in ("busy", "idle"))
+        for consumer in ordered[:_CONSUMERS_LISTED]:
+            yield from _consumer_lines(consumer, status.median_shard_seconds)
+        if len(ordered) > _CONSUMERS_LISTED:
+            yield f"  and {len(ordered) - _CONSUMERS_LISTED:,} more; --json lists all"
+    if events := [event for event in status.events if event.kind not in ("running", "complete")][-8:]:
+        yield "Events"
+        for event in events:
+            when = time.strftime("%b %d %H:%M:%S", time.localtime(event.at))
+            yield f"  {when}  {event.kind}: {one_line(event.message.partition(chr(10))[0])[:300]}"

@@ -1,0 +1,106 @@
+"""Commands that change a run's course."""
+
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from shardfleet.cli.flags import Keys, TargetArgument, load_target, takes_run_keys
+from shardfleet.cli.terminal import show
+from shardfleet.model.units import plural
+
+if TYPE_CHECKING:
+    from shardfleet.model.status import RunStatus
+
+
+def _report(status: "RunStatus", *first: str) -> None:
+    from shardfleet.cli.report import tally_line
+    from shardfleet.model.text import one_line
+
+    show([*first, f"{one_line(status.name)}: {status.state}, {tally_line(status)}"])
+    if status.state == "running" and not status.consumers:
+        show(["No consumer is working on it; start `shardfleet run` or `shardfleet consume`."])
+
+
+@takes_run_keys(hidden=True)
+def retry(keys: Keys, target: TargetArgument = None) -> None:
+    """Queue failed shards again, with fresh attempts.
+
+    \b
+    Example:
+      shardfleet retry embed.toml && shardfleet run embed.toml
+    """
+    from shardfleet.execution import publishing
+
+    count, status = publishing.retry(load_target(target, keys))
+    _report(status, f"Requeued {plural(count, 'failed shard')}.")
+
+
+@takes_run_keys(hidden=True)
+def redo(
+    keys: Keys,
+    target: TargetArgument = None,
+    ids: Annotated[
+        list[str] | None, typer.Argument(metavar="[ID]...", help="Shard ids or output names.")
+    ] = None,
+    shard: Annotated[list[str] | None, typer.Option(metavar="ID", help="The same. Repeatable.")] = None,
+    changed: Annotated[bool, typer.Option("--changed", help="Those whose inputs have changed.")] = False,
+    consumer: Annotated[
+        str | None, typer.Option(metavar="ID", help="Those made by a consumer or host.")
+    ] = None,
+    code_hash: Annotated[str | None, typer.Option(metavar="HASH", help="Those made by this code.")] = None,
+) -> None:
+    """Delete chosen outputs and queue their shards again.
+
+    \b
+    Examples:
+      shardfleet redo embed.toml en/part-007.jsonl
+      shardfleet redo embed.toml --changed
+    """
+    from shardfleet.execution import publishing
+
+    chosen = [*(ids or ()), *(shard or ())]
+    if target and "output" in keys and not target.endswith(".toml"):  # the flags name the run
+        target, chosen = None, [target, *chosen]
+    count, status = publishing.redo(
+        load_target(target, keys), chosen, changed=changed, consumer=consumer, code_hash=code_hash
+    )
+    _report(status, f"Requeued {plural(count, 'shard')}.")
+
+
+@takes_run_keys(hidden=True)
+def pause(keys: Keys, target: TargetArgument = None) -> None:
+    """Let running shards finish, and start no more.
+
+    \b
+    Example:
+      shardfleet pause embed.toml
+    """
+    from shardfleet.execution import control
+
+    _report(control.pause(load_target(target, keys)))
+
+
+@takes_run_keys(hidden=True)
+def resume(keys: Keys, target: TargetArgument = None) -> None:
+    """Undo a pause or a cancellation, and lift quarantines.
+
+    \b
+    Example:
+      shardfleet resume embed.toml
+    """
+    from shardfleet.execution import control
+
+    _report(control.resume(load_target(target, keys)))
+
+
+@takes_run_keys(hidden=True)
+def cancel(keys: Keys, target: TargetArgument = None) -> None:
+    """Stop the run now. Its outputs stay, and its consumers exit.
+
+    \b
+    Example:
+      shardfleet cancel embed.toml
+    """
+    from shardfleet.execution import control
+
+    _report(control.cancel(load_target(target, keys)))

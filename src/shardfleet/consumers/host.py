@@ -1,0 +1,87 @@
+"""This machine: its name, cores, memory and processes."""
+
+import math
+import os
+import re
+import shutil
+import socket
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+MARKER = "SHARDFLEET_CONSUMER"  # in the environment of a handler and of all that it starts
+THREAD_VARIABLES = (
+    "OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "NUMEXPR_NUM_THREADS", "RAYON_NUM_THREADS",
+)  # fmt: skip
+
+
+def host_name() -> str:
+    return re.sub(r"[^A-Za-z0-9._-]", "_", socket.gethostname())[:63] or "host"
+
+
+def pid_space() -> str:
+    """Equal for two processes only if a pid means the same to both; empty where that cannot be told."""
+    with suppress(OSError):
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        return f"{boot[:13]}-{os.stat('/proc/self/ns/pid').st_ino}"
+    return ""
+
+
+def is_running(pid: int) -> bool:
+    try:
+        return bool(psutil.Process(pid).status() != psutil.STATUS_ZOMBIE)
+    except psutil.NoSuchProcess:
+        return False
+    except psutil.Error:
+        return True
+
+
+def kill_marked(consumer: str) -> None:
+    """Kill what a consumer's handler started, including processes that left its group and lost their parent."""
+    for process in psutil.process_iter():
+        with suppress(psutil.Error, OSError):
+            if process.environ().get(MARKER) == consumer:
+                process.kill()
+
+
+def _cgroup_numbers(name: str) -> list[int]:
+    with suppress(OSError, ValueError):
+        return [int(word) for word in Path("/sys/fs/cgroup", name).read_text().split()]
+    return []
+
+
+def free_cores() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    if quota := _cgroup_numbers("cpu.max"):
+        cores = min(cores, math.ceil(quota[0] / quota[1]))
+    machine = os.cpu_count() or cores
+    busy = min(os.getloadavg())
+    if busy >= 1:  # the load may be our own previous stage's, so look at the present too
+        busy = min(busy, psutil.cpu_percent(0.05) / 100 * machine)
+    # Neighbours come and go, so never give up more than three quarters.
+    return max(min(cores, machine - int(busy)), cores // 4, 1)
+
+
+def thread_variables(cores: int, consumers: int, environ: Mapping[str, str]) -> dict[str, str]:
+    """Each consumer's share of the cores, unless the user has set a thread count."""
+    if any(name in environ for name in THREAD_VARIABLES):
+        return {}
+    return dict.fromkeys(THREAD_VARIABLES, str(max(cores // consumers, 1)))
+
+
+def total_memory() -> int:
+    return min([int(psutil.virtual_memory().total), *_cgroup_numbers("memory.max")])
+
+
+def has_outgrown(memory: int, baseline: int, limit: int | None, share: int) -> bool:
+    """Whether to replace a handler process. With no limit set, one that was always large is left alone."""
+    return memory > limit if limit else memory > max(0.8 * share, 1.5 * baseline)
+
+
+def disk_free(path: Path | str) -> int | None:
+    try:
+        return shutil.disk_usage(path).free
+    except OSError:
+        return None

@@ -1,0 +1,146 @@
+"""The connection to Redis, its scripts and its locks."""
+
+import json
+import re
+import secrets
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
+from importlib.resources import files
+from typing import Any, Self
+
+import redis
+from redis.backoff import NoBackoff
+from redis.retry import Retry
+
+from shardfleet.model.errors import LedgerError, RefusedError, ShardfleetError, UsageError
+from shardfleet.model.servers import ServerUrls
+from shardfleet.model.text import without_passwords
+
+LOCK_SECONDS = 5.0
+_HOLD = """
+local holder = redis.call('GET', KEYS[1])
+if holder == ARGV[1] or (not holder and ARGV[3] == 'take') then
+  redis.call('SET', KEYS[1], ARGV[1], 'PX', ARGV[2])
+  return 1
+end
+return 0
+"""
+_RELEASE = "if redis.call('GET', KEYS[1]) == ARGV[1] then redis.call('DEL', KEYS[1]) end"
+
+
+@cache
+def _sources() -> dict[str, str]:
+    """Each `--# name` section of the Lua files, behind the prelude."""
+    folder = files("shardfleet.ledger") / "scripts"
+    prelude = (folder / "prelude.lua").read_text()
+    sources: dict[str, str] = {}
+    for file in ("leases.lua", "presence.lua", "books.lua"):
+        _, *parts = re.split(r"^--# (\w+)\n", (folder / file).read_text(), flags=re.MULTILINE)
+        sources |= {name: prelude + body for name, body in zip(parts[::2], parts[1::2], strict=True)}
+    return sources
+
+
+class Ledger:
+    """Each call makes one try and may raise LedgerError. Safe to share between threads."""
+
+    def __init__(self, urls: ServerUrls) -> None:
+        self.address = without_passwords(urls.redis)
+        tls = {"ssl_ca_data": urls.ca_pem, "ssl_check_hostname": True}
+        try:
+            self._redis: Any = redis.Redis.from_url(
+                urls.redis,
+                decode_responses=True,
+                encoding_errors="replace",
+                protocol=2,
+                socket_timeout=5,
+                socket_connect_timeout=5,
+                retry=Retry(NoBackoff(), 0),
+                **(tls if urls.redis.startswith("rediss:") else {}),
+            )
+        except ValueError:
+            raise UsageError(
+                "SHARDFLEET_REDIS_URL is not a valid Redis URL.",
+                "It looks like redis://:password@host:6379/0.",
+            ) from None
+        self._scripts = {name: self._redis.register_script(source) for name, source in _sources().items()}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._redis.close()
+
+    def command(self, *words: object) -> Any:
+        try:
+            return self._redis.execute_command(*words)
+        except (redis.RedisError, OSError) as error:
+            raise self._explain(error) from None
+
+    def script(self, name: str, run_id: str, /, **arguments: object) -> Any:
+        given = {key: value for key, value in arguments.items() if value is not None}
+        payload = json.dumps(given, ensure_ascii=False, separators=(",", ":"))
+        try:
+            return json.loads(self._scripts[name](args=[run_id, payload]))
+        except (redis.RedisError, OSError) as error:
+            raise self._explain(error) from None
+
+    def _explain(self, error: Exception) -> ShardfleetError:
+        if isinstance(error, redis.AuthenticationError):
+            return RefusedError(
+                f"Redis at {self.address} refused the user or password.", "Correct SHARDFLEET_REDIS_URL."
+            )
+        if "CERTIFICATE_VERIFY_FAILED" in str(error):
+            return RefusedError(
+                f"The TLS certificate of Redis at {self.address} is not trusted.",
+                "Set SHARDFLEET_CA to the CA that signed it, and use a host name that it lists.",
+            )
+        return LedgerError(
+            f"Cannot use Redis at {self.address}: {without_passwords(str(error))[:300].rstrip('.')}.",
+            "Check that Redis 6.2 or later is running and that SHARDFLEET_REDIS_URL names it.",
+        )
+
+    def ping(self) -> None:
+        self.command("PING")
+
+    def run_ids(self, *, ended: bool = True) -> list[str]:
+        """Published runs; with `ended`, also those that ended in the last week."""
+        return list(self.command("ZRANGEBYSCORE", "shardfleet:runs", 0 if ended else "inf", "inf"))
+
+    def hold(self, name: str, token: str, *, take: bool = True) -> bool:
+        """Take or renew a lock that lapses after LOCK_SECONDS."""
+        life = round(LOCK_SECONDS * 1000)
+        return bool(self.command("EVAL", _HOLD, 1, f"shardfleet:{name}", token, life, "take" if take else ""))
+
+    def release(self, name: str, token: str) -> None:
+        with suppress(LedgerError):  # it lapses by itself
+            self.command("EVAL", _RELEASE, 1, f"shardfleet:{name}", token)
+
+    @contextmanager
+    def lock(self, name: str, wait: float = 0) -> Iterator[str | None]:
+        """Hold a lock, renewed in the background. Gives its token, or None if it stayed taken for `wait`."""
+        token = secrets.token_hex(8)
+        deadline = time.monotonic() + wait
+        while not self.hold(name, token):
+            if time.monotonic() >= deadline:
+                yield None
+                return
+            time.sleep(0.05)
+        finished = threading.Event()
+
+        def renew() -> None:
+            while not finished.wait(LOCK_SECONDS / 5):
+                with suppress(ShardfleetError):
+                    self.hold(name, token, take=False)
+
+        threading.Thread(target=renew, name="lock", daemon=True).start()
+        try:
+            yield token
+        finally:
+            finished.set()
+            self.release(name, token)

@@ -1,0 +1,124 @@
+-- Making the ledger agree with the store, and reading it.
+
+--# open
+notice_amnesia()
+if A.brand_new then drop_meta('grants_after') end
+for field, value in pairs(A.meta) do set_meta(field, value) end
+drop_meta('dirty')
+age_keys()
+return cjson.encode({refunded = call('SMEMBERS', P .. 'refunded'), state = meta.state})
+
+--# register
+-- Lists shards as part of the run, and answers with a letter for each: see `Mark`.
+local shards = A.shards
+local known = call('HMGET', P .. 'shards', unpack(shards))
+local fields = {}
+for i, shard in ipairs(shards) do
+  if tonumber(known[i]) ~= A.generations[i] then
+    if known[i] then
+      forget(shard)
+      call('HDEL', P .. 'leases', shard)
+    end
+    fields[#fields + 1] = shard
+    fields[#fields + 1] = A.generations[i]
+  end
+end
+if #fields > 0 then call('HSET', P .. 'shards', unpack(fields)) end
+local done = call('HMGET', P .. 'done', unpack(shards))
+local failed = call('HMGET', P .. 'failed', unpack(shards))
+local leases = call('HMGET', P .. 'leases', unpack(shards))
+local queued = call('SMISMEMBER', P .. 'queued', unpack(shards))
+local marks = {}
+for i = 1, #shards do
+  marks[i] = done[i] and (done[i] == '' and 'u' or 'd') or failed[i] and 'f'
+    or queued[i] == 1 and 'q' or leases[i] and alive((owner(leases[i]))) and 'l' or '-'
+end
+return cjson.encode(table.concat(marks))
+
+--# mark_queued
+local done = call('HMGET', P .. 'done', unpack(A.shards))
+local open = {}
+for i, shard in ipairs(A.shards) do
+  if not done[i] then open[#open + 1] = shard end
+end
+if #open > 0 then call('SADD', P .. 'queued', unpack(open)) end
+return 'null'
+
+--# forget
+for _, shard in ipairs(A.shards) do
+  forget(shard)
+  call('SREM', P .. 'refunded', shard)
+end
+return 'null'
+
+--# set_state
+set_state(A.state, A.reason)
+return 'null'
+
+--# close
+-- The end of a reconcile. Without the lock, Redis was emptied meanwhile and the work must be done again.
+if call('GET', P .. 'lock:reconcile') ~= A.token then return '"lost"' end
+if call('HLEN', P .. 'shards') > A.total then -- some shards have left the run
+  call('UNLINK', P .. 'shards', P .. 'done', P .. 'failed', P .. 'counts', P .. 'pace')
+  drop_meta('synced')
+  return '"again"'
+end
+if A.counts then
+  call('DEL', P .. 'counts')
+  for name, amount in pairs(A.counts) do call('HSET', P .. 'counts', name, amount) end
+end
+if not OPEN[A.state] then
+  call('UNLINK', P .. 'queued', P .. 'leases', P .. 'waiting', P .. 'stragglers', P .. 'offers')
+end
+set_meta('total', A.total)
+set_meta('held', A.held)
+set_meta('synced', now)
+set_meta('next_reconcile', now + A.rest_ms)
+set_state(A.state, A.reason)
+return '"closed"'
+
+--# outlook
+-- Whether a reconcile is called for: by a change, or because nobody holds or runs anything.
+local quiet = meta.state == 'running'
+for _, consumer in ipairs(quiet and call('ZRANGEBYSCORE', P .. 'beats', meta.clock or 0, 'inf') or {}) do
+  local record = cjson.decode(call('HGET', P .. 'consumers', consumer))
+  if record.holding > 0 or record.shard then quiet = false break end
+end
+local settled = meta.synced
+  and call('HLEN', P .. 'done') + call('HLEN', P .. 'failed') >= tonumber(meta.total) - tonumber(meta.held)
+local rested = now >= tonumber(meta.next_reconcile or 0)
+return cjson.encode({
+  reconcile = needs_reconcile() and (rested or settled and now - tonumber(meta.synced) > 100) or false,
+  quiet = quiet and rested,
+  done = call('HLEN', P .. 'done'),
+})
+
+--# request_reconcile
+set_meta('dirty', now)
+age_keys()
+return 'null'
+
+--# note
+event(A.kind, A.message, A.consumer)
+if A.stat then stat(A.stat) end
+age_keys()
+return 'null'
+
+--# report_fleet
+set_meta('fleet', A.report)
+age_keys()
+return 'null'
+
+--# snapshot
+-- Its cost depends on the number of consumers, never on the number of shards.
+local failures = call('HRANDFIELD', P .. 'failed', A.failures, 'WITHVALUES')
+local records = {}
+for i = 2, #failures, 2 do records[#records + 1] = failures[i] end
+return cjson.encode({
+  now = now, meta = meta, done = call('HLEN', P .. 'done'), failed = call('HLEN', P .. 'failed'),
+  listed = call('HLEN', P .. 'shards'), leases = call('HVALS', P .. 'leases'),
+  counts = hash('counts'), stats = hash('stats'), machines = hash('machines'),
+  consumers = hash('consumers'), beat_times = hash('beat_times'), failures = records,
+  events = call('LRANGE', P .. 'events', -A.events, -1), samples = call('LRANGE', P .. 'samples', 0, -1),
+  pace = call('LINDEX', P .. 'pace', 0) or nil,
+})

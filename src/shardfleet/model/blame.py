@@ -1,0 +1,125 @@
+"""Who is at fault when a shard fails, and what happens next."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from shardfleet.model.failure import Charge, History
+from shardfleet.model.run import Run
+
+SUSPECT_STREAK = 3  # shards in a row that fail on one seat before the seat is doubted
+BROKEN_RECIPE_FAILURES = 10
+MAX_RETRY_DELAY = 600.0
+DEFER_DELAY = 1.0
+
+
+class Peer(NamedTuple):
+    """Another consumer that is alive and able to take shards."""
+
+    seat: str
+    streak: int  # failures since its last success
+    done: int = 0
+    failed: int = 0
+
+
+@dataclass(frozen=True)
+class Scene:
+    """What surrounds a decision. A seat is a consumer's GPUs, or its slot on a host with none."""
+
+    now: float
+    seat: str
+    suspects: Sequence[str]  # shards that failed here, and only here, since this seat's last success
+    peers: Sequence[Peer]
+    refunds: Mapping[str, float]  # seat -> when it was quarantined
+
+    def charges(self, history: History) -> list[Charge]:
+        return [charge for charge in history.charges if charge.at > self.refunds.get(charge.seat, 0)]
+
+    @property
+    def doubted(self) -> bool:
+        """This seat keeps failing while another does not."""
+        return len(self.suspects) >= SUSPECT_STREAK and any(p.streak < SUSPECT_STREAK for p in self.peers)
+
+
+class Admission(NamedTuple):
+    action: Literal["start", "defer", "park"]
+    attempt: int
+    delay: float = 0
+
+
+class Ruling(NamedTuple):
+    history: History
+    attempts: int
+    charged: bool
+    retry_in: float | None  # None parks the shard
+
+
+def max_losses(run: Run) -> int:
+    return max(5, run.max_attempts + 2)
+
+
+def admit(run: Run, shard: str, history: History, losses: int, scene: Scene) -> Admission:
+    """Whether a shard that has been tried before should start on this seat now."""
+    charges = scene.charges(history)
+    attempt = len(charges) + 1
+    if losses >= max_losses(run):
+        return Admission("park", attempt)
+    if scene.now < history.not_before:
+        return Admission("defer", attempt, history.not_before - scene.now)
+    failed_on = {charge.seat for charge in charges}
+    if scene.seat in failed_on and any(peer.seat not in failed_on for peer in scene.peers):
+        # A seat that has succeeded since is trusted again, but others get the first chance.
+        waited = scene.now - history.not_before
+        if shard in scene.suspects or waited < run.stale_after:
+            return Admission("defer", attempt, DEFER_DELAY / 4 if waited < 5 else DEFER_DELAY)
+    return Admission("start", attempt)
+
+
+def rule(run: Run, cause: str, history: History, scene: Scene, *, card_shared: bool = False) -> Ruling:
+    """Charge or excuse one fault."""
+    charges = scene.charges(history)
+    history = history.model_copy(update={"charges": charges, "ooms": history.ooms + (cause == "oom")})
+    if cause in ("handed_back", "gpu_lost"):
+        return Ruling(history, len(charges), charged=False, retry_in=0)
+
+    if cause == "storage" or (cause == "oom" and card_shared):
+        since = history.excused_since or scene.now
+        if scene.now - since < (run.oom_patience if cause == "oom" else run.outage_patience):
+            delay = min(max(DEFER_DELAY, (scene.now - since) / 10), 30)
+            history = history.model_copy(update={"excused_since": since, "not_before": scene.now + delay})
+            return Ruling(history, len(charges), charged=False, retry_in=delay)
+
+    charges = [*charges, Charge(seat=scene.seat, at=scene.now)]
+    delay = min(run.retry_delay * 2 ** (len(charges) - 1), max(MAX_RETRY_DELAY, run.retry_delay))
+    history = history.model_copy(update={"charges": charges, "not_before": scene.now + delay})
+    spent = cause == "permanent" or len(charges) >= run.max_attempts
+    # A doubted seat never has the only word on a shard.
+    second_opinion = scene.doubted and cause != "permanent" and {c.seat for c in charges} == {scene.seat}
+    return Ruling(
+        history, len(charges), charged=True, retry_in=None if spent and not second_opinion else delay
+    )
+
+
+def should_reload(streak: int) -> bool:
+    """True at 3, 6, 12... failures in a row: a fresh process often mends a wedged model."""
+    rounds, rest = divmod(streak, SUSPECT_STREAK)
+    return rounds > 0 and rest == 0 and rounds & (rounds - 1) == 0
+
+
+def rest_for(scene: Scene) -> float:
+    """How long a doubted seat leaves the queue to the others."""
+    return min(0.25 * 2.0 ** min(len(scene.suspects) - SUSPECT_STREAK, 10), 30) if scene.doubted else 0
+
+
+def sets_an_example(peers: Sequence[Peer]) -> bool:
+    """Whether some peer mostly succeeds. If none does, the handler is flaky and no seat is to blame."""
+    return any(peer.done > 2 * peer.failed for peer in peers)
+
+
+def should_quarantine(suspects_done_elsewhere: int, example_seen: bool) -> bool:
+    return example_seen and suspects_done_elsewhere >= SUSPECT_STREAK
+
+
+def recipe_looks_broken(done: int, shards_charged: int, peers: Sequence[Peer]) -> bool:
+    """A peer that has not failed yet may be about to succeed, so it must be heard first."""
+    return done == 0 and shards_charged >= BROKEN_RECIPE_FAILURES and all(peer.streak for peer in peers)

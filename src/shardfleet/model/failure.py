@@ -1,0 +1,49 @@
+"""What went wrong with a shard, and what the ledger remembers of its tries."""
+
+from typing import Literal
+
+from pydantic import BaseModel
+
+Cause = Literal[
+    "exception", "permanent", "check", "no_output", "crash", "timeout", "stall",
+    "oom", "gpu_error", "gpu_lost", "storage", "lost", "handed_back",
+]  # fmt: skip
+
+
+class Fault(BaseModel):
+    """One try that ended without an output."""
+
+    cause: str  # a Cause, or one that a later release added
+    error: str  # the traceback, where there is one
+    log: str = ""
+
+    @property
+    def summary(self) -> str:
+        """The line of a traceback that names the exception; the first line of any other text."""
+        lines = self.error.strip().splitlines() or [""]
+        frames = [number for number, line in enumerate(lines) if line.startswith('  File "')]
+        if lines[0].startswith("Traceback") and frames:
+            return next((line for line in lines[frames[-1] :] if not line.startswith(" ")), lines[-1])[:300]
+        return lines[0][:300]
+
+
+class Charge(BaseModel):
+    seat: str
+    at: float
+
+
+class History(BaseModel):
+    """Times are the ledger's. Only the holder of a shard's lease writes its history."""
+
+    charges: list[Charge] = []
+    ooms: int = 0
+    excused_since: float | None = None  # when it first had to wait for GPU memory or disk
+    not_before: float = 0
+
+
+class Failure(Fault):
+    """A shard that was given up on, with its last fault."""
+
+    shard: str
+    attempts: int
+    consumer: str | None = None

@@ -1,0 +1,109 @@
+"""A run at one moment. `status --json` prints this; fields and states may be added."""
+
+from typing import Any
+
+from pydantic import BaseModel, Field
+
+from shardfleet.model.errors import ExitStatus
+from shardfleet.model.failure import Failure
+from shardfleet.model.fleet import FleetReport
+from shardfleet.model.gpu import Gpu
+
+ENDED = {
+    "complete": ExitStatus.OK,
+    "failed": ExitStatus.FAILED,
+    "cancelled": ExitStatus.STOPPED,
+    "blocked": ExitStatus.STOPPED,
+}
+CONSUMER_STATES = ("loading", "idle", "busy", "waiting", "stopping", "quarantined", "down", "stale")
+UNFIT_STATES = ("quarantined", "down")
+DURATION_BUCKETS = (0.01, 0.1, 0.5, 1, 2, 5, 10, 30, 60, 120, 300, 600, 1200, 1800, 3600, 7200, 14400, 43200)
+MAX_FAILURES_SHOWN = 100
+
+Amounts = dict[str, int | float]
+
+
+class ShardTally(BaseModel):
+    total: int = 0
+    done: int = 0
+    running: int = 0
+    queued: int = 0
+    failed: int = 0
+    held: int = 0  # kept back by `publish --limit`
+
+
+class ConsumerStatus(BaseModel):
+    id: str
+    host: str
+    pid: int
+    state: str
+    detail: str | None = None  # why it takes no shard
+    shard: str | None = None
+    shard_seconds: float | None = None
+    shard_bytes: int | None = None
+    progress: float | None = None  # 0 to 1
+    gpus: list[Gpu] = []
+    rates: dict[str, float] = {}  # the handler's counts, per second
+    disk_free: int | None = None  # bytes, where outputs are built
+    heartbeat_age: float = 0
+    stale_after: float = 30
+    seat: str | None = None
+    slot: str = ""  # its place under its supervisor, which a replacement inherits
+    instance: str | None = None  # the rented machine
+    pid_space: str = ""  # equal where pids mean the same
+    done: int = 0
+    failed: int = 0
+    streak: int = 0  # failures since its last success
+    holding: int = 0  # deliveries
+
+
+class Event(BaseModel):
+    at: float  # seconds since the epoch
+    kind: str
+    message: str
+    consumer: str | None = None
+
+
+class MachineTally(BaseModel):
+    shards: int = 0
+    counts: Amounts = {}
+
+
+class RunStatus(BaseModel):
+    run_id: str | None = None
+    name: str
+    output: str
+    state: str
+    reason: str | None = None
+    shards: ShardTally = ShardTally()
+    counts: Amounts = {}
+    rates: dict[str, float] = {}
+    shards_per_second: float | None = None
+    eta_seconds: float | None = None
+    median_shard_seconds: float | None = None
+    consumers: list[ConsumerStatus] = []
+    failures: list[Failure] = []  # at most MAX_FAILURES_SHOWN
+    events: list[Event] = []  # oldest first
+    machines: dict[str, MachineTally] = {}
+    fleet: FleetReport | None = None
+    retries: dict[str, int] = {}  # by cause
+    restarts: int = 0
+    dead_letters: int = 0
+    backups: int = 0
+    backup_seconds: float = 0
+    phase_seconds: dict[str, float] = {}
+    # Committed shards by the upper bound of their handler time (not cumulative), and that time's sum.
+    duration_buckets: dict[float, int] = Field(default={}, exclude=True)
+    duration_sum: float = Field(default=0, exclude=True)
+
+    @property
+    def ended(self) -> bool:
+        return self.state in ENDED
+
+    @property
+    def exit_status(self) -> int:
+        return ENDED.get(self.state, ExitStatus.FAILED if self.shards.failed else ExitStatus.OK)
+
+    def __getitem__(self, field: str) -> Any:
+        """A field as `status --json` gives it."""
+        return self.model_dump(mode="json", include={field})[field]
