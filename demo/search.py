@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 from shardfleet import Run
 
 ROOT = Path(__file__).resolve().parents[1]
-QUESTIONS = ["delete a folder and everything in it", "how alike are two strings", "is this a leap year"]
+QUESTIONS = ["is this a leap year", "how alike are two strings", "get rid of a folder"]
 
 
 def main() -> None:
