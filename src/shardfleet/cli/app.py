@@ -6,7 +6,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from shardfleet.cli import looking, monitor, services, steering, work
+from shardfleet.cli import fleet, looking, monitor, services, steering, work
 from shardfleet.cli.signals import unwind_on_signals
 from shardfleet.cli.terminal import show, start_logging, tell
 from shardfleet.model.errors import ExitStatus, ShardfleetError
@@ -51,6 +51,7 @@ for _command in (
 ):  # fmt: skip
     app.command(_command.__name__.rstrip("_"))(_command)
 app.add_typer(services.app, name="services")
+app.add_typer(fleet.app, name="fleet")
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:

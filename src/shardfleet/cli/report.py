@@ -4,6 +4,7 @@ import time
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
+from shardfleet.cli.fleet_report import fleet_lines
 from shardfleet.model.failure import Failure
 from shardfleet.model.gpu import Gpu
 from shardfleet.model.status import ConsumerStatus, RunStatus
@@ -154,6 +155,8 @@ def summary_lines(status: RunStatus, seconds: float | None = None) -> Iterator[s
 
 def status_lines(status: RunStatus) -> Iterator[str]:
     yield from summary_lines(status)
+    if status.fleet:
+        yield from fleet_lines(status.fleet)
     if status.consumers:
         yield "Consumers"
         # Those in trouble come first, so that a large fleet does not hide them.

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from shardfleet.execution.sites import Target, records_of
+from shardfleet.fleet.state_file import stored_report
 from shardfleet.ledger.client import Ledger
 from shardfleet.ledger.run_ledger import RunLedger
 from shardfleet.model.errors import LedgerError, UsageError
@@ -67,6 +68,7 @@ def stored_status(records: Records) -> RunStatus:
     result = RunStatus(
         run_id=record.run_id, name=record.name, output=records.store.location, state="complete"
     )
+    result.fleet = stored_report(records.store)
     if summary := records.summary():
         result.shards = ShardTally(total=summary.shards, done=summary.shards)
         result.counts, result.eta_seconds = summary.counts, 0

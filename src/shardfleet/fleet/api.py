@@ -24,6 +24,9 @@ _LONGEST_HOLD = 30.0  # a longer wait fails the call, so that the controller goe
 _TIMEOUT = httpx.Timeout(20.0, connect=8.0)
 _NEVER_SENT = (httpx.ConnectError, httpx.ConnectTimeout, httpx.PoolTimeout)
 
+# By default stamina reports each retry on stdout, which holds only results.
+stamina.instrumentation.set_on_retry_hooks(())
+
 
 class Vendor(NamedTuple):
     name: str

@@ -45,7 +45,7 @@ def pack(run: Run, ca_pem: str | None, secrets: Mapping[str, str]) -> Bundle:
     """The same files give the same bytes. `secrets` maps values that must not travel to their names."""
     assert run.fleet is not None
     folder, root, handler = _layout(run)
-    keys: dict[str, Any] = run.model_dump(mode="json", exclude={"fleet", "base_dir", "after"})
+    keys: dict[str, Any] = run.model_dump(exclude={"fleet", "base_dir", "after"})
     keys |= {key: run.locate(keys[key]) for key in ("input", "manifest", "output") if keys[key]}
     keys["handler"] = handler
     # The CA is public, but long: vendors limit the length of a variable.

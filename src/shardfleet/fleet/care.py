@@ -49,11 +49,14 @@ def _fault(
     if rental.stopped and not machine.consumers and not rebooting:
         return (Verdict.NO_BOOT if not rental.heard else Verdict.PREEMPTED), rental.detail
     if machine.consumers and set(machine.consumers) == {"quarantined"}:
-        return Verdict.QUARANTINED, "it fails shards that others complete"
+        return Verdict.QUARANTINED, machine.detail or ""
     if rental.ready_at is None:
         if rental.id and now - max(rental.requested_at, listening_since) >= rules.boot_timeout:
             late = f"not ready within boot_timeout ({show_duration(rules.boot_timeout)})"
-            return (Verdict.NO_LOAD, late) if rental.heard else (Verdict.NO_BOOT, f"{late}; {rental.detail}")
+            verdict, detail = (
+                (Verdict.NO_LOAD, machine.detail) if rental.heard else (Verdict.NO_BOOT, rental.detail)
+            )
+            return verdict, f"{late}; {detail}" if detail else late
         return None
     waited = now - max(rental.ready_at, listening_since)
     if rules.result_timeout and waited >= rules.result_timeout and not rental.tally.shards:

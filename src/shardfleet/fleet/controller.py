@@ -1,10 +1,9 @@
 """The loop that compares the fleet that is wanted with the one that exists."""
 
+import logging
 from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple, Protocol
-
-import structlog
 
 from shardfleet.fleet import labels, ramp, spend
 from shardfleet.fleet.care import care
@@ -19,7 +18,7 @@ from shardfleet.model.errors import ExitStatus, RefusedError, StoreError, Unreac
 from shardfleet.model.fleet import FleetReport
 from shardfleet.model.units import show_duration
 
-log = structlog.get_logger()
+log = logging.getLogger(__name__)
 
 
 class Ending(NamedTuple):
@@ -94,7 +93,7 @@ class Controller:
         errors = self._machines.destroy(doomed[: self._provider.pace.batch])
         self._hurry = len(doomed) >= self._provider.pace.batch and not errors
         for error in errors:
-            log.warning("Could not destroy a machine", error=error.cause)
+            log.warning("Could not destroy a machine. %s", error.cause)
         # Renting needs everything in view. In doubt, it waits.
         if self._run and not self._problems and (ending := self._rent(self._run)):
             return ending
@@ -147,6 +146,9 @@ class Controller:
 
     def _ending(self) -> Ending | None:
         run, rules, now = self._run, self._rules, self._clock.now()
+        if run and run.state == "blocked" and not (self._state.step or ramp.gate(self._state, rules).proven):
+            # Shards that fail fast stop the run between two passes.
+            return Ending(ExitStatus.FAILED, f"Ramp step 1 failed its gate: {run.reason}")
         if run and run.exit_status is not None:
             reason = f"The run is {run.state}." if run.state != "failed" else "The run has failed."
             why = run.reason or (run.last_error if run.exit_status == ExitStatus.FAILED else None)
@@ -178,7 +180,7 @@ class Controller:
         plan = care(self._state, self._rules, run, now, self._listening_since)
         for rental, verdict, detail in plan.give_up:
             rental.give_up(verdict, detail)
-            log.warning("Giving up a machine", machine=rental.id, why=str(verdict), detail=rental.detail)
+            log.warning("Giving up machine %s (%s). %s", rental.id, verdict, rental.detail)
         # No more than this pass will destroy, since a machine that waits its turn may take a shard meanwhile.
         room = max(0, self._provider.pace.batch - len(self._machines.doomed()))
         for rental in ramp.surplus(self._state, self._rules, run, now)[:room]:
@@ -194,9 +196,8 @@ class Controller:
         if gate.passed and self._state.step + 1 < len(self._rules.ramp):
             self._state.step += 1
             self._state.step_started_at = self._clock.now()
-            log.info(
-                "Gate passed", step=self._state.step + 1, machines=ramp.step_size(self._state, self._rules)
-            )
+            size = ramp.step_size(self._state, self._rules)
+            log.info("The gate is passed. Step %d allows %d machines.", self._state.step + 1, size)
         return None
 
     def _save(self) -> bool:
@@ -215,9 +216,9 @@ class Controller:
             rental.restarted_at = self._clock.now()  # a restart that fails is a restart that did not help
             try:
                 self._provider.restart(rental.id or rental.label)
-                log.warning("Restarted a silent machine", machine=rental.id)
+                log.warning("Restarted machine %s, which was silent.", rental.id)
             except ProviderError as error:
-                log.warning("Could not restart a machine", machine=rental.id, error=error.cause)
+                log.warning("Could not restart machine %s. %s", rental.id, error.cause)
 
     def _rent(self, run: RunView) -> Ending | None:
         state, speed = self._state, spend.speed(self._state)
@@ -284,7 +285,7 @@ class Controller:
 
     def _announce(self, note: str | None) -> None:
         if note and note != self._last_note:
-            log.info(note)
+            log.info("%s", note)
         self._last_note = note
         with suppress(UnreachableError, RefusedError):
             self._surroundings.announce(self.report(note))

@@ -1,11 +1,10 @@
 """One fleet's dealings with its provider: list, rent, destroy, and tear down."""
 
+import logging
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple, TypeVar
-
-import structlog
 
 from shardfleet.fleet.observation import note_listing
 from shardfleet.fleet.provider import (
@@ -20,7 +19,7 @@ from shardfleet.fleet.provider import (
 )
 from shardfleet.fleet.state import FleetState, Rental, Verdict
 
-log = structlog.get_logger()
+log = logging.getLogger(__name__)
 _Item = TypeVar("_Item")
 
 
@@ -83,7 +82,9 @@ class Machines:
                 rental.id = error.machine_id
                 rental.give_up(Verdict.NOT_MADE, error.cause)
             raise
-        log.info("Rented a machine", machine=rental.id, gpu=offer.gpu, dollars_per_hour=offer.price)
+        log.info(
+            "Started machine %s%s.", rental.id, f" ({offer.gpu}, ${offer.price:.3f}/h)" if offer.price else ""
+        )
 
     def doomed(self) -> list[Rental]:
         """The machines that wait for a destroy: first those not yet tried, and the dearest of those."""
@@ -105,7 +106,7 @@ class Machines:
         rental.destroy_tries += 1
         self.provider.destroy(rental.id)
         rental.destroyed_at = self._clock.now()
-        log.info("Destroyed a machine", machine=rental.id, why=str(rental.verdict))
+        log.info("Destroyed machine %s (%s).", rental.id, rental.verdict)
 
     def tear_down(self, between_calls: Callable[[], None] = lambda: None) -> Teardown:
         """Destroy everything, until a complete listing shows nothing or progress stops."""

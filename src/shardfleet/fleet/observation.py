@@ -58,7 +58,7 @@ def _note_absence(rental: Rental, now: float, settle: float) -> None:
         rental.give_up(Verdict.NOT_MADE)
         rental.ended_at = rental.requested_at
         return
-    rental.give_up(Verdict.PREEMPTED, "gone from the provider's list")
+    rental.give_up(Verdict.PREEMPTED if rental.heard else Verdict.NO_BOOT, "gone from the provider's list")
     # With no word of when it went, it is charged until now.
     went = min(filter(None, (rental.destroyed_at, rental.left_at, now)))
     rental.ended_at = max(went, rental.listed_at or rental.requested_at)

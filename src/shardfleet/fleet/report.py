@@ -29,7 +29,7 @@ def report(
         provider=state.provider,
         updated_at=now,
         note=note,
-        machines_wanted=machines_wanted(state, rules, run) if run and state.holder else 0,
+        machines_wanted=machines_wanted(state, rules, run) if run else 0,
         machines_running=ready if listed else None,
         machines_booting=len(state.serving) - ready if listed else None,
         ramp_step=min(state.step + 1, len(rules.ramp)),
@@ -42,6 +42,12 @@ def report(
         eta_seconds=run.remaining / rate if run and rate else None,
         hosts=[_host_report(host, rentals, now, paid) for host, rentals in hosts.items()],
     )
+
+
+def last_report(state: FleetState) -> FleetReport:
+    """As of the state's latest save, for when no controller is there to ask."""
+    rules = Rules(tuple(state.ramp), max_spend=state.max_spend)
+    return report(state, rules, None, state.saved_at, state.note, listed=not state.open)
 
 
 def _host_report(host: str, rentals: list[Rental], now: float, paid: bool) -> HostReport:

@@ -89,6 +89,9 @@ class FleetState(BaseModel):
     holder: Holder | None = None
     saved_at: float = 0.0
     bundle: str | None = None
+    ramp: list[int] = [1]
+    max_spend: float | None = None
+    note: str | None = None  # why the fleet last ended
     step: int = 0
     step_started_at: float = 0.0
     rentals: list[Rental] = []

@@ -15,8 +15,10 @@ from contextlib import suppress
 import psutil
 
 from shardfleet.fleet.local import living_process
+from shardfleet.fleet.report import last_report
 from shardfleet.fleet.state import FORMAT, FleetState, Holder
 from shardfleet.model.errors import StoppedError, StoreError, UsageError, newer_format
+from shardfleet.model.fleet import FleetReport
 from shardfleet.model.job import PRIVATE
 from shardfleet.model.text import one_line
 from shardfleet.store.base import Store
@@ -116,6 +118,11 @@ class StateFile:
             if (content := self._store.read(_name(number))) is not None:
                 return number, _parse(content, f"{self._store.location}/{_name(number)}")
         raise StoreError(f"The fleet's state in {self._store.location} keeps changing.", "Try again.")
+
+
+def stored_report(store: Store) -> FleetReport | None:
+    state = StateFile(store).read()
+    return last_report(state) if state else None
 
 
 def is_held(state: FleetState, lease: float) -> bool:

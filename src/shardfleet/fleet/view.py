@@ -17,6 +17,7 @@ class MachineView(NamedTuple):
     consumers: tuple[Activity, ...] = ()  # stale ones are left out
     tally: Tally | None = None
     failures: int = 0  # attempts in a row
+    detail: str | None = None  # why a consumer takes no shard
 
 
 class RunView(NamedTuple):

@@ -1,0 +1,36 @@
+"""When a machine should destroy itself, whether or not a controller is alive. No I/O."""
+
+from shardfleet.fleet.notes import Farewell
+from shardfleet.model.status import RunStatus
+from shardfleet.model.units import show_duration
+
+
+class OrphanWatch:
+    def __init__(self, label: str, orphan_timeout: float, boot_timeout: float, now: float) -> None:
+        self._label = label
+        self._timeout = orphan_timeout
+        self._booting_until = now + boot_timeout
+        self._contact_at = self._work_at = now
+        self._shards = 0
+        self._obstacle: str | None = None
+
+    def note(self, status: RunStatus, now: float) -> None:
+        mine = [c for c in status.consumers if c.instance == self._label and c.state != "stale"]
+        states = {consumer.state for consumer in mine}
+        shards = status.machines[self._label].shards if self._label in status.machines else 0
+        if shards != self._shards or "busy" in states or ("loading" in states and now < self._booting_until):
+            self._work_at = now
+        self._contact_at, self._shards = now, shards
+        self._obstacle = next((consumer.detail for consumer in mine if consumer.detail), None)
+
+    def farewell(self, now: float, funded_until: float | None) -> Farewell | None:
+        waited = show_duration(self._timeout)
+        if funded_until is not None and now >= funded_until:
+            return Farewell(at=now, kind="unneeded", reason="The fleet has ended, or has reached max_spend.")
+        if now - self._contact_at >= self._timeout:
+            return Farewell(at=now, kind="broken", reason=f"No contact with the run's servers for {waited}.")
+        if now - self._work_at < self._timeout:
+            return None
+        if self._obstacle:
+            return Farewell(at=now, kind="broken", reason=f"No work for {waited}. {self._obstacle}")
+        return Farewell(at=now, kind="unneeded", reason=f"No work for {waited}.")

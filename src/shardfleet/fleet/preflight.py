@@ -1,0 +1,165 @@
+"""What has to hold before anything is rented, and what each machine is given."""
+
+import os
+import sys
+from collections.abc import Callable, Mapping
+
+from shardfleet.fleet import labels
+from shardfleet.fleet.addresses import is_loopback
+from shardfleet.fleet.api import PACE_VARIABLE
+from shardfleet.fleet.provider import Launch
+from shardfleet.fleet.providers import VENDORS
+from shardfleet.fleet.redaction import secrets_in
+from shardfleet.fleet.view import Rules
+from shardfleet.model import locations
+from shardfleet.model.errors import UsageError
+from shardfleet.model.fleet import PROVIDER_KEYS, Fleet
+from shardfleet.model.run import Run
+from shardfleet.model.servers import ServerUrls
+from shardfleet.model.text import one_line
+from shardfleet.producers.inputs import input_root
+
+AGENT = "shardfleet.execution.fleet_agent"
+_STORE_KEYS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY")
+_STORE_ADDRESSES = ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3")
+_OPEN_SERVERS = (
+    "Run `shardfleet services up --public HOST` on a machine that the internet can reach, "
+    "or name amqps:// and rediss:// servers in SHARDFLEET_AMQP_URL and SHARDFLEET_REDIS_URL."
+)
+
+
+def fleet_of(run: Run) -> Fleet:
+    if run.fleet is None:
+        raise UsageError(
+            f"The run {one_line(run.name)} has no [fleet] table.",
+            'Add one to the run file. To rehearse for free: provider = "local" and ramp = [1, 2].',
+        )
+    return run.fleet
+
+
+def rules_of(run: Run) -> Rules:
+    fleet = fleet_of(run)
+    return Rules(
+        ramp=tuple(fleet.ramp),
+        slots=run.consumers or max(1, fleet.gpus_per_machine // (run.requires.gpus or 1)),
+        max_price=fleet.max_price,
+        max_spend=fleet.max_spend if fleet.paid else None,
+        boot_timeout=fleet.boot_timeout,
+        orphan_timeout=fleet.orphan_timeout,
+        outage_patience=run.outage_patience,
+        stale_after=run.stale_after,
+        result_timeout=run.shard_timeout and run.shard_timeout * run.max_attempts + fleet.boot_timeout,
+    )
+
+
+def forwarded(fleet: Fleet) -> dict[str, str]:
+    """The variables that `env` names."""
+    keys = {os.environ[name].strip(): name for name in PROVIDER_KEYS if os.environ.get(name, "").strip()}
+    for name in fleet.env:
+        if name not in os.environ:
+            raise UsageError(f"[fleet] `env` names {name}, which is not set.", "Export it, or take it out.")
+        if key := next((keys[value] for value in keys if value in os.environ[name]), None):
+            raise UsageError(
+                f"{name} holds your {key}, which never goes to a machine.", "Take it out of `env`."
+            )
+    return {name: os.environ[name] for name in fleet.env}
+
+
+def secrets_at_hand(fleet: Fleet, *servers: ServerUrls) -> dict[str, str]:
+    """The values that must not reach the store, with their names."""
+    found = secrets_in(
+        {name: os.environ.get(name, "") for name in (*PROVIDER_KEYS, *_STORE_KEYS, *fleet.env)}
+    )
+    for urls in servers:
+        found |= secrets_in({"SHARDFLEET_AMQP_URL": urls.amqp, "SHARDFLEET_REDIS_URL": urls.redis})
+    return found
+
+
+def check_run(run: Run) -> None:
+    fleet = fleet_of(run)
+    env = forwarded(fleet)
+    if fleet.paid:
+        if fleet.max_spend is None:
+            raise UsageError(
+                "Renting needs `max_spend`.", "Add it to [fleet]: the most this run may cost, in USD."
+            )
+        if run.shard_timeout is None:
+            raise UsageError(
+                "Renting needs `shard_timeout`, or one stuck shard could bill for days.",
+                'Add it above the first [table], well over what a shard takes: shard_timeout = "2h".',
+            )
+        for key in ("output", "input", "manifest"):
+            location = getattr(run, key)
+            if location and not locations.is_remote(location):
+                raise UsageError(
+                    f"`{key}` is on this machine ({one_line(location)}), where rented ones cannot reach it.",
+                    "Use an s3:// URL.",
+                )
+    if any(locations.is_remote(place or "") for place in (run.output, run.input, run.manifest)):
+        _check_store_access(fleet, env)
+
+
+def _check_store_access(fleet: Fleet, env: Mapping[str, str]) -> None:
+    # A free machine may have other ways in, such as this host's ~/.aws.
+    needed = [name for name in (*_STORE_KEYS, *_STORE_ADDRESSES, "AWS_SESSION_TOKEN") if os.environ.get(name)]
+    if missing := [
+        name for name in dict.fromkeys([*(_STORE_KEYS if fleet.paid else ()), *needed]) if name not in env
+    ]:
+        raise UsageError(
+            f"The machines need {', '.join(missing)} to reach the bucket.",
+            "Name each in `env` in [fleet]. Hosts can read them, so use a key that opens only this run's buckets.",
+        )
+    for name in _STORE_ADDRESSES if fleet.paid and not _vendor_is_on_loopback(fleet) else ():
+        if name in env and (is_loopback(env[name]) or not env[name].startswith("https://")):
+            raise UsageError(
+                f"{name} is on loopback or is not https://, so rented machines cannot safely use it.",
+                "Use a bucket that the internet reaches over TLS.",
+            )
+
+
+def check_servers(fleet: Fleet, urls: ServerUrls | None) -> None:
+    """`urls` are the ones that machines would be given; None for local servers that are not public."""
+    if not fleet.paid:
+        return
+    if urls is None:
+        raise UsageError("Rented machines cannot reach this machine's loopback servers.", _OPEN_SERVERS)
+    for server, url in [*(("RabbitMQ", node) for node in urls.amqp.split(",")), ("Redis", urls.redis)]:
+        if not url.startswith(("amqps://", "rediss://")):
+            raise UsageError(f"{server}'s URL is plain text, which would expose its password.", _OPEN_SERVERS)
+        if is_loopback(url) and not _vendor_is_on_loopback(fleet):
+            raise UsageError(
+                f"{server} is on loopback, where rented machines cannot reach it.", _OPEN_SERVERS
+            )
+
+
+def _vendor_is_on_loopback(fleet: Fleet) -> bool:
+    """Then so are its machines."""
+    return is_loopback(VENDORS[fleet.provider].base_url)
+
+
+def launcher(run: Run, urls: ServerUrls, bundle_sha256: str) -> Callable[[str], Launch]:
+    """What to start under each label. Secrets go in variables, never in the command."""
+    fleet = fleet_of(run)
+    env = forwarded(fleet) | {
+        "SHARDFLEET_AMQP_URL": urls.amqp,
+        "SHARDFLEET_REDIS_URL": urls.redis,
+        labels.OUTPUT: run.output_location,
+        labels.BUNDLE: bundle_sha256,
+        labels.PROVIDER: fleet.provider,
+        labels.BOOT_TIMEOUT: str(fleet.boot_timeout),
+        labels.ORPHAN_TIMEOUT: str(fleet.orphan_timeout),
+    }
+    if vendor := VENDORS.get(fleet.provider):
+        env |= {name: os.environ[name] for name in (vendor.url_variable, PACE_VARIABLE) if name in os.environ}
+    python = sys.executable if fleet.provider == "local" else fleet.python
+    reads = [input_root(run)] if run.num_shards is None else []
+
+    def launch(label: str) -> Launch:
+        return Launch(
+            command=[python, "-P", "-m", AGENT],
+            env=env | {labels.INSTANCE: label},
+            reads=[place for place in reads if not locations.is_remote(place)],
+            writes=[] if locations.is_remote(run.output_location) else [run.output_location],
+        )
+
+    return launch
