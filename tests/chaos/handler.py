@@ -1,0 +1,34 @@
+"""The handler under test. Each attempt writes other bytes and other counts, sealed with a hash."""
+
+import hashlib
+import json
+import os
+import secrets
+import time
+from pathlib import Path
+
+
+def handle(shard, folder, seconds, long_seconds, raise_once, raise_always):
+    start = {"kind": "start", "shard": shard.id, "attempt": shard.attempt, "at": time.time()}
+    with open(Path(folder, "notes.jsonl"), "a") as notes:
+        notes.write(json.dumps(start | {"consumer": os.getppid()}) + "\n")
+    weight = secrets.randbelow(10**6)
+    content = f"{shard.id} {weight} {secrets.token_hex(500)}\n".encode()
+    shard.count(rows=1, weight=weight)
+    with open(shard.output, "wb", buffering=0) as output:
+        output.write(content)
+        time.sleep(long_seconds.get(shard.id, seconds))
+        if shard.id in raise_always:
+            raise ValueError("This shard always raises.")
+        if shard.id in raise_once and not (marker := Path(folder, f"raised-{shard.id}")).exists():
+            marker.touch()
+            raise ValueError("This shard raises once.")
+        output.write(hashlib.sha256(content).hexdigest().encode())
+
+
+def weight_in(name, data):
+    """The count that goes with an output; None unless it is whole and that shard's own."""
+    content, seal = data[:-64], data[-64:]
+    if hashlib.sha256(content).hexdigest().encode() != seal or content.split()[0] != name.encode():
+        return None
+    return int(content.split()[1])
