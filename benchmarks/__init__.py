@@ -1,0 +1,1 @@
+"""Benchmarks against real servers, beside Celery and Dramatiq. See `python -m benchmarks --help`."""

@@ -1,0 +1,1 @@
+"""One module for each case, or for a few that share a set-up."""

@@ -1,0 +1,1 @@
+"""Celery and Dramatiq, set up for the same work."""

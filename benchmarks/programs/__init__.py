@@ -1,0 +1,1 @@
+"""Programs that cases start as processes of their own."""

@@ -1,0 +1,22 @@
+"""A run file's handler in a plain loop: no servers, no fsync, largest input first."""
+
+import sys
+from pathlib import Path
+
+from shardfleet import Run, Shard
+from shardfleet.consumers.handler import loading
+from shardfleet.model.shard import Listener
+
+
+def main(run_file: Path, inputs: Path, outputs: Path) -> None:
+    run = Run.load(run_file)
+    found = loading.find(run.handler, None, run.arguments, run.base_dir)
+    handler = loading.build(found.target, found.arguments)
+    outputs.mkdir()
+    for path in sorted(inputs.iterdir(), key=lambda path: (-path.stat().st_size, path.name)):
+        places = {"output": f"{outputs}/{path.stem}{run.suffix}", "scratch": f"{outputs}/_scratch"}
+        handler(Shard(id=path.name, inputs=[str(path)], fields={}, listener=Listener(), **places))
+
+
+if __name__ == "__main__":
+    main(*map(Path, sys.argv[1:]))

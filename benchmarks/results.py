@@ -1,0 +1,99 @@
+"""Figures, as a Markdown table and in results.json."""
+
+import json
+import os
+import platform
+import re
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import psutil
+
+from benchmarks.bench import Bench
+from shardfleet.broker.client import Broker
+
+_PACKAGES = ("shardfleet", "pika", "redis", "celery", "dramatiq")
+
+
+@dataclass(frozen=True)
+class Row:
+    measure: str  # with its unit
+    figures: Mapping[str, Sequence[float]]  # every trial, by what was tried
+    target: str = ""
+    met: bool | None = None
+    ratio: str = ""  # the comparison behind the verdict, where the figures do not show it
+
+
+@dataclass(frozen=True)
+class Result:
+    method: str
+    rows: Sequence[Row]
+
+
+def show(value: float) -> str:
+    return f"{value:,.0f}" if abs(value) >= 100 else f"{round(value, 3):.3g}"
+
+
+def _spread(values: Sequence[float]) -> str:
+    middle = show(median(values))
+    return middle if len(values) == 1 else f"{middle} ({show(min(values))} to {show(max(values))})"
+
+
+def markdown(results: Mapping[str, Result]) -> str:
+    lines = ["| Case | Measure | Median (range) | Target | Verdict |", "|---|---|---|---|---|"]
+    for case, result in results.items():
+        for row in result.rows:
+            figures = "; ".join(f"{name}: {_spread(values)}" for name, values in row.figures.items())
+            verdict = _joined([{True: "met", False: "MISSED", None: ""}[row.met], row.ratio])
+            lines.append(f"| {case} | {row.measure} | {figures} | {row.target} | {verdict} |")
+    return "\n".join([*lines, "", *(f"- **{case}**: {result.method}" for case, result in results.items())])
+
+
+def _joined(parts: Iterable[str]) -> str:
+    return ": ".join(filter(None, parts))
+
+
+def setting_of(bench: Bench) -> dict[str, Any]:
+    """The hardware and versions."""
+    with Broker(bench.urls) as broker, bench.redis.client() as client:
+        versions = {
+            "rabbitmq-server": broker.connect().version,
+            "redis-server": client.info()["redis_version"],
+        }
+    for package in _PACKAGES:
+        with suppress(PackageNotFoundError):
+            versions[package] = version(package)
+    mounts = [
+        mount for mount in psutil.disk_partitions(True) if bench.folder.is_relative_to(mount.mountpoint)
+    ]
+    return {
+        "date": time.strftime("%Y-%m-%d"),
+        "hardware": {
+            "processor": _processor(),
+            "cores": os.cpu_count(),
+            "memory_gib": round(psutil.virtual_memory().total / 2**30),
+            "file_system": max(mounts, key=lambda mount: len(mount.mountpoint)).fstype,
+            "system": f"{platform.system()} {platform.machine()}",
+        },
+        "versions": {"python": platform.python_version(), **versions},
+    }
+
+
+def _processor() -> str:
+    with suppress(OSError):
+        if found := re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()):
+            return found[1]
+    return platform.processor()
+
+
+def merge(file: Path, case: str, result: Result, setting: Mapping[str, Any]) -> None:
+    """Replace one case, and keep the others with the setting that they were measured in."""
+    cases = json.loads(file.read_text()) if file.exists() else {}
+    cases[case] = {**asdict(result), **setting}
+    file.write_text(json.dumps(cases, indent=1) + "\n")
