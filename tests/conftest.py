@@ -30,6 +30,7 @@ def pytest_configure(config: pytest.Config) -> None:
     os.environ["SHARDFLEET_HOME"] = f"{os.environ[_SESSION_FOLDER]}/home-{os.getpid()}"
     os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # hundreds of processes would each compile the same files
 
 
 def _begin_session(config: pytest.Config) -> None:

@@ -118,7 +118,8 @@ def test_a_handler_that_fails_to_build_shows_its_own_traceback(project, command)
 
 def test_a_handler_that_crashes_on_import(offline):
     offline.module("os.kill(os.getpid(), signal.SIGSEGV)")
-    assert "SIGSEGV" in refused(offline, "publish", "run.toml")
+    text = offline.cli("publish", "run.toml", expect=2).stderr
+    assert "SIGSEGV" in text and 'h.py", line' in text and not offline.out.exists()
 
 
 def test_a_changed_recipe_is_refused_by_producer_and_consumer(project):

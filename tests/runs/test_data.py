@@ -96,5 +96,5 @@ def test_a_failed_upload_is_neither_acked_nor_recomputed(project, bucket, minio)
 
 def test_wrong_credentials_give_a_clear_error_with_no_secret(project, bucket):
     project.setup(1, output=f"{bucket}/out")
-    text = project.cli("run", "run.toml", env={"AWS_SECRET_ACCESS_KEY": "open-sesame"}, expect=2).stderr
+    text = project.cli("run", "run.toml", env={"AWS_SECRET_ACCESS_KEY": "open-sesame"}, expect=3).stderr
     assert "AWS_" in text and "open-sesame" not in text and "Traceback" not in text

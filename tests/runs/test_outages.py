@@ -22,7 +22,7 @@ FIRST_TWO_WAIT = 'if shard.id < "s002.txt": gate()'
 
 
 def start_two_shards(project, shards=6, **keys):
-    """Both are running, on a consumer each, and two more consumers would gladly take them."""
+    """Both are running, on a consumer each, and a third consumer would gladly take them."""
     names = project.setup(shards, FIRST_TWO_WAIT, consumers=3, **keys)
     command = project.start("run", "run.toml")
     project.wait_status(
@@ -42,9 +42,14 @@ def assert_nothing_repeated(project, shards, command):
 
 
 def await_redelivery(project):
-    """A copy in a delay queue shows that some consumer got the shard again and deferred it."""
+    work = Queues(project.run_id).work
+
+    def redelivered():
+        queue = broker.connect().ask(lambda channel, reply: channel.queue_declare(work, True, callback=reply))
+        return queue.consumer_count == 3 and queue.message_count == 0
+
     with Broker(project.urls) as broker:
-        wait_for(lambda: broker.depths(Queues(project.run_id))["delayed"], "a deferred redelivery")
+        wait_for(redelivered, "every consumer to be back, and the shards delivered again")
 
 
 def test_broker_restarts_repeat_nothing(project_on, own_rabbit, servers):
@@ -53,7 +58,7 @@ def test_broker_restarts_repeat_nothing(project_on, own_rabbit, servers):
     for number in (signal.SIGTERM, signal.SIGKILL):
         own_rabbit.restart(number)
         await_redelivery(project)
-    assert any("RabbitMQ is back" in event.message for event in project.status().events)
+    project.wait_status(lambda s: any("RabbitMQ is back" in event.message for event in s.events), "the event")
     assert_nothing_repeated(project, shards, command)
 
 

@@ -145,7 +145,7 @@ class RabbitNode(_Server):
         wanted = replace(self.spec, extra_config=config, erlang_args=tuple(erlang_args))
         if wanted != self.spec:
             self.spec = wanted
-            self.stop()
+            self.kill()
         self.start()
 
     def reset(self) -> None:

@@ -143,9 +143,13 @@ class Connection:
 
         def request(reply: Reply) -> None:
             channel = self._pika.channel(on_open_callback=reply)
-            channel.add_on_close_callback(lambda _, reason: self.abandon(self._explain(reason)))
+            channel.add_on_close_callback(self._on_channel_end)
 
         return self.call(request)
+
+    def _on_channel_end(self, _: Any, reason: BaseException) -> None:
+        if not isinstance(reason, pika.exceptions.ChannelClosedByClient):
+            self.abandon(self._explain(reason))
 
     def ask(self, request: Callable[[Any, Reply], object]) -> Any:
         """Make one request on a channel of its own. None if it names a queue that is not there."""

@@ -1,13 +1,16 @@
-"""`services`: the local RabbitMQ and Redis."""
+"""`services`: the local RabbitMQ and Redis, and the Compose stack's."""
 
 import shlex
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from shardfleet.cli.terminal import show, tell
 
-app = typer.Typer(no_args_is_help=True, help="Start, stop or name the local RabbitMQ and Redis.")
+app = typer.Typer(
+    no_args_is_help=True, help="Start, stop or name the local RabbitMQ and Redis; prepare Compose."
+)
 
 
 @app.command()
@@ -35,13 +38,59 @@ def down(
 @app.command()
 def env(
     public: Annotated[bool, typer.Option("--public", help="For consumers on other machines.")] = False,
+    compose: Annotated[bool, typer.Option("--compose", help="The Compose stack's servers.")] = False,
 ) -> None:
     """Print the export lines that name the servers.
 
     \b
-    Example:
+    Examples:
       eval "$(shardfleet services env)"
+      eval "$(shardfleet services env --compose)"
     """
-    from shardfleet.servers.access import services_env
+    from shardfleet.servers.access import services_env, variables_for
+    from shardfleet.servers.compose_stack import Stack
 
-    show(f"export {name}={shlex.quote(value)}" for name, value in services_env(public).items())
+    if compose:
+        stack = Stack.find(Path.cwd())
+        variables = variables_for(stack.consumer_urls() if public else stack.owner_urls())
+    else:
+        variables = services_env(public)
+    show(f"export {name}={shlex.quote(value)}" for name, value in variables.items())
+
+
+@app.command()
+def configure(
+    run: Annotated[str | None, typer.Option(metavar="FILE", help="The run that consumers serve.")] = None,
+    data: Annotated[
+        str | None, typer.Option(metavar="FOLDER", help="The one folder that containers may write to.")
+    ] = None,
+    gpus: Annotated[str | None, typer.Option(metavar="MAKER", help="nvidia, amd or none.")] = None,
+    public: Annotated[
+        str | None, typer.Option(metavar="HOST", help="Also serve consumers at HOST, over TLS; or none.")
+    ] = None,
+    socket: Annotated[
+        bool | None,
+        typer.Option("--socket/--no-socket", help="Let the monitor restart containers. It is root's power."),
+    ] = None,
+) -> None:
+    """Write the Compose stack's .env and server configuration. Earlier passwords and choices are kept.
+
+    \b
+    Example:
+      shardfleet services configure --run data/job/run.toml --gpus nvidia
+    """
+    from shardfleet.servers import compose
+    from shardfleet.servers.compose_stack import Stack
+
+    stack = compose.configure(Stack.find(Path.cwd()), compose.Choices(run, data, gpus, public, socket))
+    if compose.SOCKET_OVERRIDE in stack.values["COMPOSE_FILE"].split(":"):
+        tell("The monitor gets the Docker socket, which is as good as root here. --no-socket withholds it.")
+    show(
+        [
+            f"Configured {stack.folder / '.env'} for {stack.values['SHARDFLEET_RUN']}",
+            f"  Grafana     http://127.0.0.1:{stack.port('GRAFANA_PORT')}  (admin, and GRAFANA_PASSWORD in .env)",
+            f"  Prometheus  http://127.0.0.1:{stack.port('PROMETHEUS_PORT')}",
+            f"  Metrics     http://127.0.0.1:{stack.port('MONITOR_PORT')}/metrics",
+            *([f"  Public      {stack.consumer_urls()}"] if stack.public_host else []),
+        ]
+    )

@@ -124,6 +124,7 @@ class Fetcher:
         outdated = [work for work in works if work.job.generation < generations.get(work.job.id, 0)]
         found = self._each(lambda work: store.stat(work.name), works, store.remote)
         done = [work for work, entry in zip(works, found, strict=True) if entry and work not in outdated]
+        store.make_durable(work.name for work in done)
         if done and context.site.ledger.finish([Finished(work.job.id, work.job.generation) for work in done]):
             context.reconcile_due.set()
         self._courier.ack(outdated + done)

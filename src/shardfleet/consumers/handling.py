@@ -213,7 +213,12 @@ class Handling:
                 if card_shared := is_shared(cards):
                     self._readiness.wait_for_room(cards)
         charged = self._judge.faulted(work, fault, history, card_shared=card_shared)
-        if charged and blame.should_reload(self._judge.streak) and not context.stopping.is_set():
+        if (
+            charged
+            and fault.cause != "permanent"
+            and blame.should_reload(self._judge.streak)
+            and not context.stopping.is_set()
+        ):
             self._readiness.unload()
 
     def _look_closer(self, fault: Fault) -> Fault:

@@ -103,12 +103,12 @@ class Seat:
         cards = [card for card in self._watcher.fresh(PROBE_TIMEOUT) if card.uuid in spec.gpus and card.up]
         needed = self._context.run.requires.free_vram or 0
         roomy = [card for card in cards if card.memory_free is None or card.memory_free >= needed]
-        if len(roomy) < spec.gpus_each <= len(cards):
-            return f"No GPU has the {show_size(needed)} of free memory that the run requires."
         # Cards that nobody else is filling go first.
         roomy.sort(key=lambda card: (is_shared([card]), card.index))
         groups = [[(f"{card.uuid}#{share}", card.uuid) for card in roomy] for share in range(spec.sharers)]
         claims = ledger.claim(groups, spec.gpus_each, prefer_healthy=True)
+        if not claims and len(roomy) < len(cards):
+            return f"No unclaimed GPU has the {show_size(needed)} of free memory that the run requires."
         if not claims:
             return "Every GPU that is fit for the run is taken by another of its consumers."
         places = [claim.rpartition("#")[0] for claim in claims]

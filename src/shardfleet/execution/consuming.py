@@ -15,6 +15,7 @@ from shardfleet.model.errors import ShardfleetError, StoreError, UnreachableErro
 from shardfleet.model.run import Run
 from shardfleet.model.servers import ServerUrls
 from shardfleet.model.status import ENDED
+from shardfleet.model.text import one_line
 from shardfleet.model.units import plural
 from shardfleet.producers.recipe import require_same_recipe
 from shardfleet.servers.access import use_servers
@@ -89,7 +90,7 @@ def _serve(
     if state in ENDED:  # it was reopened in the store, or through other servers
         ledger.set_state("running")
         ledger.request_reconcile()
-    say(f"Starting {plural(crew.consumers, 'consumer')} for {run.name}, on {urls}.")
+    say(f"Starting {plural(crew.consumers, 'consumer')} for {one_line(run.name)}, on {urls}.")
     with Supervisor(run, crew, urls, ledger) as supervisor:
         checked = time.monotonic()
         while not supervisor.poll():

@@ -143,7 +143,7 @@ class RunLedger:
         self.ledger.command("UNLINK", self.key("queued"))
 
     def mark_failed(self, failure: Failure) -> None:
-        self.ledger.command("HSET", self.key("failed"), failure.shard, failure.model_dump_json())
+        self.script("mark_failed", shard=failure.shard, failure=failure.model_dump_json())
 
     def forget(self, shards: Sequence[str]) -> None:
         for start in range(0, len(shards), BATCH):

@@ -31,7 +31,7 @@ def require_earlier_stages(run: Run) -> None:
         stage = Run.load(run.locate(path))
         if Records(open_store(stage.output_location)).summary() is None:
             raise StoppedError(
-                f"{run.name} comes after {path}, and {stage.output_location} has no _SUCCESS.",
+                f"{one_line(run.name)} comes after {path}, and {stage.output_location} has no _SUCCESS.",
                 "Finish that stage first; `shardfleet run` takes several run files, in order.",
             )
 

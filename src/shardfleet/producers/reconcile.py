@@ -101,17 +101,22 @@ class _Pass:
             self.tally.published += len(confirmed)
             self._on_confirmed(len(confirmed))
             site.ledger.mark_queued([outgoing.shard for outgoing in confirmed])
+        if not self.tally.total:
+            raise StoreError(f"The shard list of {records.store.location} has gone.", "Publish again.")
         self._count_outputs()
 
-        self.tally.state = state = state_of(self.tally, self._stop)
-        summary = self._finalise() if state == "complete" and not self._outdated else None
-        if self._outdated or (state == "complete" and summary is None):
+        complete = self.tally.done == self.tally.total
+        summary = self._finalise() if complete and not self._outdated else None
+        if self._outdated or (complete and summary is None):
             self._remove_outdated()
             return False
-        if state not in ENDED:
-            self._reopen()
         stop = records.stop()  # a pause or a cancellation may have come meanwhile
+        records.confirm(site.run_id)
         self.tally.state = state = state_of(self.tally, stop)
+        if state in ENDED:
+            self._remove_queues()
+        else:
+            self._reopen()
         outcome = site.ledger.close(
             token,
             state=state,
@@ -123,8 +128,6 @@ class _Pass:
         )
         if outcome == "lost":
             raise LedgerError("Redis lost its data while the run was being queued.", "Repeat the command.")
-        if state in ENDED:
-            self._remove_queues()
         return outcome == "closed"
 
     def _messages(self) -> Iterator[Outgoing]:

@@ -69,7 +69,7 @@ class Supervised:
         if self._process is None:
             return
         if self.is_ready or self._answers():
-            self._process.stop()
+            self._process.stop(patience=8)  # SIGTERM in the last moment of its boot hangs RabbitMQ
             return
         self.kill()  # RabbitMQ ignores SIGTERM early in its boot
         if self._began_empty:

@@ -84,6 +84,9 @@ class Store(ABC):
     def tidy(self, abandoned: Callable[[str], bool], busy_outputs: Collection[str] = ()) -> None:
         """Remove what `abandoned` writers left half done. Uploads to `busy_outputs` are never touched."""
 
+    def make_durable(self, names: Iterable[str]) -> None:  # noqa: B027
+        """Make sure that names which another writer has just made would outlast a power cut."""
+
     def read(self, name: str) -> bytes | None:
         try:
             with self.open(name) as stream:

@@ -187,6 +187,10 @@ class DiskStore(Store):
             sync_all(folders)
             return won
 
+    def make_durable(self, names: Iterable[str]) -> None:
+        with self._faults("sync"):
+            sync_all({folder for name in names for folder in self._make_folders(name)})
+
     def receipts(self, outputs: set[str]) -> Iterator[Receipt]:
         with self._faults("read"):
             journals = [self._path(entry.name) for entry in self.list(_JOURNALS)]

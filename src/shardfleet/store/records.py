@@ -185,7 +185,9 @@ class Records:
 
     def receipts(self, outputs: set[str], suffix: str | None) -> Iterator[Receipt]:
         """The true receipt of each of `outputs`, adopting those that have none. Empties the set."""
-        yield from self.store.receipts(outputs)
+        for _ in range(2):  # a folder that was away for a moment must not pass for one with no receipts
+            if outputs:
+                yield from self.store.receipts(outputs)
         if outputs:
             with suppress(FileNotFoundError), self.store.open(_RECEIPTS) as lines:
                 for line in lines:

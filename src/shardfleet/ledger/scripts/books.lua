@@ -2,9 +2,10 @@
 
 --# open
 notice_amnesia()
-if A.brand_new then drop_meta('grants_after') end
+if A.brand_new then drop_meta('grants_after') drop_meta('amnesia') end
 for field, value in pairs(A.meta) do set_meta(field, value) end
 drop_meta('dirty')
+set_meta('reconciling', now) -- stays if the reconcile dies, so that another follows
 age_keys()
 return cjson.encode({refunded = call('SMEMBERS', P .. 'refunded'), state = meta.state})
 
@@ -44,6 +45,10 @@ end
 if #open > 0 then call('SADD', P .. 'queued', unpack(open)) end
 return 'null'
 
+--# mark_failed
+if call('HEXISTS', P .. 'done', A.shard) == 0 then call('HSET', P .. 'failed', A.shard, A.failure) end
+return 'null'
+
 --# forget
 for _, shard in ipairs(A.shards) do
   forget(shard)
@@ -67,7 +72,10 @@ if A.counts then
   call('DEL', P .. 'counts')
   for name, amount in pairs(A.counts) do call('HSET', P .. 'counts', name, amount) end
 end
+if tonumber(meta.amnesia or 0) <= tonumber(meta.reconciling or 0) then drop_meta('amnesia') end
+drop_meta('reconciling')
 if not OPEN[A.state] then
+  drop_meta('dirty')
   call('UNLINK', P .. 'queued', P .. 'leases', P .. 'waiting', P .. 'stragglers', P .. 'offers')
 end
 set_meta('total', A.total)
@@ -94,7 +102,7 @@ return cjson.encode({
 })
 
 --# request_reconcile
-set_meta('dirty', now)
+if meta.state ~= 'complete' then set_meta('dirty', now) end
 age_keys()
 return 'null'
 

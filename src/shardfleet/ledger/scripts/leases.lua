@@ -4,7 +4,7 @@
 notice_amnesia()
 advance_clock()
 local working = meta.state == 'running' or meta.state == 'partial'
-if not working or now < tonumber(meta.grants_after or 0) or not alive(A.consumer) then
+if not working or meta.amnesia or now < tonumber(meta.grants_after or 0) or not alive(A.consumer) then
   return cjson.encode({now = now})
 end
 local shards = A.shards
@@ -14,7 +14,8 @@ local failed = call('HMGET', P .. 'failed', unpack(shards))
 local leases = call('HMGET', P .. 'leases', unpack(shards))
 local verdicts, granted, fields = {}, {}, {}
 for i, shard in ipairs(shards) do
-  local holder = leases[i] and owner(leases[i])
+  local holder, token
+  if leases[i] then holder, token = owner(leases[i]) end
   local verdict = 'granted'
   if not known[i] then
     verdict = meta.synced and 'unknown' or 'wait'
@@ -22,6 +23,8 @@ for i, shard in ipairs(shards) do
     verdict = 'unwanted'
   elseif holder and holder ~= A.consumer and alive(holder) then
     verdict = 'held'
+  elseif holder == A.consumer and token > A.token and not A.peek then
+    verdict = 'held' -- a call that timed out has arrived after a later one
   elseif not A.peek then
     if holder and holder ~= A.consumer then lose(shard, holder) end
     granted[#granted + 1] = shard

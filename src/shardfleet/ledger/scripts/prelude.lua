@@ -46,13 +46,15 @@ local function advance_clock()
   return tonumber(meta.clock)
 end
 
--- A Redis that restarted, failed over or was emptied may have forgotten leases. Owners get time to reassert.
+-- A Redis that restarted, failed over or was emptied may have forgotten leases. Nothing is granted
+-- until their owners have had time to reassert them, and a reconcile has restored what is done.
 local function notice_amnesia()
   local info = redis.pcall('INFO', 'server')
   local server = type(info) == 'string' and string.match(info, 'run_id:(%x+)') or 'unknown'
   if meta.server == server then return end
   if not meta.server or OPEN[meta.state] then
     set_meta('grants_after', now + 3000)
+    set_meta('amnesia', now)
     set_meta('dirty', now)
   end
   set_meta('server', server)
@@ -127,7 +129,7 @@ local function trim_logs()
 end
 
 local function needs_reconcile()
-  if not meta.synced or meta.dirty then return true end
+  if not meta.synced or meta.dirty or meta.reconciling then return true end
   if meta.state ~= 'running' and meta.state ~= 'paused' then return false end
   local settled = call('HLEN', P .. 'done') + call('HLEN', P .. 'failed')
   return meta.state == 'running' and settled >= tonumber(meta.total) - tonumber(meta.held)

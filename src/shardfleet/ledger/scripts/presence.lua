@@ -22,8 +22,8 @@ for _, running in ipairs(A.running) do
   local settled = call('HEXISTS', P .. 'done', shard) + call('HEXISTS', P .. 'failed', shard) > 0
   if settled or tonumber(call('HGET', P .. 'shards', shard) or 0) > generation then
     revoked[#revoked + 1] = shard
-  elseif not holder or not alive(holder) then
-    if holder then lose(shard, holder) end
+  elseif not holder or not alive(holder) or holder == me and select(2, owner(lease)) < token then
+    if holder and holder ~= me then lose(shard, holder) end
     call('HSET', P .. 'leases', shard, me .. ' ' .. token)
     call('SADD', P .. 'held:' .. me, shard)
   elseif holder ~= me then
