@@ -1,0 +1,18 @@
+# Written by `make monitoring`; edit monitoring/alerts.py or generate.py instead.
+apiVersion: 1
+contactPoints:
+- name: shardfleet
+  receivers:
+  - uid: shardfleet-slack
+    type: slack
+    settings:
+      url: $SLACK_WEBHOOK_URL
+  - uid: shardfleet-webhook
+    type: webhook
+    settings:
+      url: $ALERT_WEBHOOK_URL
+policies:
+- receiver: shardfleet
+  group_by:
+  - alertname
+  - run_id

@@ -1,0 +1,2 @@
+# Written by `make monitoring`; edit monitoring/alerts.py or generate.py instead.
+apiVersion: 1
