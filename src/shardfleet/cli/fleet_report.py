@@ -1,5 +1,6 @@
 """A fleet in words."""
 
+import math
 import time
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
@@ -18,13 +19,9 @@ _CONTROLLERS = {"alive": "has a controller", "gone": "no controller", "unknown":
 
 
 def dollars(amount: float) -> str:
-    return (
-        f"${amount:,.2f}"
-        if amount >= 1 or amount == 0
-        else f"${amount:.3g}"
-        if amount >= 1e-4
-        else f"${amount:.1e}"
-    )
+    """Cents, and more digits only where cents would hide the amount."""
+    decimals = 2 if amount <= 0 or amount >= 0.1 else min(1 - math.floor(math.log10(amount)), 9)
+    return f"${amount:,.{decimals}f}"
 
 
 def _table(rows: Sequence[Sequence[str]], indent: str = "  ") -> Iterator[str]:

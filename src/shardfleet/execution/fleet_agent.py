@@ -42,7 +42,7 @@ class Agent:
         self._label = env[labels.INSTANCE]
         self._orphan_timeout = float(env[labels.ORPHAN_TIMEOUT])
         self._urls = ServerUrls(env["SHARDFLEET_AMQP_URL"], env["SHARDFLEET_REDIS_URL"])
-        self._last_lines: deque[str] = deque(maxlen=30)
+        self._last_lines: deque[str] = deque(maxlen=60)
         self._consume_ended = threading.Event()
 
     def live(self) -> Farewell:
@@ -103,7 +103,9 @@ class Agent:
 
     def _relay(self, stream: IO[str]) -> None:
         while line := stream.readline(65536):
-            self._last_lines.append(line)
+            if line.startswith("Error: "):  # what came before is no part of the reason
+                self._last_lines.clear()
+            self._last_lines.append(line.removeprefix("Error: "))
             sys.stderr.write(line)
 
     def _watch(self, notes: Notes) -> Farewell | None:

@@ -105,6 +105,8 @@ class Controller:
             with suppress(StoreError):
                 # Funding that has run out makes the machines leave, even those that our calls cannot reach.
                 self._surroundings.save(self._state, 0.0)
+            if self._run:
+                self._announce("Destroying the fleet." if self._state.open else None)
 
         keep_the_lead()
         teardown = self._machines.tear_down(keep_the_lead)
@@ -221,7 +223,7 @@ class Controller:
                 log.warning("Could not restart machine %s. %s", rental.id, error.cause)
 
     def _rent(self, run: RunView) -> Ending | None:
-        state, speed = self._state, spend.speed(self._state)
+        state, speed = self._state, spend.speed(self._state, self._clock.now())
         lacking = ramp.machines_to_rent(state, self._rules, run, speed.shards_per_second, speed.boot_seconds)
         if not ramp.machines_wanted(state, self._rules, run) or any(r.listed_at for r in state.serving):
             self._last_worked["supply"] = self._clock.now()

@@ -15,7 +15,7 @@ def report(
 ) -> FleetReport:
     """`listed` says whether the latest listing worked; if not, the machines are not counted."""
     paid = state.provider in PAID_PROVIDERS
-    spent, speed = spend.cost(state.rentals, now), spend.speed(state)
+    spent, speed = spend.cost(state.rentals, now), spend.speed(state, now)
     rate = speed.shards_per_second
     forecast = None
     if run and paid and (speed.dollars_per_shard is not None or not run.remaining):

@@ -76,15 +76,21 @@ def funded_until(state: FleetState, cap: float | None, now: float) -> float | No
     return now + (cap - cost(state.rentals, now)) / rate * _HOUR if cap and rate else None
 
 
-def speed(state: FleetState) -> Speed:
+def speed(state: FleetState, now: float) -> Speed:
     boots, seconds, shards, dollars = [], 0.0, 0, 0.0
     for rental in state.rentals:
         if rental.ready_at is None:
             continue
         boots.append(rental.ready_at - rental.requested_at)
-        if rental.last_commit_at is not None and (worked := rental.last_commit_at - rental.ready_at) > 0:
+        if rental.last_commit_at is None:
+            continue
+        worked, done = rental.last_commit_at - rental.ready_at, rental.tally.shards
+        if rental.serving and rental.idle_since is None:
+            # A shard that is already overdue lowers the rate now, and not only once it ends.
+            worked = max(worked, (now - rental.ready_at) * done / (done + 1))
+        if worked > 0:
             seconds += worked
-            shards += rental.tally.shards
+            shards += done
             dollars += (rental.price or 0) * worked / _HOUR
     boot = statistics.median(boots) if boots else None
     if not shards:

@@ -53,6 +53,15 @@ class Fleet(Table):
             raise ValueError(f"write rising machine counts from 1 to {MAX_MACHINES}, such as [1, 5, 25]")
         return ramp
 
+    @field_validator("env", mode="before")
+    @classmethod
+    def _is_a_list(cls, names: object) -> object:
+        if not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names):
+            raise ValueError(
+                'write a list of names, such as ["HF_TOKEN"], and export the values in your shell'
+            )
+        return names
+
     @field_validator("env")
     @classmethod
     def _names_only(cls, names: list[str]) -> list[str]:

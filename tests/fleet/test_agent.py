@@ -1,0 +1,121 @@
+"""A machine with no controller."""
+
+import time
+import tomllib
+from dataclasses import replace
+
+import pytest
+
+from shardfleet.execution.fleet_agent import _toml
+from shardfleet.execution.publishing import checked_plan, publish_plan
+from shardfleet.fleet import bundle, labels, preflight
+from shardfleet.fleet.notes import Notes
+from shardfleet.fleet.orphan import OrphanWatch
+from shardfleet.fleet.providers import open_provider
+from shardfleet.fleet.redaction import secrets_in
+from shardfleet.model.run import Run
+from shardfleet.model.status import ConsumerStatus, MachineTally, RunStatus
+from shardfleet.servers.access import public_urls, variables_for
+from shardfleet.servers.certificates import issue_certificates
+from shardfleet.store import open_store
+from tests.fleet.project import NEVER, RUNPOD, VAST
+from tests.support.waiting import wait_for
+
+
+class Abandoned:
+    """A published run, and machines that are started as `fleet up` would start them."""
+
+    def __init__(self, project, servers, fleet, **keys):
+        project.describe(fleet, **keys)
+        self.run = Run.load(project.file)
+        with checked_plan(self.run, import_handler=False) as plan:
+            self.run_id = publish_plan(plan, servers).run_id
+        self.store = open_store(self.run.output_location)
+        self.notes = Notes(self.store)
+
+    def start(self, urls):
+        code, label = bundle.pack(self.run, urls.ca_pem, {}), labels.new_label(self.run_id)
+        bundle.upload(self.store, code)
+        provider = open_provider(self.run.fleet.provider, self.run)
+        provider.create(provider.offers()[0], label, preflight.launcher(self.run, urls, code.sha256)(label))
+        return label
+
+    def farewell(self, label):
+        return wait_for(lambda: self.notes.farewells([label]).get(label), "the machine to leave", 90)
+
+
+def test_over_tls_a_wrong_password_or_ca_is_refused(project, tls_servers, tmp_path):
+    site, right = Abandoned(project, tls_servers, {"provider": "local"}), public_urls()
+    wrong = {
+        "password": replace(right, redis=right.redis.replace("consumer:", "consumer:x")),
+        "RabbitMQ": replace(right, amqp=right.amqp.replace("consumer:", "consumer:x")),
+        "not trusted": replace(right, ca_pem=issue_certificates(tmp_path / "other-ca", ["127.0.0.1"])),
+    }
+    started = {why: site.start(urls) for why, urls in wrong.items()}
+
+    for why, label in started.items():
+        farewell = site.farewell(label)
+        assert (farewell.kind, why in farewell.reason) == ("broken", True), farewell.reason
+        log = next(tmp_path.parent.glob(f"tls-home*/machines/{label}.log")).read_text()
+        assert not any(secret in farewell.reason + log for secret in secrets_in(variables_for(right)))
+    assert project.workers == 0
+
+
+def test_a_vast_instance_destroys_itself_at_max_spend(project, tls_servers, vast, bucket):
+    site = Abandoned(
+        project, tls_servers, VAST | {"orphan_timeout": 8}, machines=NEVER, output=f"{bucket}/out"
+    )
+    label = site.start(public_urls())
+    wait_for(lambda: project.workers, "the machine to work")
+
+    site.notes.fund(time.time())
+
+    assert "max_spend" in site.farewell(label).reason
+    wait_for(lambda: not vast.alive, "the instance to go")
+    assert [instance.destroyed_itself for instance in vast.instances.values()] == [True]
+
+
+@pytest.mark.parametrize("may_delete", [True, False])
+def test_a_pod_with_no_contact_deletes_or_else_stops_itself(
+    project, tls_servers, runpod, bucket, closed_port, may_delete
+):
+    runpod.pod_key_may_delete = may_delete
+    site = Abandoned(project, tls_servers, RUNPOD | {"orphan_timeout": 0.3}, output=f"{bucket}/out")
+    label = site.start(replace(public_urls(), redis=f"rediss://127.0.0.1:{closed_port}"))
+
+    assert "No contact" in site.farewell(label).reason
+    [pod] = runpod.instances.values()
+    assert wait_for(lambda: pod.destroyed_itself if may_delete else pod.status == "EXITED", "the pod to end")
+
+
+def status_with(state, shards=0, detail=None):
+    mine = ConsumerStatus(id="a", host="h", pid=1, state=state, instance="mine", detail=detail)
+    other = ConsumerStatus(id="b", host="h", pid=2, state="busy", instance="other")
+    machines = {"mine": MachineTally(shards=shards)}
+    return RunStatus(name="run", output="out", state="running", consumers=[mine, other], machines=machines)
+
+
+@pytest.mark.parametrize(
+    ("reading", "leaves_at", "kind"),
+    [
+        (lambda now: status_with("idle"), 100, "unneeded"),
+        (lambda now: status_with("waiting", detail="The disk is full."), 100, "broken"),
+        (lambda now: status_with("loading"), 390, "unneeded"),
+        (lambda now: status_with("busy") if now <= 500 else None, 600, "broken"),
+        (lambda now: status_with("idle", shards=min(now, 700)), 800, "unneeded"),
+        (lambda now: status_with("busy"), 2000, "unneeded"),
+    ],
+)
+def test_when_a_machine_counts_itself_an_orphan(reading, leaves_at, kind):
+    watch = OrphanWatch("mine", orphan_timeout=100, boot_timeout=300, now=0)
+    for now in range(0, 3000, 10):
+        if status := reading(now):
+            watch.note(status, now)
+        if farewell := watch.farewell(now, funded_until=2000):
+            break
+    assert (farewell.at, farewell.kind) == (leaves_at, kind)
+
+
+def test_params_reach_a_machine_unchanged():
+    params = {'a "b".c': ["x\n\x7f\\", "\U0001f600", 1, 1e300, -0.5, True, {"": {}}], "top": float("inf")}
+    assert tomllib.loads(f"params = {_toml(params)}") == {"params": params}
