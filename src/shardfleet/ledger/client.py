@@ -15,10 +15,11 @@ import redis
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
-from shardfleet.model.errors import LedgerError, RefusedError, ShardfleetError, UsageError
+from shardfleet.model.errors import LedgerError, RefusedError, ShardfleetError, UsageError, newer_format
 from shardfleet.model.servers import ServerUrls
 from shardfleet.model.text import without_passwords
 
+FORMAT = 1
 LOCK_SECONDS = 5.0
 _HOLD = """
 local holder = redis.call('GET', KEYS[1])
@@ -35,7 +36,7 @@ _RELEASE = "if redis.call('GET', KEYS[1]) == ARGV[1] then redis.call('DEL', KEYS
 def _sources() -> dict[str, str]:
     """Each `--# name` section of the Lua files, behind the prelude."""
     folder = files("shardfleet.ledger") / "scripts"
-    prelude = (folder / "prelude.lua").read_text()
+    prelude = f"local FORMAT = {FORMAT}\n" + (folder / "prelude.lua").read_text()
     sources: dict[str, str] = {}
     for file in ("leases.lua", "presence.lua", "books.lua"):
         _, *parts = re.split(r"^--# (\w+)\n", (folder / file).read_text(), flags=re.MULTILINE)
@@ -91,6 +92,8 @@ class Ledger:
             raise self._explain(error) from None
 
     def _explain(self, error: Exception) -> ShardfleetError:
+        if newer := re.search(r"NEWER_FORMAT (\d+)", str(error)):
+            return newer_format(f"The run's ledger at {self.address}", newer[1], FORMAT)
         if isinstance(error, redis.AuthenticationError):
             return RefusedError(
                 f"Redis at {self.address} refused the user or password.", "Correct SHARDFLEET_REDIS_URL."

@@ -112,7 +112,11 @@ class Monitor:
             for run_id in self._ledger.run_ids(ended=False):
                 if self._only in (None, run_id) and self._ledger.hold(f"{run_id}:lock:monitor", self._token):
                     ledger = RunLedger(self._ledger, run_id)
-                    roll = ledger.roll_call()
+                    try:
+                        roll = ledger.roll_call()
+                    except UsageError:  # a newer release's run, for a newer monitor to lead
+                        self._ledger.release(f"{run_id}:lock:monitor", self._token)
+                        continue
                     led[run_id] = roll.output
                     if now >= self._act_after and time.monotonic() - now < _SETTLE_SECONDS:
                         self._recover(ledger, roll)

@@ -115,6 +115,9 @@ class _Pass:
         self.tally.state = state = state_of(self.tally, stop)
         if state in ENDED:
             self._remove_queues()
+            if state != "complete":
+                present = {consumer.id for consumer in site.ledger.consumers()}
+                records.store.tidy(lambda writer: writer not in present)
         else:
             self._reopen()
         outcome = site.ledger.close(

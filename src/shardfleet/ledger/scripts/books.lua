@@ -3,6 +3,7 @@
 --# open
 notice_amnesia()
 if A.brand_new then drop_meta('grants_after') drop_meta('amnesia') end
+set_meta('format', FORMAT)
 for field, value in pairs(A.meta) do set_meta(field, value) end
 drop_meta('dirty')
 set_meta('reconciling', now) -- stays if the reconcile dies, so that another follows
@@ -92,12 +93,9 @@ for _, consumer in ipairs(quiet and call('ZRANGEBYSCORE', P .. 'beats', meta.clo
   local record = cjson.decode(call('HGET', P .. 'consumers', consumer))
   if record.holding > 0 or record.shard then quiet = false break end
 end
-local settled = meta.synced
-  and call('HLEN', P .. 'done') + call('HLEN', P .. 'failed') >= tonumber(meta.total) - tonumber(meta.held)
-local rested = now >= tonumber(meta.next_reconcile or 0)
 return cjson.encode({
-  reconcile = needs_reconcile() and (rested or settled and now - tonumber(meta.synced) > 100) or false,
-  quiet = quiet and rested,
+  reconcile = reconcile_wanted(),
+  quiet = quiet and now >= tonumber(meta.next_reconcile or 0),
   done = call('HLEN', P .. 'done'),
 })
 

@@ -17,6 +17,7 @@ local function hash(key)
 end
 
 local meta = hash('meta')
+if tonumber(meta.format or FORMAT) > FORMAT then return redis.error_reply('NEWER_FORMAT ' .. meta.format) end
 
 local function set_meta(field, value)
   meta[field] = type(value) == 'number' and whole(value) or value
@@ -128,12 +129,18 @@ local function trim_logs()
   end
 end
 
-local function needs_reconcile()
-  if not meta.synced or meta.dirty or meta.reconciling then return true end
-  if meta.state ~= 'running' and meta.state ~= 'paused' then return false end
+-- Reconciles list the whole store, so they rest in between, unless the run may have just ended.
+local function reconcile_wanted()
+  if not meta.synced then return true end
   local settled = call('HLEN', P .. 'done') + call('HLEN', P .. 'failed')
-  return meta.state == 'running' and settled >= tonumber(meta.total) - tonumber(meta.held)
-    or settled >= tonumber(meta.total)
+  local ending = OPEN[meta.state] and settled >= tonumber(meta.total)
+    or meta.state == 'running' and settled >= tonumber(meta.total) - tonumber(meta.held)
+  if ending then return now - tonumber(meta.synced) > 50 end
+  return (meta.dirty or meta.reconciling) ~= nil and now >= tonumber(meta.next_reconcile)
+end
+
+local function needs_reconcile()
+  return reconcile_wanted() and call('EXISTS', P .. 'lock:reconcile') == 0
 end
 
 local KEYS_OF_A_RUN = {

@@ -136,7 +136,7 @@ end
 age_keys()
 return cjson.encode({
   now = now, silent = silent, consumers = call('ZCARD', P .. 'beats'), state = meta.state,
-  reconcile = needs_reconcile(), output = meta.output, stale_ms = tonumber(meta.stale_ms),
+  output = meta.output, stale_ms = tonumber(meta.stale_ms),
 })
 
 --# order

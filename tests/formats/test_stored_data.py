@@ -1,0 +1,59 @@
+"""Data that a release wrote opens in every later one. The folders here are never edited; a new format adds one."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from shardfleet import ShardfleetError
+from shardfleet.broker import message
+from shardfleet.execution.inspection import stored_status
+from shardfleet.ledger.client import FORMAT, Ledger
+from shardfleet.ledger.run_ledger import RunLedger
+from shardfleet.model.job import Job
+from shardfleet.model.servers import ServerUrls
+
+V1 = Path(__file__).parent / "v1"
+
+
+@pytest.fixture
+def old_run(project_on, servers, own_redis):
+    """Two shards are done, one has failed with a checkpoint, and one was queued again by `redo`."""
+    project = project_on(ServerUrls(servers.amqp, own_redis.url))
+    shutil.copytree(V1 / "project", project.folder, dirs_exist_ok=True)
+    with own_redis.client() as client:
+        for name, (kind, value) in json.loads((V1 / "ledger.json").read_text()).items():
+            key = f"shardfleet:{project.run_id}:{name}"
+            match kind:
+                case "hash":
+                    client.hset(key, mapping=value)
+                case "zset":
+                    client.zadd(key, value)
+                case "set":
+                    client.sadd(key, *value)
+                case "list":
+                    client.rpush(key, *value)
+    return project
+
+
+def test_version_1_opens_whole_and_resumes(old_run):
+    for status in (stored_status(old_run.records), old_run.status()):
+        assert (status.shards.done, status.shards.failed, status.shards.queued) == (2, 1, 1)
+        assert status.counts == {"rows": 2} and status.failures[0].cause == "no_output"
+    job = message.decode(old_run.run_id, (V1 / "message.msgpack").read_bytes())
+    assert job == Job("shard_00002", (), {"index": 2, "num_shards": 4}, generation=1)
+
+    old_run.cli("retry", "out")
+    old_run.cli("run", "run.toml", env={"MENDED": "1"})
+    assert (old_run.out / "shard_00001.txt").read_text() == "shard_00001 resumed"
+    assert old_run.status().counts == {"rows": 4}
+    assert "4 outputs verified" in old_run.cli("verify", "out").stdout
+
+
+def test_a_newer_ledger_is_refused(old_run):
+    with Ledger(old_run.urls) as server:
+        ledger = RunLedger(server, old_run.run_id)
+        server.command("HSET", ledger.key("meta"), "format", FORMAT + 1)
+        with pytest.raises(ShardfleetError, match="Upgrade shardfleet"):
+            ledger.status()
