@@ -11,7 +11,8 @@ import msgpack
 import psutil
 
 from shardfleet.broker import message
-from shardfleet.broker.client import Broker, Outgoing
+from shardfleet.broker.client import Broker
+from shardfleet.broker.outgoing import Outgoing
 from shardfleet.broker.connection import MissingQueueError
 from shardfleet.model.backoff import patiently
 from shardfleet.model.job import Job

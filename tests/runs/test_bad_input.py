@@ -163,7 +163,8 @@ def test_try_runs_one_shard_with_no_servers_and_commits_nothing(offline):
     offline.handler("breakpoint()")
     session = subprocess.run(
         [sys.executable, "-m", "shardfleet", "try", offline.file],
-        input="p shard.id\nc\n", capture_output=True, text=True, env=offline.environment({"TMPDIR": str(offline.folder)}),
+        input="p shard.id\nc\n", capture_output=True, text=True,
+        env=offline.environment({"TMPDIR": str(offline.folder)}),
     )  # fmt: skip
     assert "(Pdb) 's000.txt'" in session.stdout and session.returncode == 0
 

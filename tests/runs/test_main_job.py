@@ -14,8 +14,9 @@ import psutil
 import pytest
 
 import shardfleet
-from shardfleet.broker.client import Broker, Outgoing
+from shardfleet.broker.client import Broker
 from shardfleet.broker.message import MAX_MESSAGE_BYTES
+from shardfleet.broker.outgoing import Outgoing
 from shardfleet.broker.queues import Queues
 from shardfleet.ledger.client import Ledger
 from shardfleet.servers.access import variables_for

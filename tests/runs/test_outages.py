@@ -9,7 +9,8 @@ from pathlib import Path
 import pytest
 
 from shardfleet.broker import subscription
-from shardfleet.broker.client import Broker, Outgoing
+from shardfleet.broker.client import Broker
+from shardfleet.broker.outgoing import Outgoing
 from shardfleet.broker.queues import Queues
 from shardfleet.consumers.host import is_running
 from shardfleet.model.servers import ServerUrls

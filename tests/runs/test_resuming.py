@@ -38,9 +38,14 @@ def test_deleting_a_bad_input_lets_the_run_complete(project):
     (project.folder / "in/s001.txt").unlink()
     assert "Dropping 1 shard" in project.cli("run", "run.toml").stderr
     project.assert_complete([shards[0], shards[2]])
-    assert project.status().shards.model_dump() == dict(
-        total=2, done=2, running=0, queued=0, failed=0, held=0
-    )
+    assert project.status().shards.model_dump() == {
+        "total": 2,
+        "done": 2,
+        "running": 0,
+        "queued": 0,
+        "failed": 0,
+        "held": 0,
+    }
 
 
 def test_a_queued_manifest_row_that_changes_is_handled_as_it_now_stands(project):

@@ -4,26 +4,18 @@ import threading
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import pika
 
 from shardfleet.broker.connection import Connection, Dialer, MissingQueueError
+from shardfleet.broker.outgoing import Outgoing, frames
 from shardfleet.broker.queues import Queues
 from shardfleet.model.errors import BrokerError
 from shardfleet.model.servers import ServerUrls
 
 CONFIRM_WINDOW = 2000
 _SLICE = 250
-_URGENT = 5
-
-
-class Outgoing(NamedTuple):
-    queue: str
-    body: bytes
-    shard: str = ""
-    urgent: bool = False  # overtakes shards that have not been tried yet
-    headers: Mapping[str, Any] | None = None
 
 
 class Broker:
@@ -141,13 +133,7 @@ class _Confirms:
         self.connection.post(partial(self._write, piece))
 
     def _write(self, piece: Sequence[Outgoing]) -> None:
-        plain = pika.BasicProperties(delivery_mode=2)
-        for message in piece:
-            properties = plain
-            if message.urgent or message.headers:
-                priority = _URGENT if message.urgent else None
-                properties = pika.BasicProperties(delivery_mode=2, priority=priority, headers=message.headers)
-            self._channel.basic_publish("", message.queue, message.body, properties, mandatory=True)
+        self.connection.write(frames(self._channel.channel_number, self.connection.frame_max, piece))
 
     def _on_return(self, *_: object) -> None:
         self.connection.abandon(

@@ -106,6 +106,15 @@ class Connection:
             with suppress(OSError, AttributeError, AssertionError):  # its loop has just been closed
                 self._pika.ioloop.add_callback_threadsafe(guarded)
 
+    @property
+    def frame_max(self) -> int:
+        return int(self._pika.params.frame_max)
+
+    def write(self, frames: bytes) -> None:
+        """From the connection's thread: send frames that are already encoded."""
+        if self._pika.is_open:
+            self._pika._adapter_emit_data(frames)
+
     def soon(self, action: Callable[[], object]) -> None:
         """From the connection's thread: run `action` once the frames already read have been dealt with."""
         self._pika.ioloop.call_later(0, action)

@@ -1,5 +1,6 @@
 """The `shardfleet` command."""
 
+import gc
 import sys
 from collections.abc import Sequence
 from typing import Annotated, NoReturn
@@ -55,6 +56,7 @@ app.add_typer(fleet.app, name="fleet")
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    gc.set_threshold(50_000)  # commands make millions of small objects, and almost no cycles
     unwind_on_signals()
     start_logging()
     try:

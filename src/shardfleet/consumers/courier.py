@@ -8,8 +8,9 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from shardfleet.broker import subscription
-from shardfleet.broker.client import Broker, Outgoing
+from shardfleet.broker.client import Broker
 from shardfleet.broker.connection import MissingQueueError
+from shardfleet.broker.outgoing import Outgoing
 from shardfleet.broker.subscription import Delivery
 from shardfleet.consumers.context import Context, Work
 from shardfleet.model.backoff import delays

@@ -8,7 +8,7 @@ from itertools import islice
 from typing import TypeVar
 
 from shardfleet.broker import message
-from shardfleet.broker.client import Outgoing
+from shardfleet.broker.outgoing import Outgoing
 from shardfleet.ledger.run_ledger import BATCH, Finished, Mark
 from shardfleet.model.errors import LedgerError, StoreError
 from shardfleet.model.job import Job

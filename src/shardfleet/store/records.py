@@ -147,16 +147,17 @@ class Records:
     def shards(self) -> Iterator[Job]:
         """Largest first. Nothing before the first publish has finished listing."""
         generations = self.generations()
-        with suppress(FileNotFoundError), self.store.open(_SHARDS) as lines:
-            for line in lines:
+        with suppress(FileNotFoundError), self.store.open(_SHARDS) as stream:
+            # Many lines to one parse: the call costs more than a short line does.
+            while lines := stream.readlines(256 * 1024):
                 try:
-                    shard_id, inputs, fields = json.loads(line)
-                    job = Job(
-                        shard_id, tuple(map(Source._make, inputs)), fields, generations.get(shard_id, 0)
-                    )
+                    jobs = [
+                        Job(shard_id, tuple(map(Source._make, inputs)), fields, generations.get(shard_id, 0))
+                        for shard_id, inputs, fields in json.loads(b"[%s]" % b",".join(lines))
+                    ]
                 except (ValueError, TypeError):
                     raise self._damaged(_SHARDS) from None
-                yield job
+                yield from jobs
 
     def write_shards(self, lines: Iterable[bytes]) -> None:
         self._save_lines(_SHARDS, lines)
