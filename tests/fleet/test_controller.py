@@ -308,3 +308,29 @@ def test_what_is_not_measured_yet_is_not_reported():
     report = world.reports[0]
     assert (report.forecast_dollars, report.eta_seconds, report.shards_per_hour) == (None, None, None)
     assert (report.machines_booting, report.dollars_per_hour) == (1, 0.30)
+
+
+@pytest.mark.parametrize("why", ["502", "still listed"])
+def test_a_fleet_that_can_never_get_a_machine_ends(why):
+    world = World(shards=10)
+
+    def unanswered(offer, label, launch):
+        raise UnsureCreateError("Vast.ai answered 502")
+
+    if why == "502":
+        world.create = unanswered
+    else:
+        world.on_boot = lambda box: "preempted"
+        world.away.add("destroy")
+    ending = world.controller(SMALL).run()
+    assert (ending.status, why in ending.reason) == (5, True)
+
+
+def test_a_teardown_spends_no_calls_on_machines_that_have_destroyed_themselves():
+    world = World(shards=1000, hosts=100)
+    controller = world.controller(SMALL._replace(ramp=(100,)))
+    run_until(world, controller, lambda: len(world.live) == 100)
+    started = world.now()
+    world.after(10, world.live.clear)
+    assert controller.tear_down().problem is None
+    assert world.now() - started < 90

@@ -188,8 +188,6 @@ def _control(run: Run, state: FleetState, provider: Provider, urls: ServerUrls, 
 
 def _end(controller: Controller, state: FleetState, live: LiveRun, ending: Ending) -> None:
     state.note = ending.reason.splitlines()[0]
-    if state.open:
-        say(f"Destroying {plural(len(state.open), 'machine')}.")
     try:
         if ending.blocks_run:
             live.block(ending.reason)

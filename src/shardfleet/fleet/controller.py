@@ -11,12 +11,12 @@ from shardfleet.fleet.machines import Clock, Machines, Teardown
 from shardfleet.fleet.notes import Farewell
 from shardfleet.fleet.observation import forget_silence, note_farewells, note_run
 from shardfleet.fleet.provider import Launch, Provider, ProviderError, RejectedError
+from shardfleet.fleet.renting import Renter
 from shardfleet.fleet.report import report
 from shardfleet.fleet.state import FleetState, Rental, Verdict
 from shardfleet.fleet.view import Rules, RunView
 from shardfleet.model.errors import ExitStatus, RefusedError, StoreError, UnreachableError
 from shardfleet.model.fleet import FleetReport
-from shardfleet.model.units import show_duration
 
 log = logging.getLogger(__name__)
 
@@ -53,18 +53,17 @@ class Controller:
         self._state = state
         self._rules = rules
         self._provider = provider
-        self._launch = launch
         self._surroundings = surroundings
         self._clock = clock
         self._machines = Machines(provider, state, lambda m: labels.run_of(m.label) == state.run_id, clock)
+        self._renter = Renter(state, rules, self._machines, launch, self._save, clock)
         self._pass_seconds = 0.0
         self._last_note: str | None = None
-        self._supply_problem: str | None = None
         self._run: RunView | None = None
         self._listed = False
         self._hurry = False
         self._listening_since = clock.now()
-        self._last_worked = dict.fromkeys(("servers", "listing", "store", "supply"), clock.now())
+        self._last_worked = dict.fromkeys(("servers", "listing", "store"), clock.now())
         self._problems: dict[str, UnreachableError | RefusedError] = {}
 
     def run(self) -> Ending:
@@ -121,7 +120,7 @@ class Controller:
         return report(self._state, self._rules, self._run, self._clock.now(), note, self._listed)
 
     def _observe(self) -> None:
-        listing = None
+        listing, serving = None, self._state.serving
         try:
             listing = self._machines.listing()
         except ProviderError as error:
@@ -135,6 +134,13 @@ class Controller:
         self._listed = listing is not None
         if listing is not None:
             self._machines.note(listing)
+        for lost in (rental for rental in serving if rental.verdict and rental.verdict.bans_host):
+            log.warning(
+                "Lost machine %s (%s). %s",
+                lost.id or lost.label,
+                lost.verdict,
+                lost.detail.partition("\n")[0],
+            )
         try:
             self._run = self._surroundings.view()
             note_run(self._state, self._run, self._clock.now())
@@ -171,7 +177,8 @@ class Controller:
 
     def _budget(self) -> spend.Budget:
         lookahead = self._rules.interval + self._pass_seconds
-        return spend.Budget(self._rules.max_spend, self._provider.pace.destroy_gap, lookahead)
+        gap = self._provider.pace.destroy_gap * 1.2  # a teardown also stops for listings
+        return spend.Budget(self._rules.max_spend, gap, lookahead)
 
     def _out_of_budget(self) -> Ending:
         reason = f"The fleet has reached max_spend (${self._rules.max_spend:,.2f}). Raise it to go on."
@@ -223,63 +230,17 @@ class Controller:
                 log.warning("Could not restart machine %s. %s", rental.id, error.cause)
 
     def _rent(self, run: RunView) -> Ending | None:
-        state, speed = self._state, spend.speed(self._state, self._clock.now())
-        lacking = ramp.machines_to_rent(state, self._rules, run, speed.shards_per_second, speed.boot_seconds)
-        if not ramp.machines_wanted(state, self._rules, run) or any(r.listed_at for r in state.serving):
-            self._last_worked["supply"] = self._clock.now()
-        if not lacking:
-            self._supply_problem = None
-            return None
-        errors: list[ProviderError] = []
-        try:
-            offers = self._machines.best_offers(min(lacking, self._provider.pace.batch))
-        except ProviderError as error:
-            offers, errors = [], [error]
-        now = self._clock.now()
-        count = spend.affordable(state, self._budget(), offers, speed, now)
-        if offers and not count and not state.open:
+        growth = self._renter.grow(run, self._budget())
+        self._hurry = self._hurry or growth.more_to_come
+        if growth.out_of_budget:
             return self._out_of_budget()
-        rentals = [
-            Rental(
-                label=labels.new_label(state.run_id), host=o.host, gpu=o.gpu, price=o.price, requested_at=now
-            )
-            for o in offers[:count]
-        ]
-        if rentals:
-            state.rentals += rentals
-            if not self._save():
-                del state.rentals[-count:]
-                return None
-            orders = [(r, offer, self._launch(r.label)) for r, offer in zip(rentals, offers, strict=False)]
-            errors = self._machines.create(orders)
-            self._save()
-            self._hurry = self._hurry or (lacking > count and len(errors) < count)
-        if errors:
-            self._supply_problem = errors[-1].cause
-        elif offers:
-            self._supply_problem = None if count else "max_spend leaves no room for another machine"
-        else:
-            self._supply_problem = self._supply_problem or "no offer matches [fleet]"
-        return self._no_supply(errors)
-
-    def _no_supply(self, errors: list[ProviderError]) -> Ending | None:
-        if self._state.open:
-            return None
-        if rejection := next((error for error in errors if isinstance(error, RejectedError)), None):
-            return Ending(ExitStatus.STOPPED, str(rejection))
-        if self._clock.now() - self._last_worked["supply"] >= self._rules.boot_timeout:
-            waited = show_duration(self._rules.boot_timeout)
-            fix = "Widen gpu_types or [fleet.filter], or raise max_price."
-            return Ending(
-                ExitStatus.STOPPED, f"No machine could be had in {waited}: {self._supply_problem}\n{fix}"
-            )
-        return None
+        return Ending(ExitStatus.STOPPED, growth.dead_end) if growth.dead_end else None
 
     def _note(self) -> str | None:
         if self._problems:
             return f"Not renting: {next(iter(self._problems.values())).cause}"
-        if self._supply_problem:
-            return f"Short of machines: {self._supply_problem}"
+        if self._renter.shortage:
+            return f"Short of machines: {self._renter.shortage}"
         gate = ramp.gate(self._state, self._rules)
         if self._state.step + 1 < len(self._rules.ramp):
             return f"The next step waits for shards from new machines: {gate.proven} of {gate.needed}"

@@ -59,7 +59,7 @@ class Docker(Provider):
                     name=label,
                     entrypoint=launch.command[:1],
                     command=launch.command[1:],
-                    environment={"HOME": "/tmp", **launch.env},
+                    environment={"HOME": "/tmp", "USER": "shardfleet", **launch.env},
                     labels={_MACHINE_LABEL: label, _OUTPUT_LABEL: launch.env.get(labels.OUTPUT, "")},
                     user=f"{os.getuid()}:{os.getgid()}",  # so that local outputs are the user's own
                     host_config=self._host_config(self._fleet, launch),

@@ -72,6 +72,8 @@ class Machines:
             spent = offer.host is not None or isinstance(error, OfferGoneError | UnsureCreateError)
             if spent and offer in self._offers:
                 self._offers.remove(offer)
+        if _any_rejected(errors):
+            self._offers = []  # so that it is not asked again before the next search
         return [error for error in errors if error]
 
     def _create(self, rental: Rental, offer: Offer, launch: Launch) -> None:
@@ -119,31 +121,37 @@ class Machines:
                 rental.give_up(Verdict.RELEASED)
             touched.update(rental.id for rental in self._state.open if rental.id)
             errors = self._destroy_doomed(between_calls)
+            key_refused = _any_rejected(errors)
             try:
                 self.note(self.listing())
                 if not self._state.open:
                     return Teardown(len(touched), [], None)
             except ProviderError as error:
                 errors.append(error)
+                key_refused = key_refused or (isinstance(error, RejectedError) and not self.doomed())
             between_calls()
             left = self._state.open
             latest = (len(touched) - len(left), sum(rental.destroyed_at is not None for rental in left))
             if latest > progress:
                 progress, deadline = latest, self._clock.now() + pace.teardown_patience
-            if self._clock.now() >= deadline or any(isinstance(error, RejectedError) for error in errors):
+            untried = any(rental.id and not rental.destroy_tries for rental in left)
+            overdue = self._clock.now() >= deadline and not untried
+            if overdue or key_refused:
                 problem = errors[-1].cause if errors else "the provider still lists them"
                 ids = [rental.id or rental.label for rental in left]
                 return Teardown(len(touched - set(ids)), ids, problem)
-            if not any(rental.verdict is None for rental in left):
+            if not untried:
                 self._clock.sleep(pace.teardown_patience / (30 if errors else 120))
 
     def _destroy_doomed(self, between_calls: Callable[[], None]) -> list[ProviderError]:
         doomed, batch = self.doomed(), self.provider.pace.batch
         errors: list[ProviderError] = []
+        # Machines are destroying themselves meanwhile, and a listing spares the calls for those.
+        list_at = self._clock.now() + self.provider.pace.settle / 2
         for start in range(0, len(doomed), batch):
             errors += self.destroy(doomed[start : start + batch])
             between_calls()
-            if any(isinstance(error, RejectedError) for error in errors):
+            if self._clock.now() >= list_at or _any_rejected(errors):
                 break
         return errors
 
@@ -156,6 +164,10 @@ def choose(offers: Sequence[Offer], count: int) -> list[Offer]:
         if len(chosen) >= count:
             break
     return chosen[:count]
+
+
+def _any_rejected(errors: Sequence[ProviderError | None]) -> bool:
+    return any(isinstance(error, RejectedError) for error in errors)
 
 
 def _each(call: Callable[[_Item], None], items: Sequence[_Item]) -> list[ProviderError | None]:

@@ -74,7 +74,7 @@ def note_run(state: FleetState, run: RunView, now: float) -> None:
         rental.failures = max(rental.failures, machine.failures)
         rental.heard = rental.heard or bool(machine.consumers)
         if rental.ready_at is None and (awake or rental.tally.shards):
-            rental.ready_at = now
+            rental.ready_at, rental.shards_when_ready = now, rental.tally.shards
         silent = rental.ready_at is not None and not machine.consumers
         rental.silent_since = (rental.silent_since or now) if silent else None
         idle = bool(awake) and "busy" not in awake and rental.last_commit_at != now

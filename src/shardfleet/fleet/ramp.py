@@ -46,6 +46,11 @@ def gate(state: FleetState, rules: Rules) -> Gate:
             failure = f"{plural(failures, 'attempt')} failed and no shard was committed."
     if failure is None and len(duds) >= max(_STRIKES, added) and len(duds) > 2 * proven:
         failure = f"{len(duds)} machines were lost before their first shard. The last: {_obituary(duds[-1])}"
+        if not any(rental.heard for rental in rented):
+            failure += (
+                "\nNo consumer was ever heard from. Check that the image's `python` has shardfleet[s3], "
+                "and that the servers' ports are open."
+            )
     return Gate(proven, needed, failure)
 
 

@@ -84,7 +84,7 @@ def speed(state: FleetState, now: float) -> Speed:
         boots.append(rental.ready_at - rental.requested_at)
         if rental.last_commit_at is None:
             continue
-        worked, done = rental.last_commit_at - rental.ready_at, rental.tally.shards
+        worked, done = rental.last_commit_at - rental.ready_at, rental.tally.shards - rental.shards_when_ready
         if rental.serving and rental.idle_since is None:
             # A shard that is already overdue lowers the rate now, and not only once it ends.
             worked = max(worked, (now - rental.ready_at) * done / (done + 1))

@@ -44,6 +44,7 @@ class Rental(BaseModel):
 
     heard: bool = False  # a consumer on it has reported
     ready_at: float | None = None
+    shards_when_ready: int = 0  # done between two passes, in a time that is not known
     silent_since: float | None = None
     idle_since: float | None = None
     restarted_at: float | None = None
