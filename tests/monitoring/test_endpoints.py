@@ -10,12 +10,12 @@ from dataclasses import replace
 import pytest
 
 from shardfleet.ledger.client import Ledger
-from shardfleet.ledger.run_ledger import RunLedger
 from shardfleet.model.errors import UsageError
 from shardfleet.monitoring import metrics_reader
 from shardfleet.monitoring.metrics import Reading
 from shardfleet.monitoring.metrics_reader import ENDED_RUNS_SHOWN, ServerReader
 from shardfleet.monitoring.metrics_server import MetricsServer
+from tests.monitoring.ledgers import enter_consumer, enter_run
 from tests.monitoring.readings import consumer
 from tests.support.prometheus import Scrape, get
 from tests.support.proxy import Proxy
@@ -30,13 +30,6 @@ def served(urls):
         server.serving(reader.read, lambda: True),
     ):
         yield server.url
-
-
-def enter_run(server, run_id, state="running"):
-    ledger = RunLedger(server, run_id)
-    ledger.open("speech", "out", 30, brand_new=True)
-    ledger.set_state(state)
-    return ledger
 
 
 def dependencies(metrics):
@@ -85,8 +78,7 @@ def test_250_consumers_are_scraped_in_under_a_second_and_leave_no_series(quiet_u
         ledger = enter_run(server, "r1")
         crew = [consumer(number, stale_after=600) for number in range(250)]
         for one in crew:
-            server.command("HSET", ledger.key("consumers"), one.id, one.model_dump_json())
-            server.command("HSET", ledger.key("beat_times"), one.id, round(time.time() * 1000))
+            enter_consumer(ledger, one)
         fastest = min(get(f"{url}/metrics").elapsed.total_seconds() for _ in range(3))
         print(f"250 consumers: {fastest:.3f} s")
         assert fastest < 1

@@ -58,6 +58,10 @@ def test_prometheus_runs_every_query_and_sees_a_stale_consumer(
         assert prometheus.query("shardfleet_gpu_consumers == 2")
         assert prometheus.query("shardfleet_run_state")[0]["metric"]["run"] == label_value(HOSTILE)
 
+        cards.lose(0)
+        wait_for(lambda: prometheus.query("shardfleet_gpu_up == 0"), "the card to be lost")
+        assert not prometheus.query("shardfleet_gpu_power_watts")
+
         # With the supervisor frozen too, nobody can carry out the monitor's restart order.
         frozen = [process for process in project.processes() if process.pid != monitor.pid]
         for process in frozen:

@@ -1,21 +1,23 @@
 """The generated files, against their source, the metrics, the docs and Grafana's documented format."""
 
 import re
+import warnings
 from itertools import combinations
 
 import pytest
-from grafana_foundation_sdk.cog.plugins import register_default_plugins
-from grafana_foundation_sdk.models.dashboard import Dashboard
 
-from monitoring import generate
 from monitoring.alerts import ALERTS
 from shardfleet.monitoring.metrics_catalog import CATALOG, PREFIX
 from tests.monitoring import queries
 from tests.support.prometheus import MONITORING, promtool
 
-pytestmark = pytest.mark.filterwarnings(
-    "ignore:Prefer using dashboardv2"
-)  # file provisioning takes the classic form
+# The SDK urges its newer dashboard form, even on import. File provisioning takes the classic one.
+pytestmark = pytest.mark.filterwarnings("ignore:Prefer using dashboardv2")
+with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+    from grafana_foundation_sdk.cog.plugins import register_default_plugins
+    from grafana_foundation_sdk.models.dashboard import Dashboard
+
+    from monitoring import generate
 
 DOCS = MONITORING.parent / "docs"
 PROMQL = {

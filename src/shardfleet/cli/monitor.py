@@ -32,7 +32,9 @@ def monitor(
       shardfleet monitor
       shardfleet monitor --port 9411 --restart-containers team=speech
     """
-    from shardfleet.monitoring.containers import container_restarter
+    from shardfleet.fleet.docker import ContainerRestarter
+    from shardfleet.ledger.client import Ledger
+    from shardfleet.monitoring.containers import unless_alive
     from shardfleet.monitoring.metrics_reader import ServerReader
     from shardfleet.monitoring.metrics_server import MetricsServer, PortTakenError
     from shardfleet.monitoring.monitor import Monitor
@@ -40,7 +42,7 @@ def monitor(
 
     try:
         with ExitStack() as stack:
-            restarters = [] if restart_containers is None else [container_restarter(restart_containers)]
+            docker = None if restart_containers is None else ContainerRestarter(restart_containers)
             try:
                 server = stack.enter_context(MetricsServer(bind, DEFAULT_PORT if port is None else port))
             except PortTakenError as error:
@@ -49,6 +51,7 @@ def monitor(
                 server = None  # a second monitor on one host is still of use as a standby
                 tell(f"{error.cause} Going on without metrics. {error.fix}")
             urls = stack.enter_context(use_servers(tell))
+            restarters = [unless_alive(docker.restart, stack.enter_context(Ledger(urls)))] if docker else []
             passes = stack.enter_context(Monitor(urls, restarters))
             tell(f"Monitoring {urls}")
             if server is not None:

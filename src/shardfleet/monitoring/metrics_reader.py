@@ -103,7 +103,8 @@ class ServerReader:
         return Reading(True, rabbitmq_up, runs, depths, runs_unread=len(run_ids) - len(statuses))
 
     def _probe(self) -> Iterator[bool]:
-        self._broker.depth("shardfleet.nowhere")  # a round trip; a connection may be open to a frozen broker
+        # A connection may be open to a frozen broker. Of the round trips, this one leaves nothing in its log.
+        self._broker.connect().ask(lambda channel, reply: channel.basic_qos(callback=reply))
         yield True
 
     def _run_ids(self) -> Iterator[list[str]]:
@@ -125,5 +126,8 @@ class ServerReader:
 
     def _depths(self, runs: Sequence[RunStatus]) -> Iterator[tuple[str, dict[str, int]]]:
         for run in runs:
-            if run.run_id and (not run.ended or run.shards.failed):
-                yield run.run_id, self._broker.depths(Queues(run.run_id))
+            queues = Queues(run.run_id or "")
+            if not run.ended:
+                yield queues.run_id, self._broker.depths(queues)
+            elif run.shards.failed and (dead := self._broker.depth(queues.dead)) is not None:
+                yield queues.run_id, {"dead": dead}  # its other queues have been deleted
