@@ -1,9 +1,11 @@
 PYTHON ?= python3
+COMPOSE ?= $(shell docker compose version >/dev/null 2>&1 && echo docker compose || echo docker-compose)
 BIN := .venv/bin
 export HF_HUB_DISABLE_TELEMETRY := 1
 export AWS_EC2_METADATA_DISABLED := true
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint format chaos bench
+.PHONY: demo test lint format chaos bench up down monitoring test-containers
 
 demo: .venv/.embed
 	$(BIN)/python demo/make_shards.py
@@ -28,6 +30,22 @@ chaos: .venv/.dev
 
 bench: .venv/.dev .venv/.bench
 	$(BIN)/python -m benchmarks $(ARGS)
+
+up: .venv/.docker
+	@$(COMPOSE) version --short 2>/dev/null | grep -qv '^v\?1\.' || \
+	  { echo 'Docker Compose 2 or later is needed: install it, or name it with COMPOSE=.' >&2; exit 2; }
+	$(BIN)/shardfleet services configure $(ARGS)
+	$(COMPOSE) build consumer
+	$(COMPOSE) up --detach --wait $(SERVICES)
+
+down:
+	$(COMPOSE) down $(ARGS)
+
+monitoring: .venv/.dev
+	$(BIN)/python -m monitoring.generate $(ARGS)
+
+test-containers: .venv/.dev
+	TEST_CONTAINERS=1 $(BIN)/pytest tests/containers/test_stack.py $(ARGS)
 
 # One stamp per extra.
 .venv/.%: pyproject.toml constraints.txt | $(BIN)/pip

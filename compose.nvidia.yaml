@@ -1,0 +1,8 @@
+# Needs the NVIDIA Container Toolkit. Every replica sees every card, and they divide them through the ledger.
+services:
+  consumer:
+    deploy:
+      resources:
+        reservations:
+          devices:
+            - {driver: nvidia, count: all, capabilities: [gpu, compute, utility]}
