@@ -31,12 +31,13 @@ chaos: .venv/.dev
 bench: .venv/.dev .venv/.bench
 	$(BIN)/python -m benchmarks $(ARGS)
 
-up: .venv/.docker
+up: .venv/.embed
 	@$(COMPOSE) version --short 2>/dev/null | grep -qv '^v\?1\.' || \
 	  { echo 'Docker Compose 2 or later is needed: install it, or name it with COMPOSE=.' >&2; exit 2; }
 	$(BIN)/shardfleet services configure $(ARGS)
 	$(COMPOSE) build consumer
 	$(COMPOSE) up --detach --wait $(SERVICES)
+	@$(COMPOSE) ps --format 'table {{.Service}}\t{{.Status}}\t{{.Ports}}'
 
 down:
 	$(COMPOSE) down $(ARGS)

@@ -68,7 +68,7 @@ class Checkout:
         """With this environment's programs in place of a .venv of its own."""
         variables |= {"BIN": Path(sys.executable).parent, "COMPOSE": compose_program()}
         settings = [f"{name}={value}" for name, value in variables.items()]
-        return self.run("make", "--assume-old=.venv/.docker", target, *settings)
+        return self.run("make", "--assume-old=.venv/.embed", target, *settings)
 
     def compose(self, *words, env=None):
         return self.run(compose_program(), *words, env=env)
