@@ -12,8 +12,8 @@ import psutil
 
 from shardfleet.broker import message
 from shardfleet.broker.client import Broker
-from shardfleet.broker.outgoing import Outgoing
 from shardfleet.broker.connection import MissingQueueError
+from shardfleet.broker.outgoing import Outgoing
 from shardfleet.model.backoff import patiently
 from shardfleet.model.job import Job
 from tests.support.proxy import Proxy

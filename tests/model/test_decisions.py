@@ -52,7 +52,10 @@ def test_a_refund_covers_only_the_quarantined_seat_and_only_the_past():
 
 
 def test_a_seat_leaves_its_own_failures_to_others_while_there_are_any():
-    history = History(charges=[Charge(seat="here", at=1)])
+    once = History(charges=[Charge(seat="here", at=1)], not_before=990)
+    assert blame.admit(RUN, "s", once, 0, scene(suspects=["s"], peers=[Peer("there", 0)])).action == "defer"
+    assert blame.admit(RUN, "s", once, 0, scene(2000, ["s"], [Peer("there", 0)])).action == "start"
+    history = History(charges=[Charge(seat="here", at=1)] * 2)
     assert (
         blame.admit(RUN, "s", history, 0, scene(suspects=["s"], peers=[Peer("there", 0)])).action == "defer"
     )

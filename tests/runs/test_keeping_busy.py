@@ -17,6 +17,20 @@ def test_late_consumers_take_the_shards_that_wait_behind_a_busy_one(project):
     assert set(project.starts().values()) == {1}
 
 
+def test_a_shard_that_was_handed_back_does_not_wait_behind_a_busy_consumer(project):
+    project.setup(2, "gate()", grace=0)
+    project.publish()
+    preempted = project.consume()
+    project.wait_starts(1)
+    project.consume()
+    project.wait_starts(2)
+    preempted.terminate()
+    preempted.finish()
+    project.wait_status(lambda status: status.consumers[0].holding == 2, "it to wait behind the other")
+    project.consume()
+    assert project.wait_starts(3)[2]["shard"] == "s000.txt"
+
+
 def test_a_long_shard_inside_a_batch_of_tiny_ones_holds_up_no_other(project):
     project.handler('if shard.id == "shard_00150": gate()')
     project.configure(input=None, num_shards=300)

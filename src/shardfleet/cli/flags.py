@@ -19,10 +19,10 @@ Keys = dict[str, Any]
 
 RunArgument = Annotated[
     str | None,
-    typer.Argument(metavar="[RUN]", help="A run file. Without one, use the flags.", show_default=False),
+    typer.Argument(metavar="RUN", help="A run file. Without one, use the flags.", show_default=False),
 ]
 TargetArgument = Annotated[
-    str | None, typer.Argument(metavar="[RUN]", help="A run file, or a run's output.", show_default=False)
+    str | None, typer.Argument(metavar="RUN", help="A run file, or a run's output.", show_default=False)
 ]
 GpusOption = Annotated[str | None, typer.Option(metavar="LIST", help="Use only these GPUs, such as 0,2-3.")]
 
@@ -112,7 +112,8 @@ def typed(text: str) -> Any:
         return text
     if isinstance(value, int | float) and "e" not in text.lower() and json.dumps(value) != text:
         return text
-    return text if value is None or value in (float("inf"), float("-inf")) else value
+    too_large = isinstance(value, int | float) and not abs(value) < 2**63
+    return text if value is None or too_large else value
 
 
 def _parse(key: str, value: Any) -> Any:

@@ -55,7 +55,7 @@ def status(
 def logs(
     keys: Keys,
     target: TargetArgument = None,
-    name: Annotated[str | None, typer.Argument(metavar="[ID]", help="A shard, a consumer or a host.")] = None,
+    name: Annotated[str | None, typer.Argument(metavar="ID", help="A shard, a consumer or a host.")] = None,
     named: Annotated[
         str | None, typer.Option("--shard", "--consumer", metavar="ID", help="The same.")
     ] = None,
@@ -108,7 +108,7 @@ def verify(keys: Keys, target: TargetArgument = None) -> None:
 
 @takes_run_keys(hidden=True)
 def doctor(keys: Keys, target: TargetArgument = None) -> None:
-    """Check the servers, disks, GPUs, inputs and handler, and name the fix for each fault.
+    """Check the servers, disks, GPUs, inputs and handler. Each fault comes with its fix.
 
     \b
     Example:

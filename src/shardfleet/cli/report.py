@@ -122,8 +122,7 @@ def _failure_lines(failures: Sequence[Failure], total: int) -> Iterator[str]:
         if summary not in explained and len(explained) < _TRACEBACKS_SHOWN:
             explained.add(summary)
             yield from _indented(failure.log, 12)
-            if failure.error != summary:
-                yield from _indented(failure.error, 30)
+            yield from _indented(failure.error.removeprefix(summary).lstrip("\n"), 30)
     if total > _FAILURES_LISTED:
         yield f"  and {total - _FAILURES_LISTED:,} more, all in _shardfleet/failures/"
 

@@ -39,9 +39,7 @@ def retry(keys: Keys, target: TargetArgument = None) -> None:
 def redo(
     keys: Keys,
     target: TargetArgument = None,
-    ids: Annotated[
-        list[str] | None, typer.Argument(metavar="[ID]...", help="Shard ids or output names.")
-    ] = None,
+    ids: Annotated[list[str] | None, typer.Argument(metavar="ID", help="Shard ids or output names.")] = None,
     shard: Annotated[list[str] | None, typer.Option(metavar="ID", help="The same. Repeatable.")] = None,
     changed: Annotated[bool, typer.Option("--changed", help="Those whose inputs have changed.")] = False,
     consumer: Annotated[

@@ -20,7 +20,7 @@ def run(
     keys: Keys,
     files: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[RUN]...", help="Run files, done in order.", show_default=False),
+        typer.Argument(metavar="RUN", help="Run files, done in order.", show_default=False),
     ] = None,
     gpus: GpusOption = None,
     keep_changed: KeepChanged = False,
@@ -58,7 +58,7 @@ def try_(
     gpus: GpusOption = None,
     debug: Annotated[bool, typer.Option("--pdb", help="Open the debugger on an exception.")] = False,
 ) -> None:
-    """Run one shard in the foreground, with no servers and nothing committed.
+    """Run one shard in the foreground. It needs no servers, and commits nothing.
 
     \b
     Examples:

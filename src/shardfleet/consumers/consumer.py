@@ -32,7 +32,7 @@ class Consumer:
         self._context = context
         self._seat = seat = Seat(context)
         self._courier = courier = Courier(context)
-        self._fetcher = fetcher = Fetcher(context, courier)
+        self._fetcher = fetcher = Fetcher(context, courier, lambda *tried: self._judge.postponement(*tried))
         self._committer = committer = Committer(context, courier, seat)
         self._judge = judge = Judge(context, courier, fetcher, seat)
         self._readiness = readiness = Readiness(context, seat, fetcher, committer, judge)
@@ -80,7 +80,7 @@ class Consumer:
             if not self._handling.handle(works, process):
                 context.stopping.wait(0.1)
             self._idle_since = time.monotonic()
-            self._next_look = self._idle_since + 0.05
+            self._next_look = self._idle_since + (0 if works[0].source == "spare" else 0.05)
             return
         if time.monotonic() >= self._next_look:
             self._look_for_spare_work()

@@ -17,6 +17,7 @@ from shardfleet.consumers.courier import Courier
 from shardfleet.consumers.input_files import InputFiles
 from shardfleet.ledger.run_ledger import Finished
 from shardfleet.model.blame import DEFER_DELAY
+from shardfleet.model.failure import History
 from shardfleet.store.records import key_of
 
 T = TypeVar("T")
@@ -24,11 +25,14 @@ _LOCAL_CHUNK = 256
 
 
 class Fetcher:
-    def __init__(self, context: Context, courier: Courier) -> None:
+    def __init__(
+        self, context: Context, courier: Courier, postponement: Callable[[Work, History], float | None]
+    ) -> None:
         self.look_ahead = 1  # shards to have downloaded ahead of the handler
         self.inputs = InputFiles(context.run)
         self._context = context
         self._courier = courier
+        self._postponement = postponement
         self._changed = threading.Condition()
         self._arrived: deque[Work] = deque()
         self._invalid: deque[tuple[Delivery, str]] = deque()
@@ -132,7 +136,7 @@ class Fetcher:
 
         if copied := [work for work in self._fetching if self.inputs.needs_copy(work.job)]:
             self._downloading = True
-            self._skip_leased(copied)
+            self._skip_deferred(copied)
         keys = context.checkpoints.keys() if self._fetching else set()
         for work in self._fetching if keys else ():
             work.checkpointed = key_of(work.job.id) in keys
@@ -143,18 +147,19 @@ class Fetcher:
         if works:
             self._fetching = [work for work in self._fetching if work not in works]
 
-    def _skip_leased(self, works: Sequence[Work]) -> None:
-        """A deferred shard comes round every second while its owner works. Do not download it each time."""
+    def _skip_deferred(self, works: Sequence[Work]) -> None:
+        """A shard that cannot start here yet comes round every second. Do not download it each time."""
         context = self._context
         grants = context.ledger.begin([work.job for work in works], 0, peek=True)
-        held = [
-            work
-            for work, verdict in zip(works, grants.verdicts, strict=True)
-            if work.job.id in context.in_hand or (verdict == "held" and work.source != "backup")
-        ]
-        for work in held:
-            self._courier.defer(work, DEFER_DELAY)
-        self._forget(held)
+        for work, verdict in zip(works, grants.verdicts, strict=True):
+            delay = None
+            if work.job.id in context.in_hand or (verdict == "held" and work.source != "backup"):
+                delay = DEFER_DELAY
+            elif history := grants.histories.get(work.job.id):
+                delay = self._postponement(work, history)
+            if delay is not None:
+                self._courier.defer(work, delay)
+                self._forget([work])
 
     def _fetch(self, work: Work) -> None:
         work.drop_downloads()

@@ -21,7 +21,8 @@ from shardfleet.model.status import ENDED, UNFIT_STATES, ConsumerStatus
 log = logging.getLogger(__name__)
 
 _OFFER_AFTER = 0.2
-_MAX_OFFERS = 64
+_OFFER_AGAIN = 1.5
+_MAX_OFFER_BYTES = 256 * 1024
 _RATE_WINDOW = 60.0
 
 
@@ -140,15 +141,13 @@ class Heartbeat:
         )
 
     def _offers(self, now: float) -> dict[str, bytes]:
-        """Shards that wait behind the one being handled. Renewed now and then, in case Redis forgot."""
-        due = [
-            work
-            for work in self._fetcher.waiting()
-            if work.delivery and now - work.offered > self._context.run.stale_after / 3
-        ][:_MAX_OFFERS]
-        for work in due:
-            work.offered = now
-        return {work.job.id: work.body for work in due}
+        """Shards that wait behind the one being handled. Renewed, since a taker may have put one off."""
+        offers, size = {}, 0
+        for work in sorted(self._fetcher.waiting(), key=lambda work: work.offered):
+            if work.delivery and now - work.offered > _OFFER_AGAIN and size < _MAX_OFFER_BYTES:
+                work.offered, offers[work.job.id] = now, work.body
+                size += len(work.body)
+        return offers
 
     def _beat(self) -> None:
         context, seat, now = self._context, self._seat, time.monotonic()
@@ -171,11 +170,7 @@ class Heartbeat:
         )
         if current is not None and now - current.started > _OFFER_AFTER:
             beat.waiting = self._offers(now)
-            if (
-                context.run.backups
-                and current.attempt == 1
-                and now - current.offered > context.run.stale_after / 3
-            ):
+            if context.run.backups and current.attempt == 1 and now - current.offered > _OFFER_AGAIN:
                 current.offered = now
                 beat.straggler = (current.job.id, current.body, now - current.started)
         pulse = context.ledger.beat(beat)

@@ -53,6 +53,11 @@ class Judge:
         self.done += 1
         self.streak, self.suspects = 0, []
 
+    def postponement(self, work: Work, history: History) -> float | None:
+        """How long `admits` would put the shard off, if it would."""
+        admission = blame.admit(self._context.run, work.job.id, history, 0, self._evidence().scene)
+        return admission.delay if admission.action == "defer" and work.source != "probe" else None
+
     def admits(self, work: Work, history: History, losses: int) -> bool:
         """Whether a leased shard that has been tried before starts now. If not, it is passed on."""
         context = self._context

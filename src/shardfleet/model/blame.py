@@ -68,9 +68,10 @@ def admit(run: Run, shard: str, history: History, losses: int, scene: Scene) -> 
         return Admission("defer", attempt, history.not_before - scene.now)
     failed_on = {charge.seat for charge in charges}
     if scene.seat in failed_on and any(peer.seat not in failed_on for peer in scene.peers):
-        # A seat that has succeeded since is trusted again, but others get the first chance.
+        # Others get the first chance, and the last attempt too unless this seat has succeeded since.
         waited = scene.now - history.not_before
-        if shard in scene.suspects or waited < run.stale_after:
+        distrusted = shard in scene.suspects and (scene.doubted or attempt >= run.max_attempts)
+        if distrusted or waited < run.stale_after:
             return Admission("defer", attempt, DEFER_DELAY / 4 if waited < 5 else DEFER_DELAY)
     return Admission("start", attempt)
 

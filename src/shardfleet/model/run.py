@@ -66,16 +66,16 @@ class Run(Table):
     suffix: str | None = Field(default=None, max_length=64)
     name: str = Field(default="", max_length=200)
 
-    params: dict[str, Any] = {}
-    tuning: dict[str, Any] = {}
+    params: dict[str, Any] = Field(default_factory=dict)
+    tuning: dict[str, Any] = Field(default_factory=dict)
     requires: Requires = Requires()
-    checks: dict[str, tuple[float, float]] = {}
+    checks: dict[str, tuple[float, float]] = Field(default_factory=dict)
     fleet: Fleet | None = None
 
     consumers: Whole | None = Field(default=None, ge=1, le=1024)
     files_per_shard: Whole | None = Field(default=None, ge=1, le=MAX_FILES_PER_SHARD)
     split: Size | None = Field(default=None, ge=1)
-    after: list[Location] = []
+    after: list[Location] = Field(default_factory=list)
     max_attempts: Whole = Field(default=3, ge=1, le=100)
     retry_delay: Duration = 5.0
     stale_after: Duration = Field(default=30.0, ge=1)

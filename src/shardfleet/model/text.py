@@ -27,7 +27,7 @@ _BINARY_FORMATS = (
 )
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[mK]")
-_URL_PASSWORD = re.compile(r"(\w+://[^:/@\s]*):[^\s,]*@")
+_URL_PASSWORD = re.compile(r"(://[^:/@\s]*):[^\s,]*@")
 
 
 def encoding_of(head: bytes) -> str:

@@ -4,6 +4,7 @@ import importlib
 import os
 import signal
 import sys
+import threading
 
 
 def _arm(when, where, signal_name):
@@ -19,7 +20,9 @@ def _arm(when, where, signal_name):
             os.close(os.open(os.environ["TRIPWIRE_MARK"], os.O_CREAT | os.O_EXCL))
         except FileExistsError:
             return
-        os.killpg(0, getattr(signal, signal_name))
+        # Aimed at this thread: a signal for the process would let it run on for a moment.
+        os.kill(os.getppid(), getattr(signal, signal_name))
+        signal.pthread_kill(threading.get_ident(), getattr(signal, signal_name))
 
     def tripping(*args, **kwargs):
         if when == "before":

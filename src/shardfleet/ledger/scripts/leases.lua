@@ -25,8 +25,8 @@ for i, shard in ipairs(shards) do
     verdict = 'held'
   elseif holder == A.consumer and token > A.token and not A.peek then
     verdict = 'held' -- a call that timed out has arrived after a later one
-  elseif not A.peek then
-    if holder and holder ~= A.consumer then lose(shard, holder) end
+  else
+    if holder and holder ~= A.consumer and not A.peek then lose(shard, holder) end
     granted[#granted + 1] = shard
     fields[#fields + 1] = shard
     fields[#fields + 1] = A.consumer .. ' ' .. A.token
@@ -35,15 +35,17 @@ for i, shard in ipairs(shards) do
 end
 local histories, losses = {}, {}
 if #granted > 0 then
-  call('HSET', P .. 'leases', unpack(fields))
-  call('SADD', P .. 'held:' .. A.consumer, unpack(granted))
-  call('ZREM', P .. 'waiting', unpack(granted))
   local tried = call('HMGET', P .. 'history', unpack(granted))
   local lost = call('HMGET', P .. 'losses', unpack(granted))
   for i, shard in ipairs(granted) do
     histories[shard] = tried[i] or nil
     losses[shard] = tonumber(lost[i])
   end
+end
+if #granted > 0 and not A.peek then
+  call('HSET', P .. 'leases', unpack(fields))
+  call('SADD', P .. 'held:' .. A.consumer, unpack(granted))
+  call('ZREM', P .. 'waiting', unpack(granted))
   if call('EXISTS', P .. 'pace') == 0 then
     call('RPUSH', P .. 'pace', whole(now) .. ' ' .. call('HLEN', P .. 'done'))
   end

@@ -32,7 +32,7 @@ for _, running in ipairs(A.running) do
 end
 
 for shard, offer in pairs(A.waiting) do
-  if call('HEXISTS', P .. 'done', shard) + call('HEXISTS', P .. 'history', shard) == 0 then
+  if call('HEXISTS', P .. 'done', shard) == 0 then
     call('HSET', P .. 'offers', shard, offer)
     call('ZADD', P .. 'waiting', 'NX', now, shard)
   end
