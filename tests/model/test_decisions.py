@@ -79,6 +79,11 @@ def test_backups_spare_large_shards_and_those_about_to_finish():
     assert [pacing.batch_size(seconds) for seconds in (None, 60, 0.02, 0.0)] == [1, 1, 1, pacing.MAX_BATCH]
 
 
+def test_look_ahead_grows_at_once_and_shrinks_only_when_far_off():
+    assert [pacing.next_batch_size(16, seconds) for seconds in (0.0001, 0.002, 60)] == [64, 16, 1]
+    assert pacing.next_batch_size(2, 60) == 1
+
+
 def silent(order=None, restarts=(), overdue=1.0):
     return Silent(ConsumerStatus(id="c", host="h", pid=1, state="busy"), overdue, order, list(restarts))
 

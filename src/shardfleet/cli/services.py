@@ -8,9 +8,7 @@ import typer
 
 from shardfleet.cli.terminal import show, tell
 
-app = typer.Typer(
-    no_args_is_help=True, help="Start, stop or name the local RabbitMQ and Redis; prepare Compose."
-)
+app = typer.Typer(no_args_is_help=True, help="Manage the local servers, or prepare Compose.")
 
 
 @app.command()

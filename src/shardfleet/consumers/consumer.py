@@ -87,27 +87,21 @@ class Consumer:
         context.wake.wait(min(max(self._next_look - time.monotonic(), 0.01), 0.25))
 
     def _tune(self) -> None:
-        """Look further ahead as shards prove shorter. Small changes are not worth a new subscription."""
-        wanted = pacing.batch_size(self._handling.shard_seconds)
-        if not self._batch / 4 < wanted <= self._batch or (wanted == 1 and self._batch > 2):
-            self._batch = wanted
+        self._batch = pacing.next_batch_size(self._batch, self._handling.shard_seconds)
         self._fetcher.look_ahead = self._batch
         self._feed.set_window(pacing.window(self._batch, self._fetcher.downloads))
 
     def _look_for_spare_work(self) -> None:
         """With nothing delivered, take a shard that waits behind a busy consumer, or race a straggler."""
         context, now = self._context, time.monotonic()
-        self._next_look = now + min(
-            max(now - self._idle_since, 0.05), 0.5 if now - self._idle_since < 10 else 1
-        )
+        self._next_look = now + pacing.idle_poll_interval(now - self._idle_since)
         if self._fetcher.waiting():
             return
         with suppress(LedgerError, message.InvalidMessageError):
             spare = context.ledger.spare_work(context.run.stale_after, backups=context.run.backups)
             if spare.waiting is not None:
-                self._fetcher.add_first(
-                    Work(message.decode(context.spec.run_id, spare.waiting), spare.waiting, None, "spare")
-                )
+                job = message.decode(context.spec.run_id, spare.waiting)
+                self._fetcher.add_first(Work(job, spare.waiting, None, "spare"))
             for straggler in spare.stragglers if self._judge.streak == 0 else ():
                 job = message.decode(context.spec.run_id, straggler.body)
                 expected = pacing.expected_seconds(spare.samples, job.size)

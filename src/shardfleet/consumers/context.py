@@ -29,7 +29,7 @@ from shardfleet.store.records import Records
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
-Source = Literal["queue", "spare", "backup", "probe"]
+Origin = Literal["queue", "spare", "backup", "probe"]
 
 
 @dataclass(slots=True, eq=False)
@@ -39,8 +39,7 @@ class Work:
     job: Job
     body: bytes
     delivery: Delivery | None  # None when it came from the ledger; its message is then someone else's
-    source: Source = "queue"
-    arrived: float = field(default_factory=time.monotonic)
+    source: Origin = "queue"
     offered: float = -math.inf
     name: str = ""
     # Set by fetch.
@@ -56,6 +55,7 @@ class Work:
     attempt: int = 1
     ooms: int = 0
     output: str = ""
+    scratch: str = ""
     started: float = 0
     progress: float | None = None
     seconds: float = 0
@@ -63,6 +63,10 @@ class Work:
     inherited: Counts = field(default_factory=dict)  # the part of `counts` that came with a checkpoint
     code_hash: str = ""
     log: str = ""
+
+    @property
+    def fresh_counts(self) -> Counts:
+        return {name: amount - self.inherited.get(name, 0) for name, amount in self.counts.items()}
 
     def drop_downloads(self) -> None:
         if self.downloads is not None:

@@ -1,7 +1,6 @@
 """The middle stage: lease fetched shards, run them, and send each to its commit or its judgement."""
 
 import itertools
-import logging
 import os
 import shutil
 import time
@@ -13,21 +12,18 @@ from typing import Any
 from shardfleet.consumers.committing import Committer
 from shardfleet.consumers.context import Context, Work
 from shardfleet.consumers.courier import Courier
+from shardfleet.consumers.diagnosis import true_cause
 from shardfleet.consumers.fetching import Fetcher
 from shardfleet.consumers.handler_process import HandlerProcess
-from shardfleet.consumers.host import disk_free
+from shardfleet.consumers.host import make_scratch
 from shardfleet.consumers.judging import Judge
 from shardfleet.consumers.readiness import Readiness
 from shardfleet.consumers.seat import Seat, is_shared
 from shardfleet.consumers.watching import Watch
-from shardfleet.gpu.faults import gpu_fault_in_text
 from shardfleet.ledger.consumer_ledger import Grants
 from shardfleet.model import blame
-from shardfleet.model.errors import StoreError
 from shardfleet.model.failure import Fault, History
 from shardfleet.model.receipt import add_counts
-
-log = logging.getLogger(__name__)
 
 
 class Handling:
@@ -57,10 +53,12 @@ class Handling:
         works, grants = self._begin(works)
         granted = self._sort_out(works, grants)
         tried_before = grants.histories.keys() | grants.losses.keys()
-        # A shard with a past runs alone, so that whatever it does falls on no neighbour.
-        batch = (
-            list(itertools.takewhile(lambda work: work.job.id not in tried_before, granted)) or granted[:1]
-        )
+
+        def runs_alone(work: Work) -> bool:
+            """So that whatever it does falls on no neighbour."""
+            return work.job.id in tried_before or work.missing_input is not None
+
+        batch = list(itertools.takewhile(lambda work: not runs_alone(work), granted)) or granted[:1]
         self._unstart(granted[len(batch) :])
         if not batch:
             return "wait" not in grants.verdicts
@@ -84,10 +82,10 @@ class Handling:
             else:  # a second message for a shard that we are running or committing
                 self._courier.defer(work, blame.DEFER_DELAY)
         context.token += 1
+        if not fresh:
+            return fresh, Grants([], {}, {})
         jobs = [work.job for work in fresh]
-        return fresh, context.persist(lambda: context.ledger.begin(jobs, context.token)) if jobs else Grants(
-            [], {}, {}
-        )
+        return fresh, context.persist(lambda: context.ledger.begin(jobs, context.token))
 
     def _sort_out(self, works: Sequence[Work], grants: Grants) -> list[Work]:
         context = self._context
@@ -125,19 +123,11 @@ class Handling:
 
     def _run(self, batch: Sequence[Work], process: HandlerProcess, history: History) -> None:
         context = self._context
-        for position, work in enumerate(batch):
-            if work.missing_input and position:
-                self._unstart(batch[position:])
-                batch = batch[:position]
-                break
-            if work.missing_input:
-                self._unstart(batch[1:])
-                self._settle(
-                    work,
-                    Fault(cause="exception", error=f"The input {work.missing_input} is missing."),
-                    history,
-                )
-                return
+        if missing := batch[0].missing_input:
+            self._settle(
+                batch[0], Fault(cause="exception", error=f"The input {missing} is missing."), history
+            )
+            return
         tasks = [self._task(work, process.code_hash) for work in batch]
         started = time.monotonic()
         context.handler_time.start()
@@ -147,20 +137,19 @@ class Handling:
             context.spent["backup"] += time.monotonic() - started
         if ending is not None:
             work, fault = ending
-            with suppress(OSError):
-                shutil.rmtree(tasks[batch.index(work)]["scratch"], ignore_errors=True)
             self._settle(work, fault, history if work is batch[0] else History())
 
     def _task(self, work: Work, code_hash: str) -> dict[str, Any]:
         context, number = self._context, next(self._numbers)
         # Libraries choose a format by the suffix, so the temporary name ends as the final one does.
         work.output = f"{context.staging}/{number}-{work.name.rpartition('/')[2][-48:]}"
+        work.scratch = f"{context.spec.scratch}/work-{number}"
         work.code_hash = code_hash
         task = {
             "id": work.job.id,
             "inputs": work.inputs,
             "output": work.output,
-            "scratch": f"{context.spec.scratch}/work-{number}",
+            "scratch": work.scratch,
             "fields": work.job.fields,
             "attempt": work.attempt,
             "oom_count": work.ooms,
@@ -169,85 +158,51 @@ class Handling:
         if work.checkpointed and not 1 < context.run.max_attempts <= work.attempt:
             work.downloads = work.downloads or Path(context.spec.scratch, f"checkpoint-{number}")
             folder = work.downloads / f".checkpoint-{number}"
-            if found := context.persist(lambda: self._load_checkpoint(work, code_hash, folder)):
+            load = context.checkpoints.load
+            if found := context.persist(lambda: load(work.job, code_hash, make_scratch(folder))):
                 work.inherited = work.counts = found[1]
                 task |= {"checkpoint": str(found[0]), "counts": found[1]}
         return task
-
-    def _load_checkpoint(
-        self, work: Work, code_hash: str, folder: Path
-    ) -> tuple[Path, dict[str, float]] | None:
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise StoreError(
-                f"Cannot write to {folder}: {error.strerror}.", "Set SHARDFLEET_SCRATCH."
-            ) from None
-        return self._context.checkpoints.load(work.job, code_hash, folder)
 
     def _done(self, works: Sequence[Work]) -> None:
         self._committer.add(works)
         for work in works:
             self._judge.succeeded()
             work.drop_downloads()
-            add_counts(
-                self._context.counted, {n: v - work.inherited.get(n, 0) for n, v in work.counts.items()}
-            )
+            add_counts(self._context.counted, work.fresh_counts)
         mean = sum(work.seconds for work in works) / len(works)
         recent = mean if self.shard_seconds is None else self.shard_seconds
         self.shard_seconds = mean if mean > 10 * recent else 0.7 * recent + 0.3 * mean
 
     def _settle(self, work: Work, fault: Fault, history: History) -> None:
-        context = self._context
-        fault = self._look_closer(fault)
-        self._remove_leftovers(work)
-        if fault.cause == "gpu_error":
-            self._readiness.unload()
+        context, readiness = self._context, self._readiness
+        fault.cause = true_cause(fault, context, self._seat, self._fetcher.inputs)
+        _remove_leftovers(work)
         card_shared = False
-        if fault.cause == "oom":
+        if fault.cause == "storage":
+            readiness.recheck()
+        elif fault.cause == "gpu_error":
+            readiness.unload()
+        elif fault.cause == "oom" and self._seat.cards():
             # With our process gone, whatever still fills the card is a neighbour's.
-            before = self._seat.cards(fresh=True)
-            if before:
-                self._readiness.unload()
-                cards = self._seat.cards(fresh=True)
-                if card_shared := is_shared(cards):
-                    self._readiness.wait_for_room(cards)
+            readiness.unload()
+            cards = self._seat.cards(fresh=True)
+            if card_shared := is_shared(cards):
+                readiness.wait_for_room(cards)
         charged = self._judge.faulted(work, fault, history, card_shared=card_shared)
-        if (
-            charged
-            and fault.cause != "permanent"
-            and blame.should_reload(self._judge.streak)
-            and not context.stopping.is_set()
-        ):
-            self._readiness.unload()
+        if charged and fault.cause != "permanent" and blame.should_reload(self._judge.streak):
+            readiness.unload()
 
-    def _look_closer(self, fault: Fault) -> Fault:
-        """An exception may be the symptom of a lost card, a full disk or a vanished folder."""
-        context = self._context
-        if fault.cause in ("handed_back", "gpu_lost"):
-            return fault
-        if self._seat.lost_card(fresh=True):
-            return fault.model_copy(update={"cause": "gpu_lost"})
-        try:
-            context.records.confirm(context.spec.run_id)
-            self._fetcher.inputs.check_root()
-            full = any(free is not None and free < 65536 for free in map(disk_free, self._readiness.folders))
-            gone = context.staging is None or not context.staging.is_dir()
-        except StoreError:
-            full = gone = True
-        in_log = context.run.command is not None and "No space left on device" in fault.log
-        if full or gone or in_log or fault.cause == "storage":
-            self._readiness.recheck()
-            return fault.model_copy(update={"cause": "storage"})
-        if context.run.command is not None and (kind := gpu_fault_in_text(fault.log)):
-            return fault.model_copy(update={"cause": "oom" if kind == "oom" else "gpu_error"})
-        return fault
 
-    def _remove_leftovers(self, work: Work) -> None:
-        folder, name = os.path.split(work.output)
-        with suppress(OSError):
-            for entry in os.scandir(folder):
-                if entry.name.startswith(name.partition("-")[0] + "-"):
-                    shutil.rmtree(entry.path) if entry.is_dir(follow_symlinks=False) else os.unlink(
-                        entry.path
-                    )
+def _remove_leftovers(work: Work) -> None:
+    """Its scratch folder, its output, and whatever the handler wrote under a longer name."""
+    if not work.output:  # it never started
+        return
+    shutil.rmtree(work.scratch, ignore_errors=True)
+    folder, name = os.path.split(work.output)
+    with suppress(OSError):
+        for entry in [entry for entry in os.scandir(folder) if entry.name.startswith(name)]:
+            if entry.is_dir(follow_symlinks=False):
+                shutil.rmtree(entry.path)
+            else:
+                os.unlink(entry.path)

@@ -1,6 +1,5 @@
 """Telling the ledger what this consumer holds, and hearing what has changed."""
 
-import logging
 import os
 import threading
 import time
@@ -17,8 +16,6 @@ from shardfleet.model.errors import LedgerError
 from shardfleet.model.pacing import heartbeat_interval
 from shardfleet.model.receipt import Counts, add_counts
 from shardfleet.model.status import ENDED, UNFIT_STATES, ConsumerStatus
-
-log = logging.getLogger(__name__)
 
 _OFFER_AFTER = 0.2
 _OFFER_AGAIN = 1.5
@@ -115,9 +112,7 @@ class Heartbeat:
         state, detail = self._state()
         totals = dict(context.counted)
         if current is not None:
-            add_counts(
-                totals, {name: n - current.inherited.get(name, 0) for name, n in current.counts.items()}
-            )
+            add_counts(totals, current.fresh_counts)
         return ConsumerStatus(
             id=context.id,
             state=state,

@@ -11,6 +11,8 @@ from pathlib import Path
 
 import psutil
 
+from shardfleet.model.errors import StoreError
+
 MARKER = "SHARDFLEET_CONSUMER"  # in the environment of a handler and of all that it starts
 THREAD_VARIABLES = (
     "OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "NUMEXPR_NUM_THREADS", "RAYON_NUM_THREADS",
@@ -78,6 +80,14 @@ def total_memory() -> int:
 def has_outgrown(memory: int, baseline: int, limit: int | None, share: int) -> bool:
     """Whether to replace a handler process. With no limit set, one that was always large is left alone."""
     return memory > limit if limit else memory > max(0.8 * share, 1.5 * baseline)
+
+
+def make_scratch(folder: Path) -> Path:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise StoreError(f"Cannot write to {folder}: {error.strerror}.", "Set SHARDFLEET_SCRATCH.") from None
+    return folder
 
 
 def disk_free(path: Path | str) -> int | None:

@@ -6,7 +6,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from shardfleet.consumers.host import disk_free
+from shardfleet.consumers.host import disk_free, make_scratch
 from shardfleet.model import locations
 from shardfleet.model.errors import StoreError
 from shardfleet.model.job import Job, Source
@@ -51,12 +51,7 @@ class InputFiles:
         if folder is None:
             return [self._location(source) for source in job.inputs]
         self.check_root()
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise StoreError(
-                f"Cannot write to {folder}: {error.strerror}.", "Set SHARDFLEET_SCRATCH."
-            ) from None
+        make_scratch(folder)
         if (free := disk_free(folder)) is not None and free < job.size:
             raise StoreError(
                 f"The scratch disk is too full for an input of {show_size(job.size)}.",
@@ -78,12 +73,7 @@ class InputFiles:
             store = self._stores.get(place) or self._stores.setdefault(place, open_store(place))
         # The copy keeps its relative path, so that handlers see the same names for a bucket as for a folder.
         target = folder.joinpath(*(part for part in source.path.split("/") if part not in ("", ".", "..")))
-        try:
-            target.parent.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise StoreError(
-                f"Cannot write to {folder}: {error.strerror}.", "Set SHARDFLEET_SCRATCH."
-            ) from None
+        make_scratch(target.parent)
         try:
             store.download(name, target, None if source.start is None else (source.start, source.size))
         except FileNotFoundError:

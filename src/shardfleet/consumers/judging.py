@@ -2,7 +2,6 @@
 
 import logging
 import time
-from collections import deque
 from contextlib import suppress
 
 from shardfleet.broker import message
@@ -206,6 +205,4 @@ class Judge:
         total = len(released) if released is not None else sum(1 for _ in records.shards())
         positions = {(total - 1) * step // _PROBES for step in range(1, _PROBES + 1)}
         jobs = (job for job in records.shards() if released is None or job.id in released)
-        probes: deque[Job] = deque()
-        probes.extendleft(job for position, job in enumerate(jobs) if position in positions)
-        return list(probes)
+        return [job for position, job in enumerate(jobs) if position in positions][::-1]

@@ -53,6 +53,12 @@ def respawn_delay(quick_exits: int) -> float:
     return 0 if quick_exits <= 1 else min(0.1 * 2.0**quick_exits, 30)
 
 
+def _close(pipe: IO[str] | None) -> None:
+    if pipe is not None:
+        with suppress(OSError):
+            pipe.close()
+
+
 @dataclass(frozen=True)
 class Crew:
     """How this machine is divided among a run's consumers."""
@@ -139,8 +145,7 @@ class Supervisor:
             self._await(running, 4 if self._ended else self._run.grace + _EXIT_PATIENCE)
         finally:  # a second Ctrl-C lands here: hand shards back at once
             for process in running:
-                with suppress(OSError):
-                    process.stdin and process.stdin.close()
+                _close(process.stdin)
             try:
                 self._await(running, 0 if self._ended else 3)
             finally:
@@ -273,9 +278,8 @@ class Supervisor:
         process.kill()
         with suppress(subprocess.TimeoutExpired):
             process.wait(10)
-        for pipe in (process.stdin, process.stdout):
-            with suppress(OSError):
-                pipe and pipe.close()
+        _close(process.stdin)
+        _close(process.stdout)
         if restart or process.returncode not in (ExitStatus.OK, STOPPED):
             with suppress(ShardfleetError):
                 self._ledger.retire(slot.id, restart, blameless=restart is None)

@@ -1,6 +1,5 @@
 """Following a batch of shards through the handler process, and ending it if one of them goes wrong."""
 
-import logging
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -16,8 +15,6 @@ from shardfleet.model.failure import Cause, Fault
 from shardfleet.model.run import Run
 from shardfleet.model.text import printable, without_passwords
 from shardfleet.model.units import show_duration
-
-log = logging.getLogger(__name__)
 
 BATCH_DEADLINE = 0.25  # after this, shards of a batch that have not started give up their leases
 _TICK = 0.1

@@ -1,6 +1,5 @@
 """Pausing, resuming and cancelling. The store is told first, so the decision outlives Redis."""
 
-import logging
 from typing import Literal
 
 from shardfleet.execution.inspection import status
@@ -13,8 +12,6 @@ from shardfleet.producers import revise
 from shardfleet.producers.reconcile import reconcile
 from shardfleet.producers.site import Site
 from shardfleet.servers.access import running_servers
-
-log = logging.getLogger(__name__)
 
 
 def pause(target: Target) -> RunStatus:

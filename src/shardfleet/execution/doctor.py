@@ -46,7 +46,7 @@ def examine(target: Target | None) -> Iterator[Finding]:
     if isinstance(target, Run):
         yield _check("Inputs", lambda: _inputs(target))
         yield _check("Consumers", lambda: plural(Crew.for_run(target, None).consumers, "consumer") + " here")
-        yield _check("Handler", lambda: check_handler(target) or "imports, and accepts its params")  # type: ignore[func-returns-value]
+        yield _check("Handler", lambda: _handler(target))
 
 
 def _servers() -> Iterator[Finding]:
@@ -120,3 +120,8 @@ def _output(target: Target) -> str:
 def _inputs(run: Run) -> str:
     with checked_plan(run, import_handler=False) as plan:
         return f"{plural(plan.total, 'shard')}, {plan.added:,} not published yet"
+
+
+def _handler(run: Run) -> str:
+    check_handler(run)
+    return "imports, and accepts its params"

@@ -1,6 +1,5 @@
 """A whole run on this machine: servers, publish, consumers and a monitor."""
 
-import logging
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
@@ -22,8 +21,6 @@ from shardfleet.producers.plan import Plan
 from shardfleet.producers.revise import new_run_id
 from shardfleet.servers.access import use_servers
 from shardfleet.store.records import Records
-
-log = logging.getLogger(__name__)
 
 OnStatus = Callable[[RunStatus], None]
 _TICK = 0.05

@@ -40,7 +40,10 @@ def try_shard(run: Run, shard_id: str | None, gpus: str | None) -> ShardResult:
     cards, each = cards_for(run, read_gpus(), gpus)
     if cards or run.requires.gpus == 0:
         for name, value in pinning(cards[:each], os.environ).items():
-            os.environ.pop(name, None) if value is None else os.environ.update({name: value})
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
     os.chdir(run.base_dir)
     found = loading.find(run.handler, run.command, run.arguments, run.base_dir)
     try:

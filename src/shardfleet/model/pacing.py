@@ -23,6 +23,17 @@ def batch_size(shard_seconds: float | None) -> int:
     return 1 << max(fits.bit_length() - 1, 0)
 
 
+def next_batch_size(current: int, shard_seconds: float | None) -> int:
+    """A slightly smaller size is not worth the new subscription that it takes."""
+    wanted = batch_size(shard_seconds)
+    return current if max(current / 4, 1) < wanted <= current else wanted
+
+
+def idle_poll_interval(idle_seconds: float) -> float:
+    """How soon an idle consumer next asks the ledger for spare work."""
+    return min(max(idle_seconds, 0.05), 0.5 if idle_seconds < 10 else 1)
+
+
 def window(batch: int, remote: bool) -> int:
     """Deliveries held at once: enough for one batch in each of fetch, handle and commit."""
     if batch > 1:

@@ -8,7 +8,7 @@ import inspect
 import os
 import sys
 import traceback
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from types import ModuleType
 from typing import Any, NamedTuple, cast
 
@@ -80,19 +80,20 @@ def find(
     if not callable(target):
         raise UsageError(f"{handler} is not a function or a class.", "Name one that takes a shard.")
     check_signature(target, arguments)
-    files = {
-        getattr(loaded, "__dict__", {}).get("__file__")
-        for key, loaded in list(sys.modules.items())
-        if key not in already_loaded
-    }
-    beside = [
-        file
-        for file in files
-        if isinstance(file, str)
-        and file.startswith(folder + os.sep)
-        and "-packages" not in file[len(folder) :]
-    ]
-    return Found(target, arguments, _hash({*beside, *filter(None, [module.__file__])}))
+    imported = [loaded for key, loaded in list(sys.modules.items()) if key not in already_loaded]
+    return Found(target, arguments, _hash({module.__file__ or "", *_files_in(folder, imported)}))
+
+
+def _files_in(folder: str, modules: Iterable[ModuleType]) -> Iterator[str]:
+    """The user's own files, leaving out a virtual environment that lies among them."""
+    for module in modules:
+        file = getattr(module, "__dict__", {}).get("__file__")  # a lazy module may load on getattr
+        if (
+            isinstance(file, str)
+            and file.startswith(folder + os.sep)
+            and "-packages" not in file[len(folder) :]
+        ):
+            yield file
 
 
 def failed_to_load(handler: str, error: BaseException) -> UsageError:
@@ -130,11 +131,11 @@ def _hash(files: Iterable[str], words: Iterable[str] = ()) -> str:
 def check_signature(target: Callable[..., Any], arguments: Mapping[str, Any]) -> None:
     name = getattr(target, "__name__", "the handler")
     is_class = inspect.isclass(target)
-    call = (
-        next((vars(kind)["__call__"] for kind in inspect.getmro(target) if "__call__" in vars(kind)), None)
-        if inspect.isclass(target)
-        else target
-    )
+    call: object = target
+    if inspect.isclass(target):
+        call = next(
+            (vars(kind)["__call__"] for kind in inspect.getmro(target) if "__call__" in vars(kind)), None
+        )
     if call is None:
         raise UsageError(f"The class {name} has no `__call__`.", "Add `def __call__(self, shard): ...`.")
     if inspect.iscoroutinefunction(call) or inspect.isgeneratorfunction(call):
