@@ -100,7 +100,7 @@ class _Channel:
 
 
 class Subscription:
-    """Holds up to `window` deliveries; none until a window is set."""
+    """Holds up to `window` deliveries; none until a window is set. It connects at once, to be ready."""
 
     def __init__(
         self, urls: ServerUrls, queue: str, heartbeat: int, receive: Callable[[Sequence[Delivery]], None]
@@ -111,7 +111,7 @@ class Subscription:
         self._receive = receive
         self._window = 0
         self._channel: _Channel | None = None
-        self._wanted = threading.Event()
+        self._try_now = threading.Event()
         self._closed = threading.Event()
         threading.Thread(target=self._maintain, name="subscription", daemon=True).start()
 
@@ -125,9 +125,8 @@ class Subscription:
             return
         self._window = window
         if window:
-            self._wanted.set()
+            self._try_now.set()
         else:
-            self._wanted.clear()
             self.error = None
         if channel := self._channel:
             with channel.connection.changed:
@@ -135,20 +134,23 @@ class Subscription:
 
     def close(self) -> None:
         self._closed.set()
-        self._wanted.set()
+        self._try_now.set()
         if self._channel is not None:
             self._channel.connection.close()
 
     def _maintain(self) -> None:
         waits = delays()
-        while self._wanted.wait() and not self._closed.is_set():
+        while not self._closed.is_set():
+            self._try_now.clear()
+            channel = self._channel
             try:
                 self._follow_window()
             except ShardfleetError as error:
-                if self.error is None:
-                    waits = delays()
+                if self._channel is not channel and not isinstance(error, MissingQueueError):
+                    waits = delays()  # it had connected, so this is a new outage
                 self.error = error if self._window else None
-                self._closed.wait(next(waits))
+                if not self._closed.is_set():
+                    self._try_now.wait(next(waits))
 
     def _follow_window(self) -> None:
         connection = self._dialer.dial()

@@ -21,12 +21,14 @@ T = TypeVar("T")
 PATIENCE = 2.0  # for each step of a scrape
 ENDED_RUNS_SHOWN = 20
 _STRAGGLER_PATIENCE = 0.25
+_DEPTH_PATIENCE = 0.6  # a queue answers slowly while a whole fleet subscribes; the rest need not wait
 
 
 class _Errand(Generic[T]):
     """Draws from an iterator on a thread. The clients' own timeouts are far longer than a scrape may take."""
 
-    def __init__(self) -> None:
+    def __init__(self, patience: float = PATIENCE) -> None:
+        self._patience = patience
         self._thread: threading.Thread | None = None
         self._items: list[T] = []
         self._deadline = 0.0
@@ -37,7 +39,7 @@ class _Errand(Generic[T]):
         if self._thread is not None:
             self._thread.join(_STRAGGLER_PATIENCE)
         if self._thread is None or not self._thread.is_alive():
-            self._deadline = time.monotonic() + PATIENCE
+            self._deadline = time.monotonic() + self._patience
             self._thread = threading.Thread(target=self._draw, args=[source, self._items], daemon=True)
             self._thread.start()
 
@@ -66,7 +68,7 @@ class ServerReader:
         self._probing: _Errand[bool] = _Errand()
         self._listing: _Errand[list[str]] = _Errand()
         self._describing: _Errand[RunStatus | None] = _Errand()
-        self._counting: _Errand[tuple[str, dict[str, int]]] = _Errand()
+        self._counting: _Errand[tuple[str, dict[str, int]]] = _Errand(_DEPTH_PATIENCE)
         self._lock = threading.Lock()
         self._latest = Reading(redis_up=False, rabbitmq_up=False)
         self._unreadable: set[str] = set()
