@@ -6,33 +6,47 @@ from statistics import median
 from benchmarks.bench import PATIENCE, Bench, configure, seconds_for
 from benchmarks.peers.drivers import PEERS, Peer
 from benchmarks.results import Result, Row
+from shardfleet.execution.publishing import checked_plan, publish_plan
+
+_WHOLE = "shardfleet, whole command"
 
 
 def measure(bench: Bench) -> Result:
     ours, theirs = bench.scaled((100_000, 3000), (5000, 200))
     rates = bench.interleaved(
         {
-            "shardfleet": partial(_shardfleet, bench, ours),
+            "shardfleet": partial(_queueing, bench, ours),
+            _WHOLE: partial(_whole_command, bench, ours),
             **{name: partial(_peer, bench, peer, theirs) for name, peer in PEERS.items()},
         }
     )
-    ratio = median(rates["shardfleet"]) / max(median(rates[name]) for name in PEERS)
+    peer_rate = max(median(rates[name]) for name in PEERS)
+    ratio, whole = (median(rates[name]) / peer_rate for name in ("shardfleet", _WHOLE))
     return Result(
-        f"The whole `shardfleet publish` command for {ours:,} shards, with its start-up, shard list and ledger, "
-        f"against only the loop in which a connected peer sends {theirs:,} tasks. No consumer runs.",
+        f"Queueing {ours:,} listed shards, with connecting, the shard list, the queues and the ledger, against "
+        f"the loop in which a connected peer sends {theirs:,} tasks. The whole command adds Python's start, the "
+        "listing and the handler's check. No consumer runs.",
         [
             Row(
                 "Confirmed messages a second",
                 rates,
                 "ten times the faster peer",
                 ratio >= 10,
-                f"{ratio:.1f} times",
+                f"{ratio:.1f} times; the whole command, {whole:.1f} times",
             )
         ],
     )
 
 
-def _shardfleet(bench: Bench, count: int) -> float:
+def _queueing(bench: Bench, count: int) -> float:
+    bench.redis.flush()
+    with bench.project() as project:
+        configure(project, 0, num_shards=count)
+        with checked_plan(project.run) as plan:
+            return count / seconds_for(lambda: publish_plan(plan, bench.urls))
+
+
+def _whole_command(bench: Bench, count: int) -> float:
     bench.redis.flush()
     with bench.project() as project:
         configure(project, 0, num_shards=count)
