@@ -119,7 +119,6 @@ class Heartbeat:
             detail=detail,
             shard=current and current.job.id,
             shard_seconds=current and max(now - current.started, 0),
-            shard_bytes=current and current.job.size,
             progress=current and current.progress,
             gpus=self._seat.cards(),
             rates=self._rates.update(now, totals, current is not None),

@@ -18,6 +18,15 @@ _MAX_SLOTS = 2048
 _NEIGHBOUR_SHARE = 0.08  # of a card's memory; drivers and desktops take less
 
 
+def survey_cards() -> list[Gpu]:
+    """One look at this machine's cards, which a hanging driver cannot hold up for long."""
+    watcher = GpuWatcher()
+    try:
+        return watcher.fresh(PROBE_TIMEOUT)
+    finally:
+        watcher.stop()
+
+
 def cards_for(run: Run, cards: Sequence[Gpu], wanted: str | None) -> tuple[list[Gpu], int]:
     """The cards that this machine's consumers may use, and how many each takes."""
     requires = run.requires

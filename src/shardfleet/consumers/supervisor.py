@@ -19,9 +19,8 @@ from typing import IO, Self
 
 from shardfleet.consumers import host
 from shardfleet.consumers.handler_process import ending_of
-from shardfleet.consumers.seat import PROBE_TIMEOUT, cards_for, consumers_for
+from shardfleet.consumers.seat import cards_for, consumers_for, survey_cards
 from shardfleet.consumers.spec import STOPPED, ConsumerSpec
-from shardfleet.gpu.watch import GpuWatcher
 from shardfleet.ledger.run_ledger import RunLedger
 from shardfleet.model.errors import (
     ExitStatus,
@@ -70,12 +69,7 @@ class Crew:
 
     @classmethod
     def for_run(cls, run: Run, gpus: str | None) -> Self:
-        watcher = GpuWatcher()
-        watcher.start()
-        try:
-            cards, each = cards_for(run, watcher.fresh(PROBE_TIMEOUT), gpus)
-        finally:
-            watcher.stop()
+        cards, each = cards_for(run, survey_cards(), gpus)
         count, sharers = consumers_for(run, len(cards), each)
         return cls(count, [card.uuid for card in cards], each, sharers)
 

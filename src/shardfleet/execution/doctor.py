@@ -7,11 +7,10 @@ from typing import NamedTuple
 from shardfleet.broker.client import Broker
 from shardfleet.consumers.handler_process import check_handler
 from shardfleet.consumers.host import disk_free
-from shardfleet.consumers.seat import PROBE_TIMEOUT
+from shardfleet.consumers.seat import survey_cards
 from shardfleet.consumers.supervisor import Crew
 from shardfleet.execution.publishing import checked_plan
 from shardfleet.execution.sites import Target, records_of
-from shardfleet.gpu.watch import GpuWatcher
 from shardfleet.ledger.client import Ledger
 from shardfleet.model.errors import BrokerError, LedgerError, ShardfleetError, StoreError, UsageError
 from shardfleet.model.gpu import Gpu
@@ -86,10 +85,7 @@ def _ledger(urls: ServerUrls) -> str:
 
 
 def _gpus() -> Iterator[Finding]:
-    watcher = GpuWatcher()
-    watcher.start()
-    cards = watcher.fresh(PROBE_TIMEOUT)
-    watcher.stop()
+    cards = survey_cards()
     if not cards:
         yield Finding("GPUs", "none found through NVML, amd-smi or rocm-smi; handlers will run on the CPU")
     for card in cards:

@@ -74,7 +74,7 @@ def stored_status(records: Records) -> RunStatus:
         result.counts, result.eta_seconds = summary.counts, 0
         return result
 
-    suffix, stop, released = record.recipe.get("suffix"), records.stop(), records.released()
+    suffix, stop, released = record.suffix, records.stop(), records.released()
     listed, failure_keys, tally, present = records.outputs(), records.failure_keys(), Tally(), set()
     for job in records.shards():
         tally.total += 1

@@ -40,7 +40,6 @@ class ConsumerStatus(BaseModel):
     detail: str | None = None  # why it takes no shard
     shard: str | None = None
     shard_seconds: float | None = None
-    shard_bytes: int | None = None
     progress: float | None = None  # 0 to 1
     gpus: list[Gpu] = []
     rates: dict[str, float] = {}  # the handler's counts, per second

@@ -77,7 +77,7 @@ class _Pass:
         if records.shards_version() is None:
             raise StoreError(f"{records.store.location} has no shard list yet.", "Run `shardfleet publish`.")
         self._run = records.require_run()
-        self._suffix: str | None = self._run.recipe.get("suffix")
+        self._suffix = self._run.suffix
         self._stop = records.stop()
         self._released = records.released()
         self._missing_queues: list[str] = []

@@ -55,11 +55,7 @@ def limit_to(records: Records, count: int | None) -> None:
     if count is None:
         records.release_only(None)
         return
-    suffix, outputs, failures = (
-        records.require_run().recipe.get("suffix"),
-        records.outputs(),
-        records.failure_keys(),
-    )
+    suffix, outputs, failures = records.require_run().suffix, records.outputs(), records.failure_keys()
     unsettled = (
         job.id
         for job in records.shards()
@@ -90,7 +86,7 @@ def select(
     records: Records, shard_ids: Sequence[str], consumer: str | None, code_hash: str | None
 ) -> list[Job]:
     """Shards by id or output name, by the consumer or host that made them, or by the start of a code hash."""
-    suffix = records.require_run().recipe.get("suffix")
+    suffix = records.require_run().suffix
     named = set(shard_ids)
     if consumer or code_hash:
         named |= {
@@ -118,7 +114,7 @@ def select(
 def discard_outputs(records: Records, jobs: Sequence[Job]) -> None:
     """The generation rises before the delete, so that a late writer's old bytes are known for what they are."""
     if jobs:
-        suffix = records.require_run().recipe.get("suffix")
+        suffix = records.require_run().suffix
         records.mark_incomplete()
         _outdate(records, {job.id for job in jobs})
         records.store.delete(job.output_name(suffix) for job in jobs)

@@ -17,7 +17,7 @@ class Verification:
 
 
 def verify(records: Records) -> Verification:
-    suffix = records.require_run().recipe.get("suffix")
+    suffix = records.require_run().suffix
     complete = records.summary() is not None
     generations = records.generations()
     result = Verification()

@@ -37,6 +37,10 @@ class RunRecord(BaseModel):
     stale_after: float = 30
     recipe: dict[str, Any]
 
+    @property
+    def suffix(self) -> str | None:
+        return self.recipe.get("suffix")
+
 
 class Stop(BaseModel):
     state: Literal["paused", "cancelled", "blocked"]
