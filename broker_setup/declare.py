@@ -16,11 +16,11 @@ from shardfleet.broker.client import Broker
 from shardfleet.broker.outgoing import Outgoing
 from shardfleet.broker.queues import DELAYS, Queues
 from shardfleet.cli.terminal import show, start_logging, tell
-from shardfleet.execution.doctor import examine
-from shardfleet.execution.sites import connected
 from shardfleet.ledger.client import Ledger
 from shardfleet.ledger.run_ledger import RunLedger
 from shardfleet.model.errors import BrokerError, LedgerError, ShardfleetError, UsageError
+from shardfleet.runs.doctor import examine
+from shardfleet.runs.sites import connected
 from shardfleet.servers.settings import load_settings
 
 RETURN_PATIENCE = 20.0

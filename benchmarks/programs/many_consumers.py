@@ -6,13 +6,13 @@ import threading
 from pathlib import Path
 
 from shardfleet import Run
-from shardfleet.consumers.consumer import Consumer
-from shardfleet.consumers.context import Context
-from shardfleet.consumers.host import total_memory
-from shardfleet.consumers.log_tail import LogTail
-from shardfleet.consumers.spec import ConsumerSpec
-from shardfleet.execution.sites import records_of
+from shardfleet.consumer.consumer import Consumer
+from shardfleet.consumer.context import Context
+from shardfleet.consumer.log_tail import LogTail
+from shardfleet.consumer.spec import ConsumerSpec
+from shardfleet.host.machine import total_memory
 from shardfleet.model.servers import ServerUrls
+from shardfleet.runs.sites import records_of
 
 
 def main(run_file: str, count: int) -> None:

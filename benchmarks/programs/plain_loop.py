@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 
 from shardfleet import Run, Shard
-from shardfleet.consumers.handler import loading
+from shardfleet.handler import loading
 from shardfleet.model.shard import Listener
 
 

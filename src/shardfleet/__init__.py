@@ -4,12 +4,12 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from shardfleet.execution.inspection import status
-    from shardfleet.execution.local_run import execute
-    from shardfleet.execution.publishing import publish
     from shardfleet.model.errors import PermanentError, ShardfleetError
     from shardfleet.model.run import Run
     from shardfleet.model.shard import Shard
+    from shardfleet.runs.inspection import status
+    from shardfleet.runs.local_run import execute
+    from shardfleet.runs.publishing import publish
 
 __all__ = ["PermanentError", "Run", "Shard", "ShardfleetError", "execute", "publish", "status"]
 
@@ -19,9 +19,9 @@ _HOMES = {
     "Run": "model.run",
     "Shard": "model.shard",
     "ShardfleetError": "model.errors",
-    "execute": "execution.local_run",
-    "publish": "execution.publishing",
-    "status": "execution.inspection",
+    "execute": "runs.local_run",
+    "publish": "runs.publishing",
+    "status": "runs.inspection",
 }
 
 if not TYPE_CHECKING:

@@ -8,8 +8,8 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from shardfleet.consumers.handler import loading
-from shardfleet.consumers.handler.foreground import SavedCheckpoint, ShardResult, run_in_foreground
+from shardfleet.handler import loading
+from shardfleet.handler.foreground import SavedCheckpoint, ShardResult, run_in_foreground
 from shardfleet.model.job import Job, Source
 
 __all__ = ["SavedCheckpoint", "ShardResult", "run_shard"]

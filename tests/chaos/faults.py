@@ -19,8 +19,8 @@ from shardfleet.model.job import Job
 from tests.support.proxy import Proxy
 from tests.support.waiting import wait_for
 
-CONSUMER = "shardfleet.consumers"
-HANDLER = "shardfleet.consumers.handler"
+CONSUMER = "shardfleet.consumer"
+HANDLER = "shardfleet.handler"
 
 
 def _choose(options, fault):

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import pytest
 
-from shardfleet.fleet.providers import open_provider
+from shardfleet.fleet.providers.registry import open_provider
 from shardfleet.model.servers import ServerUrls
 from shardfleet.servers.access import services_down, services_up
 from tests.fleet.project import Project

@@ -13,7 +13,7 @@ from shardfleet.cli.app import app
 from shardfleet.fleet.state import FleetState
 from shardfleet.fleet.state_file import StateFile
 from shardfleet.model.errors import ShardfleetError
-from shardfleet.store import open_store
+from shardfleet.storage import open_store
 from tests.support.waiting import wait_for
 
 HANDLER = """

@@ -9,7 +9,15 @@ from dataclasses import dataclass, field
 
 from shardfleet.fleet.controller import Controller
 from shardfleet.fleet.machines import Clock
-from shardfleet.fleet.provider import Launch, Machine, Offer, OfferGoneError, Pace, Provider, ProviderError
+from shardfleet.fleet.providers.base import (
+    Launch,
+    Machine,
+    Offer,
+    OfferGoneError,
+    Pace,
+    Provider,
+    ProviderError,
+)
 from shardfleet.fleet.state import FleetState
 from shardfleet.fleet.view import MachineView, Rules, RunView, Tally
 from shardfleet.model.errors import LedgerError, StoreError

@@ -6,18 +6,18 @@ from dataclasses import replace
 
 import pytest
 
-from shardfleet.execution.fleet_agent import _toml
-from shardfleet.execution.publishing import checked_plan, publish_plan
 from shardfleet.fleet import bundle, labels, preflight
 from shardfleet.fleet.notes import Notes
 from shardfleet.fleet.orphan import OrphanWatch
-from shardfleet.fleet.providers import open_provider
+from shardfleet.fleet.providers.registry import open_provider
 from shardfleet.fleet.redaction import secrets_in
 from shardfleet.model.run import Run
 from shardfleet.model.status import ConsumerStatus, MachineTally, RunStatus
+from shardfleet.runs.fleet_agent import _toml
+from shardfleet.runs.publishing import checked_plan, publish_plan
 from shardfleet.servers.access import public_urls, variables_for
 from shardfleet.servers.certificates import issue_certificates
-from shardfleet.store import open_store
+from shardfleet.storage import open_store
 from tests.fleet.project import NEVER, RUNPOD, VAST
 from tests.support.waiting import wait_for
 

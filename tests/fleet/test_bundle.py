@@ -5,7 +5,7 @@ import pytest
 from shardfleet.fleet import bundle
 from shardfleet.model.errors import UsageError
 from shardfleet.model.run import Run
-from shardfleet.store import open_store
+from shardfleet.storage import open_store
 
 
 def write(folder, files):

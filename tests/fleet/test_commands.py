@@ -14,8 +14,8 @@ from shardfleet.model.errors import UsageError
 from shardfleet.model.fleet import FleetReport, HostReport
 from shardfleet.model.run import Run
 from shardfleet.model.servers import ServerUrls
-from shardfleet.store import open_store
-from shardfleet.store.records import Records, RunRecord
+from shardfleet.outputs.records import Records, RunRecord
+from shardfleet.storage import open_store
 from tests.fleet.project import VAST, cli
 from tests.support.fake_vendor import answer
 

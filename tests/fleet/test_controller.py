@@ -2,7 +2,7 @@
 
 import pytest
 
-from shardfleet.fleet.provider import RejectedError, UnsureCreateError
+from shardfleet.fleet.providers.base import RejectedError, UnsureCreateError
 from shardfleet.fleet.state import FleetState
 from shardfleet.fleet.view import Rules, Tally
 from tests.fleet.simulation import START, World

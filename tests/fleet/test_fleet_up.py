@@ -12,13 +12,13 @@ import pytest
 
 import shardfleet
 from shardfleet.cli.report import status_lines
-from shardfleet.execution.control import cancel
 from shardfleet.fleet import labels, spend
-from shardfleet.fleet.providers import open_provider
+from shardfleet.fleet.providers.registry import open_provider
 from shardfleet.fleet.redaction import secrets_in
 from shardfleet.ledger.client import Ledger
+from shardfleet.runs.control import cancel
 from shardfleet.servers.access import services_env
-from shardfleet.store import open_store
+from shardfleet.storage import open_store
 from tests.fleet.project import NEVER, RUNPOD, VAST, cli
 from tests.support.fake_vendor import lost_reply
 from tests.support.waiting import wait_for

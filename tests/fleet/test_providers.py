@@ -10,9 +10,15 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from shardfleet.fleet import labels
-from shardfleet.fleet.docker import ContainerRestarter
-from shardfleet.fleet.provider import Launch, OfferGoneError, ProviderError, RejectedError, UnsureCreateError
-from shardfleet.fleet.providers import open_provider
+from shardfleet.fleet.providers.base import (
+    Launch,
+    OfferGoneError,
+    ProviderError,
+    RejectedError,
+    UnsureCreateError,
+)
+from shardfleet.fleet.providers.docker import ContainerRestarter
+from shardfleet.fleet.providers.registry import open_provider
 from shardfleet.model.errors import UsageError
 from shardfleet.model.run import Run
 from tests.support.fake_vendor import Answer, answer, broken_json, error_after_serving, lost_reply

@@ -9,7 +9,7 @@ import pytest
 from shardfleet.fleet.state import FleetState, Rental
 from shardfleet.fleet.state_file import StateFile, SupersededError
 from shardfleet.model.errors import StoreError, UsageError
-from shardfleet.store import open_store
+from shardfleet.storage import open_store
 
 
 def blank():

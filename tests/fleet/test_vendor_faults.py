@@ -5,8 +5,8 @@ import pytest
 from shardfleet.fleet import labels
 from shardfleet.fleet.controller import Controller
 from shardfleet.fleet.machines import Clock
-from shardfleet.fleet.provider import Launch
-from shardfleet.fleet.providers import open_provider
+from shardfleet.fleet.providers.base import Launch
+from shardfleet.fleet.providers.registry import open_provider
 from shardfleet.fleet.state import FleetState
 from shardfleet.fleet.view import Rules
 from shardfleet.model.run import Run

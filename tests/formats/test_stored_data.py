@@ -8,11 +8,11 @@ import pytest
 
 from shardfleet import ShardfleetError
 from shardfleet.broker import message
-from shardfleet.execution.inspection import stored_status
 from shardfleet.ledger.client import FORMAT, Ledger
 from shardfleet.ledger.run_ledger import RunLedger
 from shardfleet.model.job import Job
 from shardfleet.model.servers import ServerUrls
+from shardfleet.runs.inspection import stored_status
 
 V1 = Path(__file__).parent / "v1"
 

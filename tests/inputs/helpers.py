@@ -2,8 +2,8 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from shardfleet import Run
+from shardfleet.inputs.discovery import discover
 from shardfleet.model.job import Job
-from shardfleet.producers.inputs import discover
 
 
 def make_files(folder: Path, *names: str) -> None:

@@ -2,9 +2,9 @@ import os
 
 import pytest
 
+from shardfleet.inputs.discovery import input_root
+from shardfleet.inputs.globbing import Glob
 from shardfleet.model.errors import UsageError
-from shardfleet.producers.globbing import Glob
-from shardfleet.producers.inputs import input_root
 from tests.inputs.helpers import ids_in, jobs_in, make_files, run_in
 
 TREE = ["a.txt", "b.wav", ".dot.txt", "en/c.txt", "en/x/d.txt", "fr/e.txt", ".git/f.txt", "_notes.txt"]

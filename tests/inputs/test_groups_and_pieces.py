@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from shardfleet.inputs.groups import grouped
 from shardfleet.model.errors import UsageError
-from shardfleet.producers.groups import grouped
-from shardfleet.store.base import Entry
+from shardfleet.storage.base import Entry
 from tests.inputs.helpers import jobs_in, make_files
 
 

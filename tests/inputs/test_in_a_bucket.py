@@ -1,11 +1,11 @@
 import pytest
 
+from shardfleet.inputs.discovery import input_root
 from shardfleet.model.errors import UsageError
-from shardfleet.producers.inputs import input_root
-from shardfleet.store import open_store
-from shardfleet.store.parallel import ordered_map
+from shardfleet.storage import open_store
+from shardfleet.storage.parallel import ordered_map
 from tests.inputs.helpers import ids_in, jobs_in, run_in
-from tests.store.http_proxy import HttpProxy
+from tests.storage.http_proxy import HttpProxy
 
 
 def put(bucket, *names):

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from shardfleet import Run
 from shardfleet.broker import message
 from shardfleet.broker.queues import Queues
-from shardfleet.consumers.heartbeat import Rates
-from shardfleet.consumers.host import has_outgrown, thread_variables
+from shardfleet.consumer.heartbeat import Rates
+from shardfleet.host.machine import has_outgrown, thread_variables
 from shardfleet.ledger.run_ledger import Order, Silent
 from shardfleet.model import blame, pacing
 from shardfleet.model.blame import Peer, Scene
@@ -20,7 +20,7 @@ from shardfleet.model.job import Job, Source, name_problem
 from shardfleet.model.status import ConsumerStatus
 from shardfleet.model.text import one_line, without_passwords
 from shardfleet.model.units import parse_duration, parse_size
-from shardfleet.monitoring import staleness
+from shardfleet.monitor import staleness
 
 RUN = Run(handler="h.py:f", num_shards=1, output="out")
 

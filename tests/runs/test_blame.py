@@ -5,7 +5,7 @@ import signal
 
 import psutil
 
-from shardfleet.consumers.host import is_running
+from shardfleet.host.machine import is_running
 from tests.support.waiting import wait_for
 
 

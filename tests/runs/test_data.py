@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from shardfleet.store import open_store
+from shardfleet.storage import open_store
 from tests.support.proxy import Proxy
 from tests.support.waiting import wait_for
 

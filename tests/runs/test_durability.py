@@ -15,13 +15,13 @@ from tests.support.waiting import wait_for
 TRIPWIRE = Path(__file__).parents[1] / "support/tripwire"
 STEPS = [
     "after shardfleet.ledger.consumer_ledger:ConsumerLedger.begin",
-    "before shardfleet.store.journal:append",
-    "after shardfleet.store.journal:append",
-    "before shardfleet.store.disk:link_once",
-    "after shardfleet.store.disk:link_once",
+    "before shardfleet.storage.journal:append",
+    "after shardfleet.storage.journal:append",
+    "before shardfleet.storage.disk:link_once",
+    "after shardfleet.storage.disk:link_once",
     "before shardfleet.ledger.run_ledger:RunLedger.finish",
     "after shardfleet.ledger.run_ledger:RunLedger.finish",
-    "before shardfleet.store.records:Records.mark_complete",
+    "before shardfleet.outputs.records:Records.mark_complete",
 ]
 UNIQUE_BYTES = """
     shard.output.write_text(f"by {os.getpid()}")
@@ -135,7 +135,7 @@ def test_of_two_attempts_one_wins_whole_with_its_receipt_and_counts(project, mom
         2, 'if shard.id == "s001.txt": gate()\n' + UNIQUE_BYTES.replace("\n    ", "\n"), stale_after=2
     )
     project.publish()
-    mark, env = tripwire(project, f"{moment} shardfleet.store.disk:link_once", "SIGSTOP")
+    mark, env = tripwire(project, f"{moment} shardfleet.storage.disk:link_once", "SIGSTOP")
     frozen = project.consume(env=env)
     wait_for(mark.exists, "the first attempt to reach its commit")
     other = project.consume("--consumers", 2)
@@ -160,7 +160,7 @@ def test_of_two_attempts_one_wins_whole_with_its_receipt_and_counts(project, mom
 def test_a_late_writer_cannot_undo_a_redo(project):
     project.setup(1, UNIQUE_BYTES, stale_after=2)
     project.publish()
-    mark, env = tripwire(project, "before shardfleet.store.disk:link_once", "SIGSTOP")
+    mark, env = tripwire(project, "before shardfleet.storage.disk:link_once", "SIGSTOP")
     late = project.consume(env=env)
     wait_for(mark.exists, "the first attempt to reach its commit")
     project.cli("redo", "out", "s000.txt")

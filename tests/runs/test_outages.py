@@ -12,9 +12,9 @@ from shardfleet.broker import subscription
 from shardfleet.broker.client import Broker
 from shardfleet.broker.outgoing import Outgoing
 from shardfleet.broker.queues import Queues
-from shardfleet.consumers.host import is_running
+from shardfleet.host.machine import is_running
 from shardfleet.model.servers import ServerUrls
-from shardfleet.monitoring.monitor import Monitor
+from shardfleet.monitor.monitor import Monitor
 from tests.support.proxy import Proxy
 from tests.support.servers import RabbitCluster
 from tests.support.waiting import wait_for

@@ -14,12 +14,12 @@ import psutil
 import pytest
 
 from shardfleet import Run
-from shardfleet.execution.inspection import status_of
-from shardfleet.execution.publishing import checked_plan, publish_plan
-from shardfleet.execution.sites import records_of
 from shardfleet.ledger.client import Ledger
 from shardfleet.ledger.run_ledger import RunLedger
 from shardfleet.model.servers import ServerUrls
+from shardfleet.runs.inspection import status_of
+from shardfleet.runs.publishing import checked_plan, publish_plan
+from shardfleet.runs.sites import records_of
 from shardfleet.servers.access import variables_for
 from tests.support.waiting import wait_for
 

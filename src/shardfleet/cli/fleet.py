@@ -12,8 +12,8 @@ from shardfleet.model.errors import ExitStatus, ShardfleetError, StoppedError, U
 from shardfleet.model.units import plural
 
 if TYPE_CHECKING:
-    from shardfleet.execution.fleet_up import Quote
     from shardfleet.model.status import RunStatus
+    from shardfleet.runs.fleet_up import Quote
 
 app = typer.Typer(no_args_is_help=True, help="Rent machines for a run, and leave none behind.")
 
@@ -46,7 +46,7 @@ def plan(keys: Keys, file: RunArgument = None) -> None:
     run = load_run(file, keys)
 
     from shardfleet.cli.fleet_report import quote_lines
-    from shardfleet.execution.fleet_up import check_fleet, plan_fleet
+    from shardfleet.runs.fleet_up import check_fleet, plan_fleet
 
     show(quote_lines(plan_fleet(run)))
     try:
@@ -79,7 +79,7 @@ def up(
     from shardfleet.cli.fleet_report import dollars, fleet_line, fleet_lines, quote_lines
     from shardfleet.cli.progress import Progress
     from shardfleet.cli.report import summary_lines
-    from shardfleet.execution.fleet_up import fleet_up
+    from shardfleet.runs.fleet_up import fleet_up
 
     started = told = time.monotonic()
 
@@ -118,7 +118,7 @@ def down(keys: Keys, target: TargetArgument = None) -> None:
     loaded = load_target(target, keys)
 
     from shardfleet.cli.fleet_report import dollars
-    from shardfleet.execution.fleet_cleanup import fleet_down
+    from shardfleet.runs.fleet_cleanup import fleet_down
 
     destroyed, spent = fleet_down(loaded)
     cost = "" if spent is None else f" The run has cost {dollars(spent)}."
@@ -156,7 +156,7 @@ def gc(
         _collect_endpoints(endpoints, yes)
         return
 
-    from shardfleet.execution.fleet_cleanup import providers_at_hand
+    from shardfleet.runs.fleet_cleanup import providers_at_hand
 
     names = provider or providers_at_hand()
     if unsearched := [name for name in ("docker", "vast", "runpod") if name not in names and not provider]:
@@ -173,8 +173,8 @@ def gc(
 
 def _collect_machines(name: str, everything: bool, yes: bool) -> None:
     from shardfleet.cli.fleet_report import found_lines
-    from shardfleet.execution.fleet_cleanup import destroy_machines, find_machines
-    from shardfleet.fleet.providers import open_provider
+    from shardfleet.fleet.providers.registry import open_provider
+    from shardfleet.runs.fleet_cleanup import destroy_machines, find_machines
 
     provider = open_provider(name)
     found = find_machines(provider)
@@ -191,7 +191,7 @@ def _collect_machines(name: str, everything: bool, yes: bool) -> None:
 
 
 def _collect_endpoints(pattern: str, yes: bool) -> None:
-    from shardfleet.fleet.runpod_endpoints import Endpoints
+    from shardfleet.fleet.providers.runpod_endpoints import Endpoints
 
     account = Endpoints()
     found = account.named(pattern)

@@ -10,8 +10,8 @@ from shardfleet.model.text import one_line
 from shardfleet.model.units import plural, show_amount, show_duration, show_size
 
 if TYPE_CHECKING:
-    from shardfleet.execution.fleet_cleanup import Found
-    from shardfleet.execution.fleet_up import Quote
+    from shardfleet.runs.fleet_cleanup import Found
+    from shardfleet.runs.fleet_up import Quote
 
 _ROWS_LISTED = 12
 _OLD_REPORT = 180.0

@@ -31,7 +31,7 @@ def status(
       shardfleet status s3://bucket/vectors --json
     """
     from shardfleet.cli.report import status_lines
-    from shardfleet.execution import inspection
+    from shardfleet.runs import inspection
 
     named = load_target(target, keys) if target or keys else None
     redraw = watch and not as_json and sys.stdout.isatty()
@@ -66,7 +66,7 @@ def logs(
     Example:
       shardfleet logs embed.toml en/part-007.jsonl
     """
-    from shardfleet.execution import inspection
+    from shardfleet.runs import inspection
 
     if "output" in keys and name is None:
         target, name = None, target
@@ -85,8 +85,8 @@ def verify(keys: Keys, target: TargetArgument = None) -> None:
     Example:
       shardfleet verify vectors
     """
-    from shardfleet.execution.sites import records_of
-    from shardfleet.producers import verify as verification
+    from shardfleet.producer import verify as verification
+    from shardfleet.runs.sites import records_of
 
     result = verification.verify(records_of(load_target(target, keys)))
     parts = [
@@ -115,7 +115,7 @@ def doctor(keys: Keys, target: TargetArgument = None) -> None:
       shardfleet doctor embed.toml
     """
     from shardfleet.cli.report import gpu_line
-    from shardfleet.execution.doctor import examine
+    from shardfleet.runs.doctor import examine
 
     worst = 0
     for subject, text, fault in examine(load_target(target, keys) if target or keys else None):

@@ -32,12 +32,12 @@ def monitor(
       shardfleet monitor
       shardfleet monitor --port 9411 --restart-containers team=speech
     """
-    from shardfleet.fleet.docker import ContainerRestarter
+    from shardfleet.fleet.providers.docker import ContainerRestarter
     from shardfleet.ledger.client import Ledger
-    from shardfleet.monitoring.containers import unless_alive
-    from shardfleet.monitoring.metrics_reader import ServerReader
-    from shardfleet.monitoring.metrics_server import MetricsServer, PortTakenError
-    from shardfleet.monitoring.monitor import Monitor
+    from shardfleet.monitor.containers import unless_alive
+    from shardfleet.monitor.metrics_reader import ServerReader
+    from shardfleet.monitor.metrics_server import MetricsServer, PortTakenError
+    from shardfleet.monitor.monitor import Monitor
     from shardfleet.servers.access import use_servers
 
     try:

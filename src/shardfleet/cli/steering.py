@@ -29,7 +29,7 @@ def retry(keys: Keys, target: TargetArgument = None) -> None:
     Example:
       shardfleet retry embed.toml && shardfleet run embed.toml
     """
-    from shardfleet.execution import publishing
+    from shardfleet.runs import publishing
 
     count, status = publishing.retry(load_target(target, keys))
     _report(status, f"Requeued {plural(count, 'failed shard')}.")
@@ -54,7 +54,7 @@ def redo(
       shardfleet redo embed.toml en/part-007.jsonl
       shardfleet redo embed.toml --changed
     """
-    from shardfleet.execution import publishing
+    from shardfleet.runs import publishing
 
     chosen = [*(ids or ()), *(shard or ())]
     if target and "output" in keys and not target.endswith(".toml"):  # the flags name the run
@@ -73,7 +73,7 @@ def pause(keys: Keys, target: TargetArgument = None) -> None:
     Example:
       shardfleet pause embed.toml
     """
-    from shardfleet.execution import control
+    from shardfleet.runs import control
 
     _report(control.pause(load_target(target, keys)))
 
@@ -86,7 +86,7 @@ def resume(keys: Keys, target: TargetArgument = None) -> None:
     Example:
       shardfleet resume embed.toml
     """
-    from shardfleet.execution import control
+    from shardfleet.runs import control
 
     _report(control.resume(load_target(target, keys)))
 
@@ -99,6 +99,6 @@ def cancel(keys: Keys, target: TargetArgument = None) -> None:
     Example:
       shardfleet cancel embed.toml
     """
-    from shardfleet.execution import control
+    from shardfleet.runs import control
 
     _report(control.cancel(load_target(target, keys)))

@@ -37,7 +37,7 @@ def run(
 
     from shardfleet.cli.progress import Progress
     from shardfleet.cli.report import summary_lines
-    from shardfleet.execution.local_run import LocalRuns
+    from shardfleet.runs.local_run import LocalRuns
 
     with ExitStack() as servers, Progress() as progress:
         local = LocalRuns(servers, gpus, keep_changed, progress.update, tell)
@@ -65,8 +65,8 @@ def try_(
       shardfleet try embed.toml
       shardfleet try embed.toml --shard en/part-007.jsonl --pdb
     """
-    from shardfleet.consumers.handler.loading import users_traceback
-    from shardfleet.execution.trial import try_shard
+    from shardfleet.handler.loading import users_traceback
+    from shardfleet.runs.trial import try_shard
 
     loaded, started = load_run(file, keys), time.monotonic()
     try:
@@ -108,8 +108,8 @@ def publish(
     loaded = load_run(file, keys)
 
     from shardfleet.cli.report import summary_lines, tally_line
-    from shardfleet.execution.publishing import checked_plan, publish_plan
-    from shardfleet.execution.sites import say
+    from shardfleet.runs.publishing import checked_plan, publish_plan
+    from shardfleet.runs.sites import say
     from shardfleet.servers.access import use_servers
 
     with (
@@ -121,7 +121,7 @@ def publish(
         show([f"Queued {plural(published.tally.published, 'shard')} on {urls}", f"  {tally_line(status)}"])
         if wait:
             from shardfleet.cli.progress import Progress
-            from shardfleet.execution.local_run import wait_for_end
+            from shardfleet.runs.local_run import wait_for_end
 
             with Progress() as progress:
                 status = wait_for_end(
@@ -148,7 +148,7 @@ def consume(
       shardfleet consume embed.toml --gpus 2,3
     """
     try:
-        from shardfleet.execution import consuming
+        from shardfleet.runs import consuming
 
         if forever:
             consuming.consume_forever(lambda: load_run(file, keys), gpus)

@@ -1,1 +1,1 @@
-"""Whole runs, put together from the layers below."""
+"""Holds only the name by which rented machines are started."""

@@ -18,7 +18,7 @@ from shardfleet.model.job import PRIVATE
 from shardfleet.model.run import Run
 from shardfleet.model.text import one_line
 from shardfleet.model.units import show_size
-from shardfleet.store.base import Store
+from shardfleet.storage.base import Store
 
 _MANIFEST = "bundle.json"
 _CODE = "code"

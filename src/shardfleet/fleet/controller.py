@@ -10,7 +10,7 @@ from shardfleet.fleet.care import care
 from shardfleet.fleet.machines import Clock, Machines, Teardown
 from shardfleet.fleet.notes import Farewell
 from shardfleet.fleet.observation import forget_silence, note_farewells, note_run
-from shardfleet.fleet.provider import Launch, Provider, ProviderError, RejectedError
+from shardfleet.fleet.providers.base import Launch, Provider, ProviderError, RejectedError
 from shardfleet.fleet.renting import Renter
 from shardfleet.fleet.report import report
 from shardfleet.fleet.state import FleetState, Rental, Verdict

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple, TypeVar
 
 from shardfleet.fleet.observation import note_listing
-from shardfleet.fleet.provider import (
+from shardfleet.fleet.providers.base import (
     Launch,
     Machine,
     Offer,

@@ -8,7 +8,7 @@ from pydantic import BaseModel
 
 from shardfleet.fleet.state import FORMAT
 from shardfleet.fleet.state_file import FOLDER
-from shardfleet.store.base import Store
+from shardfleet.storage.base import Store
 
 _FUNDING = f"{FOLDER}/funding.json"
 _FAREWELLS = f"{FOLDER}/farewells"

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 
 from shardfleet.fleet.notes import Farewell
-from shardfleet.fleet.provider import Machine
+from shardfleet.fleet.providers.base import Machine
 from shardfleet.fleet.state import FleetState, Rental, Verdict
 from shardfleet.fleet.view import MachineView, RunView, Tally
 

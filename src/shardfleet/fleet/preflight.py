@@ -6,18 +6,18 @@ from collections.abc import Callable, Mapping
 
 from shardfleet.fleet import labels
 from shardfleet.fleet.addresses import is_loopback
-from shardfleet.fleet.api import PACE_VARIABLE
-from shardfleet.fleet.provider import Launch
-from shardfleet.fleet.providers import VENDORS
+from shardfleet.fleet.providers.api import PACE_VARIABLE
+from shardfleet.fleet.providers.base import Launch
+from shardfleet.fleet.providers.registry import VENDORS
 from shardfleet.fleet.redaction import secrets_in
 from shardfleet.fleet.view import Rules
+from shardfleet.inputs.discovery import input_root
 from shardfleet.model import locations
 from shardfleet.model.errors import UsageError
 from shardfleet.model.fleet import PROVIDER_KEYS, Fleet
 from shardfleet.model.run import Run
 from shardfleet.model.servers import ServerUrls
 from shardfleet.model.text import one_line
-from shardfleet.producers.inputs import input_root
 
 AGENT = "shardfleet.execution.fleet_agent"
 _STORE_KEYS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY")

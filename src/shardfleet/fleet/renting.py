@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from shardfleet.fleet import labels, ramp, spend
 from shardfleet.fleet.machines import Clock, Machines
-from shardfleet.fleet.provider import Launch, Offer, ProviderError, RejectedError
+from shardfleet.fleet.providers.base import Launch, Offer, ProviderError, RejectedError
 from shardfleet.fleet.state import FleetState, Rental
 from shardfleet.fleet.view import Rules, RunView
 from shardfleet.model.units import show_duration

@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from shardfleet.fleet.provider import Offer
+from shardfleet.fleet.providers.base import Offer
 from shardfleet.fleet.state import FleetState, Rental
 
 _HOUR = 3600.0

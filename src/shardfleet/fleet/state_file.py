@@ -14,14 +14,14 @@ from contextlib import suppress
 
 import psutil
 
-from shardfleet.fleet.local import living_process
+from shardfleet.fleet.providers.local import living_process
 from shardfleet.fleet.report import last_report
 from shardfleet.fleet.state import FORMAT, FleetState, Holder
 from shardfleet.model.errors import StoppedError, StoreError, UsageError, newer_format
 from shardfleet.model.fleet import FleetReport
 from shardfleet.model.job import PRIVATE
 from shardfleet.model.text import one_line
-from shardfleet.store.base import Store
+from shardfleet.storage.base import Store
 
 FOLDER = f"{PRIVATE}/fleet"
 _STATES = f"{FOLDER}/state"

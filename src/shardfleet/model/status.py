@@ -1,5 +1,6 @@
 """A run at one moment. `status --json` prints this; fields and states may be added."""
 
+from enum import StrEnum, auto
 from typing import Any
 
 from pydantic import BaseModel, Field
@@ -9,14 +10,38 @@ from shardfleet.model.failure import Failure
 from shardfleet.model.fleet import FleetReport
 from shardfleet.model.gpu import Gpu
 
-ENDED = {
-    "complete": ExitStatus.OK,
-    "failed": ExitStatus.FAILED,
-    "cancelled": ExitStatus.STOPPED,
-    "blocked": ExitStatus.STOPPED,
+
+class RunState(StrEnum):
+    RUNNING = auto()
+    PAUSED = auto()
+    PARTIAL = auto()  # all that `--limit` let through is settled
+    COMPLETE = auto()
+    FAILED = auto()
+    CANCELLED = auto()
+    BLOCKED = auto()
+    INCOMPLETE = auto()  # unfinished, and not on the servers
+    UNPUBLISHED = auto()
+
+
+class ConsumerState(StrEnum):
+    LOADING = auto()
+    IDLE = auto()
+    BUSY = auto()
+    WAITING = auto()
+    STOPPING = auto()
+    QUARANTINED = auto()
+    DOWN = auto()
+    STALE = auto()
+
+
+# Records hold their states as plain text, since a later release may have written one that is not listed here.
+ENDED: dict[str, ExitStatus] = {
+    RunState.COMPLETE: ExitStatus.OK,
+    RunState.FAILED: ExitStatus.FAILED,
+    RunState.CANCELLED: ExitStatus.STOPPED,
+    RunState.BLOCKED: ExitStatus.STOPPED,
 }
-CONSUMER_STATES = ("loading", "idle", "busy", "waiting", "stopping", "quarantined", "down", "stale")
-UNFIT_STATES = ("quarantined", "down")
+UNFIT_STATES = (ConsumerState.QUARANTINED, ConsumerState.DOWN)
 DURATION_BUCKETS = (0.01, 0.1, 0.5, 1, 2, 5, 10, 30, 60, 120, 300, 600, 1200, 1800, 3600, 7200, 14400, 43200)
 MAX_FAILURES_SHOWN = 100
 

@@ -34,5 +34,5 @@ def _arm(when, where, signal_name):
     setattr(owner, name, tripping)
 
 
-if "TRIPWIRE" in os.environ and "shardfleet.consumers" in sys.orig_argv:
+if "TRIPWIRE" in os.environ and "shardfleet.consumer" in sys.orig_argv:
     _arm(*os.environ["TRIPWIRE"].split())

@@ -1,0 +1,81 @@
+"""The consumer process. Its supervisor writes a spec to stdin, and reads any error from stdout."""
+
+import gc
+import json
+import logging
+import os
+import signal
+import sys
+import threading
+import traceback
+from contextlib import suppress
+
+from shardfleet.consumer.consumer import Consumer
+from shardfleet.consumer.context import Context
+from shardfleet.consumer.log_tail import LogTail
+from shardfleet.consumer.spec import STOPPED, ConsumerSpec
+from shardfleet.model.errors import ExitStatus, ShardfleetError
+from shardfleet.model.status import ENDED
+from shardfleet.model.text import printable
+
+
+class _ToTail(logging.Handler):
+    def __init__(self, tail: LogTail, consumer: str) -> None:
+        super().__init__()
+        self.setFormatter(logging.Formatter(f"%(asctime)s {consumer}: %(message)s", "%H:%M:%S"))
+        self._tail = tail
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._tail.add(printable(self.format(record)) + "\n")
+
+
+def _echo(text: str) -> None:
+    with suppress(OSError, ValueError):
+        sys.stderr.write(text)
+        sys.stderr.flush()
+
+
+def _obey_signals_and_parent(context: Context) -> None:
+    """SIGTERM starts the grace period. The supervisor closing our stdin, or dying, ends it."""
+
+    def on_sigterm(*_: object) -> None:
+        # In a thread, because the interrupted code may hold a lock that `stop` needs.
+        threading.Thread(target=context.stop, args=[context.run.grace], daemon=True).start()
+
+    def await_parent() -> None:
+        os.read(0, 1)
+        context.stop(0)
+
+    signal.signal(signal.SIGTERM, on_sigterm)
+    threading.Thread(target=await_parent, name="parent", daemon=True).start()
+
+
+def main() -> int:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the supervisor
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
+    line = sys.stdin.readline()
+    if not line:
+        return STOPPED
+    spec = ConsumerSpec.model_validate_json(line)
+    tail = LogTail(_echo)
+    logger = logging.getLogger("shardfleet")
+    logger.addHandler(_ToTail(tail, spec.id))
+    logger.setLevel(logging.INFO)
+    try:
+        context = Context(spec, tail)
+        _obey_signals_and_parent(context)
+        consumer = Consumer(context)
+        gc.freeze()
+        consumer.run()
+    except ShardfleetError as error:
+        with suppress(OSError):
+            print(json.dumps([error.cause[-8000:], error.fix]), flush=True)
+        return error.exit_status
+    except Exception:
+        _echo(traceback.format_exc())
+        return ExitStatus.UNEXPECTED
+    return ExitStatus.OK if context.run_state in ENDED else STOPPED
+
+
+if __name__ == "__main__":
+    os._exit(main())  # a download in progress must not hold up the exit

@@ -1,0 +1,187 @@
+"""Pods rented on RunPod, through REST v2."""
+
+import math
+import os
+import re
+from collections.abc import Collection, Sequence
+from datetime import datetime
+from typing import Any, Literal
+
+from shardfleet.fleet import labels
+from shardfleet.fleet.providers.api import Api, Limit, Vendor, number, words
+from shardfleet.fleet.providers.base import (
+    Launch,
+    Machine,
+    Offer,
+    OfferGoneError,
+    Pace,
+    Provider,
+    ProviderError,
+    RejectedError,
+    UnsureCreateError,
+)
+from shardfleet.model.errors import UsageError
+from shardfleet.model.fleet import Fleet
+from shardfleet.model.text import suggestion
+
+RUNPOD = Vendor("RunPod", "https://api.runpod.io", "SHARDFLEET_RUNPOD_URL", "RUNPOD_API_KEY")
+ACCOUNT = Limit("account", 1.2)  # RunPod counts all of a user's calls together
+
+_FILTERS = {"cloud": str, "minCudaVersion": str, "dataCenterIds": list, "registry": str}
+_STATES: dict[str, Literal["running", "stopped"]] = {
+    "RUNNING": "running",
+    "EXITED": "stopped",
+    "ERROR": "stopped",
+}
+
+
+class RunPod(Provider):
+    name = "runpod"
+
+    def __init__(self, fleet: Fleet | None = None, vram: int | None = None) -> None:
+        self._fleet = fleet
+        self._vram = vram or 0
+        self._filter = _checked({"cloud": "SECURE"} | (fleet.filter if fleet else {}))
+        self._api = Api(RUNPOD)
+        factor = self._api.factor
+        self.pace = Pace(12, ACCOUNT.gap * factor, 30 * factor, 120 * factor, 180 * factor)
+
+    def offers(self) -> Sequence[Offer]:
+        assert self._fleet is not None
+        count, cloud = self._fleet.gpus_per_machine, self._filter["cloud"].lower()
+        query = {"include": "AVAILABILITY", "product": "POD", "count": count}
+        query |= {key: self._filter[key] for key in ("cloud", "minCudaVersion") if key in self._filter}
+        reply = self._api.call("GET", "/v2/catalog/gpus", ACCOUNT, params=query)
+        rows = reply.body.get("gpus")
+        if reply.status != 200 or not isinstance(rows, list):
+            raise ProviderError(self._api.describe(reply))
+        wanted = {name.replace("_", " ").lower() for name in self._fleet.gpu_types}
+        offers = []
+        for row in rows:
+            if not (isinstance(row, dict) and row.get("id") and isinstance(row.get("price"), dict)):
+                continue
+            price = round((number(row["price"].get(cloud)) or 0) * count, 6)
+            named = not wanted or wanted & {str(row["id"]).lower(), str(row.get("name")).lower()}
+            in_stock = row.get(cloud) and row.get("availability") != "NONE"
+            roomy = (number(row.get("memory")) or 0) * 2**30 >= self._vram
+            if named and in_stock and roomy and 0 < price <= (self._fleet.max_price or price):
+                offers.append(Offer(str(row["id"]), words(row.get("name") or row["id"]), price, place=cloud))
+        return sorted(offers, key=lambda offer: offer.price or 0)
+
+    def create(self, offer: Offer, label: str, launch: Launch) -> str:
+        assert self._fleet is not None
+        placement = dict(self._filter)
+        gpu = {"id": offer.id, "count": self._fleet.gpus_per_machine}
+        if cuda := placement.pop("minCudaVersion", None):
+            gpu["minCudaVersion"] = cuda
+        body = placement | {
+            "name": label,
+            "image": self._fleet.image,
+            "disk": math.ceil(self._fleet.disk / 10**9),
+            "gpu": gpu,
+            "env": dict(launch.env),
+            "entrypoint": launch.command[:1],
+            "cmd": launch.command[1:],
+        }
+        reply = self._api.create("POST", "/v2/pods", ACCOUNT, body, launch.env)
+        problem = self._api.describe(reply)
+        if reply.status in (200, 201) and is_id(reply.body.get("id")):
+            return str(reply.body["id"])
+        if reply.status in (400, 403):
+            raise OfferGoneError(problem)
+        if reply.status == 429:
+            raise ProviderError(problem)
+        if reply.status == 402:
+            raise RejectedError(problem, "Add credit to the RunPod account, then run `fleet up` again.")
+        if 400 <= reply.status < 500 and reply.status != 408:
+            raise RejectedError(problem, "Check `image`, `disk` and `env` in [fleet], and [fleet.filter].")
+        raise UnsureCreateError(problem)
+
+    def list(self, expected: Collection[str] = ()) -> Sequence[Machine]:
+        rows = all_rows(self._api, "/v2/pods", "pods")
+        # The listing gives no total, so a pod that we miss is asked for by its id.
+        for pod in set(expected) - {row["id"] for row in rows}:
+            reply = self._api.call("GET", f"/v2/pods/{pod}", ACCOUNT)
+            if reply.status != 404 and reply.body.get("status") != "TERMINATED":
+                raise self._api.incomplete(f"it leaves out the pod {pod}")
+        alive = (row for row in rows if row.get("status") != "TERMINATED")
+        return [_machine(row) for row in alive if labels.run_of(row.get("name"))]
+
+    def restart(self, machine_id: str) -> None:
+        self.act(machine_id, "restart")
+
+    def act(self, machine_id: str, action: str) -> None:
+        reply = self._api.call("POST", f"/v2/pods/{machine_id}/action", ACCOUNT, json={"action": action})
+        if reply.status != 200:
+            raise ProviderError(self._api.describe(reply))
+
+    def destroy(self, machine_id: str) -> None:
+        reply = self._api.call("DELETE", f"/v2/pods/{machine_id}", ACCOUNT)
+        if reply.status not in (200, 204, 404):
+            raise ProviderError(self._api.describe(reply))
+
+
+def destroy_this_pod() -> None:
+    """From inside a pod, where RUNPOD_API_KEY holds a key for that pod alone."""
+    if os.environ.get(RUNPOD.key_variable) and (pod := os.environ.get("RUNPOD_POD_ID")):
+        runpod = RunPod()
+        try:
+            runpod.destroy(pod)
+        except ProviderError:
+            runpod.act(pod, "stop")  # that key may lack the right to delete; a stop ends the GPU's charge
+
+
+def is_id(value: object) -> bool:
+    return isinstance(value, str) and re.fullmatch(r"[\w-]{1,128}", value, re.ASCII) is not None
+
+
+def all_rows(api: Api, path: str, key: str) -> list[dict[str, Any]]:
+    """Every page of a listing, or an error."""
+    query: dict[str, Any] = {}
+    rows: dict[str, dict[str, Any]] = {}
+    while True:
+        reply = api.call("GET", path, ACCOUNT, params=query)
+        page, paging = reply.body.get(key), reply.body.get("pagination", {"hasNextPage": False})
+        if reply.status != 200 or not isinstance(page, list):
+            raise ProviderError(api.describe(reply))
+        if not all(isinstance(row, dict) and is_id(row.get("id")) for row in page):
+            raise api.incomplete("a row has no id")
+        known = len(rows)
+        rows |= {row["id"]: row for row in page}
+        if isinstance(paging, dict) and paging.get("hasNextPage") is False:
+            return list(rows.values())
+        if not isinstance(paging, dict) or not paging.get("nextCursor") or len(rows) == known:
+            raise api.incomplete("it gives no way to its next page")
+        query["cursor"] = paging["nextCursor"]
+
+
+def _checked(table: dict[str, Any]) -> dict[str, Any]:
+    for key, value in table.items():
+        if key not in _FILTERS:
+            fix = suggestion(key, _FILTERS) or f"Keys: {', '.join(_FILTERS)}."
+            raise UsageError(f"RunPod has no filter `{words(key)}`.", fix)
+        if not isinstance(value, _FILTERS[key]) or (key == "cloud" and value not in ("SECURE", "COMMUNITY")):
+            raise UsageError(
+                f"Bad value for `{key}` in [fleet.filter].",
+                'Examples: cloud = "COMMUNITY", minCudaVersion = "12.4", dataCenterIds = ["EU-RO-1"].',
+            )
+    return table
+
+
+def _machine(row: dict[str, Any]) -> Machine:
+    given, gpu = row.get("env"), row.get("gpu")
+    env = {name: str(value) for name, value in given.items()} if isinstance(given, dict) else {}
+    try:
+        started_at = datetime.fromisoformat(str(row.get("createdAt"))).timestamp()
+    except ValueError:
+        started_at = None
+    return Machine(
+        id=row["id"],
+        label=row["name"],
+        state=_STATES.get(str(row.get("status")), "booting"),
+        gpu=words(gpu.get("id")) if isinstance(gpu, dict) else None,
+        price=number(row.get("cost")) or None,  # 0 while stopped
+        started_at=started_at,
+        output=env.get(labels.OUTPUT),
+        detail=words(row.get("status")),
+    )

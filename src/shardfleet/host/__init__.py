@@ -1,0 +1,1 @@
+"""This machine: its GPUs, its limits and its process trees."""

@@ -1,0 +1,102 @@
+"""GPU readings that are always at hand, however slow or sick the driver is."""
+
+import threading
+import time
+from collections.abc import Callable, Sequence
+
+from shardfleet.host.gpu.identity import is_made_up
+from shardfleet.host.gpu.probe import read_gpus
+from shardfleet.model.gpu import Gpu
+
+_FAILURES_UNTIL_DOWN = 3
+_INTERVALS_UNTIL_OLD = 5
+_LEAST_SECONDS_UNTIL_OLD = 2.0
+_IDENTITY = {"uuid", "index", "vendor", "up", "name", "driver", "compute_capability"}
+
+
+class GpuWatcher:
+    def __init__(self, interval: float = 2.0, probe: Callable[[], list[Gpu]] = read_gpus) -> None:
+        self._interval = interval
+        self._probe = probe
+        self._old_after = max(_INTERVALS_UNTIL_OLD * interval, _LEAST_SECONDS_UNTIL_OLD)
+        self._changed = threading.Condition()
+        self._reading: tuple[list[Gpu], float] = ([], 0.0)  # the cards, and when they were read
+        self._begun = self._finished = self._wanted = 0  # probes
+        self._started = self._stopped = False
+
+    def start(self) -> None:
+        with self._changed:
+            if not self._started:
+                self._started = True
+                threading.Thread(target=self._watch, name="gpu-watcher", daemon=True).start()
+
+    def stop(self) -> None:
+        """Does not wait for a probe, which may never return."""
+        with self._changed:
+            self._stopped = True
+            self._changed.notify_all()
+
+    def latest(self) -> list[Gpu]:
+        """Never blocks. Empty until the first probe has answered; `fresh` waits for that."""
+        gpus, read_at = self._reading
+        return [unread(gpu) for gpu in gpus] if time.monotonic() - read_at > self._old_after else list(gpus)
+
+    def fresh(self, timeout: float) -> list[Gpu]:
+        """The cards as of a probe that begins after this call, or `latest()` if that takes too long."""
+        self.start()
+        with self._changed:
+            wanted = self._wanted = self._begun + 1
+            self._changed.notify_all()
+            self._changed.wait_for(lambda: self._stopped or self._finished >= wanted, timeout)
+        return self.latest()
+
+    def _watch(self) -> None:
+        failures = 0
+        while not self._stopped:
+            with self._changed:
+                self._begun += 1
+            known = self._reading[0]
+            try:
+                found = self._probe()
+                if not found and not known:
+                    break
+            except Exception:
+                found = []
+            found = under_known_names(known, found)
+            saw_a_known_card = not {gpu.uuid for gpu in known}.isdisjoint(gpu.uuid for gpu in found)
+            failures = failures + 1 if known and not saw_a_known_card else 0
+            in_doubt = 0 < failures < _FAILURES_UNTIL_DOWN
+            gpus = [unread(gpu) for gpu in known] if in_doubt else with_missing_down(known, found)
+            with self._changed:
+                self._reading = gpus, time.monotonic()
+                self._finished += 1
+                self._changed.notify_all()
+                self._changed.wait_for(lambda: self._stopped or self._wanted > self._begun, self._interval)
+        self.stop()
+
+
+def unread(gpu: Gpu, **changes: object) -> Gpu:
+    """The card with none of its readings."""
+    return Gpu.model_validate(gpu.model_dump(include=_IDENTITY) | changes)
+
+
+def under_known_names(known: Sequence[Gpu], found: Sequence[Gpu]) -> list[Gpu]:
+    """A card that cannot give its UUID just now, as a lost one cannot, is still the card at that index."""
+    present, familiar = {gpu.uuid for gpu in found}, {gpu.uuid for gpu in known}
+    strayed = [gpu for gpu in known if gpu.uuid not in present]
+    gpus = []
+    for gpu in found:
+        before = [old for old in strayed if old.index == gpu.index]
+        if not before or gpu.uuid in familiar or not is_made_up(gpu.uuid):
+            gpus.append(gpu)
+        elif gpu.up:
+            gpus.append(gpu.model_copy(update={"uuid": before[0].uuid}))
+        else:
+            gpus += [unread(old, up=False) for old in before]
+    return gpus
+
+
+def with_missing_down(known: Sequence[Gpu], found: Sequence[Gpu]) -> list[Gpu]:
+    present = {gpu.uuid for gpu in found}
+    missing = [unread(gpu, up=False) for gpu in known if gpu.uuid not in present]
+    return sorted([*found, *missing], key=lambda gpu: gpu.index)

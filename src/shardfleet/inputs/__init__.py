@@ -1,0 +1,1 @@
+"""A run's inputs: listing them, reading manifests, and fetching a shard's files."""

@@ -1,0 +1,90 @@
+"""`split`: large files of lines, cut at line ends."""
+
+import json
+import posixpath
+from collections.abc import Iterable, Iterator
+from functools import partial
+from itertools import chain
+
+from shardfleet.model.errors import StoreError, UsageError
+from shardfleet.model.job import Job, Source
+from shardfleet.model.text import binary_format, encoding_of, one_line
+from shardfleet.storage.base import Entry, Store
+from shardfleet.storage.parallel import ordered_map
+
+_READ_BYTES = 16 * 1024
+_REMOTE_THREADS = 16
+_TABLES = (".csv", ".tsv")
+_DOCUMENTS = (".xml", ".html", ".htm", ".yaml", ".yml", ".toml")
+
+
+def pieces(store: Store, files: Iterable[Entry], size: int) -> Iterator[Job]:
+    """Cuts follow the multiples of `size`, so each is found alone and appending to a file moves none."""
+    threads = _REMOTE_THREADS if store.remote else 1
+    try:
+        for file in ordered_map(partial(_checked, store), files, threads):
+            stem, suffix = posixpath.splitext(file.name)
+            find_cut = partial(_cut_within, store, file, size)
+            cuts = filter(None, ordered_map(find_cut, range(size, file.size, size), threads))
+            start = 0
+            for number, end in enumerate(chain(cuts, [file.size])):
+                source = Source(file.name, end - start, file.version, start)
+                yield Job(f"{stem}_{number:05}{suffix}", (source,), {})
+                start = end
+    except FileNotFoundError:
+        raise StoreError(
+            f"A file in {store.location} vanished while it was being split.",
+            "Publish again once the inputs have stopped changing.",
+        ) from None
+
+
+def _cut_within(store: Store, file: Entry, size: int, mark: int) -> int | None:
+    """The first start of a line in the `size` bytes from `mark`, if one is there."""
+    position, limit = mark - 1, min(mark + size, file.size) - 1
+    with store.open(file.name, position) as stream:
+        while chunk := stream.read(min(_READ_BYTES, limit - position)):
+            if (found := chunk.find(b"\n")) >= 0:
+                return position + found + 1
+            position += len(chunk)
+    return None
+
+
+def _checked(store: Store, file: Entry) -> Entry:
+    with store.open(file.name) as stream:
+        head = stream.read(_READ_BYTES)
+    if problem := split_problem(file.name, head):
+        kind, remedy = problem
+        raise UsageError(
+            f"`split` cannot cut {one_line(f'{store.location}/{file.name}')}: it is {kind}.",
+            f"{remedy}, or remove `split` to make each file one shard.",
+        )
+    return file
+
+
+def split_problem(name: str, head: bytes) -> tuple[str, str] | None:
+    """What a file is and what to do about it, unless each of its lines stands alone."""
+    suffix = posixpath.splitext(name)[1].lower()
+    if kind := binary_format(head):
+        return kind, "Unpack it to JSON Lines or plain text"
+    if not (encoding := encoding_of(head)).startswith("utf-8"):
+        return f"{encoding[:6].upper()} text", "Save it as UTF-8"
+    if b"\0" in head:
+        return "not text", "Narrow `input` to the text files"
+    if suffix in _TABLES:
+        return "a table, whose later pieces would have no header", "Convert it to JSON Lines"
+    if suffix in _DOCUMENTS or (suffix == ".json" and not _starts_json_lines(head)):
+        return "one document, not a record a line", "Convert it to JSON Lines"
+    if b"\r" in head[:-1] and b"\n" not in head:
+        return "text whose lines end in a bare carriage return", "Save it with LF or CRLF line ends"
+    return None
+
+
+def _starts_json_lines(head: bytes) -> bool:
+    line, newline, _ = head.removeprefix(b"\xef\xbb\xbf").lstrip().partition(b"\n")
+    if not newline:
+        return not line.startswith(b"[")
+    try:
+        json.loads(line)
+    except (ValueError, RecursionError):
+        return False
+    return True

@@ -1,0 +1,186 @@
+"""The monitor: small passes, repeated, over every open run that it leads."""
+
+import logging
+import secrets
+import threading
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Self
+
+from shardfleet.broker.client import Broker
+from shardfleet.ledger.client import Ledger
+from shardfleet.ledger.run_ledger import Order, RollCall, RunLedger, Silent
+from shardfleet.model.errors import BrokerError, LedgerError, ShardfleetError, StoreError, UsageError
+from shardfleet.model.servers import ServerUrls
+from shardfleet.model.status import ConsumerStatus
+from shardfleet.model.units import show_duration
+from shardfleet.monitor import staleness
+from shardfleet.outputs.records import Records
+from shardfleet.producer.reconcile import Reconciler
+from shardfleet.producer.site import Site
+from shardfleet.storage import open_store
+
+log = logging.getLogger(__name__)
+
+Restarter = Callable[[ConsumerStatus], bool]
+PASS_INTERVAL = 0.5
+_SETTLE_SECONDS = 3.0  # after an outage of ours or of Redis, for consumers to be heard again
+
+
+class Monitor:
+    """Use it as a context manager; it works in background threads. Several may run: each run has one leader."""
+
+    def __init__(
+        self, urls: ServerUrls, restarters: Sequence[Restarter] = (), run_id: str | None = None
+    ) -> None:
+        self.last_pass = time.monotonic()
+        self._ledger = Ledger(urls)
+        self._broker = Broker(urls)
+        self._restarters = restarters
+        self._only = run_id
+        self._token = secrets.token_hex(8)
+        self._led: dict[str, str | None] = {}  # run id -> output
+        self._reconcilers: dict[tuple[str, str], Reconciler] = {}
+        self._down_since: dict[str, float] = {}
+        self._reported_silence: set[str] = set()
+        self._act_after = 0.0
+        self._finished = threading.Event()
+        # Listing a large store is slow, and must not delay a verdict on a consumer.
+        self._threads = [
+            threading.Thread(target=self._repeat, args=[one_pass], name=one_pass.__name__, daemon=True)
+            for one_pass in (self.recovery_pass, self.reconcile_pass)
+        ]
+
+    def __enter__(self) -> Self:
+        for thread in self._threads:
+            thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._finished.set()
+        for thread in self._threads:
+            thread.join(5)
+        for run_id in self._led if "Redis" not in self._down_since else ():
+            self._ledger.release(f"{run_id}:lock:monitor", self._token)
+        self._broker.close()
+        self._ledger.close()
+
+    @property
+    def healthy(self) -> bool:
+        """Its passes are still being made, whatever they find."""
+        return all(thread.is_alive() for thread in self._threads) and time.monotonic() - self.last_pass < 60
+
+    @property
+    def runs_led(self) -> int:
+        return len(self._led)
+
+    def _repeat(self, one_pass: Callable[[], None]) -> None:
+        while not self._finished.is_set():
+            try:
+                one_pass()
+            except ShardfleetError as error:
+                log.debug("%s: %s", one_pass.__name__, error.cause)
+            except Exception:
+                log.exception("The monitor's %s failed.", one_pass.__name__)
+            self._finished.wait(PASS_INTERVAL)
+
+    def _note_outage(self, server: str, error: ShardfleetError | None) -> None:
+        if error is not None:
+            if server not in self._down_since:
+                self._down_since[server] = time.monotonic()
+                log.warning("%s", error.cause)
+                self._tell_runs(error.cause if server != "Redis" else None)
+        elif server in self._down_since:
+            text = f"{server} is back after {show_duration(time.monotonic() - self._down_since.pop(server))}."
+            log.warning("%s", text)
+            self._tell_runs(text)
+
+    def _tell_runs(self, text: str | None) -> None:
+        for run_id in list(self._led) if text else ():
+            with suppress(LedgerError):
+                RunLedger(self._ledger, run_id).record_event("outage", text or "")
+
+    def recovery_pass(self) -> None:
+        """Free the shards of stale consumers, and have them restarted."""
+        now = time.monotonic()
+        if now - self.last_pass > _SETTLE_SECONDS or "Redis" in self._down_since:
+            self._act_after = now + _SETTLE_SECONDS
+        self.last_pass = now
+        try:
+            led = {}
+            for run_id in self._ledger.run_ids(ended=False):
+                if self._only in (None, run_id) and self._ledger.hold(f"{run_id}:lock:monitor", self._token):
+                    ledger = RunLedger(self._ledger, run_id)
+                    try:
+                        roll = ledger.roll_call()
+                    except UsageError:  # a newer release's run, for a newer monitor to lead
+                        self._ledger.release(f"{run_id}:lock:monitor", self._token)
+                        continue
+                    led[run_id] = roll.output
+                    if now >= self._act_after and time.monotonic() - now < _SETTLE_SECONDS:
+                        self._recover(ledger, roll)
+        except ShardfleetError as error:
+            self._note_outage("Redis", error)
+            return
+        self._note_outage("Redis", None)
+        self._led = led
+
+    def _recover(self, ledger: RunLedger, roll: RollCall) -> None:
+        if staleness.fleet_went_silent(roll.silent, roll.consumers):
+            if ledger.run_id not in self._reported_silence:
+                self._reported_silence.add(ledger.run_id)
+                text = f"{len(roll.silent)} of {roll.consumers} consumers went silent at once; restarts are on hold."
+                ledger.record_event("outage", text)
+            return
+        self._reported_silence.discard(ledger.run_id)
+        for silent in roll.silent:
+            if step := staleness.next_step(silent, roll.now, has_provider=bool(self._restarters)):
+                self._take(step, silent, ledger, roll.now)
+
+    def _take(self, step: staleness.Step, silent: Silent, ledger: RunLedger, now: float) -> None:
+        consumer = silent.consumer
+        if step == "forget":
+            ledger.retire(consumer.id)
+            return
+        restarts = staleness.recent(silent.restarts, now)
+        message = {
+            "wait": f"{consumer.id} is stale again; its shards are free, and its restart waits for a backoff.",
+            "supervisor": f"{consumer.id} is stale; its shards are free, and its restart is ordered.",
+            "given_up": f"{consumer.id} is stale after {len(restarts)} recent restarts, and is left as it is.",
+        }.get(step)
+        if not ledger.order(
+            consumer, Order(step, now), message, [*restarts, now] if step == "supervisor" else None
+        ):
+            return
+        if message:
+            log.warning("%s", message)
+        if step == "provider":
+            threading.Thread(target=self._restart_machine, args=[ledger, consumer], daemon=True).start()
+
+    def _restart_machine(self, ledger: RunLedger, consumer: ConsumerStatus) -> None:
+        try:
+            if any(restart(consumer) for restart in self._restarters):
+                text = f"Restarted the machine of {consumer.id}, whose supervisor did not answer."
+                log.warning("%s", text)
+                ledger.retire(consumer.id, text)
+        except ShardfleetError as error:
+            log.warning("Could not restart the machine of %s: %s", consumer.id, error.cause)
+
+    def reconcile_pass(self) -> None:
+        """Refill and finalise runs. One whose output this host cannot see is left to its consumers."""
+        wanted = [(run_id, output) for run_id, output in self._led.items() if output]
+        self._reconcilers = {key: self._reconcilers.get(key) or self._reconciler(*key) for key in wanted}
+        try:
+            if wanted:
+                self._broker.connect()
+            for reconciler in self._reconcilers.values():
+                with suppress(StoreError, UsageError):
+                    reconciler.poll()
+        except BrokerError as error:
+            self._note_outage("RabbitMQ", error)
+        else:
+            self._note_outage("RabbitMQ", None)
+
+    def _reconciler(self, run_id: str, output: str) -> Reconciler:
+        return Reconciler(Site(Records(open_store(output)), RunLedger(self._ledger, run_id), self._broker))

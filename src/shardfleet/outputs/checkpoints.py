@@ -1,0 +1,74 @@
+"""Checkpoints in the store. The newest complete one of each shard is kept."""
+
+import secrets
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from pydantic import BaseModel, ValidationError
+
+from shardfleet.model.job import PRIVATE, Job
+from shardfleet.outputs.records import key_of
+from shardfleet.storage.base import Store
+
+_FOLDER = f"{PRIVATE}/checkpoints"
+
+
+class Checkpoint(BaseModel):
+    """Written after its data, so that it never points at half a file."""
+
+    data: str
+    filename: str
+    counts: dict[str, int | float]
+    generation: int
+    code_hash: str
+
+
+class Checkpoints:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+
+    def keys(self) -> set[str]:
+        """`key_of` each shard that may have one."""
+        return {Path(entry.name).name.partition(".")[0] for entry in self._store.list(_FOLDER)}
+
+    def _latest(self, shard_id: str) -> Checkpoint | None:
+        try:
+            return Checkpoint.model_validate_json(
+                self._store.read(f"{_FOLDER}/{key_of(shard_id)}.json") or b""
+            )
+        except ValidationError:
+            return None
+
+    def save(self, job: Job, code_hash: str, file: Path, counts: Mapping[str, float]) -> None:
+        previous = self._latest(job.id)
+        checkpoint = Checkpoint(
+            data=f"{key_of(job.id)}.{secrets.token_hex(8)}.data",
+            filename=file.name,
+            counts=dict(counts),
+            generation=job.generation,
+            code_hash=code_hash,
+        )
+        self._store.write(f"{_FOLDER}/{checkpoint.data}", file)
+        self._store.write(f"{_FOLDER}/{key_of(job.id)}.json", checkpoint.model_dump_json().encode())
+        if previous is not None:
+            self._store.delete([f"{_FOLDER}/{Path(previous.data).name}"])
+
+    def load(self, job: Job, code_hash: str, folder: Path) -> tuple[Path, dict[str, float]] | None:
+        """Copy the checkpoint into `folder`, unless other code or an earlier generation made it."""
+        checkpoint = self._latest(job.id)
+        if checkpoint is None or (checkpoint.generation, checkpoint.code_hash) != (job.generation, code_hash):
+            return None
+        target = folder / Path(checkpoint.filename).name
+        try:
+            self._store.download(f"{_FOLDER}/{Path(checkpoint.data).name}", target)
+        except FileNotFoundError:
+            return None
+        return target, checkpoint.counts
+
+    def drop(self, shard_ids: Iterable[str] | None = None) -> None:
+        """Remove these shards' checkpoints, or everyone's."""
+        keys = None if shard_ids is None else set(map(key_of, shard_ids))
+        names = [entry.name for entry in self._store.list(_FOLDER)]
+        self._store.delete(
+            name for name in names if keys is None or Path(name).name.partition(".")[0] in keys
+        )

@@ -1,0 +1,259 @@
+"""A run's own files, under `_shardfleet/` in its output."""
+
+import hashlib
+import json
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from shardfleet.model.errors import StoreError, UsageError, newer_format
+from shardfleet.model.failure import Failure
+from shardfleet.model.job import PRIVATE, RESERVED_NAMES, SUCCESS, Job, Source
+from shardfleet.model.receipt import Receipt, adopted
+from shardfleet.storage.base import Entry, Store
+
+FORMAT = 1  # of every file in the folder, unless it has a version of its own
+_RUN = f"{PRIVATE}/run.json"
+_SHARDS = f"{PRIVATE}/shards.jsonl"
+_GENERATIONS = f"{PRIVATE}/generations.json"
+_RECEIPTS = f"{PRIVATE}/receipts.jsonl"
+_SUMMARY = f"{PRIVATE}/summary.json"
+_STOP = f"{PRIVATE}/stop.json"
+_LIMIT = f"{PRIVATE}/limit.json"
+_FAILURES = f"{PRIVATE}/failures"
+
+_compact = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False).encode
+M = TypeVar("M", bound=BaseModel)
+
+
+class RunRecord(BaseModel):
+    format: int = FORMAT
+    run_id: str
+    name: str
+    stale_after: float = 30
+    recipe: dict[str, Any]
+
+    @property
+    def suffix(self) -> str | None:
+        return self.recipe.get("suffix")
+
+
+class Stop(BaseModel):
+    state: Literal["paused", "cancelled", "blocked"]
+    reason: str | None = None
+
+
+class Summary(BaseModel):
+    shards: int
+    counts: dict[str, int | float]
+
+
+def key_of(shard_id: str) -> str:
+    """A file name for any id."""
+    return hashlib.sha256(shard_id.encode()).hexdigest()[:32]
+
+
+def shard_line(job: Job) -> bytes:
+    return _compact([job.id, job.inputs, job.fields]).encode() + b"\n"
+
+
+class Records:
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self._confirmed: tuple[str, Entry] | None = None
+        self._generations: tuple[Entry | None, dict[str, int]] = (None, {})
+
+    def _damaged(self, name: str) -> UsageError:
+        return UsageError(
+            f"{self.store.location}/{name} is damaged.",
+            f"Restore it, or delete the {PRIVATE} folder and publish again: finished outputs are kept.",
+        )
+
+    def _json(self, name: str) -> Any:
+        data = self.store.read(name)
+        try:
+            return None if data is None else json.loads(data)
+        except ValueError:
+            raise self._damaged(name) from None
+
+    def _parse(self, name: str, raw: Any, model: type[M]) -> M | None:
+        try:
+            return None if raw is None else model.model_validate(raw)
+        except ValidationError:
+            raise self._damaged(name) from None
+
+    def _load(self, name: str, model: type[M]) -> M | None:
+        return self._parse(name, self._json(name), model)
+
+    def _save(self, name: str, record: BaseModel) -> None:
+        self.store.write(name, record.model_dump_json(indent=2).encode())
+
+    def _save_lines(self, name: str, lines: Iterable[bytes]) -> None:
+        with tempfile.NamedTemporaryFile(prefix="shardfleet-") as file:
+            try:
+                file.writelines(lines)
+                file.flush()
+            except OSError as error:
+                raise StoreError(
+                    f"Cannot write {file.name}: {error.strerror}.", "Free some space there, or set TMPDIR."
+                ) from None
+            self.store.write(name, Path(file.name))
+
+    # Identity
+
+    def run(self) -> RunRecord | None:
+        raw = self._json(_RUN)
+        if isinstance(raw, dict) and isinstance(raw.get("format"), int) and raw["format"] > FORMAT:
+            raise newer_format(self.store.location, raw["format"], FORMAT)
+        record = self._parse(_RUN, raw, RunRecord)
+        if record is not None and not (record.run_id.isascii() and record.run_id.isalnum()):
+            raise self._damaged(_RUN)
+        return record
+
+    def require_run(self) -> RunRecord:
+        record = self.run()
+        if record is None:
+            raise UsageError(
+                f"No run has been published to {self.store.location}.",
+                "Check the path, or start one with `shardfleet run` or `shardfleet publish`.",
+            )
+        return record
+
+    def create_run(self, record: RunRecord) -> bool:
+        return self.store.create(_RUN, record.model_dump_json(indent=2).encode())
+
+    def update_run(self, record: RunRecord) -> None:
+        self._save(_RUN, record)
+
+    def confirm(self, run_id: str) -> None:
+        """Make sure that this is still the run's folder, and not an empty mount point or a newer run's."""
+        entry = self.store.stat(_RUN)
+        if entry is not None and self._confirmed == (run_id, entry):
+            return
+        record = self.run()
+        if entry is None or record is None or record.run_id != run_id:
+            raise StoreError(
+                f"{self.store.location} does not hold this run's {_RUN}.",
+                "Check that the disk is mounted. If the folder was deleted, start the run again.",
+            )
+        self._confirmed = (run_id, entry)
+
+    # Shards
+
+    def shards_version(self) -> Entry | None:
+        """None until the first publish has written the list."""
+        return self.store.stat(_SHARDS)
+
+    def shards(self) -> Iterator[Job]:
+        """Largest first. Nothing before the first publish has finished listing."""
+        generations = self.generations()
+        with suppress(FileNotFoundError), self.store.open(_SHARDS) as stream:
+            # Many lines to one parse: the call costs more than a short line does.
+            while lines := stream.readlines(256 * 1024):
+                try:
+                    jobs = [
+                        Job(shard_id, tuple(map(Source._make, inputs)), fields, generations.get(shard_id, 0))
+                        for shard_id, inputs, fields in json.loads(b"[%s]" % b",".join(lines))
+                    ]
+                except (ValueError, TypeError):
+                    raise self._damaged(_SHARDS) from None
+                yield from jobs
+
+    def write_shards(self, lines: Iterable[bytes]) -> None:
+        self._save_lines(_SHARDS, lines)
+
+    def generations(self) -> Mapping[str, int]:
+        entry = self.store.stat(_GENERATIONS)
+        if entry != self._generations[0]:
+            self._generations = (entry, self._json(_GENERATIONS) or {})
+        return self._generations[1]
+
+    def raise_generations(self, shard_ids: Iterable[str]) -> None:
+        generations = dict(self._json(_GENERATIONS) or {})
+        for shard_id in shard_ids:
+            generations[shard_id] = generations.get(shard_id, 0) + 1
+        # Readers go by size and time, and a coarse clock may not tick between two writes: always grow.
+        previous = self.store.stat(_GENERATIONS)
+        self.store.write(
+            _GENERATIONS, _compact(generations).encode().ljust(previous.size + 1 if previous else 0)
+        )
+
+    # Outputs
+
+    def outputs(self) -> set[str]:
+        listing = self.store.list(enter=lambda folder: folder.rpartition("/")[2] not in RESERVED_NAMES)
+        return {entry.name for entry in listing if entry.name != SUCCESS}
+
+    def receipts(self, outputs: set[str], suffix: str | None) -> Iterator[Receipt]:
+        """The true receipt of each of `outputs`, adopting those that have none. Empties the set."""
+        for _ in range(2):  # a folder that was away for a moment must not pass for one with no receipts
+            if outputs:
+                yield from self.store.receipts(outputs)
+        if outputs:
+            with suppress(FileNotFoundError), self.store.open(_RECEIPTS) as lines:
+                for line in lines:
+                    with suppress(ValueError, KeyError):
+                        receipt: Receipt = json.loads(line)
+                        outputs.remove(receipt["output"])
+                        yield receipt
+        for job in self.shards() if outputs else ():
+            name = job.output_name(suffix)
+            if name in outputs:
+                with suppress(FileNotFoundError):
+                    yield adopted(job.id, name, *self.store.digest(name))
+                outputs.remove(name)
+
+    def write_receipts(self, receipts: Iterable[Receipt]) -> None:
+        self._save_lines(_RECEIPTS, (_compact(receipt).encode() + b"\n" for receipt in receipts))
+
+    def summary(self) -> Summary | None:
+        """The totals of a complete run; None for any other."""
+        return self._load(_SUMMARY, Summary) if self.store.stat(SUCCESS) else None
+
+    def mark_complete(self, summary: Summary) -> None:
+        self._save(_SUMMARY, summary)
+        self.store.write(SUCCESS, b"")
+
+    def mark_incomplete(self) -> None:
+        if self.store.stat(SUCCESS):
+            self.store.delete([SUCCESS])
+
+    # Failures
+
+    def failure_keys(self) -> set[str]:
+        return {Path(entry.name).stem for entry in self.store.list(_FAILURES)}
+
+    def failure(self, key: str) -> Failure | None:
+        return self._load(f"{_FAILURES}/{key}.json", Failure)
+
+    def write_failure(self, failure: Failure) -> None:
+        self._save(f"{_FAILURES}/{key_of(failure.shard)}.json", failure)
+
+    def clear_failures(self, keys: Iterable[str]) -> None:
+        self.store.delete(f"{_FAILURES}/{key}.json" for key in keys)
+
+    # Control
+
+    def stop(self) -> Stop | None:
+        return self._load(_STOP, Stop)
+
+    def set_stop(self, state: Literal["paused", "cancelled", "blocked"], reason: str | None = None) -> None:
+        self._save(_STOP, Stop(state=state, reason=reason))
+
+    def clear_stop(self) -> None:
+        self.store.delete([_STOP])
+
+    def released(self) -> set[str] | None:
+        """The only shards that may be queued, after `publish --limit`."""
+        shard_ids = self._json(_LIMIT)
+        return None if shard_ids is None else set(shard_ids)
+
+    def release_only(self, shard_ids: Iterable[str] | None) -> None:
+        if shard_ids is None:
+            self.store.delete([_LIMIT])
+        else:
+            self.store.write(_LIMIT, _compact(list(shard_ids)).encode())

@@ -1,0 +1,38 @@
+"""The three places that hold a run."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from shardfleet.broker.client import Broker
+from shardfleet.broker.queues import Queues
+from shardfleet.ledger.run_ledger import RunLedger
+from shardfleet.model.errors import UnreachableError
+from shardfleet.outputs.records import Records
+
+LOCK_PATIENCE = 1800.0  # a dead holder's lock lapses in seconds, so this only waits for a live one
+
+
+@dataclass(frozen=True)
+class Site:
+    records: Records
+    ledger: RunLedger
+    broker: Broker
+
+    @property
+    def run_id(self) -> str:
+        return self.ledger.run_id
+
+    @property
+    def queues(self) -> Queues:
+        return Queues(self.run_id)
+
+    @contextmanager
+    def locked(self) -> Iterator[str]:
+        """The right to change the run's records and to reconcile. Gives the lock's token."""
+        with self.ledger.lock("reconcile", LOCK_PATIENCE) as token:
+            if token is None:
+                raise UnreachableError(
+                    "Another process is still publishing this run.", "Wait for it, or stop it."
+                )
+            yield token

@@ -1,0 +1,56 @@
+"""Pausing, resuming and cancelling. The store is told first, so the decision outlives Redis."""
+
+from typing import Literal
+
+from shardfleet.ledger.run_ledger import RunLedger
+from shardfleet.model.errors import UsageError
+from shardfleet.model.status import RunStatus
+from shardfleet.producer import revise
+from shardfleet.producer.reconcile import reconcile
+from shardfleet.producer.site import Site
+from shardfleet.runs.inspection import status
+from shardfleet.runs.publishing import revise_run
+from shardfleet.runs.sites import Target, connected, records_of
+from shardfleet.servers.access import running_servers
+
+
+def pause(target: Target) -> RunStatus:
+    """Running shards finish; no new one starts."""
+    return _stop(target, "paused", None)
+
+
+def cancel(target: Target, reason: str | None = None) -> RunStatus:
+    """Running shards are stopped, and consumers exit. Outputs stay."""
+    return _stop(target, "cancelled", reason)
+
+
+def _stop(target: Target, state: Literal["paused", "cancelled"], reason: str | None) -> RunStatus:
+    records = records_of(target)
+    run_id = records.require_run().run_id
+    if records.summary() is not None:
+        return status(target)
+    if state == "paused" and (stop := records.stop()) and stop.state != "paused":
+        raise UsageError(
+            f"The run is {stop.state}, so it cannot be paused.", "`shardfleet resume` reopens it."
+        )
+    records.set_stop(state, reason)
+    with running_servers() as urls:
+        if urls is not None:
+            with connected(urls) as (ledger, broker):
+                site = Site(records, RunLedger(ledger, run_id), broker)
+                site.ledger.set_state(state, reason)  # at once; a reconcile of a large run takes a while
+                with site.locked() as token:
+                    reconcile(site, token)
+    return status(target)
+
+
+def resume(target: Target) -> RunStatus:
+    """Undo a pause, a cancellation or a stop for a broken recipe, and lift quarantines."""
+
+    def reopen(site: Site) -> int:
+        revise.unblock(site)
+        site.records.clear_stop()
+        site.ledger.lift_quarantines()
+        return 0
+
+    return revise_run(target, reopen)[1]

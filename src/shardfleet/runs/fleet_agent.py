@@ -1,0 +1,169 @@
+"""What a fleet's machine runs: fetch the code, consume, and destroy itself once it is of no more use."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+import traceback
+from collections import deque
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import IO
+
+from shardfleet.fleet import bundle, labels
+from shardfleet.fleet.notes import Farewell, Notes
+from shardfleet.fleet.orphan import OrphanWatch
+from shardfleet.fleet.providers.runpod import destroy_this_pod
+from shardfleet.fleet.providers.vast import destroy_this_instance
+from shardfleet.fleet.redaction import redact
+from shardfleet.ledger.client import Ledger
+from shardfleet.ledger.run_ledger import RunLedger
+from shardfleet.model.backoff import patiently
+from shardfleet.model.errors import ExitStatus, ShardfleetError
+from shardfleet.model.fleet import PROVIDER_KEYS
+from shardfleet.model.servers import ServerUrls
+from shardfleet.model.text import printable
+from shardfleet.storage import open_store
+
+_SELF_DESTRUCTS = {"vast": destroy_this_instance, "runpod": destroy_this_pod}
+_STORE_PATIENCE = 120.0
+_EXIT_PATIENCE = 15.0  # past the run's `grace`
+
+
+class Agent:
+    def __init__(self, env: Mapping[str, str]) -> None:
+        self._env = env
+        self._label = env[labels.INSTANCE]
+        self._orphan_timeout = float(env[labels.ORPHAN_TIMEOUT])
+        self._urls = ServerUrls(env["SHARDFLEET_AMQP_URL"], env["SHARDFLEET_REDIS_URL"])
+        self._last_lines: deque[str] = deque(maxlen=60)
+        self._consume_ended = threading.Event()
+
+    def live(self) -> Farewell:
+        try:
+            with tempfile.TemporaryDirectory(prefix="shardfleet-code-", ignore_cleanup_errors=True) as folder:
+                return self._work(Path(folder))
+        except ShardfleetError as error:
+            return Farewell(at=time.time(), kind="broken", reason=str(error))
+        except Exception:
+            return Farewell(at=time.time(), kind="broken", reason=traceback.format_exc())
+
+    def _work(self, folder: Path) -> Farewell:
+        store = open_store(self._env[labels.OUTPUT])
+        notes, patience = Notes(store), min(self._orphan_timeout, _STORE_PATIENCE)
+        # RunPod starts a container again when its command ends.
+        if earlier := patiently(lambda: notes.farewells([self._label]), patience).get(self._label):
+            return earlier
+        run, ca_pem = patiently(lambda: bundle.fetch(store, self._env[labels.BUNDLE], folder), patience)
+        self._urls = replace(self._urls, ca_pem=ca_pem)
+        run_file = Path(run.base_dir) / ".run.toml"
+        keys = run.model_dump(exclude={"base_dir"}, exclude_none=True)
+        run_file.write_text("".join(f"{key} = {_toml(value)}\n" for key, value in keys.items()), "utf-8")
+        # The machine's own key can destroy it, and the handler has no use for that.
+        env = {
+            name: value
+            for name, value in self._env.items()
+            if name not in (*PROVIDER_KEYS, "CONTAINER_API_KEY")
+        }
+        process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "shardfleet", "consume", str(run_file)],
+            env=env | ({"SHARDFLEET_CA": ca_pem} if ca_pem else {}),
+            cwd=run.base_dir,
+            stdin=subprocess.DEVNULL,
+            stderr=subprocess.PIPE,
+            encoding="utf-8",
+            errors="replace",
+        )
+        try:
+            relay = threading.Thread(target=self._relay, args=[process.stderr], daemon=True)
+            relay.start()
+            threading.Thread(target=self._await, args=[process], daemon=True).start()
+            if farewell := self._watch(notes):
+                return farewell
+            relay.join(2)
+        finally:
+            process.terminate()
+            if not self._consume_ended.wait(run.grace + _EXIT_PATIENCE):
+                process.kill()
+        if process.returncode == ExitStatus.OK:
+            return Farewell(at=time.time(), kind="unneeded", reason="The run has ended.")
+        reason = "".join(self._last_lines).strip() or f"`consume` ended with status {process.returncode}."
+        cannot_load = process.returncode == ExitStatus.USAGE
+        return Farewell(at=time.time(), kind="cannot_load" if cannot_load else "broken", reason=reason)
+
+    def _await(self, process: "subprocess.Popen[str]") -> None:
+        process.wait()
+        self._consume_ended.set()
+
+    def _relay(self, stream: IO[str]) -> None:
+        while line := stream.readline(65536):
+            if line.startswith("Error: "):  # what came before is no part of the reason
+                self._last_lines.clear()
+            self._last_lines.append(line.removeprefix("Error: "))
+            sys.stderr.write(line)
+
+    def _watch(self, notes: Notes) -> Farewell | None:
+        """None once `consume` has ended by itself."""
+        watch = OrphanWatch(
+            self._label, self._orphan_timeout, float(self._env[labels.BOOT_TIMEOUT]), time.time()
+        )
+        funded_until = None
+        with Ledger(self._urls) as ledger:
+            while True:
+                with suppress(ShardfleetError):
+                    funded_until = notes.funded_until()
+                with suppress(ShardfleetError):
+                    if status := self._run_ledger(ledger).status(failures=0, events=1):
+                        watch.note(status, time.time())
+                if farewell := watch.farewell(time.time(), funded_until):
+                    return farewell
+                funded_for = float("inf") if funded_until is None else funded_until - time.time()
+                if self._consume_ended.wait(min(self._orphan_timeout / 10, funded_for)):
+                    return None
+
+    def _run_ledger(self, ledger: Ledger) -> RunLedger:
+        return RunLedger(ledger, labels.run_of(self._label) or "")
+
+    def tell(self, farewell: Farewell) -> None:
+        """The machine's log is about to be destroyed with it, so its reason has to be kept elsewhere."""
+        farewell.reason = printable(redact(farewell.reason))[-4000:]
+        print(f"Leaving. {farewell.reason}", file=sys.stderr, flush=True)
+        try:
+            Notes(open_store(self._env[labels.OUTPUT])).bid_farewell(self._label, farewell)
+        except ShardfleetError:
+            with suppress(ShardfleetError), Ledger(self._urls) as ledger:
+                self._run_ledger(ledger).record_event("consumer_failed", farewell.reason)
+
+
+def _toml(value: object) -> str:
+    if isinstance(value, dict):
+        return f"{{{', '.join(f'{_toml(key)} = {_toml(item)}' for key, item in value.items())}}}"
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(_toml, value))}]"
+    if isinstance(value, float):
+        return repr(value)
+    return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")
+
+
+def main() -> int:
+    # A stop or a restart comes from the provider, and is no reason to destroy the machine.
+    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(0))
+    agent = Agent(os.environ)
+    farewell = agent.live()
+    try:
+        agent.tell(farewell)
+    finally:
+        if destroy := _SELF_DESTRUCTS.get(os.environ[labels.PROVIDER]):
+            try:
+                patiently(
+                    destroy, float(os.environ[labels.ORPHAN_TIMEOUT]), wait=lambda s: time.sleep(10 * s)
+                )
+            except ShardfleetError as error:
+                print(f"This machine could not destroy itself. {error}", file=sys.stderr)
+    return ExitStatus.OK if farewell.kind == "unneeded" else ExitStatus.UNEXPECTED

@@ -1,0 +1,102 @@
+"""A controller's surroundings, made of the run's real ledger and store."""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import suppress
+
+from shardfleet.fleet import labels
+from shardfleet.fleet.notes import Farewell, Notes
+from shardfleet.fleet.redaction import redact
+from shardfleet.fleet.state import FleetState
+from shardfleet.fleet.state_file import StateFile
+from shardfleet.fleet.view import Activity, MachineView, RunView, Tally
+from shardfleet.ledger.run_ledger import RunLedger
+from shardfleet.model.errors import LedgerError, ShardfleetError
+from shardfleet.model.fleet import FleetReport
+from shardfleet.model.status import ConsumerStatus, RunStatus
+from shardfleet.model.text import printable
+from shardfleet.outputs.records import Records
+
+_ACTIVITIES: dict[str, Activity] = {
+    "idle": "idle",
+    "busy": "busy",
+    "quarantined": "quarantined",
+    "down": "quarantined",
+}
+
+
+class LiveRun:
+    def __init__(
+        self, records: Records, ledger: RunLedger, file: StateFile, on_status: Callable[[RunStatus], None]
+    ) -> None:
+        self._records = records
+        self._ledger = ledger
+        self._file = file
+        self._on_status = on_status
+        self._notes = Notes(records.store)
+        self._since = time.time()
+        self._last_error: str | None = None
+
+    def view(self) -> RunView:
+        status = self._ledger.status(failures=1)
+        if status is None:
+            raise LedgerError("Redis has lost this run.", "Run `shardfleet publish` again.")
+        self._on_status(status)
+        consumers: dict[str, list[ConsumerStatus]] = defaultdict(list)
+        elsewhere = 0
+        for consumer in status.consumers:
+            if consumer.state == "stale":
+                continue
+            if consumer.instance and labels.run_of(consumer.instance):
+                consumers[consumer.instance].append(consumer)
+            elif consumer.shard:
+                elsewhere += 1
+        self._last_error = self._find_error(status) or self._last_error
+        return RunView(
+            state=status.state,
+            remaining=status.shards.queued + max(0, status.shards.running - elsewhere),
+            machines={
+                label: _machine(label, consumers[label], status) for label in {*consumers, *status.machines}
+            },
+            exit_status=status.exit_status if status.ended or status.state == "partial" else None,
+            reason=status.reason and printable(redact(status.reason)),
+            last_error=self._last_error and printable(redact(self._last_error)).strip(),
+        )
+
+    def _find_error(self, status: RunStatus) -> str | None:
+        if status.state == "failed" and status.failures:
+            return f"{status.failures[0].shard}: {status.failures[0].error}"
+        failing = next((c for c in status.consumers if c.streak and c.instance), None)
+        if failing and (log := self._ledger.log("consumer", failing.id)):
+            return "\n".join(log.splitlines()[-5:])
+        events = [e for e in status.events if e.kind == "consumer_failed" and e.at >= self._since]
+        return events[-1].message if events else None
+
+    def farewells(self, labels: list[str]) -> dict[str, Farewell]:
+        return self._notes.farewells(labels)
+
+    def save(self, state: FleetState, funded_until: float | None) -> None:
+        self._records.confirm(state.run_id)
+        self._file.save(state)
+        self._notes.fund(funded_until)
+
+    def announce(self, report: FleetReport) -> None:
+        self._ledger.report_fleet(report)
+
+    def block(self, reason: str) -> None:
+        """Consumers then exit, and their machines destroy themselves faster than our calls can."""
+        with suppress(ShardfleetError):
+            self._records.set_stop("blocked", reason)
+        with suppress(ShardfleetError):
+            self._ledger.set_state("blocked", reason)
+
+
+def _machine(label: str, consumers: list[ConsumerStatus], status: RunStatus) -> MachineView:
+    tally = status.machines.get(label)
+    return MachineView(
+        consumers=tuple(_ACTIVITIES.get(consumer.state, "loading") for consumer in consumers),
+        tally=Tally(tally.shards, dict(tally.counts)) if tally else None,
+        failures=max((consumer.streak for consumer in consumers), default=0),
+        detail=next((printable(redact(c.detail)) for c in consumers if c.detail), None),
+    )

@@ -1,0 +1,133 @@
+"""Looking at runs without changing them."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from shardfleet.fleet.state_file import stored_report
+from shardfleet.ledger.client import Ledger
+from shardfleet.ledger.run_ledger import RunLedger
+from shardfleet.model.errors import LedgerError, UsageError
+from shardfleet.model.receipt import Counts, add_counts
+from shardfleet.model.run import Run
+from shardfleet.model.status import MAX_FAILURES_SHOWN, RunStatus, ShardTally
+from shardfleet.model.text import one_line, some_of
+from shardfleet.outputs.records import Records, key_of
+from shardfleet.producer.reconcile import Tally, state_of
+from shardfleet.runs.sites import Target, records_of
+from shardfleet.servers.access import running_servers
+
+log = logging.getLogger(__name__)
+
+
+@contextmanager
+def _ledger_if_up() -> Iterator[Ledger | None]:
+    with running_servers() as urls:
+        if urls is None:
+            yield None
+            return
+        with Ledger(urls) as ledger:
+            yield ledger
+
+
+def status(run: Target) -> RunStatus:
+    """The state of a run, given the run or its output location. With no servers up, it reads the store."""
+    records = records_of(run)
+    if isinstance(run, Run) and records.run() is None:
+        return RunStatus(name=run.name, output=run.output_location, state="unpublished")
+    run_id = records.require_run().run_id
+    with _ledger_if_up() as ledger:
+        return status_of(records, RunLedger(ledger, run_id) if ledger else None)
+
+
+def all_statuses() -> list[RunStatus]:
+    """Every run that the servers know."""
+    with _ledger_if_up() as ledger:
+        found = [RunLedger(ledger, run_id).status() for run_id in ledger.run_ids()] if ledger else []
+    return [one for one in found if one is not None]
+
+
+def status_of(records: Records, ledger: RunLedger | None) -> RunStatus:
+    live = None
+    try:
+        live = ledger.status() if ledger else None
+    except LedgerError as error:
+        log.warning("%s Reading the store instead.", error.cause)
+    summary = records.summary()
+    if live is None or (live.state == "complete" and summary is None):
+        return stored_status(records)
+    if summary is not None and live.state != "complete":  # the store is the truth
+        live.state, live.counts, live.failures = "complete", summary.counts, []
+        live.shards, live.eta_seconds = ShardTally(total=summary.shards, done=summary.shards), 0
+    live.output = records.store.location
+    return live
+
+
+def stored_status(records: Records) -> RunStatus:
+    record = records.require_run()
+    result = RunStatus(
+        run_id=record.run_id, name=record.name, output=records.store.location, state="complete"
+    )
+    result.fleet = stored_report(records.store)
+    if summary := records.summary():
+        result.shards = ShardTally(total=summary.shards, done=summary.shards)
+        result.counts, result.eta_seconds = summary.counts, 0
+        return result
+
+    suffix, stop, released = record.suffix, records.stop(), records.released()
+    listed, failure_keys, tally, present = records.outputs(), records.failure_keys(), Tally(), set()
+    for job in records.shards():
+        tally.total += 1
+        if (name := job.output_name(suffix)) in listed:
+            listed.remove(name)
+            present.add(name)
+        elif failure_keys and key_of(job.id) in failure_keys:
+            tally.failed += 1
+            if len(result.failures) < MAX_FAILURES_SHOWN and (failure := records.failure(key_of(job.id))):
+                result.failures.append(failure)
+        elif released is not None and job.id not in released:
+            tally.held += 1
+    tally.done = len(present)
+    counts: Counts = {}
+    for receipt in records.store.receipts(present):
+        add_counts(counts, receipt["counts"])
+    state = state_of(tally, stop)
+    result.state = "incomplete" if state in ("running", "complete") else state
+    result.reason = stop.reason if stop else None
+    result.counts = counts
+    queued = tally.total - tally.done - tally.failed - tally.held
+    result.shards = ShardTally(
+        total=tally.total, done=tally.done, queued=queued, failed=tally.failed, held=tally.held
+    )
+    result.failures.sort(key=lambda failure: failure.shard)
+    return result
+
+
+def logs(target: Target, name: str | None) -> dict[str, str]:
+    """The last output of the shard or consumer with this id, or of every consumer, by heading."""
+    records = records_of(target)
+    run_id = records.require_run().run_id
+    consumers: list[str] = []
+    with _ledger_if_up() as server:
+        if server is not None:
+            ledger = RunLedger(server, run_id)
+            consumers = ledger.consumers_with_logs()
+            running = [one.id for one in ledger.consumers() if name is not None and one.shard == name]
+            chosen = running or [one for one in consumers if name in (None, one, one.rpartition("-")[0])]
+            if chosen:
+                return {one: ledger.log("consumer", one) or "" for one in chosen}
+            if name is not None and (text := ledger.log("shard", name)):
+                return {name: text}
+    if name is None:
+        keys = sorted(records.failure_keys())[:MAX_FAILURES_SHOWN]
+        return {one.shard: one.log + one.error for one in map(records.failure, keys) if one}
+    if failure := records.failure(key_of(name)):
+        return {name: failure.log + failure.error}
+    if any(job.id == name for job in records.shards()):
+        return {}
+    raise UsageError(
+        f"The run has no shard or consumer `{one_line(name)}`.",
+        f"Consumers with logs: {some_of(consumers)}."
+        if consumers
+        else "Consumers' logs need the servers to be up.",
+    )

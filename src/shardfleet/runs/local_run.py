@@ -1,0 +1,146 @@
+"""A whole run on this machine: servers, publish, consumers and a monitor."""
+
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+
+from shardfleet.ledger.client import Ledger
+from shardfleet.ledger.run_ledger import RunLedger
+from shardfleet.model.backoff import patiently
+from shardfleet.model.errors import LedgerError, StoppedError
+from shardfleet.model.run import Run
+from shardfleet.model.servers import ServerUrls
+from shardfleet.model.status import UNFIT_STATES, RunStatus
+from shardfleet.monitor.monitor import Monitor
+from shardfleet.outputs.records import Records
+from shardfleet.producer.plan import Plan
+from shardfleet.producer.revise import new_run_id
+from shardfleet.runs.inspection import status_of, stored_status
+from shardfleet.runs.publishing import checked_plan, publish_plan
+from shardfleet.runs.sites import WaitNotice, say
+from shardfleet.servers.access import use_servers
+from shardfleet.supervisor.supervisor import Crew, Supervisor
+
+OnStatus = Callable[[RunStatus], None]
+_TICK = 0.05
+_STATUS_INTERVAL = 0.25
+_UNFIT_PATIENCE = 5.0
+
+
+def execute(run: Run, *, gpus: str | None = None, keep_changed: bool = False) -> RunStatus:
+    """Do whatever the run still lacks, on this machine, and return how it ended.
+
+    Failed shards are no exception: look at the result's `state` and `failures`.
+    """
+    with ExitStack() as servers:
+        return LocalRuns(servers, gpus, keep_changed).execute(run)
+
+
+@dataclass
+class LocalRuns:
+    """Runs, one after another, on servers that start when the first needs them and last as long as `stack`."""
+
+    stack: ExitStack
+    gpus: str | None = None
+    keep_changed: bool = False
+    on_status: OnStatus = lambda status: None
+    echo: Callable[[str], None] | None = None
+    _urls: ServerUrls | None = None
+
+    def execute(self, run: Run) -> RunStatus:
+        with checked_plan(run, keep_changed=self.keep_changed, import_handler=False) as plan:
+            if _already_complete(plan):
+                return stored_status(plan.records)
+            crew = Crew.for_run(run, self.gpus)
+            urls = self._urls = self._urls or self.stack.enter_context(use_servers(say, wait=False))
+            with Ledger(urls) as server:
+                patiently(server.ping, urls.connect_timeout, WaitNotice())
+                ledger = self._work(plan, crew, urls, server)
+                return status_of(plan.records, ledger)
+
+    def _work(self, plan: Plan, crew: Crew, urls: ServerUrls, server: Ledger) -> RunLedger:
+        run = plan.run
+        with ExitStack() as working:
+            ledger = RunLedger(server, new_run_id())
+            supervisor = None
+            if plan.record is None:
+                # A handler that cannot load must leave the output untouched. It loads while RabbitMQ boots.
+                supervisor = working.enter_context(Supervisor(run, crew, urls, ledger, self.echo))
+                _await_handler(supervisor, ledger)
+            published = publish_plan(plan, urls, run_id=ledger.run_id, keep_changed=self.keep_changed)
+            self.on_status(published.status)
+            if published.run_id != ledger.run_id:
+                working.close()
+                ledger, supervisor = RunLedger(server, published.run_id), None
+            if not published.status.ended:
+                supervisor = supervisor or working.enter_context(
+                    Supervisor(run, crew, urls, ledger, self.echo)
+                )
+                with Monitor(urls, run_id=ledger.run_id):
+                    _follow(supervisor, ledger, self.on_status)
+        return ledger
+
+
+def _already_complete(plan: Plan) -> bool:
+    records = plan.records
+    if plan.differs or records.summary() is None:
+        return False
+    outputs = records.outputs()
+    return all(job.output_name(plan.run.suffix) in outputs for job in records.shards())
+
+
+def _await_handler(supervisor: Supervisor, ledger: RunLedger) -> None:
+    started, said = time.monotonic(), False
+    while True:
+        supervisor.poll()
+        with suppress(LedgerError):
+            if any(
+                consumer.state == "idle" or consumer.state in UNFIT_STATES for consumer in ledger.consumers()
+            ):
+                return
+        if not said and time.monotonic() - started > 3:
+            said = True
+            say("Loading the handler...")
+        time.sleep(_TICK)
+
+
+def _follow(supervisor: Supervisor, ledger: RunLedger, on_status: OnStatus) -> None:
+    next_status = fit_at = time.monotonic()
+    while not supervisor.poll():
+        time.sleep(_TICK)
+        if time.monotonic() < next_status:
+            continue
+        next_status = time.monotonic() + _STATUS_INTERVAL
+        try:
+            status = ledger.status(failures=0, events=1)
+        except LedgerError:
+            continue
+        if status is None:
+            continue
+        on_status(status)
+        if status.ended:
+            return
+        if not status.consumers or any(consumer.state not in UNFIT_STATES for consumer in status.consumers):
+            fit_at = time.monotonic()
+        elif time.monotonic() - fit_at > _UNFIT_PATIENCE:
+            raise StoppedError(
+                "No consumer is fit to work:\n  "
+                + "\n  ".join(sorted({c.detail or c.state for c in status.consumers})),
+                "Mend the machine; `shardfleet resume` lifts quarantines. Then run again.",
+            )
+
+
+def wait_for_end(
+    records: Records, run_id: str, urls: ServerUrls, patience: float, on_status: OnStatus
+) -> RunStatus:
+    """Follow a run that others work on, until it ends or has done all that `--limit` let through."""
+    with Ledger(urls) as server, Monitor(urls, run_id=run_id):
+        ledger = RunLedger(server, run_id)
+        while True:
+            status = patiently(lambda: ledger.status(failures=0, events=1), patience, WaitNotice())
+            if status is not None:
+                on_status(status)
+            if status.ended or status.state == "partial" if status else records.summary():
+                return status_of(records, ledger)
+            time.sleep(_STATUS_INTERVAL)

@@ -1,0 +1,71 @@
+"""`try`: one shard in the foreground, with no servers and nothing committed."""
+
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+from shardfleet.consumer.seat import cards_for
+from shardfleet.handler import loading
+from shardfleet.handler.foreground import ShardResult, run_in_foreground
+from shardfleet.host.gpu.probe import read_gpus
+from shardfleet.host.gpu.selection import pinning
+from shardfleet.inputs.discovery import discover
+from shardfleet.inputs.fetching import InputFiles
+from shardfleet.model.errors import UsageError
+from shardfleet.model.job import Job
+from shardfleet.model.run import Run
+from shardfleet.model.text import one_line, some_of, suggestion
+from shardfleet.producer.plan import require_earlier_stages
+from shardfleet.runs.sites import records_of, say
+
+
+def _choose(run: Run, shard_id: str | None) -> Job:
+    seen: list[str] = []
+    for job in discover(run, records_of(run).shards):
+        if shard_id in (None, job.id):
+            return job
+        if len(seen) < 10_000:
+            seen.append(job.id)
+    raise UsageError(
+        f"The run has no shard `{one_line(shard_id or '')}`.",
+        suggestion(shard_id or "", seen) or f"Its ids look like {some_of(seen[:3])}.",
+    )
+
+
+def try_shard(run: Run, shard_id: str | None, gpus: str | None) -> ShardResult:
+    """The handler's own exceptions reach the caller. The output stays in a temporary folder."""
+    require_earlier_stages(run)
+    job = _choose(run, shard_id)
+    cards, each = cards_for(run, read_gpus(), gpus)
+    if cards or run.requires.gpus == 0:
+        for name, value in pinning(cards[:each], os.environ).items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+    os.chdir(run.base_dir)
+    found = loading.find(run.handler, run.command, run.arguments, run.base_dir)
+    try:
+        handler = loading.build(found.target, found.arguments)
+    except Exception as error:
+        raise loading.failed_to_load(run.handler or "", error) from error
+    say(f"Trying {one_line(job.id)}")
+    folder = Path(tempfile.mkdtemp(prefix="shardfleet-try-"))
+    try:
+        inputs = InputFiles(run)
+        return run_in_foreground(
+            handler,
+            folder,
+            shard_id=job.id,
+            output_name=job.output_name(run.suffix),
+            inputs=inputs.fetch(job, folder / "inputs" if inputs.needs_copy(job) else None),
+            fields=job.fields,
+            checks=run.checks,
+        )
+    except BaseException:
+        shutil.rmtree(folder, ignore_errors=True)
+        raise
+    finally:
+        for part in ("inputs", "checkpoints"):
+            shutil.rmtree(folder / part, ignore_errors=True)

@@ -1,0 +1,203 @@
+"""A store in a local or NFS folder."""
+
+import errno
+import os
+import secrets
+import shutil
+import stat
+import threading
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO
+
+from shardfleet.model.errors import StoreError, UsageError
+from shardfleet.model.job import PRIVATE
+from shardfleet.model.receipt import Receipt
+from shardfleet.storage import journal
+from shardfleet.storage.base import Entry, Staged, Store
+from shardfleet.storage.durable import link_once, sync, sync_all
+
+_STAGING = f"{PRIVATE}/tmp"
+_JOURNALS = f"{PRIVATE}/journals"
+_ABSENT = (FileNotFoundError, NotADirectoryError)
+
+
+class DiskStore(Store):
+    remote = False
+
+    def __init__(self, location: str) -> None:
+        self.location = location
+        self._journal_lock = threading.Lock()
+
+    def _path(self, name: str) -> str:
+        return f"{self.location}/{name}"
+
+    @contextmanager
+    def _faults(self, doing: str, absent_ok: bool = False) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if absent_ok and isinstance(error, _ABSENT):
+                raise FileNotFoundError(errno.ENOENT, "No such file", error.filename) from None
+            raise StoreError(
+                f"Cannot {doing} {error.filename or self.location}: {error.strerror or error}.",
+                "Check that the disk is mounted, has room, and lets this user in.",
+            ) from error
+
+    def list(self, folder: str = "", enter: Callable[[str], bool] | None = None) -> Iterator[Entry]:
+        with self._faults("list"):
+            yield from self._walk(f"{folder.rstrip('/')}/" if folder else "", enter, ())
+
+    def _walk(
+        self, prefix: str, enter: Callable[[str], bool] | None, above: tuple[tuple[int, int], ...]
+    ) -> Iterator[Entry]:
+        path = self._path(prefix)
+        try:
+            here = os.stat(path)
+            names = sorted(os.listdir(path))
+        except _ABSENT:
+            return
+        identity = (here.st_dev, here.st_ino)
+        if identity in above:  # a symbolic link back up the tree
+            return
+        for name in names:
+            try:
+                found = os.stat(path + name)
+            except OSError as error:
+                if error.errno in (errno.ENOENT, errno.ELOOP):
+                    continue
+                raise
+            if stat.S_ISREG(found.st_mode):
+                yield Entry(prefix + name, found.st_size, str(found.st_mtime_ns))
+            elif stat.S_ISDIR(found.st_mode) and (enter is None or enter(prefix + name)):
+                yield from self._walk(f"{prefix}{name}/", enter, (*above, identity))
+
+    def stat(self, name: str) -> Entry | None:
+        try:
+            found = os.stat(self._path(name))
+        except _ABSENT:
+            return None
+        except OSError:
+            with self._faults("read"):
+                raise
+        return Entry(name, found.st_size, str(found.st_mtime_ns)) if stat.S_ISREG(found.st_mode) else None
+
+    @contextmanager
+    def open(self, name: str, start: int = 0) -> Iterator[IO[bytes]]:
+        with self._faults("read", absent_ok=True), open(self._path(name), "rb") as file:
+            file.seek(start)
+            yield file
+
+    def download(self, name: str, target: Path, span: tuple[int, int] | None = None) -> None:
+        start, left = span or (0, 0)
+        # The inner guard keeps a fault at the target from passing for an absent source.
+        with self.open(name, start) as source, self._faults("copy to"), target.open("wb") as copy:
+            if span is None:
+                shutil.copyfileobj(source, copy)
+            while chunk := source.read(min(left, 1024 * 1024)):
+                left -= copy.write(chunk)
+        if left:
+            raise FileNotFoundError(errno.ENOENT, "The file now ends before this piece", self._path(name))
+
+    def write(self, name: str, content: bytes | Path) -> None:
+        with self._faults("write"), self._draft(name, content) as draft:
+            os.replace(draft, self._path(name))
+
+    def create(self, name: str, content: bytes) -> bool:
+        with self._faults("write"), self._draft(name, content) as draft:
+            return link_once(draft, self._path(name))
+
+    @contextmanager
+    def _draft(self, name: str, content: bytes | Path) -> Iterator[str]:
+        self._make_folders(f"{_STAGING}/")  # first, since it fails on a bare mount point
+        folders = self._make_folders(name)
+        draft = self._path(f"{_STAGING}/{secrets.token_hex(12)}")
+        try:
+            if isinstance(content, Path):
+                shutil.copyfile(content, draft)
+            else:
+                Path(draft).write_bytes(content)
+            sync(draft)
+            yield draft
+            sync_all(folders)
+        finally:
+            with suppress(FileNotFoundError):
+                os.unlink(draft)
+
+    def _make_folders(self, name: str) -> Sequence[str]:
+        """Make the folders above `name`, and return them all, since another writer's may not be synced yet.
+
+        The root and its private folder are never made here: on an unmounted disk that would hide the fault.
+        """
+        folders = [self.location]
+        for part in name.split("/")[:-1]:
+            folders.append(f"{folders[-1]}/{part}")
+            if part != PRIVATE:
+                with suppress(FileExistsError):
+                    os.mkdir(folders[-1])
+        return folders
+
+    def delete(self, names: Iterable[str]) -> None:
+        with self._faults("delete"):
+            folders = set()
+            for name in names:
+                with suppress(*_ABSENT):
+                    os.unlink(self._path(name))
+                    folders.add(os.path.dirname(self._path(name)))
+            sync_all(folders)
+
+    def prepare(self) -> None:
+        probe = f"{_STAGING}/probe-{secrets.token_hex(8)}"
+        try:
+            with self._faults("write to"):
+                os.makedirs(self._path(PRIVATE), exist_ok=True)
+            first_wins = self.create(probe, b"first") and not self.create(probe, b"second")
+            self.delete([probe])
+        except StoreError as error:
+            raise UsageError(error.cause, "Choose an output folder that this user can write to.") from None
+        with suppress(OSError):  # the parent may be closed to us
+            sync(os.path.dirname(self.location))
+        if not first_wins:
+            raise UsageError(
+                f"{self.location} lets a second writer replace a file, so outputs would not be safe there.",
+                "Use a local or NFS folder, or an s3:// URL in place of a mounted bucket.",
+            )
+
+    def staging(self, writer: str, scratch: Path) -> Path:
+        with self._faults("write to"):
+            return Path(self._make_folders(f"{_STAGING}/{writer}/")[-1])
+
+    def commit(self, writer: str, batch: Sequence[Staged]) -> Sequence[bool]:
+        with self._faults("commit to"):
+            journal_name = f"{_JOURNALS}/{writer}.jsonl"
+            journal_path = self._path(journal_name)
+            with self._journal_lock:
+                new_folders = () if os.path.exists(journal_path) else self._make_folders(journal_name)
+                journal.append(journal_path, batch)
+            sync_all([*(staged.path for staged in batch), journal_path, *new_folders])
+
+            names = [staged.receipt["output"] for staged in batch]
+            one_per_folder = {name.rpartition("/")[0]: name for name in names}.values()
+            folders = {folder for name in one_per_folder for folder in self._make_folders(name)}
+            won = [
+                link_once(staged.path, self._path(name)) for staged, name in zip(batch, names, strict=True)
+            ]
+            # A loser syncs too: it is about to ack on the strength of the winner's name.
+            sync_all(folders)
+            return won
+
+    def make_durable(self, names: Iterable[str]) -> None:
+        with self._faults("sync"):
+            sync_all({folder for name in names for folder in self._make_folders(name)})
+
+    def receipts(self, outputs: set[str]) -> Iterator[Receipt]:
+        with self._faults("read"):
+            journals = [self._path(entry.name) for entry in self.list(_JOURNALS)]
+            yield from journal.true_receipts(self.location, journals, outputs)
+
+    def tidy(self, abandoned: Callable[[str], bool], busy_outputs: Collection[str] = ()) -> None:
+        with suppress(OSError):
+            for entry in os.scandir(self._path(_STAGING)):
+                if entry.is_dir() and abandoned(entry.name):
+                    shutil.rmtree(entry.path, ignore_errors=True)

@@ -1,0 +1,201 @@
+"""A store under an s3:// prefix, on AWS, R2 or MinIO."""
+
+import base64
+import hashlib
+import io
+import json
+import secrets
+import time
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import lru_cache, partial
+from pathlib import Path
+from typing import IO
+
+from shardfleet.model.errors import StoreError, UsageError
+from shardfleet.model.job import PRIVATE
+from shardfleet.model.locations import S3
+from shardfleet.model.receipt import Receipt
+from shardfleet.storage import s3_download, s3_upload
+from shardfleet.storage.base import Entry, Staged, Store
+from shardfleet.storage.parallel import ordered_map
+from shardfleet.storage.s3_client import Bucket, NeedsUser
+from shardfleet.storage.s3_upload import SENDER, Upload, metadata_of
+
+PAGE_KEYS = 1000
+_THREADS = 16
+_COMMIT_THREADS = 6
+_MOST_IN_ONE_PUT = 4 * 1024**3
+_UPLOADS = f"{PRIVATE}/uploads"
+_LONG_RECEIPTS = f"{PRIVATE}/long-receipts"
+_RECEIPT = "shardfleet-receipt"
+_MOST_RECEIPT_CHARACTERS = 1800  # all of an object's metadata must fit in 2 KB
+_AFTER_EVERY_NAME = "\U0010ffff"
+
+
+class S3Store(Store):
+    remote = True
+
+    def __init__(self, location: str) -> None:
+        self.location = location
+        name, _, prefix = location.removeprefix(S3).rstrip("/").partition("/")
+        self._bucket = Bucket(name)
+        self._prefix = f"{prefix}/" if prefix else ""
+
+    def list(self, folder: str = "", enter: Callable[[str], bool] | None = None) -> Iterator[Entry]:
+        """One flat listing, which jumps over the rest of a refused folder."""
+        top = folder.rstrip("/")
+
+        @lru_cache(maxsize=1024)
+        def refused_above(path: str) -> str | None:
+            if enter is None or path == top or not path:
+                return None
+            return refused_above(path.rpartition("/")[0]) or (None if enter(path) else path)
+
+        prefix = self._prefix + (f"{top}/" if top else "")
+        position: dict[str, str] = {}
+        while True:
+            page = self._bucket.call("list_objects_v2", Prefix=prefix, MaxKeys=PAGE_KEYS, **position)
+            refused, key = None, ""
+            for found in page.get("Contents", ()):
+                key = found["Key"]
+                name = key[len(self._prefix) :]
+                refused = refused_above(name.rpartition("/")[0])
+                if (
+                    name and not refused and not name.endswith("/")
+                ):  # consoles mark folders with empty objects
+                    yield Entry(name, found["Size"], found["ETag"].strip('"'))
+            if not page.get("IsTruncated"):
+                return
+            beyond = f"{self._prefix}{refused}/{_AFTER_EVERY_NAME}"
+            jump = refused and beyond > key
+            position = (
+                {"StartAfter": beyond} if jump else {"ContinuationToken": page["NextContinuationToken"]}
+            )
+
+    def stat(self, name: str) -> Entry | None:
+        head = self._bucket.head(self._prefix + name) if name and not name.endswith("/") else None
+        return None if head is None else Entry(name, head["ContentLength"], head["ETag"].strip('"'))
+
+    @contextmanager
+    def open(self, name: str, start: int = 0) -> Iterator[IO[bytes]]:
+        raw = s3_download.ObjectStream(self._bucket, self._prefix + name, start)
+        with io.BufferedReader(raw, 64 * 1024) as stream:
+            yield stream
+
+    def download(self, name: str, target: Path, span: tuple[int, int] | None = None) -> None:
+        s3_download.download(self._bucket, self._prefix + name, target, span)
+
+    def _upload(self, name: str, content: bytes | Path) -> Upload:
+        return Upload(self._bucket, self._prefix + name, content, f"{self._prefix}{_UPLOADS}/")
+
+    def write(self, name: str, content: bytes | Path) -> None:
+        upload = self._upload(name, content)
+        with _local_faults():
+            # No writer is named here, so `tidy` could not judge the leftovers of a multipart upload.
+            upload.multipart = upload.size > _MOST_IN_ONE_PUT
+            upload.replace()
+
+    def create(self, name: str, content: bytes) -> bool:
+        return self._upload(name, content).create()
+
+    def delete(self, names: Iterable[str]) -> None:
+        # One by one, since stores disagree about the checksum that a bulk delete must carry.
+        keys = (self._prefix + name for name in names)
+        for _ in ordered_map(lambda key: self._bucket.call("delete_object", Key=key), keys, _THREADS):
+            pass
+
+    def prepare(self) -> None:
+        try:
+            next(self.list(_UPLOADS), None)
+            safe = [*ordered_map(self._first_wins, (False, True), 2)]
+        except NeedsUser as error:
+            raise UsageError(error.cause, error.fix) from None
+        if not all(safe):
+            path = "multipart uploads" if safe[0] else "uploads"
+            raise UsageError(
+                f"{self.location} ignores If-None-Match on {path}: a second writer can replace a file, "
+                "so outputs would not be safe there.",
+                "Use AWS S3, R2, a recent MinIO or a folder, with no proxy that drops the header.",
+            )
+
+    def _first_wins(self, multipart: bool) -> bool:
+        name = f"{PRIVATE}/tmp/probe-{secrets.token_hex(8)}"
+        first, second = self._upload(name, b"first"), self._upload(name, b"second")
+        first.multipart = second.multipart = multipart
+        try:
+            return first.create() and not second.create() and self.read(name) == b"first"
+        finally:
+            self.delete([name])
+
+    def staging(self, writer: str, scratch: Path) -> Path:
+        folder = scratch / "staged"
+        with _local_faults():
+            folder.mkdir(parents=True, exist_ok=True)
+        return folder
+
+    def commit(self, writer: str, batch: Sequence[Staged]) -> Sequence[bool]:
+        with _local_faults():
+            return [*ordered_map(partial(self._commit_one, writer), batch, min(_COMMIT_THREADS, len(batch)))]
+
+    def _commit_one(self, writer: str, staged: Staged) -> bool:
+        receipt = json.dumps(staged.receipt, separators=(",", ":")).encode()
+        upload = self._upload(staged.receipt["output"], Path(staged.path))
+        upload.writer = writer
+        # The same on a repeated call, and different for every other attempt.
+        upload.sender = hashlib.sha256(ascii((writer, staged.path, receipt)).encode()).hexdigest()[:32]
+        upload.multipart = upload.size > s3_upload.PART_BYTES
+        if upload.multipart and (ours := upload.is_ours()) is not None:
+            return ours  # spares sending gigabytes only to be refused
+
+        header = base64.b64encode(receipt).decode()
+        if len(header) <= _MOST_RECEIPT_CHARACTERS:
+            upload.metadata = {_RECEIPT: header}
+            return upload.create()
+        beside = f"{_LONG_RECEIPTS}/{upload.sender}.json"
+        self.write(beside, receipt)
+        if not (won := upload.create()):
+            with suppress(StoreError):
+                self.delete([beside])
+        return won
+
+    def receipts(self, outputs: set[str]) -> Iterator[Receipt]:
+        for receipt in ordered_map(self._receipt_of, sorted(outputs), _THREADS):
+            if receipt is not None:
+                outputs.discard(receipt["output"])
+                yield receipt
+
+    def _receipt_of(self, name: str) -> Receipt | None:
+        metadata = metadata_of(self._bucket.head(self._prefix + name) or {})
+        if not metadata.get(SENDER, "").isalnum():
+            return None
+        try:
+            inline = base64.b64decode(metadata.get(_RECEIPT, ""))
+            receipt: Receipt = json.loads(
+                inline or self.read(f"{_LONG_RECEIPTS}/{metadata[SENDER]}.json") or ""
+            )
+        except ValueError:
+            return None
+        # A copy made under another name carries the metadata of its original.
+        return receipt if isinstance(receipt, dict) and receipt.get("output") == name else None
+
+    def tidy(self, abandoned: Callable[[str], bool], busy_outputs: Collection[str] = ()) -> None:
+        with suppress(StoreError):  # as on disk, leftovers never fail a run
+            notes = {}
+            for entry in self.list(_UPLOADS):
+                with suppress(ValueError):
+                    notes[self._prefix + entry.name] = json.loads(self.read(entry.name) or "")
+            busy_keys = {self._prefix + name for name in busy_outputs}
+            for note_key in s3_upload.given_up(notes, abandoned, busy_keys, time.time()):
+                s3_upload.abort(self._bucket, note_key, notes[note_key])
+
+
+@contextmanager
+def _local_faults() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise StoreError(
+            f"Cannot use {error.filename or 'a local file'}: {error.strerror or error}.",
+            "Check the disk that SHARDFLEET_SCRATCH is on.",
+        ) from error

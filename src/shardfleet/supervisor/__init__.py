@@ -1,0 +1,1 @@
+"""Keeping one machine's consumers alive."""

@@ -1,0 +1,82 @@
+"""The errors here are synthetic: classes and texts written from the frameworks' documentation."""
+
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pytest
+
+from shardfleet.host.gpu.faults import cpu_fallback, gpu_fault, gpu_fault_in_text
+
+TORCH_TIPS = (
+    "\nCUDA kernel errors might be asynchronously reported at some other API call."
+    "\nCompile with `TORCH_USE_CUDA_DSA` to enable device-side assertions."
+)
+
+
+@pytest.mark.parametrize(
+    ("text", "fault"),
+    [
+        ("CUDA out of memory. Tried to allocate 2.00 GiB", "oom"),
+        ("CUDA error: out of memory" + TORCH_TIPS, "oom"),
+        ("HIP out of memory.", "oom"),
+        ("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`", "oom"),
+        ("[ONNXRuntimeError] : 6 : Failed to allocate memory for requested buffer of size 8", "oom"),
+        ("RESOURCE_EXHAUSTED: Out of memory while trying to allocate 8 bytes.", "oom"),
+        ("Out of memory allocating 1,024 bytes (allocated so far: 0 bytes).", "oom"),
+        ("CUDA error: device-side assert triggered" + TORCH_TIPS, "sticky"),
+        ("CUDA failure 700: an illegal memory access was encountered", "sticky"),
+        ("INTERNAL: CUDA_ERROR_LAUNCH_FAILED", "sticky"),
+        ("cudaErrorMisalignedAddress: misaligned address", "sticky"),
+        ("CUDA out of memory\nCUDA error: an illegal instruction was encountered", "sticky"),
+        ("CUDA error: uncorrectable ECC error encountered" + TORCH_TIPS, "host"),
+        ("CUDA error: no kernel image is available for execution on the device" + TORCH_TIPS, "host"),
+        ("CUDA failure 100: no CUDA-capable device is detected", "host"),
+        ("Found no NVIDIA driver on your system.", "host"),
+        ("CUDA error: invalid argument" + TORCH_TIPS, None),
+        ("DefaultCPUAllocator: can't allocate memory", None),
+        ("RESOURCE_EXHAUSTED: quota exceeded", None),
+        ("sqlite: out of memory while shipping", None),
+        ("using cuda\nIllegal instruction (core dumped)", None),
+    ],
+)
+def test_texts(text, fault):
+    assert gpu_fault(RuntimeError(text)) == gpu_fault_in_text(f"step 1\n{text}\n") == fault
+
+
+def test_causes_contexts_and_groups_are_followed():
+    oom = type("OutOfMemoryError", (MemoryError,), {"__module__": "cupy.cuda.memory"})()
+    caused, during = ValueError(), ValueError()
+    caused.__cause__, during.__context__, oom.__context__ = oom, caused, during
+    assert [gpu_fault(error) for error in (oom, caused, during, ExceptionGroup("", [caused]))] == ["oom"] * 4
+    during.__suppress_context__ = True
+    assert gpu_fault(during) is gpu_fault(MemoryError()) is None
+
+
+class Session:
+    def __init__(self, *providers):
+        self.get_providers = lambda: providers
+
+
+def test_cpu_fallback_needs_every_imported_framework_to_agree(monkeypatch):
+    for name in ("torch", "onnxruntime", "jax", "cupy", "tensorflow"):
+        monkeypatch.delitem(sys.modules, name, raising=False)
+    assert cpu_fallback() is None
+
+    cuda, version = SimpleNamespace(is_available=lambda: False), SimpleNamespace(cuda=None)
+    monkeypatch.setitem(sys.modules, "torch", SimpleNamespace(cuda=cuda, version=version, __version__="2"))
+    assert cpu_fallback() == "torch 2 is a CPU-only build"
+
+    runtime = SimpleNamespace(
+        get_available_providers=lambda: ["CUDAExecutionProvider"], InferenceSession=Session
+    )
+    monkeypatch.setitem(sys.modules, "onnxruntime", runtime)
+    sessions = [Session("CPUExecutionProvider")]
+    assert "every onnxruntime session runs on the CPU" in cpu_fallback()
+    sessions.append(Session("CUDAExecutionProvider"))
+    assert cpu_fallback() is None
+
+
+def test_importing_it_loads_nothing_heavy():
+    code = "import sys, shardfleet.host.gpu.faults; print({'pydantic', 'pynvml', 'torch'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
