@@ -9,6 +9,8 @@ from typing import Any
 from urllib.parse import urlsplit
 
 import pika
+from pika.adapters.select_connection import IOLoop
+from pika.adapters.utils.selector_ioloop_adapter import SelectorIOServicesAdapter
 
 from shardfleet.model.errors import BrokerError, RefusedError, ShardfleetError, UsageError
 from shardfleet.model.servers import ServerUrls
@@ -27,6 +29,22 @@ class MissingQueueError(BrokerError):
     pass
 
 
+class _Services(SelectorIOServicesAdapter):  # type: ignore[misc]
+    """pika's I/O services, keeping the transport that they make so that we can write to it and abort it."""
+
+    transport: Any = None
+
+    def create_streaming_connection(
+        self, protocol_factory: Any, sock: Any, on_done: Reply, **tls: Any
+    ) -> Any:
+        def keep(result: Any) -> None:
+            if not isinstance(result, BaseException):
+                self.transport, _ = result
+            on_done(result)
+
+        return super().create_streaming_connection(protocol_factory, sock, keep, **tls)
+
+
 class Connection:
     def __init__(self, url: str, ca_pem: str | None, heartbeat: int) -> None:
         self.address = without_passwords(url)
@@ -34,8 +52,10 @@ class Connection:
         self.error: ShardfleetError | None = None
         self.blocked: str | None = None  # the broker's reason, during a memory or disk alarm
         self._open = False
+        parameters = _parameters(url, ca_pem, heartbeat)
+        self._services = _Services(IOLoop())
         self._pika = pika.SelectConnection(
-            _parameters(url, ca_pem, heartbeat), self._on_open, self._on_end, self._on_end
+            parameters, self._on_open, self._on_end, self._on_end, custom_ioloop=self._services
         )
         self._thread = threading.Thread(target=self._serve, name="amqp", daemon=True)
         self._thread.start()
@@ -113,7 +133,7 @@ class Connection:
     def write(self, frames: bytes) -> None:
         """From the connection's thread: send frames that are already encoded."""
         if self._pika.is_open:
-            self._pika._adapter_emit_data(frames)
+            self._services.transport.write(frames)
 
     def soon(self, action: Callable[[], object]) -> None:
         """From the connection's thread: run `action` once the frames already read have been dealt with."""
@@ -183,8 +203,11 @@ class Connection:
         self._record(error)
 
         def drop() -> None:
-            if not self._pika.is_closed:
-                self._pika._terminate_stream(pika.exceptions.StreamLostError("abandoned"))
+            # pika must expect the end. This only buffers its goodbye, which the abort then discards.
+            with suppress(pika.exceptions.ConnectionWrongStateError):
+                self._pika.close()
+            if self._open and not self._pika.is_closed:
+                self._services.transport.abort()
 
         with suppress(OSError, AttributeError, AssertionError):
             self._pika.ioloop.add_callback_threadsafe(drop)
