@@ -14,6 +14,7 @@ from shardfleet.model.errors import StoreError, UsageError, newer_format
 from shardfleet.model.failure import Failure
 from shardfleet.model.job import PRIVATE, RESERVED_NAMES, SUCCESS, Job, Source
 from shardfleet.model.receipt import Receipt, adopted
+from shardfleet.outputs.fence import fenced
 from shardfleet.storage.base import Entry, Store
 
 FORMAT = 1  # of every file in the folder, unless it has a version of its own
@@ -63,9 +64,13 @@ def shard_line(job: Job) -> bytes:
 
 class Records:
     def __init__(self, store: Store) -> None:
-        self.store = store
+        self._store = store
         self._confirmed: tuple[str, Entry] | None = None
         self._generations: tuple[Entry | None, dict[str, int]] = (None, {})
+
+    @property
+    def store(self) -> Store:
+        return fenced(self._store)
 
     def _damaged(self, name: str) -> UsageError:
         return UsageError(

@@ -10,11 +10,12 @@ from typing import TypeVar
 from shardfleet.broker import message
 from shardfleet.broker.outgoing import Outgoing
 from shardfleet.ledger.run_ledger import BATCH, Finished, Mark
-from shardfleet.model.errors import LedgerError, StoreError
+from shardfleet.model.errors import StoreError
 from shardfleet.model.job import Job
 from shardfleet.model.receipt import Counts, Receipt, add_counts
 from shardfleet.model.status import ENDED
 from shardfleet.outputs.checkpoints import Checkpoints
+from shardfleet.outputs.fence import LockLostError
 from shardfleet.outputs.records import Stop, Summary, key_of
 from shardfleet.producer.site import Site
 
@@ -52,8 +53,8 @@ def reconcile(
     """Call it under `site.locked()`. It is safe at any moment, and after any crash."""
     published = 0
     for _ in range(5):
-        one_pass = _Pass(site, on_confirmed)
-        settled = one_pass.run(token, brand_new)
+        one_pass = _Pass(site, token, on_confirmed)
+        settled = one_pass.run(brand_new)
         published += one_pass.tally.published
         if settled:
             one_pass.tally.published = published
@@ -68,9 +69,10 @@ def batched(items: Iterable[T]) -> Iterator[list[T]]:
 
 
 class _Pass:
-    def __init__(self, site: Site, on_confirmed: Callable[[int], None]) -> None:
+    def __init__(self, site: Site, token: str, on_confirmed: Callable[[int], None]) -> None:
         self.tally = Tally()
         self._site = site
+        self._token = token
         self._records = records = site.records
         self._on_confirmed = on_confirmed
         records.confirm(site.run_id)
@@ -85,7 +87,7 @@ class _Pass:
         self._uncounted: set[str] = set()
         self._outdated: list[Receipt] = []
 
-    def run(self, token: str, brand_new: bool) -> bool:
+    def run(self, brand_new: bool) -> bool:
         """False if what it found calls for another pass."""
         site, records, started = self._site, self._records, time.monotonic()
         refunded = site.ledger.open(
@@ -121,7 +123,7 @@ class _Pass:
         else:
             self._reopen()
         outcome = site.ledger.close(
-            token,
+            self._token,
             state=state,
             reason=stop.reason if stop and stop.state == state else None,
             total=self.tally.total,
@@ -130,7 +132,7 @@ class _Pass:
             rest=max(0.5, 2 * (time.monotonic() - started)),
         )
         if outcome == "lost":
-            raise LedgerError("Redis lost its data while the run was being queued.", "Repeat the command.")
+            raise LockLostError
         return outcome == "closed"
 
     def _messages(self) -> Iterator[Outgoing]:
@@ -141,6 +143,7 @@ class _Pass:
         halted = self._stop is not None and self._stop.state != "paused"
         for jobs in batched(self._records.shards()):
             self.tally.total += len(jobs)
+            self._site.require_lock(self._token)
             marks = self._site.ledger.register(jobs)
             needed = [
                 job
@@ -188,6 +191,7 @@ class _Pass:
         """Let consumers start on the first messages while the rest are being published."""
         if not self._reopened:
             self._reopened = True
+            self._site.require_lock(self._token)
             self._site.broker.declare(self._site.queues, self._missing_queues)
             self._site.ledger.set_state("paused" if self._stop else "running")
 
@@ -242,11 +246,13 @@ class _Pass:
 
     def _remove_queues(self) -> None:
         broker, queues = self._site.broker, self._site.queues
-        for name in (*queues.delayed.values(), queues.work):
-            broker.delete(name)
+        names = [*queues.delayed.values(), queues.work]
         # Dead letters stay for a week, for whoever wants to look at them.
         if not self.tally.failed and not broker.depth(queues.dead):
-            broker.delete(queues.dead)
+            names.append(queues.dead)
+        for name in names:
+            self._site.require_lock(self._token)
+            broker.delete(name)
 
 
 class Reconciler:
@@ -262,7 +268,7 @@ class Reconciler:
         messages_lost = self._messages_lost(outlook.quiet, outlook.done)
         if not outlook.reconcile and not messages_lost:
             return
-        with site.ledger.lock("reconcile") as token:
+        with site.try_lock() as token:
             if token is None:
                 return
             outlook = site.ledger.outlook()  # someone else may have just done it

@@ -1,13 +1,15 @@
 """The three places that hold a run."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 
 from shardfleet.broker.client import Broker
 from shardfleet.broker.queues import Queues
 from shardfleet.ledger.run_ledger import RunLedger
 from shardfleet.model.errors import UnreachableError
+from shardfleet.outputs.fence import LockLostError, fencing
 from shardfleet.outputs.records import Records
 
 LOCK_PATIENCE = 1800.0  # a dead holder's lock lapses in seconds, so this only waits for a live one
@@ -30,9 +32,29 @@ class Site:
     @contextmanager
     def locked(self) -> Iterator[str]:
         """The right to change the run's records and to reconcile. Gives the lock's token."""
-        with self.ledger.lock("reconcile", LOCK_PATIENCE) as token:
+        with self.try_lock(LOCK_PATIENCE) as token:
             if token is None:
                 raise UnreachableError(
                     "Another process is still publishing this run.", "Wait for it, or stop it."
                 )
             yield token
+
+    @contextmanager
+    def try_lock(self, wait: float = 0) -> Iterator[str | None]:
+        """Like `locked`, but gives None if the lock stays taken."""
+        with self.ledger.lock("reconcile", wait) as token:
+            if token is None:
+                yield None
+                return
+            try:
+                with fencing(self.records.store, token, partial(self.require_lock, token)):
+                    yield token
+            except LockLostError:
+                # The servers have no fence, so a last call may have got through. A reconcile undoes it.
+                with suppress(UnreachableError):
+                    self.ledger.request_reconcile()
+                raise
+
+    def require_lock(self, token: str) -> None:
+        if self.ledger.ledger.command("GET", self.ledger.key("lock:reconcile")) != token:
+            raise LockLostError

@@ -1,0 +1,64 @@
+"""The fence in a bucket. A file is written by copying a draft, which fails once the draft has been taken away."""
+
+import os
+from collections.abc import Callable, Collection, Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from shardfleet.model.errors import LedgerError, StoreError
+from shardfleet.model.job import PRIVATE, SUCCESS
+from shardfleet.outputs.fence import HOLDER, STAGING, Fence, LockLostError
+from shardfleet.storage.parallel import ordered_map
+from shardfleet.storage.s3 import S3Store
+from shardfleet.storage.s3_client import Answered
+
+_MOST_IN_ONE_COPY = 4 * 1024**3
+_THREADS = 16
+
+
+class S3Fence(Fence, S3Store):
+    def evict(self) -> None:
+        self.delete(
+            [entry.name for entry in self.list(STAGING) if entry.name.startswith(f"{STAGING}/{HOLDER}")]
+        )
+
+    def write(self, name: str, content: bytes | Path) -> None:
+        if isinstance(content, Path) and os.path.getsize(content) > _MOST_IN_ONE_COPY:
+            self._require_lock()
+            super().write(name, content)
+            return
+        draft = f"{self._folder}/draft"
+        try:
+            super().write(draft, content)
+            self._require_lock()
+            source = {"Bucket": self._bucket.name, "Key": self._prefix + draft}
+            self._bucket.call("copy_object", ("NoSuchKey",), Key=self._prefix + name, CopySource=source)
+        except Answered:
+            raise LockLostError from None
+        finally:
+            with suppress(StoreError):  # the next holder removes it
+                super().delete([draft])
+
+    def delete(self, names: Iterable[str]) -> None:
+        for _ in ordered_map(self._delete_one, names, _THREADS):
+            pass
+
+    def _delete_one(self, name: str) -> None:
+        """Not every store has a conditional delete, so the lock is checked on both sides of it."""
+        if not self.stat(name):
+            return
+        self._require_lock()
+        self._bucket.call("delete_object", Key=self._prefix + name)
+        try:
+            self._require_lock()
+        except LedgerError:
+            if not name.startswith(f"{PRIVATE}/"):  # it may have been the output of a later, complete run
+                super().delete([SUCCESS])
+            raise
+
+    def tidy(self, abandoned: Callable[[str], bool], busy_outputs: Collection[str] = ()) -> None:
+        def still_abandoned(writer: str) -> bool:
+            self._require_lock()  # asked after the listing, so a later holder's uploads are not in it
+            return abandoned(writer)
+
+        super().tidy(still_abandoned, busy_outputs)
