@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from shardfleet.fleet.state import FleetState, Rental, Verdict
 from shardfleet.fleet.view import MachineView, Rules, RunView
+from shardfleet.model.status import ConsumerState
 from shardfleet.model.units import show_duration
 
 _PRICE_SLACK = 1.1  # a machine's rate includes a disk that its offer may have left out
@@ -48,7 +49,7 @@ def _fault(
     # Heartbeats outrank the provider, which may only have lost sight of its own host.
     if rental.stopped and not machine.consumers and not rebooting:
         return (Verdict.NO_BOOT if not rental.heard else Verdict.PREEMPTED), rental.detail
-    if machine.consumers and set(machine.consumers) == {"quarantined"}:
+    if machine.consumers and set(machine.consumers) == {ConsumerState.QUARANTINED}:
         return Verdict.QUARANTINED, machine.detail or ""
     if rental.ready_at is None:
         if rental.id and now - max(rental.requested_at, listening_since) >= rules.boot_timeout:

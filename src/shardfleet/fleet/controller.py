@@ -17,6 +17,7 @@ from shardfleet.fleet.state import FleetState, Rental, Verdict
 from shardfleet.fleet.view import Rules, RunView
 from shardfleet.model.errors import ExitStatus, RefusedError, StoreError, UnreachableError
 from shardfleet.model.fleet import FleetReport
+from shardfleet.model.status import RunState
 
 log = logging.getLogger(__name__)
 
@@ -148,17 +149,21 @@ class Controller:
             self._run, self._problems["servers"] = None, error
             forget_silence(self._state)
         now = self._clock.now()
-        if self._run is None or self._run.state == "paused":
+        if self._run is None or self._run.state == RunState.PAUSED:
             self._listening_since = now
         self._last_worked |= {part: now for part in ("servers", "listing") if part not in self._problems}
 
     def _ending(self) -> Ending | None:
         run, rules, now = self._run, self._rules, self._clock.now()
-        if run and run.state == "blocked" and not (self._state.step or ramp.gate(self._state, rules).proven):
+        if (
+            run
+            and run.state == RunState.BLOCKED
+            and not (self._state.step or ramp.gate(self._state, rules).proven)
+        ):
             # Shards that fail fast stop the run between two passes.
             return Ending(ExitStatus.FAILED, f"Ramp step 1 failed its gate: {run.reason}")
         if run and run.exit_status is not None:
-            reason = f"The run is {run.state}." if run.state != "failed" else "The run has failed."
+            reason = f"The run is {run.state}." if run.state != RunState.FAILED else "The run has failed."
             why = run.reason or (run.last_error if run.exit_status == ExitStatus.FAILED else None)
             return Ending(run.exit_status, f"{reason} {why}" if why else reason)
         if spend.must_stop(self._state, self._budget(), now):

@@ -6,6 +6,7 @@ from shardfleet.fleet.notes import Farewell
 from shardfleet.fleet.providers.base import Machine
 from shardfleet.fleet.state import FleetState, Rental, Verdict
 from shardfleet.fleet.view import MachineView, RunView, Tally
+from shardfleet.model.status import ConsumerState
 
 _FAREWELL_VERDICTS = {"unneeded": Verdict.LEFT, "cannot_load": Verdict.NO_LOAD, "broken": Verdict.BROKEN}
 
@@ -70,14 +71,14 @@ def note_run(state: FleetState, run: RunView, now: float) -> None:
         _note_tally(rental, machine.tally or Tally(), now)
         if not rental.serving:
             continue
-        awake = [activity for activity in machine.consumers if activity != "loading"]
+        awake = [activity for activity in machine.consumers if activity != ConsumerState.LOADING]
         rental.failures = max(rental.failures, machine.failures)
         rental.heard = rental.heard or bool(machine.consumers)
         if rental.ready_at is None and (awake or rental.tally.shards):
             rental.ready_at, rental.shards_when_ready = now, rental.tally.shards
         silent = rental.ready_at is not None and not machine.consumers
         rental.silent_since = (rental.silent_since or now) if silent else None
-        idle = bool(awake) and "busy" not in awake and rental.last_commit_at != now
+        idle = bool(awake) and ConsumerState.BUSY not in awake and rental.last_commit_at != now
         rental.idle_since = (rental.idle_since or now) if idle else None
         if rental.restarted_at and (rental.last_commit_at or 0) > rental.restarted_at and not silent:
             rental.restarted_at = None  # it recovered, and has earned another restart

@@ -1,7 +1,7 @@
 """When a machine should destroy itself, whether or not a controller is alive. No I/O."""
 
 from shardfleet.fleet.notes import Farewell
-from shardfleet.model.status import RunStatus
+from shardfleet.model.status import ConsumerState, RunStatus
 from shardfleet.model.units import show_duration
 
 
@@ -15,10 +15,14 @@ class OrphanWatch:
         self._obstacle: str | None = None
 
     def note(self, status: RunStatus, now: float) -> None:
-        mine = [c for c in status.consumers if c.instance == self._label and c.state != "stale"]
+        mine = [c for c in status.consumers if c.instance == self._label and c.state != ConsumerState.STALE]
         states = {consumer.state for consumer in mine}
         shards = status.machines[self._label].shards if self._label in status.machines else 0
-        if shards != self._shards or "busy" in states or ("loading" in states and now < self._booting_until):
+        if (
+            shards != self._shards
+            or ConsumerState.BUSY in states
+            or (ConsumerState.LOADING in states and now < self._booting_until)
+        ):
             self._work_at = now
         self._contact_at, self._shards = now, shards
         self._obstacle = next((consumer.detail for consumer in mine if consumer.detail), None)

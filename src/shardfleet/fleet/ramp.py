@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from shardfleet.fleet.state import FleetState, Rental, Verdict
 from shardfleet.fleet.view import Rules, RunView
+from shardfleet.model.status import RunState
 from shardfleet.model.units import plural
 
 # One bad shard or one bad host proves nothing about the recipe.
@@ -61,7 +62,7 @@ def _obituary(rental: Rental) -> str:
 
 
 def machines_wanted(state: FleetState, rules: Rules, run: RunView) -> int:
-    if run.state == "paused":
+    if run.state == RunState.PAUSED:
         return 0
     return min(step_size(state, rules), math.ceil(run.remaining / rules.slots))
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
-Activity = Literal["loading", "idle", "busy", "quarantined"]
+Activity = str  # a ConsumerState: loading, idle, busy or quarantined
 
 
 @dataclass

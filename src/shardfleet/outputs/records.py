@@ -14,6 +14,7 @@ from shardfleet.model.errors import StoreError, UsageError, newer_format
 from shardfleet.model.failure import Failure
 from shardfleet.model.job import PRIVATE, RESERVED_NAMES, SUCCESS, Job, Source
 from shardfleet.model.receipt import Receipt, adopted
+from shardfleet.model.status import RunState
 from shardfleet.outputs.fence import fenced
 from shardfleet.storage.base import Entry, Store
 
@@ -44,7 +45,7 @@ class RunRecord(BaseModel):
 
 
 class Stop(BaseModel):
-    state: Literal["paused", "cancelled", "blocked"]
+    state: Literal[RunState.PAUSED, RunState.CANCELLED, RunState.BLOCKED]
     reason: str | None = None
 
 
@@ -246,7 +247,7 @@ class Records:
     def stop(self) -> Stop | None:
         return self._load(_STOP, Stop)
 
-    def set_stop(self, state: Literal["paused", "cancelled", "blocked"], reason: str | None = None) -> None:
+    def set_stop(self, state: str, reason: str | None = None) -> None:
         self._save(_STOP, Stop(state=state, reason=reason))
 
     def clear_stop(self) -> None:

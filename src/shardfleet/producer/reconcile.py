@@ -13,7 +13,7 @@ from shardfleet.ledger.run_ledger import BATCH, Finished, Mark
 from shardfleet.model.errors import StoreError
 from shardfleet.model.job import Job
 from shardfleet.model.receipt import Counts, Receipt, add_counts
-from shardfleet.model.status import ENDED
+from shardfleet.model.status import ENDED, RunState
 from shardfleet.outputs.checkpoints import Checkpoints
 from shardfleet.outputs.fence import LockLostError
 from shardfleet.outputs.records import Stop, Summary, key_of
@@ -32,19 +32,19 @@ class Tally:
     failed: int = 0
     held: int = 0
     published: int = 0
-    state: str = "running"
+    state: RunState = RunState.RUNNING
 
 
-def state_of(tally: Tally, stop: Stop | None) -> str:
+def state_of(tally: Tally, stop: Stop | None) -> RunState:
     if tally.done == tally.total:
-        return "complete"
-    if stop is not None and stop.state != "paused":
+        return RunState.COMPLETE
+    if stop is not None and stop.state != RunState.PAUSED:
         return stop.state
     if tally.done + tally.failed == tally.total:
-        return "failed"
+        return RunState.FAILED
     if stop is not None:
-        return "paused"
-    return "partial" if tally.done + tally.failed + tally.held == tally.total else "running"
+        return RunState.PAUSED
+    return RunState.PARTIAL if tally.done + tally.failed + tally.held == tally.total else RunState.RUNNING
 
 
 def reconcile(
@@ -117,7 +117,7 @@ class _Pass:
         self.tally.state = state = state_of(self.tally, stop)
         if state in ENDED:
             self._remove_queues()
-            if state != "complete":
+            if state != RunState.COMPLETE:
                 present = {consumer.id for consumer in site.ledger.consumers()}
                 records.store.tidy(lambda writer: writer not in present)
         else:
@@ -140,7 +140,7 @@ class _Pass:
         failures = self._records.failure_keys()
         self._records.confirm(self._site.run_id)  # an empty listing must not come from an unmounted disk
         queue, run_id = self._site.queues.work, self._site.run_id
-        halted = self._stop is not None and self._stop.state != "paused"
+        halted = self._stop is not None and self._stop.state != RunState.PAUSED
         for jobs in batched(self._records.shards()):
             self.tally.total += len(jobs)
             self._site.require_lock(self._token)
@@ -193,7 +193,7 @@ class _Pass:
             self._reopened = True
             self._site.require_lock(self._token)
             self._site.broker.declare(self._site.queues, self._missing_queues)
-            self._site.ledger.set_state("paused" if self._stop else "running")
+            self._site.ledger.set_state(RunState.PAUSED if self._stop else RunState.RUNNING)
 
     def _current(self, outputs: set[str]) -> Iterator[Receipt]:
         """Receipts, apart from those of outputs that a late writer put back after a `redo`."""

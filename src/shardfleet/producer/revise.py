@@ -7,6 +7,7 @@ from itertools import islice
 from shardfleet.model.errors import UsageError
 from shardfleet.model.job import Job
 from shardfleet.model.run import Run
+from shardfleet.model.status import RunState
 from shardfleet.model.text import one_line, suggestion
 from shardfleet.outputs.checkpoints import Checkpoints
 from shardfleet.outputs.records import Records, RunRecord, key_of
@@ -67,7 +68,7 @@ def limit_to(records: Records, count: int | None) -> None:
 def unblock(site: Site) -> None:
     """After a broken recipe is mended, nothing that it failed counts against any shard."""
     stop = site.records.stop()
-    if stop is not None and stop.state == "blocked":
+    if stop is not None and stop.state == RunState.BLOCKED:
         site.records.clear_failures(site.records.failure_keys())
         site.ledger.clear_histories()
         site.records.clear_stop()

@@ -12,7 +12,7 @@ from shardfleet.model.backoff import delays, patiently
 from shardfleet.model.errors import ShardfleetError, StoreError, UnreachableError, UsageError
 from shardfleet.model.run import Run
 from shardfleet.model.servers import ServerUrls
-from shardfleet.model.status import ENDED
+from shardfleet.model.status import ENDED, RunState
 from shardfleet.model.text import one_line
 from shardfleet.model.units import plural
 from shardfleet.outputs.records import Records, RunRecord
@@ -77,7 +77,7 @@ def _serve(
     ledger = RunLedger(server, record.run_id)
     state = patiently(ledger.state, patience, notice)
     if records.summary() is not None or (
-        state in ENDED and state != "complete" and _still_ended(state, records)
+        state in ENDED and state != RunState.COMPLETE and _still_ended(state, records)
     ):
         return
     require_same_recipe(run, record)
@@ -88,7 +88,7 @@ def _serve(
             ledger.record_event("consumer_failed", str(error))
         raise
     if state in ENDED:  # it was reopened in the store, or through other servers
-        ledger.set_state("running")
+        ledger.set_state(RunState.RUNNING)
         ledger.request_reconcile()
     say(f"Starting {plural(crew.consumers, 'consumer')} for {one_line(run.name)}, on {urls}.")
     with Supervisor(run, crew, urls, ledger) as supervisor:
@@ -101,7 +101,7 @@ def _serve(
 
 
 def _still_ended(state: str | None, records: Records) -> bool:
-    return bool(records.failure_keys()) if state == "failed" else records.stop() is not None
+    return bool(records.failure_keys()) if state == RunState.FAILED else records.stop() is not None
 
 
 def _require_same_run(records: Records, run_id: str) -> None:

@@ -4,7 +4,7 @@ from typing import Literal
 
 from shardfleet.ledger.run_ledger import RunLedger
 from shardfleet.model.errors import UsageError
-from shardfleet.model.status import RunStatus
+from shardfleet.model.status import RunState, RunStatus
 from shardfleet.producer import revise
 from shardfleet.producer.reconcile import reconcile
 from shardfleet.producer.site import Site
@@ -16,20 +16,22 @@ from shardfleet.servers.access import running_servers
 
 def pause(target: Target) -> RunStatus:
     """Running shards finish; no new one starts."""
-    return _stop(target, "paused", None)
+    return _stop(target, RunState.PAUSED, None)
 
 
 def cancel(target: Target, reason: str | None = None) -> RunStatus:
     """Running shards are stopped, and consumers exit. Outputs stay."""
-    return _stop(target, "cancelled", reason)
+    return _stop(target, RunState.CANCELLED, reason)
 
 
-def _stop(target: Target, state: Literal["paused", "cancelled"], reason: str | None) -> RunStatus:
+def _stop(
+    target: Target, state: Literal[RunState.PAUSED, RunState.CANCELLED], reason: str | None
+) -> RunStatus:
     records = records_of(target)
     run_id = records.require_run().run_id
     if records.summary() is not None:
         return status(target)
-    if state == "paused" and (stop := records.stop()) and stop.state != "paused":
+    if state == RunState.PAUSED and (stop := records.stop()) and stop.state != RunState.PAUSED:
         raise UsageError(
             f"The run is {stop.state}, so it cannot be paused.", "`shardfleet resume` reopens it."
         )

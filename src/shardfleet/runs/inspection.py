@@ -10,7 +10,7 @@ from shardfleet.ledger.run_ledger import RunLedger
 from shardfleet.model.errors import LedgerError, UsageError
 from shardfleet.model.receipt import Counts, add_counts
 from shardfleet.model.run import Run
-from shardfleet.model.status import MAX_FAILURES_SHOWN, RunStatus, ShardTally
+from shardfleet.model.status import MAX_FAILURES_SHOWN, RunState, RunStatus, ShardTally
 from shardfleet.model.text import one_line, some_of
 from shardfleet.outputs.records import Records, key_of
 from shardfleet.producer.reconcile import Tally, state_of
@@ -34,7 +34,7 @@ def status(run: Target) -> RunStatus:
     """The state of a run, given the run or its output location. With no servers up, it reads the store."""
     records = records_of(run)
     if isinstance(run, Run) and records.run() is None:
-        return RunStatus(name=run.name, output=run.output_location, state="unpublished")
+        return RunStatus(name=run.name, output=run.output_location, state=RunState.UNPUBLISHED)
     run_id = records.require_run().run_id
     with _ledger_if_up() as ledger:
         return status_of(records, RunLedger(ledger, run_id) if ledger else None)
@@ -54,10 +54,10 @@ def status_of(records: Records, ledger: RunLedger | None) -> RunStatus:
     except LedgerError as error:
         log.warning("%s Reading the store instead.", error.cause)
     summary = records.summary()
-    if live is None or (live.state == "complete" and summary is None):
+    if live is None or (live.state == RunState.COMPLETE and summary is None):
         return stored_status(records)
-    if summary is not None and live.state != "complete":  # the store is the truth
-        live.state, live.counts, live.failures = "complete", summary.counts, []
+    if summary is not None and live.state != RunState.COMPLETE:  # the store is the truth
+        live.state, live.counts, live.failures = RunState.COMPLETE.value, summary.counts, []
         live.shards, live.eta_seconds = ShardTally(total=summary.shards, done=summary.shards), 0
     live.output = records.store.location
     return live
@@ -66,7 +66,7 @@ def status_of(records: Records, ledger: RunLedger | None) -> RunStatus:
 def stored_status(records: Records) -> RunStatus:
     record = records.require_run()
     result = RunStatus(
-        run_id=record.run_id, name=record.name, output=records.store.location, state="complete"
+        run_id=record.run_id, name=record.name, output=records.store.location, state=RunState.COMPLETE
     )
     result.fleet = stored_report(records.store)
     if summary := records.summary():
@@ -92,7 +92,7 @@ def stored_status(records: Records) -> RunStatus:
     for receipt in records.store.receipts(present):
         add_counts(counts, receipt["counts"])
     state = state_of(tally, stop)
-    result.state = "incomplete" if state in ("running", "complete") else state
+    result.state = (RunState.INCOMPLETE if state in (RunState.RUNNING, RunState.COMPLETE) else state).value
     result.reason = stop.reason if stop else None
     result.counts = counts
     queued = tally.total - tally.done - tally.failed - tally.held

@@ -11,7 +11,7 @@ from shardfleet.model.backoff import patiently
 from shardfleet.model.errors import LedgerError, StoppedError
 from shardfleet.model.run import Run
 from shardfleet.model.servers import ServerUrls
-from shardfleet.model.status import UNFIT_STATES, RunStatus
+from shardfleet.model.status import UNFIT_STATES, ConsumerState, RunState, RunStatus
 from shardfleet.monitor.monitor import Monitor
 from shardfleet.outputs.records import Records
 from shardfleet.producer.plan import Plan
@@ -96,7 +96,8 @@ def _await_handler(supervisor: Supervisor, ledger: RunLedger) -> None:
         supervisor.poll()
         with suppress(LedgerError):
             if any(
-                consumer.state == "idle" or consumer.state in UNFIT_STATES for consumer in ledger.consumers()
+                consumer.state == ConsumerState.IDLE or consumer.state in UNFIT_STATES
+                for consumer in ledger.consumers()
             ):
                 return
         if not said and time.monotonic() - started > 3:
@@ -141,6 +142,6 @@ def wait_for_end(
             status = patiently(lambda: ledger.status(failures=0, events=1), patience, WaitNotice())
             if status is not None:
                 on_status(status)
-            if status.ended or status.state == "partial" if status else records.summary():
+            if status.ended or status.state == RunState.PARTIAL if status else records.summary():
                 return status_of(records, ledger)
             time.sleep(_STATUS_INTERVAL)
