@@ -1,17 +1,10 @@
 """Text from outside: files as editors save them, and strings on their way to a terminal."""
 
-import codecs
 import difflib
+import json
 import re
 from collections.abc import Iterable, Sequence
 
-_BOMS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 _BINARY_FORMATS = (
     (rb"\x1f\x8b", "compressed with gzip"),
     (rb"\x28\xb5\x2f\xfd", "compressed with zstd"),
@@ -32,9 +25,8 @@ _URL_PASSWORD = re.compile(r"(://[^:/@\s]*):[^\s,]*@")
 
 def encoding_of(head: bytes) -> str:
     """The encoding that a file's first bytes announce; UTF-8 when they announce none."""
-    for mark, encoding in _BOMS:
-        if head.startswith(mark):
-            return encoding
+    if (marked := json.detect_encoding(head)) in ("utf-8-sig", "utf-16", "utf-32"):  # by a byte-order mark
+        return marked
     sample = head[:200]
     if sample[1::2].count(0) > len(sample) / 4:
         return "utf-16-le"
