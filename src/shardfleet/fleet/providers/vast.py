@@ -76,7 +76,7 @@ class Vast(Provider):
         reply = self._api.create("PUT", f"/api/v0/asks/{offer.id}/", _CREATE, body, launch.env)
         contract, problem = reply.body.get("new_contract"), self._api.describe(reply)
         if isinstance(contract, int) and contract:
-            if reply.status == 200 and reply.body.get("success") is True:
+            if _succeeded(reply):
                 return str(contract)
             raise UnsureCreateError(problem, str(contract))
         if "no_such_ask" in reply.detail:
