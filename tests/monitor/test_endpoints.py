@@ -2,7 +2,6 @@
 
 import socket
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -11,7 +10,6 @@ import pytest
 
 from shardfleet.ledger.client import Ledger
 from shardfleet.model.errors import UsageError
-from shardfleet.monitor import metrics_reader
 from shardfleet.monitor.metrics import Reading
 from shardfleet.monitor.metrics_reader import ENDED_RUNS_SHOWN, ServerReader
 from shardfleet.monitor.metrics_server import MetricsServer
@@ -32,17 +30,21 @@ def served(urls):
         yield server.url
 
 
+def with_no_timeout(redis_url):
+    """A call to a frozen Redis then hangs for good, and so does a scrape that waits for it."""
+    return f"{redis_url}?socket_timeout=3600"
+
+
 def dependencies(metrics):
     return {sample.labels["dependency"]: sample.value for sample in metrics.find("dependency_up")}
 
 
 @pytest.mark.parametrize("fault", [Proxy.cut, Proxy.blackhole], ids=["down", "frozen"])
-def test_metrics_answer_and_say_which_server_is_away(quiet_urls, monkeypatch, fault):
+def test_metrics_answer_and_say_which_server_is_away(quiet_urls, fault):
     with Proxy(quiet_urls.amqp) as rabbitmq, Proxy(quiet_urls.redis) as redis, Ledger(quiet_urls) as server:
         enter_run(server, "r1")
-        with served(replace(quiet_urls, amqp=rabbitmq.url, redis=redis.url)) as url:
+        with served(replace(quiet_urls, amqp=rabbitmq.url, redis=with_no_timeout(redis.url))) as url:
             assert Scrape.of(url).value("queue_messages", queue="work") == 0
-            monkeypatch.setattr(metrics_reader, "PATIENCE", 1.0)
 
             fault(rabbitmq)
             metrics = Scrape.of(url)
@@ -50,12 +52,10 @@ def test_metrics_answer_and_say_which_server_is_away(quiet_urls, monkeypatch, fa
             assert metrics.find("shards") and not metrics.find("queue_messages")
 
             fault(redis)
-            started = time.monotonic()
             with ThreadPoolExecutor(6) as pool:
                 for metrics in pool.map(Scrape.of, [url] * 6):
                     assert dependencies(metrics) == {"redis": 0, "rabbitmq": 0}
                     assert not metrics.find("shards")
-            assert time.monotonic() - started < 4  # Redis's client alone would wait five seconds
             assert get(f"{url}/healthz").status_code == 200
 
             rabbitmq.restore()
@@ -63,28 +63,57 @@ def test_metrics_answer_and_say_which_server_is_away(quiet_urls, monkeypatch, fa
             wait_for(lambda: Scrape.of(url).find("queue_messages"), "both servers to be seen again")
 
 
-def test_hung_calls_do_not_pile_up(quiet_urls, own_redis, monkeypatch):
-    monkeypatch.setattr(metrics_reader, "PATIENCE", 0.05)
-    own_redis.pause()
-    with ServerReader(quiet_urls) as reader:
-        before = threading.active_count()
-        assert not any(reader.read().redis_up for _ in range(6))
-        assert threading.active_count() <= before + 3  # an errand for each server, and the AMQP connection
-    own_redis.resume()
+def test_hung_calls_do_not_pile_up(quiet_urls):
+    with Proxy(quiet_urls.amqp) as rabbitmq, Proxy(quiet_urls.redis) as redis:
+        urls = replace(quiet_urls, amqp=rabbitmq.url, redis=with_no_timeout(redis.url))
+        rabbitmq.blackhole()
+        redis.blackhole()
+        with ServerReader(urls, patience=0.05) as reader:
+            before = set(threading.enumerate())
+            assert [reader.read() for _ in range(6)] == [Reading(redis_up=False, rabbitmq_up=False)] * 6
+            wait_for(lambda: redis.connections, "the call to reach Redis")
+            errands = [thread for thread in set(threading.enumerate()) - before if thread.name == "errand"]
+            rabbitmq.cut()
+            redis.cut()
+    assert redis.connections == 1
+    assert 1 <= len(errands) <= 2  # RabbitMQ's client may have given up by itself
 
 
-def test_250_consumers_are_scraped_in_under_a_second_and_leave_no_series(quiet_urls):
-    with Ledger(quiet_urls) as server, served(quiet_urls) as url:
+def test_scrapes_that_overlap_share_one_reading(quiet_urls):
+    everyone, lock = threading.Barrier(6, timeout=60), threading.Lock()
+
+    class LockOnceAllHaveCome:
+        def __enter__(self):
+            everyone.wait()
+            lock.acquire()
+
+        def __exit__(self, *_):
+            lock.release()
+
+    with ServerReader(quiet_urls) as reader, ThreadPoolExecutor(6) as pool:
+        earlier = reader.read()
+        reader._lock = LockOnceAllHaveCome()
+        first, *others = pool.map(ServerReader.read, [reader] * 6)
+    assert first is not earlier and all(reading is first for reading in others)
+
+
+def test_250_consumers_take_no_more_round_trips_than_one_and_leave_no_series(quiet_urls, own_redis):
+    with Ledger(quiet_urls) as server, served(quiet_urls) as url, own_redis.client() as client:
+
+        def round_trips():
+            before = client.info("stats")["total_reads_processed"]
+            Scrape.of(url)
+            return client.info("stats")["total_reads_processed"] - before
+
         ledger = enter_run(server, "r1")
         crew = [consumer(number, stale_after=600) for number in range(250)]
         for one in crew:
             enter_consumer(ledger, one)
-        fastest = min(get(f"{url}/metrics").elapsed.total_seconds() for _ in range(3))
-        print(f"250 consumers: {fastest:.3f} s")
-        assert fastest < 1
         assert len(Scrape.of(url).find("gpu_up")) == 250
+        for_all = round_trips()
         for one in crew[1:]:
             ledger.retire(one.id)
+        assert for_all <= round_trips()
         samples = Scrape.of(url).samples
         assert {sample.labels["host"] for sample in samples if "host" in sample.labels} == {"h0"}
 

@@ -27,7 +27,7 @@ _DEPTH_PATIENCE = 0.6  # a queue answers slowly while a whole fleet subscribes; 
 class _Errand(Generic[T]):
     """Draws from an iterator on a thread. The clients' own timeouts are far longer than a scrape may take."""
 
-    def __init__(self, patience: float = PATIENCE) -> None:
+    def __init__(self, patience: float) -> None:
         self._patience = patience
         self._thread: threading.Thread | None = None
         self._items: list[T] = []
@@ -40,7 +40,9 @@ class _Errand(Generic[T]):
             self._thread.join(_STRAGGLER_PATIENCE)
         if self._thread is None or not self._thread.is_alive():
             self._deadline = time.monotonic() + self._patience
-            self._thread = threading.Thread(target=self._draw, args=[source, self._items], daemon=True)
+            self._thread = threading.Thread(
+                target=self._draw, args=[source, self._items], name="errand", daemon=True
+            )
             self._thread.start()
 
     def _draw(self, source: Iterator[T], items: list[T]) -> None:
@@ -62,12 +64,12 @@ class _Errand(Generic[T]):
 class ServerReader:
     """Keeps nothing between scrapes, so a restarted monitor shows what its predecessor did."""
 
-    def __init__(self, urls: ServerUrls) -> None:
+    def __init__(self, urls: ServerUrls, patience: float = PATIENCE) -> None:
         self._ledger = Ledger(urls)
         self._broker = Broker(urls)
-        self._probing: _Errand[bool] = _Errand()
-        self._listing: _Errand[list[str]] = _Errand()
-        self._describing: _Errand[RunStatus | None] = _Errand()
+        self._probing: _Errand[bool] = _Errand(patience)
+        self._listing: _Errand[list[str]] = _Errand(patience)
+        self._describing: _Errand[RunStatus | None] = _Errand(patience)
         self._counting: _Errand[tuple[str, dict[str, int]]] = _Errand(_DEPTH_PATIENCE)
         self._lock = threading.Lock()
         self._latest = Reading(redis_up=False, rabbitmq_up=False)
