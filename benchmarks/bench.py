@@ -59,14 +59,14 @@ class Bench:
         finally:
             project.kill_everything()
         if project.file.exists() and project.out.exists():
-            delete_queues(project)
+            delete_queues(self.urls, project.run_id)
         shutil.rmtree(project.folder)
         os.sync()  # or the next trial's fsyncs would pay for these deletions
 
 
-def delete_queues(project: Project) -> None:
-    with Broker(project.urls) as broker:
-        for name in Queues(project.run_id).arguments:
+def delete_queues(urls: ServerUrls, run_id: str) -> None:
+    with Broker(urls) as broker:
+        for name in Queues(run_id).arguments:
             broker.delete(name)
 
 

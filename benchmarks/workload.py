@@ -3,7 +3,10 @@
 import json
 import os
 import time
-from typing import Any
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:  # the peers' workers should not pay for the import
+    from shardfleet import Shard
 
 PAYLOAD = bytes(range(256)) * 4
 
@@ -46,7 +49,7 @@ class Handler:
         self.seconds = seconds * (slowdown if _is_first_consumer(folder) else 1)
         note(folder, "loaded")
 
-    def __call__(self, shard: Any) -> None:
+    def __call__(self, shard: "Shard") -> None:
         data = compute(self.folder, shard.id, self.seconds)
         shard.output.write_bytes(shard.input.read_bytes() if shard.inputs else data)
 

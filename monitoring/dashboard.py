@@ -1,7 +1,7 @@
 """The source of the Grafana dashboard. `make monitoring` writes its JSON."""
 
 import re
-from typing import Any
+from typing import TypeVar
 
 from grafana_foundation_sdk.builders import common, dashboard, prometheus, stat, timeseries
 from grafana_foundation_sdk.models import common as kinds
@@ -12,9 +12,10 @@ _SOURCE = kinds.DataSourceRef(type_val="prometheus", uid=DATASOURCE_UID)
 _CHOSEN = 'run_id=~"$run"'
 _ON_CHOSEN_CARDS = "and on (gpu) shardfleet_gpu_consumers{RUN}"
 _RUN, _CARD = "{{run}}", "{{host}} {{gpu}}"
+_Panel = TypeVar("_Panel", stat.Panel, timeseries.Panel)
 
 
-def _panel(panel: Any, title: str, unit: str, queries: dict[str, str], *, instant: bool) -> Any:
+def _panel(panel: _Panel, title: str, unit: str, queries: dict[str, str], *, instant: bool) -> _Panel:
     """`queries` go by legend. In them, the matcher RUN stands for the chosen runs."""
     panel.title(title).unit(unit).datasource(_SOURCE)
     for letter, (legend, text) in zip("ABCD", queries.items(), strict=False):
@@ -23,7 +24,7 @@ def _panel(panel: Any, title: str, unit: str, queries: dict[str, str], *, instan
     return panel
 
 
-def _number(title: str, unit: str, query: str, legend: str = _RUN, alarm: float | None = None) -> Any:
+def _number(title: str, unit: str, query: str, legend: str = _RUN, alarm: float | None = None) -> stat.Panel:
     steps = [model.Threshold(None, "text"), *([model.Threshold(alarm, "red")] if alarm is not None else [])]
     return (
         _panel(stat.Panel(), title, unit, {legend: query}, instant=True)
@@ -36,7 +37,7 @@ def _number(title: str, unit: str, query: str, legend: str = _RUN, alarm: float 
     )
 
 
-def _graph(title: str, unit: str, queries: dict[str, str], span: int = 8) -> Any:
+def _graph(title: str, unit: str, queries: dict[str, str], span: int = 8) -> timeseries.Panel:
     legend = common.VizLegendOptions().show_legend(True).display_mode(kinds.LegendDisplayMode.LIST)
     panel = _panel(timeseries.Panel(), title, unit, queries, instant=False)
     return panel.span(span).height(8).min(0).legend(legend.placement(kinds.LegendPlacement.BOTTOM))
@@ -55,11 +56,11 @@ def _quantile(share: float) -> str:
     return f"histogram_quantile({share}, sum by (le, run, run_id) ({buckets}))"
 
 
-def _cards(title: str, unit: str, reading: str) -> Any:
+def _cards(title: str, unit: str, reading: str) -> timeseries.Panel:
     return _graph(title, unit, {_CARD: f"({reading}) {_ON_CHOSEN_CARDS}"}, span=6)
 
 
-def _rows() -> dict[str, list[Any]]:
+def _rows() -> dict[str, list[stat.Panel | timeseries.Panel]]:
     done = _per_run('shardfleet_shards{RUN, state="done"}')
     return {
         "Is it done?": [

@@ -55,7 +55,7 @@ def _costs(bench: Bench, count: int) -> Costs:
     with bench.project() as project:
         configure(project, 0, num_shards=count)
         publish, first_peak = _publish(project)
-        delete_queues(project)
+        delete_queues(bench.urls, project.run_id)
         bench.redis.flush()
         for job in islice(project.records.shards(), count // 2):
             (project.out / job.output_name(None)).write_bytes(b"")

@@ -12,4 +12,4 @@ if heartbeat := os.environ.get("PEER_HEARTBEAT"):
     url += f"?heartbeat={heartbeat}"
 dramatiq.set_broker(RabbitmqBroker(url=url, confirm_delivery=True))
 
-send = dramatiq.actor(compute_and_commit, queue_name=os.environ["PEER_QUEUE"]).send
+send = dramatiq.actor(queue_name=os.environ["PEER_QUEUE"])(compute_and_commit).send

@@ -14,9 +14,10 @@ class Peer(ABC):
     module: str
 
     def __init__(self, project: Project, heartbeat: int | None = None) -> None:
-        self.project = project
+        assert project.urls is not None
+        self.project, self.urls = project, project.urls
         self.queue = f"peer_{uuid.uuid4().hex}"
-        self.env = {"PEER_AMQP_URL": project.urls.amqp, "PEER_QUEUE": self.queue}
+        self.env = {"PEER_AMQP_URL": self.urls.amqp, "PEER_QUEUE": self.queue}
         if heartbeat:
             self.env["PEER_HEARTBEAT"] = str(heartbeat)
         project.out.mkdir()
@@ -26,7 +27,7 @@ class Peer(ABC):
 
     def __exit__(self, *_: object) -> None:
         self.project.kill_everything()
-        with Broker(self.project.urls) as broker:
+        with Broker(self.urls) as broker:
             broker.delete(self.queue)
 
     def publish(self, count: int, seconds: float = 0) -> float:

@@ -14,8 +14,15 @@ def main(run_file: Path, inputs: Path, outputs: Path) -> None:
     handler = loading.build(found.target, found.arguments)
     outputs.mkdir()
     for path in sorted(inputs.iterdir(), key=lambda path: (-path.stat().st_size, path.name)):
-        places = {"output": f"{outputs}/{path.stem}{run.suffix}", "scratch": f"{outputs}/_scratch"}
-        handler(Shard(id=path.name, inputs=[str(path)], fields={}, listener=Listener(), **places))
+        shard = Shard(
+            id=path.name,
+            inputs=[str(path)],
+            output=f"{outputs}/{path.stem}{run.suffix}",
+            scratch=f"{outputs}/_scratch",
+            fields={},
+            listener=Listener(),
+        )
+        handler(shard)
 
 
 if __name__ == "__main__":
