@@ -3,6 +3,8 @@
 import re
 from typing import NamedTuple
 
+from shardfleet.model.status import ConsumerState, RunState
+
 RUN = ("run", "run_id")
 GPU = ("gpu", "host")
 
@@ -30,9 +32,9 @@ class Alert(NamedTuple):
         return re.sub(r"\{(\w+)\}", r"{{ $labels.\1 }}", self.summary)
 
 
-RUNNING = 'shardfleet_run_state{state="running"}'
-OPEN = 'shardfleet_run_state{state=~"running|paused|partial"}'
-STOPPED = 'shardfleet_run_state{state=~"failed|cancelled|blocked"}'
+RUNNING = f'shardfleet_run_state{{state="{RunState.RUNNING}"}}'
+OPEN = f'shardfleet_run_state{{state=~"{RunState.RUNNING}|{RunState.PAUSED}|{RunState.PARTIAL}"}}'
+STOPPED = f'shardfleet_run_state{{state=~"{RunState.FAILED}|{RunState.CANCELLED}|{RunState.BLOCKED}"}}'
 HAS_WORK = f'(shardfleet_shards{{state="queued"}} > 0 and on (run_id) {RUNNING})'
 ABLE_CONSUMERS = '(shardfleet_consumers{state!~"stale|quarantined|down"} > 0)'
 FIVE_MEDIANS = "on (instance, run_id) group_left () 5 * shardfleet_median_shard_seconds"
@@ -91,14 +93,14 @@ ALERTS = [
         "{run} has failed shards, or is blocked. `shardfleet status` shows why.",
         # A run that has ended is reported for an hour, not for the week that the ledger keeps it.
         f"""
-        (shardfleet_shards{{state="failed"}} > 0 or shardfleet_run_state{{state="blocked"}})
+        (shardfleet_shards{{state="failed"}} > 0 or shardfleet_run_state{{state="{RunState.BLOCKED}"}})
         unless on (run_id) ({STOPPED} and on (run_id) last_over_time({STOPPED}[30m] offset 1h))
         """,
     ),
     Alert(
         "ConsumerQuarantined", "A consumer is quarantined", "warning", "0s", (*RUN, "consumer", "host"),
         "{consumer} failed shards of {run} that others completed, and takes no more.",
-        'shardfleet_consumer_state{state="quarantined"}',
+        f'shardfleet_consumer_state{{state="{ConsumerState.QUARANTINED}"}}',
     ),
     Alert(
         "GpuHot", "A GPU is hot", "warning", "5m", GPU,

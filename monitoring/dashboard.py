@@ -7,11 +7,14 @@ from grafana_foundation_sdk.builders import common, dashboard, prometheus, stat,
 from grafana_foundation_sdk.models import common as kinds
 from grafana_foundation_sdk.models import dashboard as model
 
+from shardfleet.model.status import UNFIT_STATES, ConsumerState
+
 DATASOURCE_UID = "shardfleet-prometheus"
 _SOURCE = kinds.DataSourceRef(type_val="prometheus", uid=DATASOURCE_UID)
 _CHOSEN = 'run_id=~"$run"'
 _ON_CHOSEN_CARDS = "and on (gpu) shardfleet_gpu_consumers{RUN}"
 _RUN, _CARD = "{{run}}", "{{host}} {{gpu}}"
+_UNWELL = "|".join([ConsumerState.STALE, *UNFIT_STATES])
 _Panel = TypeVar("_Panel", stat.Panel, timeseries.Panel)
 
 
@@ -78,7 +81,7 @@ def _rows() -> dict[str, list[stat.Panel | timeseries.Panel]]:
             _number("Failed shards", "short", 'shardfleet_shards{RUN, state="failed"}', alarm=1),
             _number(
                 "Stale, quarantined or down", "short",
-                _per_run('shardfleet_consumers{RUN, state=~"stale|quarantined|down"}'), alarm=1,
+                _per_run(f'shardfleet_consumers{{RUN, state=~"{_UNWELL}"}}'), alarm=1,
             ),
             _number("Least free disk", "bytes", "min by (run, run_id) (shardfleet_consumer_disk_free_bytes{RUN})"),
             _graph("Consumers", "short", {"{{state}}": "sum by (state) (shardfleet_consumers{RUN})"}, 6),

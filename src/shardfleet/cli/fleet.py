@@ -8,11 +8,14 @@ import typer
 
 from shardfleet.cli.flags import Keys, RunArgument, TargetArgument, load_run, load_target, takes_run_keys
 from shardfleet.cli.terminal import show, tell
-from shardfleet.model.errors import ExitStatus, ShardfleetError, StoppedError, UnreachableError, UsageError
+from shardfleet.cli.work import KeepChanged
+from shardfleet.model.errors import ExitStatus, StoppedError, UsageError
 from shardfleet.model.units import plural
 
 if TYPE_CHECKING:
+    from shardfleet.fleet.providers.runpod_endpoints import Endpoint
     from shardfleet.model.status import RunStatus
+    from shardfleet.runs.fleet_cleanup import Found
     from shardfleet.runs.fleet_up import Quote
 
 app = typer.Typer(no_args_is_help=True, help="Rent machines for a run, and leave none behind.")
@@ -57,14 +60,7 @@ def plan(keys: Keys, file: RunArgument = None) -> None:
 
 @app.command()
 @takes_run_keys(hidden=True)
-def up(
-    keys: Keys,
-    file: RunArgument = None,
-    yes: Yes = False,
-    keep_changed: Annotated[
-        bool, typer.Option("--keep-changed", help="Keep outputs whose inputs have changed.")
-    ] = False,
-) -> None:
+def up(keys: Keys, file: RunArgument = None, yes: Yes = False, keep_changed: KeepChanged = False) -> None:
     """Publish, ramp up, see the run through, and destroy the machines. Repeat it to reattach.
 
     Ctrl-C destroys them too.
@@ -90,7 +86,7 @@ def up(
 
     def follow(status: "RunStatus") -> None:
         nonlocal told
-        progress.update(status)
+        progress(status)
         if status.fleet and time.monotonic() - told > _FLEET_LINE_INTERVAL:
             told = time.monotonic()
             tell(fleet_line(status.fleet))
@@ -148,65 +144,41 @@ def gc(
       shardfleet fleet gc --provider docker
       shardfleet fleet gc --endpoints 'encoder-*'
     """
-    if endpoints is not None:
-        if everything or set(provider or ()) - {"runpod"}:
-            raise UsageError(
-                "--endpoints is for RunPod's idle endpoints only.", "Leave out --all and --provider."
-            )
-        _collect_endpoints(endpoints, yes)
-        return
-
-    from shardfleet.runs.fleet_cleanup import providers_at_hand
-
-    names = provider or providers_at_hand()
-    if unsearched := [name for name in ("docker", "vast", "runpod") if name not in names and not provider]:
-        tell(f"Not looking at {', '.join(unsearched)}. Export a vendor's API key, or pass --provider.")
-    worst = 0
-    for name in dict.fromkeys(names):  # one provider's fault must not leave another's machines billing
-        try:
-            _collect_machines(name, everything, yes)
-        except ShardfleetError as error:
-            tell(f"Error: {error}")
-            worst = worst or error.exit_status
-    raise typer.Exit(worst)
-
-
-def _collect_machines(name: str, everything: bool, yes: bool) -> None:
-    from shardfleet.cli.fleet_report import found_lines
-    from shardfleet.fleet.providers.registry import open_provider
-    from shardfleet.runs.fleet_cleanup import destroy_machines, find_machines
-
-    provider = open_provider(name)
-    found = find_machines(provider)
-    show(found_lines(name, found))
-    if chosen := [machine for machine, controller in found if everything or controller == "gone"]:
-        which = "" if everything else " with no controller"
-        _confirm(f"Destroy {plural(len(chosen), 'machine')}{which}?", yes)
-        show([f"Destroyed {plural(destroy_machines(provider, chosen), 'machine')}."])
-    if unknown := sum(controller == "unknown" and not everything for _, controller in found):
-        raise UnreachableError(
-            f"Left {plural(unknown, 'machine')} running, since the store that names the controller cannot be read.",
-            "Export the store's credentials, or pass --all.",
+    if endpoints is None:
+        raise typer.Exit(_collect_machines(provider, everything, yes))
+    if everything or set(provider or ()) - {"runpod"}:
+        raise UsageError(
+            "--endpoints is for RunPod's idle endpoints only.", "Leave out --all and --provider."
         )
+    _collect_endpoints(endpoints, yes)
+
+
+def _collect_machines(names: list[str] | None, everything: bool, yes: bool) -> int:
+    from shardfleet.cli.fleet_report import found_lines
+    from shardfleet.runs.fleet_cleanup import collect_machines
+
+    def approve(name: str, found: list["Found"], chosen: int) -> None:
+        show(found_lines(name, found))
+        if chosen:
+            _confirm(
+                f"Destroy {plural(chosen, 'machine')}{'' if everything else ' with no controller'}?", yes
+            )
+
+    return collect_machines(
+        names, everything, approve, lambda count: show([f"Destroyed {plural(count, 'machine')}."]), tell
+    )
 
 
 def _collect_endpoints(pattern: str, yes: bool) -> None:
-    from shardfleet.fleet.providers.runpod_endpoints import Endpoints
+    from shardfleet.runs.fleet_cleanup import collect_endpoints
 
-    account = Endpoints()
-    found = account.named(pattern)
-    show([f"runpod: {plural(len(found), 'endpoint')} with that name"])
-    for endpoint in found:
-        load = "cannot tell if it is idle" if endpoint.jobs is None else plural(endpoint.jobs, "open job")
-        show([f"  {endpoint.id}  {endpoint.name}  {load}"])
-    if idle := [endpoint for endpoint in found if endpoint.jobs == 0]:
-        _confirm(f"Delete {plural(len(idle), 'idle endpoint')}, with the templates bound to them?", yes)
-        for endpoint in idle:
-            deleted = account.delete_if_idle(endpoint)
-            show(
-                [
-                    f"Deleted {endpoint.name}."
-                    if deleted
-                    else f"Kept {endpoint.name}, which is no longer idle."
-                ]
-            )
+    def approve(found: list["Endpoint"], chosen: int) -> None:
+        show([f"runpod: {plural(len(found), 'endpoint')} with that name"])
+        for endpoint in found:
+            load = "cannot tell if it is idle" if endpoint.jobs is None else plural(endpoint.jobs, "open job")
+            show([f"  {endpoint.id}  {endpoint.name}  {load}"])
+        if chosen:
+            _confirm(f"Delete {plural(chosen, 'idle endpoint')}, with the templates bound to them?", yes)
+
+    for name, deleted in collect_endpoints(pattern, approve):
+        show([f"Deleted {name}." if deleted else f"Kept {name}, which is no longer idle."])

@@ -3,7 +3,7 @@
 import math
 import sys
 import time
-from typing import Self
+from collections.abc import Callable
 
 from rich.console import Console, Group
 from rich.live import Live
@@ -23,18 +23,14 @@ class Progress:
         self._started = time.monotonic()
         self._told = -math.inf
 
-    def __enter__(self) -> Self:
-        return self
+    def __enter__(self) -> Callable[[RunStatus], None]:
+        return self._update
 
     def __exit__(self, *_: object) -> None:
-        self.clear()
-
-    def clear(self) -> None:
         if self._live is not None:
             self._live.stop()
-        self._live, self._started, self._told = None, time.monotonic(), -math.inf
 
-    def update(self, status: RunStatus) -> None:
+    def _update(self, status: RunStatus) -> None:
         if status.ended:
             return
         if sys.stderr.isatty() or self._live is not None:

@@ -14,10 +14,11 @@ if TYPE_CHECKING:
 
 def _report(status: "RunStatus", *first: str) -> None:
     from shardfleet.cli.report import tally_line
+    from shardfleet.model.status import RunState
     from shardfleet.model.text import one_line
 
     show([*first, f"{one_line(status.name)}: {status.state}, {tally_line(status)}"])
-    if status.state == "running" and not status.consumers:
+    if status.state == RunState.RUNNING and not status.consumers:
         show(["No consumer is working on it; start `shardfleet run` or `shardfleet consume`."])
 
 

@@ -1,8 +1,7 @@
 """Commands that do a run's work."""
 
 import time
-from contextlib import ExitStack
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -12,7 +11,23 @@ from shardfleet.cli.terminal import show, tell
 from shardfleet.model.errors import ExitStatus, ShardfleetError
 from shardfleet.model.units import plural, show_amount, show_duration, show_size
 
+if TYPE_CHECKING:
+    from shardfleet.cli.progress import Progress
+    from shardfleet.model.status import RunStatus
+
 KeepChanged = Annotated[bool, typer.Option("--keep-changed", help="Keep outputs whose inputs have changed.")]
+
+
+def _progress() -> "Progress":
+    from shardfleet.cli.progress import Progress
+
+    return Progress()
+
+
+def _conclude(status: "RunStatus", seconds: float | None) -> None:
+    from shardfleet.cli.report import summary_lines
+
+    show(summary_lines(status, seconds))
 
 
 @takes_run_keys()
@@ -35,19 +50,9 @@ def run(
     """
     runs = [load_run(file, keys) for file in files] if files else [load_run(None, keys)]
 
-    from shardfleet.cli.progress import Progress
-    from shardfleet.cli.report import summary_lines
-    from shardfleet.runs.local_run import LocalRuns
+    from shardfleet.runs.following import run_in_order
 
-    with ExitStack() as servers, Progress() as progress:
-        local = LocalRuns(servers, gpus, keep_changed, progress.update, tell)
-        for one in runs:
-            started = time.monotonic()
-            status = local.execute(one)
-            progress.clear()
-            show(summary_lines(status, time.monotonic() - started))
-            if status.state != "complete":
-                raise typer.Exit(status.exit_status or ExitStatus.STOPPED)
+    raise typer.Exit(run_in_order(runs, gpus, keep_changed, _progress, _conclude))
 
 
 @takes_run_keys()
@@ -107,30 +112,16 @@ def publish(
     """
     loaded = load_run(file, keys)
 
-    from shardfleet.cli.report import summary_lines, tally_line
-    from shardfleet.runs.publishing import checked_plan, publish_plan
-    from shardfleet.runs.sites import say
-    from shardfleet.servers.access import use_servers
+    from shardfleet.cli.report import tally_line
+    from shardfleet.runs.following import publish_and_follow
 
-    with (
-        checked_plan(loaded, keep_changed=keep_changed, import_handler=import_handler) as plan,
-        use_servers(say) as urls,
-    ):
-        published = publish_plan(plan, urls, limit=limit, keep_changed=keep_changed)
-        status = published.status
-        show([f"Queued {plural(published.tally.published, 'shard')} on {urls}", f"  {tally_line(status)}"])
-        if wait:
-            from shardfleet.cli.progress import Progress
-            from shardfleet.runs.local_run import wait_for_end
+    def queued(count: int, servers: str, status: "RunStatus") -> None:
+        show([f"Queued {plural(count, 'shard')} on {servers}", f"  {tally_line(status)}"])
 
-            with Progress() as progress:
-                status = wait_for_end(
-                    plan.records, published.run_id, urls, loaded.outage_patience, progress.update
-                )
-    if wait or status.state != "running":
-        show(summary_lines(status))
-    if wait or status.ended:
-        raise typer.Exit(status.exit_status)
+    follow = _progress if wait else None
+    raise typer.Exit(
+        publish_and_follow(loaded, limit, keep_changed, import_handler, queued, follow, _conclude)
+    )
 
 
 @takes_run_keys()

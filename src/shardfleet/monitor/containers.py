@@ -6,7 +6,7 @@ from contextlib import suppress
 from shardfleet.ledger.client import Ledger
 from shardfleet.ledger.run_ledger import RunLedger
 from shardfleet.model.errors import UsageError
-from shardfleet.model.status import ConsumerStatus, RunStatus
+from shardfleet.model.status import ConsumerState, ConsumerStatus, RunStatus
 from shardfleet.monitor.monitor import Restarter
 
 
@@ -22,12 +22,12 @@ def unless_alive(restart: Callable[[str], bool], server: Ledger) -> Restarter:
     def restarter(stale: ConsumerStatus) -> bool:
         runs = dict(_open_runs(server))
         neighbours = [one for run in runs.values() for one in run.consumers if one.host == stale.host]
-        live = [one for one in neighbours if one.state != "stale"]
+        live = [one for one in neighbours if one.state != ConsumerState.STALE]
         if not live:
             return restart(stale.host)
         if any(one.id != stale.id and succeeds(one, stale) for one in live):
             for run_id, run in runs.items():
-                if any(one.id == stale.id and one.state == "stale" for one in run.consumers):
+                if any(one.id == stale.id and one.state == ConsumerState.STALE for one in run.consumers):
                     text = f"{stale.id} died with its container, which has started again."
                     RunLedger(server, run_id).retire(stale.id, text)
         return False

@@ -138,7 +138,7 @@ def _of_consumer(consumer: ConsumerStatus, run_labels: Labels) -> Iterator[Sampl
 
 
 def _live(consumers: Iterable[ConsumerStatus]) -> Iterator[ConsumerStatus]:
-    return (consumer for consumer in consumers if consumer.state != "stale")
+    return (consumer for consumer in consumers if consumer.state != ConsumerState.STALE)
 
 
 def _of_cards(consumers: Iterable[ConsumerStatus]) -> Iterator[Sample]:

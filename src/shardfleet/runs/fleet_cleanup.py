@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache
 from typing import Literal, NamedTuple
@@ -13,6 +13,7 @@ from shardfleet.fleet.notes import Notes
 from shardfleet.fleet.observation import note_farewells
 from shardfleet.fleet.providers.base import Machine, Provider
 from shardfleet.fleet.providers.registry import VENDORS, open_provider
+from shardfleet.fleet.providers.runpod_endpoints import Endpoint, Endpoints
 from shardfleet.fleet.report import last_report
 from shardfleet.fleet.state import FleetState
 from shardfleet.fleet.state_file import StateFile, is_held
@@ -101,12 +102,51 @@ def _announce(state: FleetState) -> None:
                 RunLedger(ledger, state.run_id).report_fleet(last_report(state))
 
 
-def providers_at_hand() -> list[str]:
-    """Those that `gc` looks at unless told: the local one, and each vendor whose key is set."""
-    return ["local", *(name for name, vendor in VENDORS.items() if os.environ.get(vendor.key_variable))]
+def collect_machines(
+    names: Sequence[str] | None,
+    everything: bool,
+    approve: Callable[[str, list[Found], int], None],
+    on_destroyed: Callable[[int], None],
+    warn: Callable[[str], None],
+) -> int:
+    """Returns the exit status. `approve` gets each provider's machines and how many would go, and may raise."""
+    if not names:
+        names = ["local", *(name for name, vendor in VENDORS.items() if os.environ.get(vendor.key_variable))]
+        unsearched = ", ".join(name for name in ("docker", *VENDORS) if name not in names)
+        warn(f"Not looking at {unsearched}. Export a vendor's API key, or pass --provider.")
+    status = 0
+    for name in dict.fromkeys(names):
+        try:
+            provider = open_provider(name)
+            found = _find_machines(provider)
+            chosen = [machine for machine, controller in found if everything or controller == "gone"]
+            approve(name, found, len(chosen))
+            if chosen:
+                on_destroyed(_destroy_machines(provider, chosen))
+            if unknown := sum(controller == "unknown" and not everything for _, controller in found):
+                raise UnreachableError(
+                    f"Left {plural(unknown, 'machine')} running, "
+                    "since the store that names the controller cannot be read.",
+                    "Export the store's credentials, or pass --all.",
+                )
+        except ShardfleetError as error:  # one provider's fault must not leave another's machines billing
+            warn(f"Error: {error}")
+            status = status or error.exit_status
+    return status
 
 
-def find_machines(provider: Provider) -> list[Found]:
+def collect_endpoints(
+    pattern: str, approve: Callable[[list[Endpoint], int], None]
+) -> Iterator[tuple[str, bool]]:
+    """Delete the idle ones once approved. Gives each one's name, and whether it was still idle."""
+    account = Endpoints()
+    found = account.named(pattern)
+    idle = [endpoint for endpoint in found if endpoint.jobs == 0]
+    approve(found, len(idle))
+    return ((endpoint.name, account.delete_if_idle(endpoint)) for endpoint in idle)
+
+
+def _find_machines(provider: Provider) -> list[Found]:
     """Every machine with our label, and whether anything still looks after it."""
 
     @cache
@@ -128,7 +168,7 @@ def find_machines(provider: Provider) -> list[Found]:
     ]
 
 
-def destroy_machines(provider: Provider, chosen: Sequence[Machine]) -> int:
+def _destroy_machines(provider: Provider, chosen: Sequence[Machine]) -> int:
     """Exactly these, and not one that has appeared since they were listed."""
     ids = {machine.id for machine in chosen}
     state = FleetState(run_id="", provider=provider.name)

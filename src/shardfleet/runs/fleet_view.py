@@ -14,15 +14,15 @@ from shardfleet.fleet.view import Activity, MachineView, RunView, Tally
 from shardfleet.ledger.run_ledger import RunLedger
 from shardfleet.model.errors import LedgerError, ShardfleetError
 from shardfleet.model.fleet import FleetReport
-from shardfleet.model.status import ConsumerStatus, RunStatus
+from shardfleet.model.status import ConsumerState, ConsumerStatus, RunState, RunStatus
 from shardfleet.model.text import printable
 from shardfleet.outputs.records import Records
 
 _ACTIVITIES: dict[str, Activity] = {
-    "idle": "idle",
-    "busy": "busy",
-    "quarantined": "quarantined",
-    "down": "quarantined",
+    ConsumerState.IDLE: "idle",
+    ConsumerState.BUSY: "busy",
+    ConsumerState.QUARANTINED: "quarantined",
+    ConsumerState.DOWN: "quarantined",
 }
 
 
@@ -46,7 +46,7 @@ class LiveRun:
         consumers: dict[str, list[ConsumerStatus]] = defaultdict(list)
         elsewhere = 0
         for consumer in status.consumers:
-            if consumer.state == "stale":
+            if consumer.state == ConsumerState.STALE:
                 continue
             if consumer.instance and labels.run_of(consumer.instance):
                 consumers[consumer.instance].append(consumer)
@@ -59,13 +59,13 @@ class LiveRun:
             machines={
                 label: _machine(label, consumers[label], status) for label in {*consumers, *status.machines}
             },
-            exit_status=status.exit_status if status.ended or status.state == "partial" else None,
+            exit_status=status.exit_status if status.ended or status.state == RunState.PARTIAL else None,
             reason=status.reason and printable(redact(status.reason)),
             last_error=self._last_error and printable(redact(self._last_error)).strip(),
         )
 
     def _find_error(self, status: RunStatus) -> str | None:
-        if status.state == "failed" and status.failures:
+        if status.state == RunState.FAILED and status.failures:
             return f"{status.failures[0].shard}: {status.failures[0].error}"
         failing = next((c for c in status.consumers if c.streak and c.instance), None)
         if failing and (log := self._ledger.log("consumer", failing.id)):
@@ -89,7 +89,7 @@ class LiveRun:
         with suppress(ShardfleetError):
             self._records.set_stop("blocked", reason)
         with suppress(ShardfleetError):
-            self._ledger.set_state("blocked", reason)
+            self._ledger.set_state(RunState.BLOCKED, reason)
 
 
 def _machine(label: str, consumers: list[ConsumerStatus], status: RunStatus) -> MachineView:

@@ -1,0 +1,36 @@
+"""`monitor`: the passes over every run, with the metrics beside them."""
+
+import time
+from contextlib import ExitStack
+from typing import NoReturn
+
+from shardfleet.fleet.providers.docker import ContainerRestarter
+from shardfleet.ledger.client import Ledger
+from shardfleet.monitor.containers import unless_alive
+from shardfleet.monitor.metrics_reader import ServerReader
+from shardfleet.monitor.metrics_server import MetricsServer, PortTakenError
+from shardfleet.monitor.monitor import Monitor
+from shardfleet.runs.sites import say
+from shardfleet.servers.access import use_servers
+
+
+def monitor_forever(bind: str, port: int, container_label: str | None, *, needs_port: bool) -> NoReturn:
+    with ExitStack() as stack:
+        docker = None if container_label is None else ContainerRestarter(container_label)
+        try:
+            server = stack.enter_context(MetricsServer(bind, port))
+        except PortTakenError as error:
+            if needs_port:
+                raise
+            server = None  # a second monitor on one host is still of use as a standby
+            say(f"{error.cause} Going on without metrics. {error.fix}")
+        urls = stack.enter_context(use_servers(say))
+        restarters = [unless_alive(docker.restart, stack.enter_context(Ledger(urls)))] if docker else []
+        passes = stack.enter_context(Monitor(urls, restarters))
+        say(f"Monitoring {urls}")
+        if server is not None:
+            reader = stack.enter_context(ServerReader(urls))
+            stack.enter_context(server.serving(reader.read, lambda: passes.healthy))
+            say(f"Metrics are at {server.url}/metrics")
+        while True:
+            time.sleep(1)
