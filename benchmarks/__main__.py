@@ -12,7 +12,8 @@ from pathlib import Path
 
 from benchmarks import results
 from benchmarks.bench import ROOT, Bench
-from benchmarks.cases import crowd, demo, publishing, recovery, s3, scale, scheduling, throughput
+from benchmarks.cases import cpu, crowd, demo, publishing, recovery, s3, scale, scheduling, throughput
+from tests.support.release import RELEASE, NoReleaseError
 from tests.support.servers import RabbitNode, RedisServer
 
 CASES: dict[str, Callable[[Bench], results.Result]] = {
@@ -20,6 +21,7 @@ CASES: dict[str, Callable[[Bench], results.Result]] = {
     "straggler": scheduling.measure_straggler,
     "latecomers": scheduling.measure_latecomers,
     "throughput": throughput.measure,
+    "cpu": cpu.measure,
     "publishing": publishing.measure,
     "recovery": recovery.measure,
     "scale": scale.measure,
@@ -34,6 +36,9 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("cases", nargs="*", metavar="CASE", help=f"of {', '.join(CASES)} (default: all)")
     parser.add_argument("--repeats", type=int, metavar="N", help="default: 3, or 1 with --quick")
     parser.add_argument("--quick", action="store_true", help="a smoke test, saved only with --results")
+    parser.add_argument(
+        "--release", action="store_true", help="measure the last release; saved only with --results"
+    )
     parser.add_argument("--results", type=Path, metavar="FILE", help="default: benchmarks/results.json")
     parser.add_argument(
         "--chart",
@@ -48,6 +53,10 @@ def parse_options() -> argparse.Namespace:
         parser.error(f"there is no case `{unknown[0]}`; choose from {', '.join(CASES)}")
     if options.repeats is not None and options.repeats < 1:
         parser.error("--repeats should be at least 1")
+    if options.release:
+        if "crowd" in options.cases:
+            parser.error("`crowd` is built on today's internals; leave it out, or leave out --release")
+        options.cases = options.cases or [case for case in CASES if case not in ("cpu", "crowd")]
     return options
 
 
@@ -57,6 +66,9 @@ def measure(case: str, bench: Bench) -> results.Result | None:
     bench.redis.flush()
     try:
         return CASES[case](bench)
+    except NoReleaseError as error:
+        print(error, file=sys.stderr)
+        return None
     except Exception:
         traceback.print_exc()
         return None
@@ -72,18 +84,21 @@ def main() -> int:
         draw(options.results or RESULTS, options.chart)
         return 0
     os.environ |= {"AWS_EC2_METADATA_DISABLED": "true", "HF_HUB_DISABLE_TELEMETRY": "1"}
-    file = options.results or (None if options.quick else RESULTS)
+    file = options.results or (None if options.quick or options.release else RESULTS)
     cases, measured = list(dict.fromkeys(options.cases or CASES)), {}
     folder = Path(tempfile.mkdtemp(prefix="shardfleet-bench-")).resolve()
     with RabbitNode(folder / "rabbit") as rabbit, RedisServer(folder / "redis") as redis:
-        bench = Bench(folder, rabbit, redis, options.repeats or (1 if options.quick else 3), options.quick)
-        setting = results.setting_of(bench) | {"quick": options.quick}
+        repeats = options.repeats or (1 if options.quick else 3)
+        bench = Bench(folder, rabbit, redis, repeats, options.quick, options.release)
+        setting = results.setting_of(bench) | {"quick": options.quick, "release": options.release}
         for case in cases:
             if result := measure(case, bench):
                 measured[case] = result
                 if file:
                     results.merge(file, case, result, setting)
     print(results.markdown(measured))
+    if options.release:
+        print(f"\nHere `shardfleet` is the last release, commit {RELEASE}.")
     if options.quick:
         print("\nThis was a smoke test at a small scale: its figures and verdicts mean little.")
     if broken := [case for case in cases if case not in measured]:
