@@ -6,11 +6,10 @@ import threading
 from pathlib import Path
 
 from shardfleet import Run
-from shardfleet.consumer.consumer import Consumer
-from shardfleet.consumer.context import Context
-from shardfleet.consumer.log_tail import LogTail
+from shardfleet.consumer.edges.log_tail import LogTail
+from shardfleet.consumer.loop import Consumer
 from shardfleet.consumer.spec import ConsumerSpec
-from shardfleet.host.machine import total_memory
+from shardfleet.host.machine import host_name, total_memory
 from shardfleet.model.servers import ServerUrls
 from shardfleet.runs.sites import records_of
 
@@ -29,9 +28,10 @@ def main(run_file: str, count: int) -> None:
             run_id=run_id,
             urls=urls,
             scratch=scratch,
+            host=host_name(),
             memory_share=total_memory(),
         )
-        threads.append(threading.Thread(target=Consumer(Context(spec, LogTail(print))).run))
+        threads.append(threading.Thread(target=Consumer(spec, LogTail(print)).run))
         threads[-1].start()
     for thread in threads:
         thread.join()

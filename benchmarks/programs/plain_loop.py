@@ -10,8 +10,7 @@ from shardfleet.model.shard import Listener
 
 def main(run_file: Path, inputs: Path, outputs: Path) -> None:
     run = Run.load(run_file)
-    found = loading.find(run.handler, None, run.arguments, run.base_dir)
-    handler = loading.build(found.target, found.arguments)
+    handler = loading.Handler(loading.check(loading.recipe_of(run)))
     outputs.mkdir()
     for path in sorted(inputs.iterdir(), key=lambda path: (-path.stat().st_size, path.name)):
         shard = Shard(

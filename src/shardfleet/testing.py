@@ -5,6 +5,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -34,20 +35,22 @@ def run_shard(
     """
     arguments = dict(params or {})
     if isinstance(handler, str):
-        handler = loading.find(handler, None, arguments, os.getcwd()).target
-    loading.check_signature(handler, arguments)
+        found = loading.find(handler, arguments, os.getcwd())
+    else:
+        found = loading.Found(handler, loading.arguments_for(handler, arguments), "")
     given = [input] if isinstance(input, str | os.PathLike) else input or []
     paths = [os.path.abspath(path) for path in given]
     shard_id = os.path.basename(paths[0]) if len(paths) == 1 else "shard_00000"
     folder = tempfile.mkdtemp(prefix="shardfleet-test-")
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    return run_in_foreground(
-        loading.build(handler, arguments),
-        Path(folder),
-        shard_id=shard_id,
-        output_name=Job(shard_id, tuple(Source(path, 0, "") for path in paths), {}).output_name(suffix),
-        inputs=paths,
-        fields=dict(fields or {}),
-        checks=checks or {},
-        checkpoint=checkpoint,
-    )
+    with closing(loading.Handler(found)) as built:
+        return run_in_foreground(
+            built,
+            Path(folder),
+            shard_id=shard_id,
+            output_name=Job(shard_id, tuple(Source(path, 0, "") for path in paths), {}).output_name(suffix),
+            inputs=paths,
+            fields=dict(fields or {}),
+            checks=checks or {},
+            checkpoint=checkpoint,
+        )

@@ -134,7 +134,7 @@ def test_the_stack_is_private_pinned_and_checked(checkout):
     assert all("healthcheck" in service for service in services.values() if "ports" in service)
     assert all(re.search(r":v?\d+\.\d+\.\d+", image) for image in public_images().values())
     assert f"BASE_IMAGE={public_images()['BASE_IMAGE']}\n" in (ROOT / "consumers/Dockerfile").read_text()
-    assert services["consumer"]["stop_grace_period"] == "1m55s"
+    assert services["consumer"]["stop_grace_period"] == "3m35s"
     assert checkout.values["REDIS_PASSWORD"] not in repr(services["consumer"])
     assert "docker.sock" not in repr(services)
     for service in services.values():

@@ -9,14 +9,14 @@ from hypothesis import strategies as st
 from shardfleet import Run
 from shardfleet.broker import message
 from shardfleet.broker.queues import Queues
-from shardfleet.consumer.heartbeat import Rates
 from shardfleet.host.machine import has_outgrown, thread_variables
 from shardfleet.ledger.run_ledger import Order, Silent
 from shardfleet.model import blame, pacing
-from shardfleet.model.blame import Peer, Scene
+from shardfleet.model.blame import Peer, Scene, Tally
 from shardfleet.model.checks import failed_check
 from shardfleet.model.failure import Charge, History
 from shardfleet.model.job import Job, Source, name_problem
+from shardfleet.model.pacing import Rates
 from shardfleet.model.status import ConsumerStatus
 from shardfleet.model.text import one_line, without_passwords
 from shardfleet.model.units import parse_duration, parse_size
@@ -64,10 +64,18 @@ def test_a_seat_leaves_its_own_failures_to_others_while_there_are_any():
 
 
 def test_a_recipe_is_not_blamed_while_a_peer_has_yet_to_fail():
-    assert blame.recipe_looks_broken(0, 10, [Peer("there", 1)])
-    assert not blame.recipe_looks_broken(0, 10, [Peer("there", 0)])
-    assert not blame.recipe_looks_broken(1, 500, [])
-    assert [streak for streak in range(30) if blame.should_reload(streak)] == [3, 6, 12, 24]
+    new = Tally(done=0, left=4350, retried=0, charged=10)
+    assert blame.recipe_looks_broken(new, 0, [Peer("there", 1)])
+    assert not blame.recipe_looks_broken(new, 0, [Peer("there", 0)])
+    assert not blame.recipe_looks_broken(new, 0, [Peer("there", 9, done=1)])
+    assert not blame.recipe_looks_broken(new._replace(charged=9), 9, [])
+
+
+def test_earlier_outputs_vouch_for_a_recipe_only_if_the_rest_may_be_the_bad_inputs():
+    assert blame.recipe_looks_broken(Tally(done=1, left=20, retried=0, charged=10), 0, [])
+    assert blame.recipe_looks_broken(Tally(done=900_000, left=5000, retried=0, charged=10), 0, [])
+    assert not blame.recipe_looks_broken(Tally(done=240, left=60, retried=0, charged=60), 0, [])
+    assert not blame.recipe_looks_broken(Tally(done=900_000, left=5000, retried=5000, charged=10), 0, [])
 
 
 def test_backups_spare_large_shards_and_those_about_to_finish():
@@ -80,7 +88,7 @@ def test_backups_spare_large_shards_and_those_about_to_finish():
 
 
 def test_look_ahead_grows_at_once_and_shrinks_only_when_far_off():
-    assert [pacing.next_batch_size(16, seconds) for seconds in (0.0001, 0.002, 60)] == [64, 16, 1]
+    assert [pacing.next_batch_size(16, seconds) for seconds in (0.0001, 0.01, 60)] == [128, 16, 1]
     assert pacing.next_batch_size(2, 60) == 1
 
 

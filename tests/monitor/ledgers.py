@@ -17,3 +17,6 @@ def enter_consumer(ledger, consumer, silent_for=0):
     ledger.ledger.command(
         "HSET", ledger.key("beat_times"), consumer.id, round((time.time() - silent_for) * 1000)
     )
+    clock = int(ledger.ledger.command("HGET", ledger.key("meta"), "clock") or 0)
+    deadline = clock + round((consumer.stale_after - silent_for) * 1000)
+    ledger.ledger.command("ZADD", ledger.key("beats"), deadline, consumer.id)

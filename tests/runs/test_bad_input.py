@@ -9,7 +9,7 @@ import pytest
 
 from shardfleet import Run, ShardfleetError
 from shardfleet.cli import flags
-from shardfleet.consumer.handler_process import check_handler
+from shardfleet.consumer.edges.handler_process import check_handler
 from shardfleet.model.servers import ServerUrls
 from shardfleet.runs.publishing import checked_plan
 from shardfleet.testing import run_shard

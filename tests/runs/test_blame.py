@@ -5,7 +5,7 @@ import signal
 
 import psutil
 
-from shardfleet.host.machine import is_running
+from shardfleet.host.processes import is_running
 from tests.support.waiting import wait_for
 
 
@@ -161,3 +161,38 @@ def test_pause_resume_and_cancel(project):
     assert "working on s000.txt" in project.cli("logs", "out", status.consumers[0].id).stdout
     project.cli("run", "run.toml", expect=5)
     assert project.outputs() == ["s000.txt"] and len(project.starts()) == 2
+
+
+def test_an_engine_that_dies_in_a_living_process_costs_no_shard_an_attempt(project):
+    body = """
+        calls = globals()["calls"] = globals().get("calls", 0) + 1
+        if calls > 8:
+            raise RuntimeError("the engine is dead")
+    """
+    shards = project.setup(20, body, max_attempts=1)
+    project.publish()
+    project.consume().finish()
+    project.assert_complete(shards)
+
+
+def test_sixty_corrupt_inputs_among_300_do_not_reload_the_model(project):
+    project.setup(
+        300, 'assert int(shard.id[1:4]) % 10 not in (3, 4), f"{shard.input} is corrupt"', max_attempts=2
+    )
+    project.publish()
+    project.consume().finish()
+    assert project.status().shards.failed == 60 and len(project.outputs()) == 240
+    assert len({row["pid"] for row in project.notes("start")}) == 1
+
+
+def test_an_output_from_working_code_does_not_vouch_for_broken_code(project):
+    project.handler()
+    project.configure(input=None, num_shards=2000)
+    project.publish(limit=1)
+    working = project.consume()
+    project.wait_status(lambda status: status.state == "partial", "one output")
+    working.terminate(), working.finish()
+
+    project.handler('raise KeyError("wrong column")')
+    assert "KeyError: 'wrong column'" in project.cli("run", "run.toml", expect=5).stdout
+    assert len(project.starts()) < 100

@@ -146,3 +146,48 @@ def test_a_handler_process_that_grows_is_replaced_between_shards(project):
     project.assert_complete(shards)
     first, second, third = (row["pid"] for row in project.notes("start"))
     assert first == second != third
+
+
+@pytest.mark.parametrize("how", ["dropped", "errs"])
+def test_the_only_card_failing_in_nvml_charges_no_shard(project, how):
+    cards = Cards(project.folder, count=1)
+    project.env |= cards.env
+    project.setup(4, 'gate()\nraise RuntimeError("unknown error")', max_attempts=1)
+    project.publish()
+    project.consume()
+    project.wait_starts(1)
+    cards.remove(0) if how == "dropped" else cards.set(0, errors={"nvmlDeviceGetMemoryInfo": "Unknown"})
+    project.open_gate()
+    status = project.wait_status(
+        lambda s: s.consumers[0].state == "down" and s.retries, "the card to be down"
+    )
+    assert status.retries == {"gpu_lost": 1} and not status.failures and len(project.starts()) == 1
+
+
+def test_two_runs_on_one_host_take_different_cards(project, project_on, cards):
+    other = project_on(project.urls)
+    other.env |= cards.env
+    for one in (project, other):
+        one.setup(1, NOTE_CARDS, consumers=1)
+        one.publish()
+    project.consume(), other.consume()
+    assert sorted(visible(project, 1) + visible(other, 1)) == ["0", "1"]
+
+
+def test_an_engine_that_refuses_a_full_card_is_loaded_once_there_is_room(project, cards):
+    project.module("""
+        if not (HERE / "gate-room").exists():
+            print("ValueError: Free memory on device (1/24 GiB) on startup is less than desired GPU memory")
+            raise RuntimeError("Engine core initialization failed. See root cause above.")
+        f = finish
+    """)
+    project.configure()
+    shards = project.inputs(1)
+    cards.fill(0, free=GIB)
+    project.publish()
+    consumer = project.consume("--gpus", "0")
+    project.wait_status(lambda s: any("neighbour" in (one.detail or "") for one in s.consumers), "the wait")
+    project.open_gate("room")
+    cards.empty(0)
+    consumer.finish()
+    project.assert_complete(shards)

@@ -1,6 +1,6 @@
 """No consumer idles while a shard waits, and stragglers are raced."""
 
-from shardfleet.host.machine import is_running
+from shardfleet.host.processes import is_running
 from tests.support.waiting import wait_for
 
 

@@ -12,7 +12,9 @@ from shardfleet.broker import subscription
 from shardfleet.broker.client import Broker
 from shardfleet.broker.outgoing import Outgoing
 from shardfleet.broker.queues import Queues
-from shardfleet.host.machine import is_running
+from shardfleet.host.processes import is_running
+from shardfleet.ledger.client import Ledger
+from shardfleet.model.errors import LedgerError
 from shardfleet.model.servers import ServerUrls
 from shardfleet.monitor.monitor import Monitor
 from tests.support.proxy import Proxy
@@ -266,3 +268,22 @@ def test_a_cluster_loses_the_leader_of_the_queue(project_on, servers, tmp_path):
         wait_for(lambda: project.starts(), "a shard to start")
         cluster.leader_of(Queues(project.run_id).work).kill()
         assert_nothing_repeated(project, shards, command)
+
+
+def test_a_script_error_is_no_outage(project):
+    project.setup(2)
+    project.publish()
+    with Ledger(project.urls) as server:
+        server.command("SET", f"shardfleet:{project.run_id}:leases", "not a hash")
+        text = project.consume().finish(expect=1)
+        server.command("DEL", f"shardfleet:{project.run_id}:leases")
+    assert "WRONGTYPE" in text and "publish again" in text and "Traceback" not in text
+
+
+def test_a_full_or_read_only_redis_is_an_outage_inside_a_script_too(own_redis):
+    with Ledger(ServerUrls("", own_redis.url)) as server, own_redis.client() as client:
+        for setting, bad, good in (("maxmemory", 1, 0), ("min-replicas-to-write", 1, 0)):
+            client.config_set(setting, bad)
+            with pytest.raises(LedgerError):
+                server.script("note", "run", kind="test", message="")
+            client.config_set(setting, good)

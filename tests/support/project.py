@@ -14,6 +14,7 @@ import psutil
 import pytest
 
 from shardfleet import Run
+from shardfleet.host.processes import is_alive
 from shardfleet.ledger.client import Ledger
 from shardfleet.ledger.run_ledger import RunLedger
 from shardfleet.model.servers import ServerUrls
@@ -194,6 +195,10 @@ class Project:
         lines = path.read_text().split("\n")[:-1] if path.exists() else []
         return [row for row in map(json.loads, lines) if row["kind"] == kind]
 
+    def log_of(self, shard):
+        with Ledger(self.urls) as ledger:
+            return RunLedger(ledger, self.run_id).log("shard", shard)
+
     def starts(self):
         return Counter(row["shard"] for row in self.notes("start"))
 
@@ -237,12 +242,13 @@ class Project:
             signal.SIGSTOP,
             signal.SIGKILL,
         ):  # stopped first, so that none can tidy up after another
-            for process in self.processes():
+            for process in (killed := self.processes()):
                 with suppress(psutil.Error):
                     process.send_signal(number)
         for command in self._commands:
             command.kill()
             command.wait()
+        wait_for(lambda: not any(map(is_alive, killed)), "the killed processes to go")
 
 
 @pytest.fixture

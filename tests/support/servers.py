@@ -196,6 +196,14 @@ class RabbitCluster:
         first = RabbitNode(folder / "node0", config, erlang_args)
         self.nodes = [first, *(RabbitNode(folder / f"node{n}", config, erlang_args, first) for n in (1, 2))]
         self.url = ",".join(node.url for node in self.nodes)
+        # They find each other as they boot, which spares a second boot for each that joins.
+        peers = [
+            f"cluster_formation.classic_config.nodes.{n} = {node.name}"
+            for n, node in enumerate(self.nodes, 1)
+        ]
+        for node in self.nodes:
+            lines = [config, "cluster_formation.peer_discovery_backend = classic_config", *peers]
+            node.spec = replace(node.spec, extra_config="\n".join(lines))
 
     def __enter__(self) -> Self:
         try:
@@ -213,9 +221,7 @@ class RabbitCluster:
             node.start(wait=False)
         for node in self.nodes:
             node.start()
-        for node in self.nodes[1:]:
-            node.ctl("join_cluster", self.nodes[0].name)
-            node.start()
+        self.nodes[0].ctl("await_online_nodes", str(len(self.nodes)))
 
     def leader_of(self, queue: str) -> RabbitNode:
         def leader() -> RabbitNode | None:

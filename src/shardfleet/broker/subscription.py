@@ -109,7 +109,7 @@ class Subscription:
         self._dialer = Dialer(urls, heartbeat)
         self._queue = queue
         self._receive = receive
-        self._window = 0
+        self._window = self._requests = 0
         self._channel: _Channel | None = None
         self._try_now = threading.Event()
         self._closed = threading.Event()
@@ -121,9 +121,9 @@ class Subscription:
         return len(channel.unsettled) if channel and channel.connection.error is None else 0
 
     def set_window(self, window: int) -> None:
-        if window == self._window:
-            return
+        """Each call subscribes afresh, so `window` is counted on top of any deliveries held now."""
         self._window = window
+        self._requests += 1
         if window:
             self._try_now.set()
         else:
@@ -158,11 +158,11 @@ class Subscription:
         applied = 0
         while not self._closed.is_set():
             with connection.changed:
-                while self._window == applied and connection.error is None:
+                while self._requests == applied and connection.error is None:
                     connection.changed.wait()
             if connection.error is not None:
                 raise connection.error
-            applied = self._window
-            connection.call(partial(channel.set_window, applied))
+            applied = self._requests
+            connection.call(partial(channel.set_window, self._window))
             self.error = None
         connection.close()

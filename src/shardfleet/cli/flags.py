@@ -36,6 +36,7 @@ _KEYS = {
     "suffix": (".EXT", "The outputs' suffix. Default: the input's own."),
     "name": ("TEXT", "For people and metric labels."),
     "consumers": ("N", "Consumers on this machine. Default: one per GPU, else 1."),
+    "concurrency": ("N", "Shards at once in each consumer, with one copy of the model. Default: 1."),
     "files_per_shard": ("N", "Group small files."),
     "split": ("SIZE", "Cut line-based files into pieces of about this size."),
     "max_attempts": ("N", "Tries per shard. Default: 3."),
@@ -43,7 +44,8 @@ _KEYS = {
     "stale_after": ("TIME", "Silence after which a consumer is stale. Default: 30s."),
     "stall_timeout": ("TIME", "Longest gap between progress reports. Default: 10m."),
     "shard_timeout": ("TIME", "Wall clock per attempt."),
-    "grace": ("TIME", "Time to finish after SIGTERM. Default: 8s."),
+    "load_timeout": ("TIME", "For building the handler."),
+    "grace": ("TIME", "Time to finish after SIGTERM, and for close(). Default: 8s."),
     "oom_patience": ("TIME", "Wait per shard for a shared GPU. Default: 3h."),
     "outage_patience": ("TIME", "Wait for a server or a disk to come back. Default: 1h."),
     "max_memory": ("SIZE", "Replace a handler process that has grown past this."),
@@ -54,6 +56,7 @@ _REPEATED = {
     "tuning": (["--tuning"], "NAME=VALUE", "An argument that may change between resumes."),
     "requires": (["--requires"], "NAME=VALUE", "gpus=N or free_vram=SIZE."),
     "checks": (["--check", "--checks"], "EXPR=LOW,HIGH", "Bounds on a count or a ratio of counts."),
+    "sidecar": (["--sidecar"], "NAME=VALUE", "command=TEXT or ready=PATH, for a server beside the handler."),
     "fleet": (["--fleet"], "NAME=VALUE", "A key of the fleet table."),
     "after": (["--after"], "RUN", "A run file that must be complete first."),
 }
@@ -133,6 +136,8 @@ def _parse(key: str, value: Any) -> Any:
             flag, shape = _REPEATED[key][0][0], _REPEATED[key][1]
             raise UsageError(f"{flag} {item!r:.80} is not {shape}.", f"Write it as {flag} {shape}.")
         table[name.strip()] = text.strip(" []").split(",") if key == "checks" else typed(text)
+    if key == "sidecar" and isinstance(table.get("command"), str):
+        table["command"] = _parse("command", table["command"])
     return table
 
 

@@ -47,7 +47,7 @@ class Progress:
             self._live = Live(console=console, transient=True, auto_refresh=False, redirect_stdout=False)
             self._live.start()
         shards = status.shards
-        under_way = sum(consumer.progress or 0 for consumer in status.consumers)
+        under_way = sum(sum(consumer.shard_progress.values()) for consumer in status.consumers)
         row = Table.grid(padding=(0, 1))
         bar = ProgressBar(shards.total, shards.done + shards.failed + under_way, width=28)
         row.add_row(Text(one_line(status.name)[:24], style="bold"), bar, Text(tally_line(status)))

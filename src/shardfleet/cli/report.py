@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from shardfleet.cli.fleet_report import fleet_lines
 from shardfleet.model.failure import Failure
 from shardfleet.model.gpu import Gpu
-from shardfleet.model.status import ConsumerStatus, RunStatus
+from shardfleet.model.status import ConsumerState, ConsumerStatus, RunState, RunStatus
 from shardfleet.model.text import one_line
 from shardfleet.model.units import plural, show_amount, show_duration, show_size
 
@@ -15,14 +15,14 @@ _CONSUMERS_LISTED = 24
 _FAILURES_LISTED = 10
 _TRACEBACKS_SHOWN = 4
 _FAR_BEYOND_MEDIAN = 5
-_NEXT_STEPS = {
-    "failed": "Mend the cause, then `shardfleet retry` and run again.",
-    "blocked": "Mend the cause and run again; no attempt stays charged.",
-    "cancelled": "`shardfleet resume` reopens it.",
-    "paused": "`shardfleet resume` lets it go on.",
-    "partial": "Publish with no --limit to queue the rest.",
-    "incomplete": "The servers do not have it; `shardfleet run` or `publish` resumes it.",
-    "unpublished": "`shardfleet run` or `publish` starts it.",
+_NEXT_STEPS: dict[str, str] = {
+    RunState.FAILED: "Mend the cause, then `shardfleet retry` and run again.",
+    RunState.BLOCKED: "Mend the cause and run again; no attempt stays charged.",
+    RunState.CANCELLED: "`shardfleet resume` reopens it.",
+    RunState.PAUSED: "`shardfleet resume` lets it go on.",
+    RunState.PARTIAL: "Publish with no --limit to queue the rest.",
+    RunState.INCOMPLETE: "The servers do not have it; `shardfleet run` or `publish` resumes it.",
+    RunState.UNPUBLISHED: "`shardfleet run` or `publish` starts it.",
 }
 
 
@@ -56,11 +56,11 @@ def pace_line(status: RunStatus) -> str:
 
 
 def _why_still(status: RunStatus) -> str:
-    if status.state != "running":
+    if status.state != RunState.RUNNING:
         return status.state
     states = Counter(consumer.state for consumer in status.consumers)
     details = [consumer.detail for consumer in status.consumers if consumer.detail]
-    if details and not states["busy"]:
+    if details and not states[ConsumerState.BUSY]:
         return one_line(details[0])
     return ", ".join(f"{count} {state}" for state, count in states.items()) or "no consumers"
 
@@ -95,13 +95,15 @@ def gpu_line(gpu: Gpu, *, in_full: bool = False) -> str:
 
 def _consumer_lines(consumer: ConsumerStatus, median: float | None) -> Iterator[str]:
     parts = [f"  {one_line(consumer.id)}", f"{consumer.state:<8}"]
-    if consumer.state == "stale":
+    if consumer.state == ConsumerState.STALE:
         parts.append(f"silent for {show_duration(consumer.heartbeat_age)}")
     elif consumer.shard:
         seconds = consumer.shard_seconds or 0
         parts += [one_line(consumer.shard), show_duration(seconds)]
         if consumer.progress is not None:
             parts.append(f"{consumer.progress:.0%}")
+        if len(consumer.shards) > 1:
+            parts.append(f"and {len(consumer.shards) - 1:,} more")
         if median and seconds > max(_FAR_BEYOND_MEDIAN * median, 10):
             parts.append(f"SLOW: the median is {show_duration(median)}")
     yield "  ".join([*parts, *_rates(consumer.rates)[:2], one_line(consumer.detail or "")]).rstrip()
@@ -131,7 +133,7 @@ def summary_lines(status: RunStatus, seconds: float | None = None) -> Iterator[s
     """How a run stands, without its consumers and events."""
     took = "" if seconds is None else f" in {show_duration(seconds)}"
     yield f"{one_line(status.name)}: {status.state}{took}, {tally_line(status)}"
-    if status.state == "running":
+    if status.state == RunState.RUNNING:
         yield f"  pace    {pace_line(status)}"
     if status.counts:
         yield "  counts  " + ", ".join(
@@ -159,12 +161,16 @@ def status_lines(status: RunStatus) -> Iterator[str]:
     if status.consumers:
         yield "Consumers"
         # Those in trouble come first, so that a large fleet does not hide them.
-        ordered = sorted(status.consumers, key=lambda consumer: consumer.state in ("busy", "idle"))
+        ordered = sorted(
+            status.consumers, key=lambda consumer: consumer.state in (ConsumerState.BUSY, ConsumerState.IDLE)
+        )
         for consumer in ordered[:_CONSUMERS_LISTED]:
             yield from _consumer_lines(consumer, status.median_shard_seconds)
         if len(ordered) > _CONSUMERS_LISTED:
             yield f"  and {len(ordered) - _CONSUMERS_LISTED:,} more; --json lists all"
-    if events := [event for event in status.events if event.kind not in ("running", "complete")][-8:]:
+    if events := [
+        event for event in status.events if event.kind not in (RunState.RUNNING, RunState.COMPLETE)
+    ][-8:]:
         yield "Events"
         for event in events:
             when = time.strftime("%b %d %H:%M:%S", time.localtime(event.at))

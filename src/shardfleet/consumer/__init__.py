@@ -1,1 +1,1 @@
-"""The supervisor, the consumer and the handler process."""
+"""A consumer. The modules here decide, with no I/O; `loop` runs them, and `edges` does what they ask."""

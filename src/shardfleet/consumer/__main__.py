@@ -8,14 +8,11 @@ import signal
 import sys
 import threading
 import traceback
+from collections.abc import Callable
 from contextlib import suppress
 
-from shardfleet.consumer.consumer import Consumer
-from shardfleet.consumer.context import Context
-from shardfleet.consumer.log_tail import LogTail
-from shardfleet.consumer.spec import STOPPED, ConsumerSpec
+from shardfleet.consumer.edges.log_tail import LogTail
 from shardfleet.model.errors import ExitStatus, ShardfleetError
-from shardfleet.model.status import ENDED
 from shardfleet.model.text import printable
 
 
@@ -35,38 +32,40 @@ def _echo(text: str) -> None:
         sys.stderr.flush()
 
 
-def _obey_signals_and_parent(context: Context) -> None:
+def _obey_signals_and_parent(stop: Callable[[float], None], grace: float) -> None:
     """SIGTERM starts the grace period. The supervisor closing our stdin, or dying, ends it."""
-
-    def on_sigterm(*_: object) -> None:
-        # In a thread, because the interrupted code may hold a lock that `stop` needs.
-        threading.Thread(target=context.stop, args=[context.run.grace], daemon=True).start()
 
     def await_parent() -> None:
         os.read(0, 1)
-        context.stop(0)
+        stop(0)
 
-    signal.signal(signal.SIGTERM, on_sigterm)
+    signal.signal(signal.SIGTERM, lambda *_: stop(grace))
     threading.Thread(target=await_parent, name="parent", daemon=True).start()
 
 
 def main() -> int:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the supervisor
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
+    gc.disable()  # importing makes no garbage, and searching for it would take a fifth of the start
+    from shardfleet.consumer.events import Stop
+    from shardfleet.consumer.loop import Consumer
+    from shardfleet.consumer.spec import STOPPED, ConsumerSpec
+    from shardfleet.model.status import ENDED
+
     line = sys.stdin.readline()
     if not line:
         return STOPPED
-    spec = ConsumerSpec.model_validate_json(line)
+    spec = ConsumerSpec.from_line(line)
     tail = LogTail(_echo)
     logger = logging.getLogger("shardfleet")
     logger.addHandler(_ToTail(tail, spec.id))
     logger.setLevel(logging.INFO)
     try:
-        context = Context(spec, tail)
-        _obey_signals_and_parent(context)
-        consumer = Consumer(context)
+        consumer = Consumer(spec, tail)
+        _obey_signals_and_parent(lambda grace: consumer.post(Stop(grace)), spec.run.grace)
         gc.freeze()
-        consumer.run()
+        gc.enable()
+        run_state = consumer.run()
     except ShardfleetError as error:
         with suppress(OSError):
             print(json.dumps([error.cause[-8000:], error.fix]), flush=True)
@@ -74,7 +73,7 @@ def main() -> int:
     except Exception:
         _echo(traceback.format_exc())
         return ExitStatus.UNEXPECTED
-    return ExitStatus.OK if context.run_state in ENDED else STOPPED
+    return ExitStatus.OK if run_state in ENDED else STOPPED
 
 
 if __name__ == "__main__":

@@ -1,208 +1,261 @@
-"""Carrying out the blame rules: gather the facts, ask `model.blame`, record the answer."""
+"""A failed call: diagnosed, then held until there is evidence of whose fault it was. Part of the pure state machine.
 
-import logging
-import time
-from contextlib import suppress
+`model.blame` says what a charge would be, and `model.proof` whether the process can be believed.
+"""
 
-from shardfleet.broker import message
-from shardfleet.consumer.context import Context, Work
-from shardfleet.consumer.courier import Courier
-from shardfleet.consumer.fetching import Fetcher
-from shardfleet.consumer.seat import Seat
-from shardfleet.ledger.consumer_ledger import Evidence
+import math
+from collections.abc import Sequence
+
+from shardfleet.consumer import events
+from shardfleet.consumer.attempt import (
+    FETCHING,
+    JUDGING,
+    LEASING,
+    READY,
+    RUNNING,
+    WAITING,
+    Attempt,
+    Call,
+    Care,
+    Case,
+    Deferred,
+    Failed,
+    HandedBack,
+)
+from shardfleet.consumer.events import Obstacle
+from shardfleet.consumer.instructions import Diagnose, Inspect, Review, Say, SendBeat, Subscribe
+from shardfleet.consumer.state import Stage, State
+from shardfleet.host.gpu.selection import is_shared, room_on
 from shardfleet.model import blame
-from shardfleet.model.errors import LedgerError
-from shardfleet.model.failure import Failure, Fault, History
-from shardfleet.model.job import Job
-from shardfleet.model.text import one_line
+from shardfleet.model.errors import StoppedError
+from shardfleet.model.failure import Fault
+from shardfleet.model.gpu import Gpu
+from shardfleet.model.proof import kind_of
+from shardfleet.model.status import ConsumerState
 from shardfleet.model.units import show_duration
 
-log = logging.getLogger(__name__)
-
+STOPPED = HandedBack(Fault(cause="handed_back", error="The consumer was told to stop."))
+EXCUSED = ("terminated", "sidecar", "gpu_lost")
+_NEEDS_PROOF = ("exception", "no_output", "crash", "timeout", "stall", "oom")
+_PROOF_PATIENCE = 2.0  # or `retry_delay`, for a failure that does not park its shard
+_IDLE_PATIENCE = 0.5  # for another shard to come and give the proof
+_MOST_HELD = 256
+_CALM_ROUNDS = 50  # after which earlier deaths of a full process are forgotten
 _MAX_SUSPECTS = 200
-_PROBES = 4
 
 
-class Judge:
-    def __init__(self, context: Context, courier: Courier, fetcher: Fetcher, seat: Seat) -> None:
-        self.done = self.failed = self.streak = 0
-        self.suspects: list[str] | None = None  # None until the seat's record has been read
-        self.rest_until = 0.0
-        self._context = context
-        self._courier = courier
-        self._fetcher = fetcher
-        self._seat = seat
-        self._example_seen = False
-        self._next_review = 0.0
-        self._last_error = ""
-        self._probes: list[Job] | None = None
+def open_case(state: State, attempt: Attempt, fault: Fault, *, called: bool = True) -> None:
+    state.move(attempt, JUDGING)
+    attempt.case = Case(fault, attempt.call.process if attempt.call and called else None)
 
-    def recall(self) -> None:
-        """Pick up where the seat's previous consumer left off."""
-        self.suspects = self._context.ledger.suspects_of(self._seat.name or "")
-        self.streak = len(self.suspects)
 
-    def _evidence(self, *more_suspects: str) -> Evidence:
-        suspects = list(dict.fromkeys([*(self.suspects or ()), *more_suspects]))
-        evidence = self._context.ledger.evidence(self._seat.name or "", suspects)
-        self._example_seen |= blame.sets_an_example(evidence.scene.peers)
-        return evidence
+def awaits_diagnosis(state: State) -> bool:
+    return any(attempt.case and not attempt.case.ruling for attempt in state.phases[JUDGING])
 
-    def succeeded(self) -> None:
-        self.done += 1
-        self.streak, self.suspects = 0, []
 
-    def postponement(self, work: Work, history: History) -> float | None:
-        """How long `admits` would put the shard off, if it would."""
-        admission = blame.admit(self._context.run, work.job.id, history, 0, self._evidence().scene)
-        return admission.delay if admission.action == "defer" and work.source != "probe" else None
+def care_for(state: State, attempt: Attempt) -> Care:
+    """What a shard's past asks for."""
+    lease, run = attempt.lease, state.run
+    assert lease is not None
+    # Every shard of a consumer that vanishes has a loss, so beside others one loss says little.
+    if lease.history.alone or lease.losses >= min(run.concurrency, 2):
+        return Care.ALONE
+    # With no other shard to give the proof, a last attempt is made where its failure would need none.
+    is_last = 1 < run.max_attempts <= lease.number and _keeps_state(state)
+    if is_last and not any(state.phases[phase] for phase in (WAITING, FETCHING, READY, RUNNING)):
+        is_all = len(state.phases[LEASING]) == 1
+        if is_all and not state.doubts.is_bad_input(attempt.job.id, None, elsewhere=lease.elsewhere):
+            return Care.AFRESH
+    return Care.NONE
 
-    def admits(self, work: Work, history: History, losses: int) -> bool:
-        """Whether a leased shard that has been tried before starts now. If not, it is passed on."""
-        context = self._context
-        scene = context.persist(self._evidence).scene
-        admission = blame.admit(context.run, work.job.id, history, losses, scene)
-        work.attempt, work.ooms = admission.attempt, history.ooms
-        if admission.action == "park":
-            error = (
-                f"Its consumer vanished {losses} times while running it. "
-                "It may be exhausting the machine's memory, or killing its container."
-            )
-            self._park(work, Fault(cause="lost", error=error), history, losses)
-        elif admission.action == "defer" and work.source != "probe":
-            self._release(work)
-            self._courier.defer(work, admission.delay)
-        else:
-            return True
-        return False
 
-    def _release(
-        self,
-        work: Work,
-        history: History | None = None,
-        fault: Fault | None = None,
-        failure: Failure | None = None,
-    ) -> None:
-        context = self._context
-        work.leased = False
-        cause, text = (fault.cause, f"{fault.log}{fault.error}\n") if fault else (None, None)
-        due = context.persist(
-            lambda: context.ledger.release(
-                [work.job.id], work.token, history=history, cause=cause, failure=failure, log=text
-            )
-        )
-        context.let_go([work])
-        if due:
-            context.reconcile_due.set()
+def _keeps_state(state: State) -> bool:
+    """A command starts anew for each shard."""
+    return state.run.handler is not None or state.run.sidecar is not None
 
-    def _park(self, work: Work, fault: Fault, history: History, attempts: int) -> None:
-        context, job = self._context, work.job
-        failure = Failure(shard=job.id, attempts=attempts, consumer=context.id, **fault.model_dump())
 
-        def record() -> None:
-            context.records.confirm(context.spec.run_id)
-            if job.generation >= context.records.generations().get(job.id, 0):
-                context.records.write_failure(failure)
+def diagnosed(state: State, event: events.Diagnosed) -> None:
+    attempt, scene = event.attempt, event.scene
+    case, lease = attempt.case, attempt.lease
+    if attempt.phase is not JUDGING or case is None or lease is None:
+        return
+    state.readings.cards = event.cards
+    note_lost_card(state)
+    if scene is None:  # a backup, or we were given up for dead: the lease holder's try is the one that counts
+        state.end(attempt, Deferred(blame.DEFER_DELAY))
+        return
+    signalled = case.process is not None and case.process == state.loads.signalled
+    cause = "terminated" if signalled and event.cause != "gpu_lost" else event.cause
+    case.fault = fault = case.fault.model_copy(update={"cause": cause})
+    if shared := cause == "oom" and state.process is None and is_shared(event.cards):
+        wait_for_room(state, event.cards)
+    if cause == "storage":
+        state.readings.staging = None
+        state.hasten(Inspect)
+    case.ruling = ruling = blame.rule(state.run, cause, lease.history, scene, card_shared=shared)
+    if not ruling.charged:
+        state.end(attempt, HandedBack(fault, ruling.history, ruling.retry_in or 0))
+        return
 
-        context.persist(record)
-        self._courier.dead_letter(
-            work.body, work.delivery, f"{fault.cause}: {fault.log[-2000:]}{fault.error}"
-        )
-        self._release(work, history, fault, failure)
-        work.drop_downloads()
-        log.error("Gave up on %s: %s", one_line(job.id), fault.summary)
+    if attempt.care is not Care.NONE and cause in blame.PROCESS_ENDING:
+        state.pace.upsets, ruling.history.alone = 0, True  # it needs no company to fail, and gets none
+    shard, case.kind = attempt.job.id, kind_of(fault, attempt.job)
+    fresh = case.process is not None and attempt.call is not None and attempt.call.fresh
+    again = cause in blame.PROCESS_ENDING and lease.number > 1  # so in a second process
+    needs_proof = cause in _NEEDS_PROOF and _keeps_state(state) and not fresh and not again
+    _count_against_seat(state, attempt, fault, scene, process_cleared=not needs_proof)
+    if not needs_proof:
+        if attempt.care is Care.AFRESH:
+            state.doubts.prove(shard, case.kind)
+        elif fresh:
+            state.doubts.proven[shard] = (
+                case.kind
+            )  # but no guide to others: it may be what breaks the process
+        _charge(state, attempt)
+    elif not _is_present(state, case):
+        state.doubts.earlier.add(shard)
+    else:
+        state.doubts.failed(shard, case.kind, attempt.since, elsewhere=lease.elsewhere)
+        if state.trial is None and state.doubts.wants_fresh_process(case.kind):
+            _put_on_trial(state, attempt)
 
-    def faulted(self, work: Work, fault: Fault, history: History, *, card_shared: bool = False) -> bool:
-        """Settle a try that gave no output. True if it was charged."""
-        context, shard = self._context, work.job.id
-        if not context.persist(lambda: context.ledger.holds(shard, work.token)):
-            # A backup, or a consumer that was given up for dead: the lease holder's try is the one that counts.
-            context.let_go([work])
-            self._courier.defer(work, blame.DEFER_DELAY)
-            return False
-        evidence = context.persist(lambda: self._evidence(shard))
-        ruling = blame.rule(context.run, fault.cause, history, evidence.scene, card_shared=card_shared)
-        if fault.cause == "check" and work.checkpointed:
-            context.persist(lambda: context.checkpoints.drop([shard]))
-        if ruling.retry_in is None:
-            self._park(work, fault, ruling.history, ruling.attempts)
-        else:
-            self._release(work, ruling.history, fault)
-            self._courier.defer(work, ruling.retry_in)
-            charge = (
-                f"attempt {ruling.attempts} of {context.run.max_attempts}"
-                if ruling.charged
-                else "not charged"
-            )
-            log.warning("%s will be tried again (%s): %s", one_line(shard), charge, fault.summary)
-        if ruling.charged:
-            self._count_against_seat(fault, evidence.scene)
-            if evidence.done == 0:
-                context.persist(lambda: self._consider_recipe(shard, fault))
-        return ruling.charged
 
-    def _count_against_seat(self, fault: Fault, scene: blame.Scene) -> None:
-        self.failed += 1
-        self.streak += 1
-        self._last_error = fault.summary
-        if fault.cause != "permanent":
-            self.suspects = list(scene.suspects)[:_MAX_SUSPECTS]
-            if rest := blame.rest_for(scene):
-                self.rest_until = time.monotonic() + rest
-                log.warning(
-                    "Shards keep failing here and not elsewhere; resting for %s.", show_duration(rest)
-                )
-        self._context.beat_now.set()
+def _is_present(state: State, case: Case) -> bool:
+    return state.process is not None and state.process.number == case.process
 
-    def consider_quarantine(self, *, now: bool = False) -> None:
-        seat, suspects = self._seat, self.suspects or []
-        if len(suspects) < blame.SUSPECT_STREAK or seat.quarantine:
-            return
-        if not now and time.monotonic() < self._next_review:
-            return
-        self._next_review = time.monotonic() + 0.25
-        with suppress(LedgerError):
-            proven = self._evidence().suspects_done_elsewhere
-            if blame.should_quarantine(proven, self._example_seen):
-                reason = (
-                    f"{seat.name} failed {len(suspects)} shards in a row, and other consumers have completed "
-                    f"{proven} of them. {self._last_error}"
-                ).strip()
-                self._context.ledger.quarantine(seat.name or "", seat.places, suspects, reason)
-                seat.quarantine = reason
-                self.streak, self.suspects, self.rest_until = 0, [], 0
 
-    def _consider_recipe(self, shard: str, fault: Fault) -> None:
-        """Stop a run that fails everywhere. First try its far corners, and one shard twice: it may have begun
-        with a cluster of bad files, or the handler may be merely flaky."""
-        context = self._context
-        evidence = self._evidence()
-        if not blame.recipe_looks_broken(evidence.done, evidence.charged, evidence.scene.peers):
-            return
-        if self._probes is None:
-            self._probes = self._spread_of_shards()
-        attempts = context.ledger.attempts_on([job.id for job in self._probes])
-        for position, (job, tried) in enumerate(zip(self._probes, attempts, strict=True)):
-            if tried < (1 if position else min(2, context.run.max_attempts)):
-                if not any(work.source == "probe" for work in self._fetcher.waiting()):
-                    self._fetcher.add_first(
-                        Work(job, message.encode(context.spec.run_id, job), None, "probe")
-                    )
-                return
-        reason = (
-            f"{evidence.charged} shards failed and none has succeeded, so the handler or its params are the "
-            f"likely cause. The last was {shard}:\n{fault.log[-2000:]}{fault.error}"
-        )
-        context.records.set_stop("blocked", reason)
-        context.site.ledger.set_state("blocked", reason)
-        context.site.ledger.request_reconcile()
-        context.run_state = "blocked"
-        context.reconcile_due.set()
+def _count_against_seat(
+    state: State, attempt: Attempt, fault: Fault, scene: blame.Scene, *, process_cleared: bool
+) -> None:
+    standing = state.standing
+    standing.process_cleared |= process_cleared and standing.streak > 0
+    standing.failed += 1
+    standing.streak += 1
+    standing.last = (attempt.job.id, fault)
+    if not standing.done and len(standing.tried) < 10_000 and attempt.lease:
+        standing.tried[attempt.job.id] = attempt.lease.number
+    if fault.cause not in ("permanent", "input"):
+        standing.suspects = list(scene.suspects)[:_MAX_SUSPECTS]
+        if standing.process_cleared and (rest := blame.rest_for(scene)):
+            standing.rest_until = state.now + rest
+            state.tell(Say(f"Shards keep failing here and not elsewhere; resting for {show_duration(rest)}."))
+    state.hasten(SendBeat)
+    state.hasten(Review)
 
-    def _spread_of_shards(self) -> list[Job]:
-        records = self._context.records
-        released = records.released()
-        total = len(released) if released is not None else sum(1 for _ in records.shards())
-        positions = {(total - 1) * step // _PROBES for step in range(1, _PROBES + 1)}
-        jobs = (job for job in records.shards() if released is None or job.id in released)
-        return [job for position, job in enumerate(jobs) if position in positions][::-1]
+
+def succeeded(state: State, attempt: Attempt, call: Call) -> None:
+    standing, doubts, pace = state.standing, state.doubts, state.pace
+    standing.done += 1
+    state.loads.room_patience = 1
+    if standing.streak:
+        standing.streak, standing.suspects, standing.process_cleared = 0, [], False
+    pace.calm += 1
+    if pace.calm > _CALM_ROUNDS * pace.concurrency:
+        pace.upsets = 0
+    if attempt is state.trial:
+        doubts.mended(state.trial_kind)
+        _excuse_held(state)
+        state.trial = None
+    if doubts.unproven or doubts.earlier or doubts.proven:
+        doubts.succeeded(attempt.job.id, call.started or state.now)
+
+
+def settled(state: State) -> None:
+    """The ledger now has the charge, which may be the one that shows the recipe to be broken."""
+    state.hasten(Review)
+
+
+def weigh(state: State) -> None:
+    """Look at each open case in the light of all that is now known."""
+    if not state.phases[JUDGING]:
+        return
+    held = []
+    for attempt in list(state.phases[JUDGING]):
+        assert attempt.case and attempt.lease and state.seat
+        if state.stopping:  # nobody's: schedulers signal every process at once
+            state.end(attempt, STOPPED)
+        elif attempt.case.ruling is not None:
+            held.append(attempt)
+        elif not attempt.case.asked and not (state.process and state.process.stage is Stage.ENDING):
+            attempt.case.asked = True
+            task = attempt.call.task if attempt.call else None
+            suspects = [*dict.fromkeys([*state.standing.suspects, attempt.job.id])]
+            state.tell(Diagnose(attempt, attempt.case.fault, attempt.lease.token, task, state.seat, suspects))
+    patience = max(_PROOF_PATIENCE, state.run.retry_delay)
+    if state.trial is None:
+        _weigh_held(state, held, patience)
+    elif state.trial.phase is RUNNING and state.now - state.trial.since > patience:
+        _excuse_held(state)  # it has not failed as they did, and others could be working on them
+
+
+def _weigh_held(state: State, held: Sequence[Attempt], patience: float) -> None:
+    no_proof_coming = state.now - state.pace.busy_at > _IDLE_PATIENCE or len(held) >= _MOST_HELD
+    unproven_last = []
+    for attempt in held:
+        case, lease = attempt.case, attempt.lease
+        assert case and case.ruling and lease
+        hopeless = no_proof_coming or not _is_present(state, case)
+        if state.doubts.is_bad_input(attempt.job.id, case.kind, elsewhere=lease.elsewhere):
+            _charge(state, attempt)
+        elif case.ruling.retry_in is None:
+            unproven_last += [attempt] if hopeless else []
+        elif hopeless or state.standing.process_cleared or state.now - attempt.since > patience:
+            _charge(state, attempt)  # a charge that parks nothing can do without proof
+    if unproven_last:
+        _put_on_trial(state, unproven_last[-1])  # the first may be what broke the process
+    elif state.pace.window and not any(state.phases[phase] for phase in (WAITING, FETCHING, READY, LEASING)):
+        _make_room(state)
+
+
+def _make_room(state: State) -> None:
+    """Deliveries that wait for proof must not keep out the shard that would give it."""
+    cases = [
+        one.case for one in state.phases[JUDGING] if one.case and one.case.ruling and not one.case.made_room
+    ]
+    if cases and len(state.phases[RUNNING]) < state.pace.concurrency:
+        for case in cases:
+            case.made_room = True
+        state.tell(Subscribe(state.pace.window))
+
+
+def _put_on_trial(state: State, attempt: Attempt) -> None:
+    assert attempt.case is not None
+    state.tell(
+        Say(f"Trying a fresh handler process, in case this one is broken: {attempt.case.fault.summary}")
+    )
+    state.trial, state.trial_kind = attempt, attempt.case.kind
+    state.again(attempt, Care.AFRESH)
+
+
+def _excuse_held(state: State) -> None:
+    for attempt in list(state.phases[JUDGING]):
+        if attempt.case and attempt.case.ruling:
+            state.end(attempt, HandedBack(attempt.case.fault))
+
+
+def _charge(state: State, attempt: Attempt) -> None:
+    assert attempt.case and attempt.case.ruling
+    history, attempts, _, delay = attempt.case.ruling
+    if delay is None:
+        state.doubts.forget(attempt.job.id)
+    else:
+        delay = max(delay - (state.now - attempt.since), 0)
+    state.end(attempt, Failed(attempt.case.fault, history, attempts, delay))
+
+
+def note_lost_card(state: State) -> bool:
+    lost = state.lost_card
+    error = StoppedError(f"GPU {lost.index} ({lost.uuid}) is lost.") if lost else None
+    state.obstruct(Obstacle(ConsumerState.DOWN, error, math.inf))
+    return lost is not None
+
+
+def wait_for_room(state: State, cards: Sequence[Gpu]) -> None:
+    """Stay off a shared card until it has more room. Try now and then anyway: other shards may fit."""
+    loads, total = state.loads, max(card.memory_total or 0 for card in cards)
+    loads.room_patience = min(loads.room_patience * 2, 120, max(state.run.oom_patience / 4, 1))
+    loads.room = (
+        (room_on(cards) or 0) + total // 20,
+        state.now + loads.room_patience * state.random.uniform(0.75, 1),
+    )
+    state.obstruct(Obstacle("room", StoppedError("Waiting for a neighbour to free GPU memory."), math.inf))

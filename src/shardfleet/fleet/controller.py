@@ -15,7 +15,14 @@ from shardfleet.fleet.renting import Renter
 from shardfleet.fleet.report import report
 from shardfleet.fleet.state import FleetState, Rental, Verdict
 from shardfleet.fleet.view import Rules, RunView
-from shardfleet.model.errors import ExitStatus, RefusedError, StoreError, UnreachableError
+from shardfleet.model.errors import (
+    ExitStatus,
+    LedgerScriptError,
+    RefusedError,
+    ShardfleetError,
+    StoreError,
+    UnreachableError,
+)
 from shardfleet.model.fleet import FleetReport
 from shardfleet.model.status import RunState
 
@@ -65,7 +72,7 @@ class Controller:
         self._hurry = False
         self._listening_since = clock.now()
         self._last_worked = dict.fromkeys(("servers", "listing", "store"), clock.now())
-        self._problems: dict[str, UnreachableError | RefusedError] = {}
+        self._problems: dict[str, ShardfleetError] = {}
 
     def run(self) -> Ending:
         """Returns when the fleet should end. The caller then calls `tear_down`, whatever happened."""
@@ -145,7 +152,7 @@ class Controller:
         try:
             self._run = self._surroundings.view()
             note_run(self._state, self._run, self._clock.now())
-        except (UnreachableError, RefusedError) as error:
+        except (UnreachableError, RefusedError, LedgerScriptError) as error:
             self._run, self._problems["servers"] = None, error
             forget_silence(self._state)
         now = self._clock.now()

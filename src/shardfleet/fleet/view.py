@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-Activity = str  # a ConsumerState: loading, idle, busy or quarantined
+from shardfleet.model.status import ConsumerState
 
 
 @dataclass
@@ -14,7 +14,7 @@ class Tally:
 
 
 class MachineView(NamedTuple):
-    consumers: tuple[Activity, ...] = ()  # stale ones are left out
+    consumers: tuple[ConsumerState, ...] = ()  # loading, idle, busy or quarantined; stale ones are left out
     tally: Tally | None = None
     failures: int = 0  # attempts in a row
     detail: str | None = None  # why a consumer takes no shard
@@ -33,7 +33,7 @@ class Rules(NamedTuple):
     """The run's keys that the decisions rest on."""
 
     ramp: tuple[int, ...]
-    slots: int = 1  # consumers on a machine
+    slots: int = 1  # shards that a machine runs at once
     max_price: float | None = None
     max_spend: float | None = None
     boot_timeout: float = 1200.0

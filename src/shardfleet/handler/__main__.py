@@ -1,134 +1,82 @@
 """The handler process: load the user's code once, then run the shards that the consumer sends."""
 
-import errno
 import faulthandler
 import os
-import shutil
 import signal
-import socket
 import sys
-import threading
-import time
-from collections.abc import Mapping
-from contextlib import suppress
-from pathlib import Path
-from typing import Any
+from contextlib import ExitStack, suppress
 
-from shardfleet.handler import loading
-from shardfleet.handler.calling import BadOutputError, require_output
-from shardfleet.handler.command import CommandError
-from shardfleet.handler.wire import Wire
-from shardfleet.host.gpu.faults import cpu_fallback, gpu_fault
-from shardfleet.model.errors import PermanentError, UsageError
-from shardfleet.model.shard import Listener, Shard
-
-REPORT_INTERVAL = 0.1
+from shardfleet.handler import loading, wire
+from shardfleet.handler.link import Link
+from shardfleet.handler.serving import Server
+from shardfleet.host.gpu.faults import cpu_fallback
+from shardfleet.model.errors import UsageError
 
 
-class _Reporter(Listener):
-    """Passes reports on, a few times a second at most."""
+def _outlast_sigterm(tell: int) -> None:
+    """Schedulers signal every process at once, and the consumer decides how long ours has.
 
-    def __init__(self, wire: Wire) -> None:
-        self.open = True  # a thread that the handler left running must not speak for the next shard
-        self._wire = wire
-        self._progress_due = 0.0
-        self._counts_due = time.monotonic() + REPORT_INTERVAL
-        self._saving = threading.Lock()
+    It hears of the signal through `tell`, even if the user's code traps it. Children keep the default.
+    """
 
-    def counted(self, counts: Mapping[str, float]) -> None:
-        if self.open and (now := time.monotonic()) >= self._counts_due:
-            self._counts_due = now + REPORT_INTERVAL
-            self._wire.send("counts", counts)
+    def carry_on(*_: object) -> None:
+        pass
 
-    def progressed(self, done: float, total: float | None) -> None:
-        if self.open and (now := time.monotonic()) >= self._progress_due:
-            self._progress_due = now + REPORT_INTERVAL
-            self._wire.send("progress", min(max(done / total, 0), 1) if total else None)
+    def in_child() -> None:
+        if signal.getsignal(signal.SIGTERM) is carry_on:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        signal.set_wakeup_fd(-1)
+        unblock()
 
-    def keep_checkpoint(self, path: Path, counts: Mapping[str, float]) -> None:
-        with self._saving:
-            if self.open:
-                self._wire.send("checkpoint", str(path), counts)
-                self._wire.next()
+    def unblock() -> None:
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
 
-
-def _cause_of(error: BaseException) -> str:
-    if isinstance(error, BadOutputError):
-        return error.kind
-    if isinstance(error, PermanentError):
-        return "permanent"
-    if fault := gpu_fault(error):
-        return "oom" if fault == "oom" else "gpu_error"
-    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
-        return "storage"
-    return "exception"
+    os.set_inheritable(tell, False)
+    signal.signal(signal.SIGTERM, carry_on)
+    signal.siginterrupt(signal.SIGTERM, False)
+    signal.set_wakeup_fd(tell, warn_on_full_buffer=False)
+    # Blocked across a fork, or a worker that is terminated at once would never hear of it.
+    os.register_at_fork(
+        before=lambda: signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM]),
+        after_in_parent=unblock,
+        after_in_child=in_child,
+    )
 
 
-def _handle(wire: Wire, handler: loading.Handler, task: dict[str, Any], checks: Any) -> bool:
-    reporter = _Reporter(wire)
-    shard = Shard(listener=reporter, **task)
-    started = time.monotonic()
-    try:
-        handler(shard)
-        seconds = time.monotonic() - started
-        require_output(task["output"], shard._counts, checks)
-        result: tuple[object, ...] = ("done", seconds, shard._counts)
-    except BaseException as error:
-        plain = isinstance(error, BadOutputError | CommandError)
-        result = ("fault", _cause_of(error), str(error) if plain else loading.users_traceback(error))
-    reporter.open = False
-    if shard._scratch_used:
-        shutil.rmtree(task["scratch"], ignore_errors=True)
-    wire.send(*result)
-    return result[0] == "done"
-
-
-def _load(wire: Wire, settings: dict[str, Any]) -> loading.Handler | None:
-    try:
-        found = loading.find(
-            settings["handler"], settings["command"], settings["arguments"], settings["base_dir"]
-        )
-        if settings["import_only"]:
-            wire.send("loaded", found.code_hash)
-            return None
+def _work(link: Link, recipe: wire.Recipe) -> None:
+    os.chdir(recipe.base_dir)
+    with ExitStack() as stack:
         try:
-            handler = loading.build(found.target, found.arguments)
-        except (Exception, SystemExit) as error:
-            raise loading.failed_to_load(settings["handler"], error) from error
-        if settings["needs_gpu"] and (reason := cpu_fallback()):
-            raise UsageError(
-                f"The run requires a GPU, and the handler would run on the CPU: {reason}",
-                "Install the GPU build of that library, or remove [requires].",
-            )
-    except UsageError as error:
-        wire.send("load_failed", error.cause, error.fix, _cause_of(error.__cause__ or error) == "oom")
-        return None
-    wire.send("loaded", found.code_hash)
-    return handler
+            if recipe.import_only:
+                link.send(wire.Loaded(loading.check(recipe).code_hash, False))
+                return
+            handler = stack.enter_context(loading.opened(recipe))
+            if recipe.needs_gpu and not recipe.sidecar and (reason := cpu_fallback()):
+                raise UsageError(
+                    f"The run requires a GPU, and the handler would run on the CPU: {reason}",
+                    "Install the GPU build of that library, or remove [requires].",
+                )
+        except UsageError as error:
+            link.send(wire.LoadFailed(error.cause, error.fix, not isinstance(error, loading.LoadError)))
+            return
+        link.send(wire.Loaded(handler.code_hash, handler.is_async))
+        if handler.sidecar:
+            handler.sidecar.watch(lambda reason: link.send(wire.SidecarDied(reason)))
+        Server(link, handler, recipe).serve()
 
 
 def main() -> None:
-    connection = socket.socket(fileno=int(sys.argv[1]))
-    connection.set_inheritable(False)
+    link = Link(int(sys.argv[1]))
+    _outlast_sigterm(int(sys.argv[2]))
     del sys.argv[1:]  # some libraries parse it when they are imported
     signal.signal(signal.SIGINT, signal.default_int_handler)
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR1)
-    wire = Wire(connection)
     with suppress(EOFError, ConnectionError):
-        _, settings = wire.next()
-        os.chdir(settings["base_dir"])
-        handler = _load(wire, settings)
-        while handler is not None:
-            _, token, deadline, tasks = wire.next()
-            for left, task in zip(reversed(range(len(tasks))), tasks, strict=True):
-                if not _handle(wire, handler, task, settings["checks"]):
-                    break
-                # The clock is read after the result is sent. A consumer that sees no result once the deadline
-                # has passed therefore knows that the rest of the batch will not start.
-                if left and time.monotonic() > deadline:
-                    wire.send("stopped_early", token)
-                    break
+        while not (orders := link.receive()):
+            pass
+        assert isinstance(orders[0], wire.Recipe)
+        _work(link, orders[0])
 
 
 if __name__ == "__main__":

@@ -1,16 +1,21 @@
-"""A program as the handler. It runs with no shell, so names and params stay text."""
+"""Programs that a run file names. They run with no shell, so names and params stay text."""
 
+import contextvars
 import difflib
 import json
 import os
 import re
 import shlex
 import shutil
+import signal
 import subprocess
-from collections.abc import Mapping, Sequence
+import sys
+import threading
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import IO, Any
 
+from shardfleet.handler.link import PRINTING_FOR
 from shardfleet.model.errors import UsageError
 from shardfleet.model.shard import Shard
 
@@ -20,15 +25,74 @@ _MAX_SCRIPT_BYTES = 1024 * 1024
 
 
 class CommandError(Exception):
-    pass
+    def __init__(self, words: Sequence[str], code: int) -> None:
+        super().__init__(f"{words[0]} {ending_of(code)}: {shlex.join(words)[:2000]}")
+        self.kind = "terminated" if code in (-signal.SIGTERM, 128 + signal.SIGTERM) else "exception"
+
+
+def ending_of(code: int | None) -> str:
+    if code is None:
+        return "closed its connection"
+    if code >= 0:
+        return f"exited with status {code}"
+    name = next((number.name for number in signal.Signals if number == -code), f"signal {-code}")
+    hint = " (often the kernel, when memory runs out)" if name == "SIGKILL" else ""
+    return f"was killed by {name}{hint}"
+
+
+def placeholders(words: Sequence[str]) -> set[str]:
+    return {match[2] for word in words for match in _PLACEHOLDER.finditer(word) if match[2]}
+
+
+def fill(word: str, values: Mapping[str, Any], shard: Shard | None = None) -> str:
+    def value_of(match: re.Match[str]) -> str:
+        escaped, name = match.groups()
+        if escaped:
+            return f"{{{escaped}}}"
+        if shard is not None and name in ("input", "output", "scratch", "id"):
+            return str(getattr(shard, name))
+        if name not in values:
+            return match[0]
+        return values[name] if isinstance(values[name], str) else json.dumps(values[name])
+
+    return _PLACEHOLDER.sub(value_of, word)
+
+
+def check_words(
+    key: str, words: Sequence[str], arguments: Mapping[str, Any], built_in: Collection[str], base_dir: str
+) -> None:
+    """Refuse a misspelt placeholder, or a program that is not there."""
+    used, known = placeholders(words), [*built_in, *arguments]
+    for name in sorted(used.difference(known)):
+        # Other braces are left alone, for awk and the like, and for manifest columns.
+        for nearest in difflib.get_close_matches(name, set(known) - used, n=1, cutoff=0.8):
+            if sorted(name) == sorted(nearest) or nearest in ("output", *arguments):
+                raise UsageError(
+                    f"`{key}` has the unknown placeholder {{{name}}}.", f"Did you mean {{{nearest}}}?"
+                )
+    program = fill(words[0], arguments)
+    if shutil.which(os.path.join(base_dir, program) if os.sep in program else program) is None:
+        raise UsageError(
+            f"The program `{program}` was not found, or is not executable.",
+            f'Install it or correct `{key}`, which has one argument per item: ["gzip", "-k", ...].',
+        )
 
 
 class Command:
-    def __init__(self, words: Sequence[str], arguments: Mapping[str, Any], base_dir: str) -> None:
+    def __init__(
+        self, words: Sequence[str], arguments: Mapping[str, Any], base_dir: str, optional: Collection[str]
+    ) -> None:
         self.words = words
         self._arguments = arguments
         self._base_dir = base_dir
-        self._check()
+        check_words("command", words, arguments, _BUILT_IN, base_dir)
+        if "output" not in placeholders(words):
+            raise UsageError("`command` never mentions {output}.", "Pass {output} as the file to write.")
+        for name in sorted(arguments.keys() - placeholders(words) - set(optional)):
+            raise UsageError(
+                f"`{name}` is in [params] or [tuning], and `command` never uses it.",
+                f"Add {{{name}}}, or remove it.",
+            )
 
     @property
     def scripts(self) -> list[str]:
@@ -36,59 +100,36 @@ class Command:
         paths = (os.path.join(self._base_dir, word) for word in self.words if not os.path.isabs(word))
         return [path for path in paths if os.path.isfile(path) and os.path.getsize(path) <= _MAX_SCRIPT_BYTES]
 
-    def _check(self) -> None:
-        used = {match[2] for word in self.words for match in _PLACEHOLDER.finditer(word) if match[2]}
-        known = [*_BUILT_IN, *self._arguments]
-        for name in sorted(used.difference(known)):
-            # Other braces are left alone, for awk and the like, and for manifest columns.
-            for nearest in difflib.get_close_matches(name, set(known) - used, n=1, cutoff=0.8):
-                if sorted(name) == sorted(nearest) or nearest in ("output", *self._arguments):
-                    raise UsageError(
-                        f"`command` has the unknown placeholder {{{name}}}.",
-                        f"Did you mean {{{nearest}}}?",
-                    )
-        if "output" not in used:
-            raise UsageError("`command` never mentions {output}.", "Pass {output} as the file to write.")
-        for name in sorted(self._arguments.keys() - used):
-            raise UsageError(
-                f"`{name}` is in [params] or [tuning], and `command` never uses it.",
-                f"Add {{{name}}}, or remove it.",
-            )
-        program = self._fill(self.words[0], self._arguments)
-        if shutil.which(os.path.join(self._base_dir, program) if os.sep in program else program) is None:
-            raise UsageError(
-                f"The program `{program}` was not found, or is not executable.",
-                'Install it or correct `command`, which has one argument per item: ["gzip", "-k", ...].',
-            )
-
-    @staticmethod
-    def _fill(word: str, values: Mapping[str, Any], shard: Shard | None = None) -> str:
-        def value_of(match: re.Match[str]) -> str:
-            escaped, name = match.groups()
-            if escaped:
-                return f"{{{escaped}}}"
-            if shard is not None and name in ("input", "output", "scratch", "id"):
-                return str(getattr(shard, name))
-            if name not in values:
-                return match[0]
-            return values[name] if isinstance(values[name], str) else json.dumps(values[name])
-
-        return _PLACEHOLDER.sub(value_of, word)
-
     def __call__(self, shard: Shard) -> None:
         values = {**shard.fields, **self._arguments}
         words: list[str] = []
         for word in self.words:
-            words += map(str, shard.inputs) if word == "{inputs}" else [self._fill(word, values, shard)]
+            words += map(str, shard.inputs) if word == "{inputs}" else [fill(word, values, shard)]
+        # Beside other calls, what it prints has to pass through us to be known as this shard's.
+        out, err = (None, None) if PRINTING_FOR.get() is None else (subprocess.PIPE, subprocess.STDOUT)
+        process = subprocess.Popen(
+            words, stdin=subprocess.DEVNULL, stdout=out, stderr=err, cwd=self._base_dir, errors="replace"
+        )
+        relay = threading.Thread(
+            target=contextvars.copy_context().run, args=[_relay, process.stdout], daemon=True
+        )
+        if process.stdout:
+            relay.start()
         size = 0
-        with subprocess.Popen(words, stdin=subprocess.DEVNULL, cwd=self._base_dir) as process:
-            while process.returncode is None:
-                with suppress(subprocess.TimeoutExpired):
-                    process.wait(0.2)
-                with suppress(OSError):
-                    if (grown := shard.output.stat().st_size) > size:
-                        size = grown
-                        shard.progress(size)
-        if code := process.returncode:
-            ending = f"exited with status {code}" if code > 0 else f"was killed by signal {-code}"
-            raise CommandError(f"{words[0]} {ending}: {shlex.join(words)[:2000]}")
+        while process.returncode is None:
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(0.2)
+            with suppress(OSError):
+                if (grown := shard.output.stat().st_size) > size:
+                    size = grown
+                    shard.progress(size)
+        if process.stdout:
+            relay.join(1)  # a child that it left behind may keep the pipe open
+        if process.returncode:
+            raise CommandError(words, process.returncode)
+
+
+def _relay(stream: IO[str]) -> None:
+    with stream:
+        while line := stream.readline(65536):
+            sys.stdout.write(line)

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from shardfleet.handler.calling import require_output
 from shardfleet.handler.loading import Handler
+from shardfleet.handler.output import require_output
 from shardfleet.model.shard import Listener, Shard
 
 
@@ -66,8 +66,8 @@ def run_in_foreground(
     )
     try:
         handler(shard)
-        require_output(str(result.output), shard._counts, checks)
+        result.counts = shard._totals()
+        require_output(str(result.output), result.counts, checks)
     finally:
         shutil.rmtree(folder / "scratch", ignore_errors=True)
-    result.counts = shard._counts
     return result

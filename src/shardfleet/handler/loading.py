@@ -8,17 +8,31 @@ import inspect
 import os
 import sys
 import traceback
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager
 from types import ModuleType
-from typing import Any, NamedTuple, cast
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from shardfleet.handler.command import Command
+from shardfleet.handler.command import Command, check_words, placeholders
+from shardfleet.handler.wire import Recipe
 from shardfleet.model.errors import UsageError
 from shardfleet.model.shard import Shard
 from shardfleet.model.text import suggestion
 
-Handler = Callable[[Shard], object]
+if TYPE_CHECKING:
+    import asyncio
+
+    from shardfleet.handler.sidecar import Sidecar
+    from shardfleet.model.run import Run
+
 _OUR_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+
+class LoadError(UsageError):
+    """The user's code failed, rather than one of our checks."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(cause, "Mend it; `shardfleet try` runs it in the foreground.")
 
 
 class Found(NamedTuple):
@@ -53,12 +67,51 @@ def handler_file(handler: str, base_dir: str) -> str | None:
     return path
 
 
-def find(
-    handler: str | None, command: Sequence[str] | None, arguments: Mapping[str, Any], base_dir: str
-) -> Found:
-    if handler is None:
-        program = Command(command or (), arguments, base_dir)
-        return Found(program, {}, _hash(program.scripts, program.words))
+def recipe_of(run: "Run", *, import_only: bool = False) -> Recipe:
+    sidecar = (run.sidecar.command, run.sidecar.ready) if run.sidecar else None
+    return Recipe(
+        run.handler, run.command, run.arguments, run.base_dir, run.checks, sidecar, run.concurrency,
+        run.requires.needs_gpu, import_only,
+    )  # fmt: skip
+
+
+@contextmanager
+def opened(recipe: Recipe) -> Iterator["Handler"]:
+    """The handler, built once its sidecar is ready. Both are closed afterwards."""
+    with ExitStack() as stack:
+        sidecar = None
+        if recipe.sidecar:
+            from shardfleet.handler.sidecar import Sidecar
+
+            _check_sidecar(recipe)
+            sidecar = stack.enter_context(closing(Sidecar(*recipe.sidecar, recipe.arguments)))
+        found = check(recipe)
+        if sidecar and (ending := sidecar.await_ready()):
+            raise LoadError(ending)
+        try:
+            handler = Handler(found, sidecar)
+        except (Exception, SystemExit) as error:
+            raise _failed_to_load(recipe.handler or "", error) from error
+        yield stack.enter_context(closing(handler))
+
+
+def _check_sidecar(recipe: Recipe) -> set[str]:
+    """Returns the placeholders that it uses."""
+    if not recipe.sidecar:
+        return set()
+    check_words("sidecar.command", recipe.sidecar[0], recipe.arguments, ["port"], recipe.base_dir)
+    return placeholders(recipe.sidecar[0])
+
+
+def check(recipe: Recipe) -> Found:
+    optional = _check_sidecar(recipe)
+    if recipe.handler is not None:
+        return find(recipe.handler, recipe.arguments, recipe.base_dir, optional)
+    program = Command(recipe.command or (), recipe.arguments, recipe.base_dir, optional)
+    return Found(program, {}, _hash(program.scripts, program.words))
+
+
+def find(handler: str, arguments: Mapping[str, Any], base_dir: str, optional: Collection[str] = ()) -> Found:
     where, _, name = handler.rpartition(":")
     path = handler_file(handler, base_dir)
     folder = os.path.dirname(path) if path else base_dir
@@ -68,7 +121,7 @@ def find(
     try:
         module = _import_file(path) if path else importlib.import_module(where)
     except (Exception, SystemExit) as error:
-        raise failed_to_load(handler, error) from error
+        raise _failed_to_load(handler, error) from error
     try:
         target = functools.reduce(getattr, name.split("."), module)
     except AttributeError:
@@ -79,7 +132,7 @@ def find(
         ) from None
     if not callable(target):
         raise UsageError(f"{handler} is not a function or a class.", "Name one that takes a shard.")
-    check_signature(target, arguments)
+    arguments = arguments_for(target, arguments, optional)
     imported = [loaded for key, loaded in list(sys.modules.items()) if key not in already_loaded]
     return Found(target, arguments, _hash({module.__file__ or "", *_files_in(folder, imported)}))
 
@@ -96,11 +149,8 @@ def _files_in(folder: str, modules: Iterable[ModuleType]) -> Iterator[str]:
             yield file
 
 
-def failed_to_load(handler: str, error: BaseException) -> UsageError:
-    return UsageError(
-        f"The handler {handler} failed to load:\n{users_traceback(error)}",
-        "Mend it; `shardfleet try` runs it in the foreground.",
-    )
+def _failed_to_load(handler: str, error: BaseException) -> LoadError:
+    return LoadError(f"The handler {handler} failed to load:\n{users_traceback(error)}")
 
 
 def _import_file(path: str) -> ModuleType:
@@ -128,31 +178,36 @@ def _hash(files: Iterable[str], words: Iterable[str] = ()) -> str:
     return hasher.hexdigest()[:16]
 
 
-def check_signature(target: Callable[..., Any], arguments: Mapping[str, Any]) -> None:
+def _call_of(target: Callable[..., Any]) -> object:
+    """The function that gets the shard."""
+    if inspect.isroutine(target) or isinstance(target, functools.partial):
+        return target
+    kinds = inspect.getmro(target if inspect.isclass(target) else type(target))
+    call = next((vars(kind)["__call__"] for kind in kinds if "__call__" in vars(kind)), None)
+    return getattr(call, "__func__", call)
+
+
+def arguments_for(
+    target: Callable[..., Any], arguments: Mapping[str, Any], optional: Collection[str] = ()
+) -> Mapping[str, Any]:
+    """Those that it takes, which must be all but the `optional` ones."""
     name = getattr(target, "__name__", "the handler")
-    is_class = inspect.isclass(target)
-    call: object = target
-    if inspect.isclass(target):
-        call = next(
-            (vars(kind)["__call__"] for kind in inspect.getmro(target) if "__call__" in vars(kind)), None
-        )
+    is_class, call = inspect.isclass(target), _call_of(target)
     if call is None:
         raise UsageError(f"The class {name} has no `__call__`.", "Add `def __call__(self, shard): ...`.")
-    if inspect.iscoroutinefunction(call) or inspect.isgeneratorfunction(call):
-        raise UsageError(
-            f"{name} is async or a generator, so calling it would do nothing.",
-            "Make it a plain function; it may call asyncio.run().",
-        )
+    if inspect.isgeneratorfunction(call) or inspect.isasyncgenfunction(call):
+        raise UsageError(f"{name} is a generator, so calling it would do nothing.", "Remove its `yield`.")
     try:
         parameters = list(inspect.signature(target).parameters.values())
     except (TypeError, ValueError):
-        return
+        return arguments
     if not is_class:
         if not parameters or parameters[0].kind in (parameters[0].KEYWORD_ONLY, parameters[0].VAR_KEYWORD):
             raise UsageError(f"{name} takes no shard.", f"Write it as `def {name}(shard, ...)`.")
         parameters = parameters[1:]
     named = {p.name: p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
     if not any(p.kind == p.VAR_KEYWORD for p in parameters):
+        arguments = {key: value for key, value in arguments.items() if key in named or key not in optional}
         for key in sorted(arguments.keys() - named.keys()):
             raise UsageError(
                 f"{name} does not accept `{key}`, which is in [params] or [tuning].",
@@ -162,9 +217,52 @@ def check_signature(target: Callable[..., Any], arguments: Mapping[str, Any]) ->
     for key, parameter in named.items():
         if parameter.default is parameter.empty and key not in arguments:
             raise UsageError(f"{name} needs `{key}`.", f"Add it under [params], or pass --param {key}=VALUE.")
+    return arguments
 
 
-def build(target: Callable[..., Any], arguments: Mapping[str, Any]) -> Handler:
-    if inspect.isclass(target):
-        return cast(Handler, target(**arguments))
-    return functools.partial(target, **arguments)
+class Handler:
+    """Built, and ready for shards. An async one is built, called and closed on one event loop."""
+
+    def __init__(self, found: Found, sidecar: "Sidecar | None" = None) -> None:
+        self.code_hash, self.sidecar = found.code_hash, sidecar
+        self.is_async = inspect.iscoroutinefunction(_call_of(found.target))
+        self._runner: asyncio.Runner | None = None
+        self._is_class = inspect.isclass(found.target)
+        self.target: Callable[..., Any] = functools.partial(found.target, **found.arguments)
+
+        async def build_on_the_loop() -> Any:
+            return self.target()
+
+        if self._is_class:
+            self.target = self.complete(build_on_the_loop()) if self.is_async else self.target()
+        self.folder = os.open(os.curdir, os.O_RDONLY)  # each call starts in the one where building ended
+
+    def __call__(self, shard: Shard) -> None:
+        result = self.target(shard)
+        if self.is_async:
+            self.complete(result)
+        elif result is not None and inspect.iscoroutine(result):
+            result.close()
+            raise TypeError(
+                "The handler returned a coroutine. Make it, and any wrapper around it, `async def`."
+            )
+
+    def complete(self, work: Awaitable[Any]) -> Any:
+        import asyncio
+
+        async def awaited() -> Any:
+            return await work
+
+        self._runner = self._runner or asyncio.Runner()
+        return self._runner.run(awaited())
+
+    def close(self) -> None:
+        try:
+            close = getattr(self.target, "close", None) if self._is_class else None
+            if callable(close) and inspect.isawaitable(result := close()):
+                self.complete(result)
+        except (Exception, SystemExit) as error:
+            print(f"The handler's close() failed:\n{users_traceback(error)}", file=sys.stderr)
+        if self._runner:
+            self._runner.close()
+        os.close(self.folder)

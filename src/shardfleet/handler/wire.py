@@ -1,36 +1,145 @@
-"""Messages between a consumer and its handler process: msgpack lists, whose first item is the kind."""
+"""What a consumer and its handler process say to each other. Each message about a shard names its call."""
 
-import socket
-import threading
-from typing import Any
+import pickle
+import struct
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, get_args
 
-import msgpack
+CHUNK = 256 * 1024
+_LENGTH = struct.Struct("!I")
 
 
-class Wire:
-    def __init__(self, connection: socket.socket) -> None:
-        self.socket = connection
-        self._unpacker = msgpack.Unpacker(strict_map_key=False, max_buffer_size=2**30)
-        self._packer = msgpack.Packer(unicode_errors="backslashreplace")
-        self._sending = threading.Lock()
+class Recipe(NamedTuple):
+    """The first message: all that it takes to build the handler. The end of the stream asks for `close()`."""
 
-    def send(self, *message: object) -> None:
-        with self._sending:
-            self.socket.sendall(self._packer.pack(message))
+    handler: str | None
+    command: Sequence[str] | None
+    arguments: Mapping[str, Any]
+    base_dir: str
+    checks: Mapping[str, tuple[float, float]]
+    sidecar: tuple[Sequence[str], str] | None  # its command, and the path that says it is ready
+    concurrency: int
+    needs_gpu: bool
+    import_only: bool
 
-    def read(self) -> list[list[Any]]:
-        """Wait for bytes, and return the messages that they complete. EOFError once the other side has gone."""
-        try:
-            data = self.socket.recv(256 * 1024)
-        except ConnectionError:
-            data = b""
-        if not data:
-            raise EOFError
-        self._unpacker.feed(data)
-        return list(self._unpacker)
 
-    def next(self) -> list[Any]:
-        """For the handler's side, which is sent one message at a time."""
-        while not (messages := self.read()):
-            pass
-        return messages[0]
+class Task(NamedTuple):
+    call: int
+    id: str
+    inputs: Sequence[str]
+    output: str
+    scratch: str
+    fields: Mapping[str, Any]
+    attempt: int
+    oom_count: int
+    checkpoint: str | None
+    counts: Mapping[str, float]  # those that came with the checkpoint
+
+
+class Start(NamedTuple):
+    """Run these one after another. Once one fails, or `deadline` has passed, the rest are left."""
+
+    tasks: Sequence[Task]
+    deadline: float
+
+
+class Trace(NamedTuple):
+    """Print where an async call waits, which no thread's stack shows."""
+
+    call: int
+
+
+class Cancel(NamedTuple):
+    call: int
+
+
+class Loaded(NamedTuple):
+    code_hash: str
+    cancellable: bool
+
+
+class LoadFailed(NamedTuple):
+    cause: str
+    fix: str
+    refused: bool  # by our own checks, so there is no error of the handler's to interpret
+    log: str = ""
+
+
+class Done(NamedTuple):
+    call: int
+    seconds: float
+    counts: dict[str, float]
+    log: str = ""
+
+
+class Raised(NamedTuple):
+    call: int
+    cause: str
+    error: str
+    log: str = ""
+
+
+class Skipped(NamedTuple):
+    """This call and those behind it did not start, because the deadline had passed."""
+
+    call: int
+
+
+class Progressed(NamedTuple):
+    call: int
+    fraction: float | None
+
+
+class Counted(NamedTuple):
+    call: int
+    counts: dict[str, float]
+
+
+class Printed(NamedTuple):
+    call: int
+    text: str
+
+
+class Checkpoint(NamedTuple):
+    call: int
+    path: str
+    counts: dict[str, float]
+    reply_to: bytes  # a datagram socket, so that any thread or forked child can wait for its own answer
+
+
+class SidecarDied(NamedTuple):
+    reason: str
+
+
+Order = Recipe | Start | Trace | Cancel
+Report = (
+    Loaded | LoadFailed | Done | Raised | Skipped | Progressed | Counted | Printed | Checkpoint | SidecarDied
+)
+
+
+_KINDS = get_args(Order | Report)
+_NUMBERS = {kind: number for number, kind in enumerate(_KINDS)}
+
+
+def encode(message: Order | Report) -> bytes:
+    """As plain tuples, which take a tenth of the time that classes do."""
+    fields = (
+        ([tuple(task) for task in message.tasks], message.deadline) if type(message) is Start else message
+    )
+    data = pickle.dumps((_NUMBERS[type(message)], *fields))
+    return _LENGTH.pack(len(data)) + data
+
+
+def decode(received: bytearray) -> list[Any]:
+    """Take the whole messages off the front of `received`."""
+    messages = []
+    while len(received) >= _LENGTH.size:
+        end = _LENGTH.size + _LENGTH.unpack_from(received)[0]
+        if len(received) < end:
+            break
+        number, *fields = pickle.loads(received[_LENGTH.size : end])
+        if _KINDS[number] is Start:
+            fields[0] = [Task._make(task) for task in fields[0]]
+        messages.append(_KINDS[number]._make(fields))
+        del received[:end]
+    return messages

@@ -1,4 +1,4 @@
-"""This machine: its name, cores, memory and processes."""
+"""This machine: its name, cores, memory and disks."""
 
 import math
 import os
@@ -13,7 +13,6 @@ import psutil
 
 from shardfleet.model.errors import StoreError
 
-MARKER = "SHARDFLEET_CONSUMER"  # in the environment of a handler and of all that it starts
 THREAD_VARIABLES = (
     "OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "NUMEXPR_NUM_THREADS", "RAYON_NUM_THREADS",
 )  # fmt: skip
@@ -29,23 +28,6 @@ def pid_space() -> str:
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         return f"{boot[:13]}-{os.stat('/proc/self/ns/pid').st_ino}"
     return ""
-
-
-def is_running(pid: int) -> bool:
-    try:
-        return bool(psutil.Process(pid).status() != psutil.STATUS_ZOMBIE)
-    except psutil.NoSuchProcess:
-        return False
-    except psutil.Error:
-        return True
-
-
-def kill_marked(consumer: str) -> None:
-    """Kill what a consumer's handler started, including processes that left its group and lost their parent."""
-    for process in psutil.process_iter():
-        with suppress(psutil.Error, OSError):
-            if process.environ().get(MARKER) == consumer:
-                process.kill()
 
 
 def _cgroup_numbers(name: str) -> list[int]:

@@ -1,6 +1,5 @@
 """A shard's inputs as local files."""
 
-import errno
 import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -9,12 +8,30 @@ from pathlib import Path
 from shardfleet.host.machine import disk_free, make_scratch
 from shardfleet.inputs.discovery import input_root
 from shardfleet.model import locations
-from shardfleet.model.errors import StoreError
+from shardfleet.model.errors import NeedsUserError, StoreError
 from shardfleet.model.job import Job, Source
 from shardfleet.model.run import Run
 from shardfleet.model.units import show_size
 from shardfleet.storage import open_store
 from shardfleet.storage.base import Store
+
+
+class InputError(StoreError):
+    """One input cannot be had. That may be its own fault, or an outage."""
+
+    def __init__(self, location: str, cause: str, fix: str = "", *, missing: bool = False) -> None:
+        super().__init__(cause, fix)
+        self.location, self.missing = location, missing
+
+
+class NoRoomError(StoreError):
+    pass
+
+
+def _missing(location: str) -> InputError:
+    return InputError(
+        location, f"The input {location} is missing.", "Restore it, or publish again.", missing=True
+    )
 
 
 class InputFiles:
@@ -27,33 +44,48 @@ class InputFiles:
 
     def allows(self, job: Job) -> bool:
         """Only a manifest may name inputs outside the input root."""
-        return self._anywhere or not any(
-            source.path.startswith(("/", locations.S3)) or ".." in source.path.split("/")
-            for source in job.inputs
+        return (
+            self._anywhere
+            or not job.inputs
+            or not any(
+                source.path.startswith(("/", locations.S3)) or ".." in source.path.split("/")
+                for source in job.inputs
+            )
         )
 
-    def _location(self, source: Source) -> str:
+    def location(self, source: Source) -> str:
         return locations.resolve(source.path, self.root) if self._anywhere else f"{self.root}/{source.path}"
 
     def needs_copy(self, job: Job) -> bool:
         if not self._anywhere and not self.copied:
             return False
         return any(
-            source.start is not None or locations.is_remote(self._location(source)) for source in job.inputs
+            source.start is not None or locations.is_remote(self.location(source)) for source in job.inputs
         )
 
-    def check_root(self) -> None:
-        if not locations.is_remote(self.root) and not os.path.isdir(self.root):
-            raise StoreError(f"The input folder {self.root} is not there.", "Mount it, or correct `input`.")
+    def require(self, location: str) -> None:
+        """Raises InputError unless the file can be reached. It reads none of it."""
+        if locations.is_remote(location):
+            store, name = self.store_of(location)
+            try:
+                found = store.stat(name) is not None
+            except NeedsUserError as error:
+                raise InputError(location, error.cause, error.fix) from None
+        elif not (found := os.access(location, os.R_OK)) and os.path.exists(location):
+            raise InputError(location, f"The input {location} may not be read.", "Let this user read it.")
+        if not found:
+            raise _missing(location)
 
     def fetch(self, job: Job, folder: Path | None) -> list[str]:
-        """Local paths: the inputs themselves, or copies in `folder`. FileNotFoundError if one has gone."""
+        """Local paths: the inputs themselves, or copies in `folder`."""
         if folder is None:
-            return [self._location(source) for source in job.inputs]
-        self.check_root()
+            paths = [self.location(source) for source in job.inputs]
+            for path in paths:
+                self.require(path)
+            return paths
         make_scratch(folder)
         if (free := disk_free(folder)) is not None and free < job.size:
-            raise StoreError(
+            raise NoRoomError(
                 f"The scratch disk is too full for an input of {show_size(job.size)}.",
                 f"Free space in {folder.parent}, or set SHARDFLEET_SCRATCH.",
             )
@@ -62,20 +94,26 @@ class InputFiles:
         with ThreadPoolExecutor(8) as pool:
             return list(pool.map(self._copy, job.inputs, [folder] * len(job.inputs)))
 
-    def _copy(self, source: Source, folder: Path) -> str:
-        location = self._location(source)
+    def store_of(self, location: str) -> tuple[Store, str]:
+        """And the file's name there."""
         if locations.is_remote(location):
             bucket, _, name = location.removeprefix(locations.S3).partition("/")
             place = locations.S3 + bucket
         else:
             place, name = locations.split(location)
         with self._lock:
-            store = self._stores.get(place) or self._stores.setdefault(place, open_store(place))
+            return self._stores.get(place) or self._stores.setdefault(place, open_store(place)), name
+
+    def _copy(self, source: Source, folder: Path) -> str:
+        location = self.location(source)
+        store, name = self.store_of(location)
         # The copy keeps its relative path, so that handlers see the same names for a bucket as for a folder.
         target = folder.joinpath(*(part for part in source.path.split("/") if part not in ("", ".", "..")))
         make_scratch(target.parent)
         try:
             store.download(name, target, None if source.start is None else (source.start, source.size))
         except FileNotFoundError:
-            raise FileNotFoundError(errno.ENOENT, "The input is missing", location) from None
+            raise _missing(location) from None
+        except StoreError as error:
+            raise InputError(location, error.cause, error.fix) from None
         return str(target)

@@ -15,12 +15,20 @@ import redis
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
-from shardfleet.model.errors import LedgerError, RefusedError, ShardfleetError, UsageError, newer_format
+from shardfleet.model.errors import (
+    LedgerError,
+    LedgerScriptError,
+    RefusedError,
+    ShardfleetError,
+    UsageError,
+    newer_format,
+)
 from shardfleet.model.servers import ServerUrls
 from shardfleet.model.text import without_passwords
 
 FORMAT = 1
 LOCK_SECONDS = 5.0
+_compact = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 _HOLD = """
 local holder = redis.call('GET', KEYS[1])
 if holder == ARGV[1] or (not holder and ARGV[3] == 'take') then
@@ -30,6 +38,12 @@ end
 return 0
 """
 _RELEASE = "if redis.call('GET', KEYS[1]) == ARGV[1] then redis.call('DEL', KEYS[1]) end"
+
+# What a sound Redis answers for a while, in a script or outside one. Any other error is no outage.
+_PASSING = re.compile(
+    r"\b(LOADING|BUSY|OOM|READONLY|MISCONF|MASTERDOWN|NOREPLICAS|TRYAGAIN|CLUSTERDOWN|NOSCRIPT|UNBLOCKED)\b"
+    r"|used memory > 'maxmemory'|read only replica|Link with MASTER is down|No matching script|Script killed"
+)
 
 
 @cache
@@ -66,6 +80,7 @@ class Ledger:
                 "SHARDFLEET_REDIS_URL is not a valid Redis URL.",
                 "It looks like redis://:password@host:6379/0.",
             ) from None
+        self._idle: list[Any] = []  # connections
         self._scripts = {name: self._redis.register_script(source) for name, source in _sources().items()}
 
     def __enter__(self) -> Self:
@@ -84,12 +99,25 @@ class Ledger:
             raise self._explain(error) from None
 
     def script(self, name: str, run_id: str, /, **arguments: object) -> Any:
-        given = {key: value for key, value in arguments.items() if value is not None}
-        payload = json.dumps(given, ensure_ascii=False, separators=(",", ":"))
+        payload = _compact({key: value for key, value in arguments.items() if value is not None})
         try:
-            return json.loads(self._scripts[name](args=[run_id, payload]))
+            return json.loads(self._evaluate(self._scripts[name], run_id, payload))
         except (redis.RedisError, OSError) as error:
             raise self._explain(error) from None
+
+    def _evaluate(self, script: Any, *arguments: str) -> Any:
+        """Each shard takes two of these, and the client's layers above a connection would double their cost."""
+        try:
+            connection = self._idle.pop()
+        except IndexError:
+            connection = self._redis.connection_pool.get_connection()
+        try:
+            connection.send_command("EVALSHA", script.sha, 0, *arguments)
+            return connection.read_response()
+        except (redis.exceptions.NoScriptError, redis.ConnectionError):  # Redis may have restarted
+            return script(args=arguments)
+        finally:
+            self._idle.append(connection)
 
     def _explain(self, error: Exception) -> ShardfleetError:
         if newer := re.search(r"NEWER_FORMAT (\d+)", str(error)):
@@ -103,8 +131,17 @@ class Ledger:
                 f"The TLS certificate of Redis at {self.address} is not trusted.",
                 "Set SHARDFLEET_CA to the CA that signed it, and use a host name that it lists.",
             )
+        cause = f"Cannot use Redis at {self.address}: {without_passwords(str(error))[:300].rstrip('.')}."
+        if isinstance(error, redis.exceptions.NoPermissionError):
+            return RefusedError(cause, "Let this user run scripts on the keys shardfleet:*.")
+        if isinstance(error, redis.ResponseError) and not _PASSING.search(str(error)):
+            return LedgerScriptError(
+                cause,
+                "It needs Redis 6.2 or later. If the run's shardfleet:* keys were changed, delete them and "
+                "publish again: nothing finished is lost.",
+            )
         return LedgerError(
-            f"Cannot use Redis at {self.address}: {without_passwords(str(error))[:300].rstrip('.')}.",
+            cause,
             "Check that Redis 6.2 or later is running and that SHARDFLEET_REDIS_URL names it.",
         )
 

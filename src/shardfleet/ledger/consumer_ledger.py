@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 
 from shardfleet.ledger.run_ledger import RunLedger
 from shardfleet.ledger.snapshot import samples_from
-from shardfleet.model.blame import Peer, Scene
+from shardfleet.model.blame import Peer, Scene, Tally
 from shardfleet.model.failure import Failure, History
 from shardfleet.model.job import Job
 from shardfleet.model.pacing import STRAGGLER_FLOOR
@@ -26,8 +26,6 @@ class Grants(NamedTuple):
 
 class Evidence(NamedTuple):
     scene: Scene
-    done: int
-    charged: int  # shards with a failed attempt, while none is done
     suspects_done_elsewhere: int
 
 
@@ -50,7 +48,7 @@ class Beat:
     in_hand: Sequence[str] = ()  # shards whose leases must be left as they are
     running: Sequence[tuple[str, int, int]] = ()  # (shard, token, generation) to reassert
     waiting: Mapping[str, bytes] = field(default_factory=dict)  # messages that idle consumers may take
-    straggler: tuple[str, bytes, float] | None = None  # (shard, message, seconds so far)
+    stragglers: Sequence[tuple[str, bytes, float]] = ()  # (shard, message, seconds so far)
     claims: Sequence[str] = ()
     places: Sequence[str] = ()
     quarantine: str | None = None
@@ -67,20 +65,16 @@ class Pulse(NamedTuple):
     quarantine: str | None
 
 
+def _supervisor_of(slot: str) -> str:
+    return slot.rpartition("/")[0]
+
+
 class ConsumerLedger:
     def __init__(self, run: RunLedger, consumer: str) -> None:
         self.run = run
         self.consumer = consumer
 
     def beat(self, beat: Beat) -> Pulse:
-        straggler = None
-        if beat.straggler:
-            shard, body, elapsed = beat.straggler
-            straggler = {
-                "shard": shard,
-                "offer": b64encode(body).decode(),
-                "elapsed_ms": round(elapsed * 1000),
-            }
         answer = self.run.script(
             "beat",
             consumer=self.consumer,
@@ -90,7 +84,9 @@ class ConsumerLedger:
             in_hand=beat.in_hand,
             running=beat.running,
             waiting={shard: b64encode(body).decode() for shard, body in beat.waiting.items()},
-            straggler=straggler,
+            stragglers=[
+                (shard, b64encode(body).decode(), 1000 * age) for shard, body, age in beat.stragglers
+            ],
             claims=beat.claims,
             places=beat.places,
             seat=beat.record.seat,
@@ -172,16 +168,20 @@ class ConsumerLedger:
         """A shard that saves checkpoints is getting somewhere, however often its host goes away."""
         self.run.ledger.command("HDEL", self.run.key("losses"), shard)
 
-    def evidence(self, seat: str, suspects: Sequence[str]) -> Evidence:
+    def evidence(self, seat: str, slot: str, suspects: Sequence[str]) -> Evidence:
         answer = self.run.script("scene", consumer=self.consumer, seat=seat, suspects=suspects)
         scene = Scene(
             now=answer["now"] / 1000,
             seat=seat,
             suspects=[shard for shard in suspects if shard not in answer["failed_elsewhere"]],
-            peers=[Peer(*row) for row in answer["peers"]],
+            peers=[Peer(*row[:-1])._replace(host=_supervisor_of(row[-1])) for row in answer["peers"]],
+            host=_supervisor_of(slot),
             refunds={other: int(at) / 1000 for other, at in dict(answer["refunds"]).items()},
         )
-        return Evidence(scene, answer["done"], answer["charged"], answer["done_elsewhere"])
+        return Evidence(scene, answer["done_elsewhere"])
+
+    def tally(self) -> Tally:
+        return Tally(*self.run.script("tally"))
 
     def quarantine(self, seat: str, places: Sequence[str], suspects: Sequence[str], reason: str) -> None:
         self.run.script(

@@ -114,6 +114,9 @@ class RunLedger:
     def lift_quarantines(self) -> None:
         self.ledger.command("DEL", self.key("quarantine"), self.key("suspects"))
 
+    def note_retry(self, shards: int) -> None:
+        self.ledger.command("HSET", self.key("meta"), "retried", shards)
+
     def clear_histories(self) -> None:
         self.ledger.command("UNLINK", self.key("history"), self.key("losses"), self.key("suspects"))
 

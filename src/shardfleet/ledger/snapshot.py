@@ -7,7 +7,16 @@ from typing import Any
 from shardfleet.model.failure import Failure
 from shardfleet.model.fleet import FleetReport
 from shardfleet.model.receipt import add_counts
-from shardfleet.model.status import ENDED, ConsumerStatus, Event, MachineTally, RunStatus, ShardTally
+from shardfleet.model.status import (
+    ENDED,
+    ConsumerState,
+    ConsumerStatus,
+    Event,
+    MachineTally,
+    RunState,
+    RunStatus,
+    ShardTally,
+)
 
 
 def samples_from(rows: Iterable[str]) -> list[tuple[float, int]]:
@@ -19,17 +28,18 @@ def status_from(run_id: str, raw: dict[str, Any]) -> RunStatus | None:
     if "state" not in meta or "name" not in meta:
         return None
     ended = meta["state"] in ENDED
+    stale = set(raw["stale"])
     consumers = [
-        _aged(ConsumerStatus.model_validate_json(record), (now - int(raw["beat_times"][name])) / 1000)
+        _aged(record, (now - int(raw["beat_times"][name])) / 1000, name in stale)
         for name, record in sorted(raw["consumers"].items())
     ]
-    live = [consumer for consumer in consumers if consumer.state != "stale"]
+    live = [consumer for consumer in consumers if consumer.id not in stale]
     shards = _tally(raw, {consumer.id for consumer in live})
     rates: dict[str, float] = {}
     for consumer in () if ended else live:
         add_counts(rates, consumer.rates)
-    pace = _pace(raw, live) if meta["state"] == "running" and live else None
-    left = shards.queued + shards.running - sum(consumer.progress or 0 for consumer in live)
+    pace = _pace(raw, live) if meta["state"] == RunState.RUNNING and live else None
+    left = shards.queued + shards.running - _under_way(live)
     samples = samples_from(raw["samples"])
     stats = {name: float(value) for name, value in raw["stats"].items()}
     phases = _under("phase:", stats)
@@ -43,7 +53,7 @@ def status_from(run_id: str, raw: dict[str, Any]) -> RunStatus | None:
         counts={name: _amount(float(value)) for name, value in sorted(raw["counts"].items())},
         rates=rates,
         shards_per_second=pace,
-        eta_seconds=0 if meta["state"] == "complete" else max(left, 0) / pace if pace else None,
+        eta_seconds=0 if meta["state"] == RunState.COMPLETE else max(left, 0) / pace if pace else None,
         median_shard_seconds=statistics.median(seconds for seconds, _ in samples) if samples else None,
         consumers=live if ended else consumers,
         failures=sorted(map(Failure.model_validate_json, raw["failures"]), key=lambda failure: failure.shard),
@@ -61,11 +71,17 @@ def status_from(run_id: str, raw: dict[str, Any]) -> RunStatus | None:
     )
 
 
-def _aged(consumer: ConsumerStatus, age: float) -> ConsumerStatus:
+def _under_way(live: list[ConsumerStatus]) -> float:
+    return sum(sum(consumer.shard_progress.values()) for consumer in live)
+
+
+def _aged(record: str, age: float, stale: bool) -> ConsumerStatus:
+    consumer = ConsumerStatus.model_validate_json(record)
     consumer.heartbeat_age = max(age, 0)
-    if age > consumer.stale_after:
+    if stale:
         # Its last readings are no longer measurements of the present.
-        consumer.state, consumer.rates, consumer.disk_free = "stale", {}, None
+        consumer.state, consumer.disk_free = ConsumerState.STALE.value, None
+        consumer.rates, consumer.shard_progress = {}, {}
         consumer.shard_seconds = consumer.progress = consumer.detail = None
         identity = {"uuid", "index", "vendor", "name", "up"}
         consumer.gpus = [type(gpu)(**gpu.model_dump(include=identity)) for gpu in consumer.gpus]
@@ -87,9 +103,9 @@ def _pace(raw: dict[str, Any], live: list[ConsumerStatus]) -> float | None:
     if "pace" in raw:
         since, done_then = map(int, raw["pace"].split())
         if raw["done"] > done_then and raw["now"] > since:
-            under_way = sum(consumer.progress or 0 for consumer in live)
+            under_way = _under_way(live)
             return float((raw["done"] - done_then + under_way) * 1000 / (raw["now"] - since))
-    return sum(c.progress / c.shard_seconds for c in live if c.progress and c.shard_seconds) or None
+    return sum(_under_way([one]) / one.shard_seconds for one in live if one.shard_seconds) or None
 
 
 def _under(prefix: str, stats: dict[str, float]) -> dict[str, float]:

@@ -11,6 +11,10 @@ SUSPECT_STREAK = 3  # shards in a row that fail on one seat before the seat is d
 BROKEN_RECIPE_FAILURES = 10
 MAX_RETRY_DELAY = 600.0
 DEFER_DELAY = 1.0
+HOSTS_ASKED = 8  # for an input, before it is the shard's fault that none could have it
+_HURTS_OTHERS = ("crash", "oom", "gpu_error")
+PROCESS_ENDING = (*_HURTS_OTHERS, "timeout", "stall")
+_FEW_LEFT = 100
 
 
 class Peer(NamedTuple):
@@ -20,6 +24,7 @@ class Peer(NamedTuple):
     streak: int  # failures since its last success
     done: int = 0
     failed: int = 0
+    host: str = ""
 
 
 @dataclass(frozen=True)
@@ -31,9 +36,16 @@ class Scene:
     suspects: Sequence[str]  # shards that failed here, and only here, since this seat's last success
     peers: Sequence[Peer]
     refunds: Mapping[str, float]  # seat -> when it was quarantined
+    host: str = ""  # consumers under one supervisor share their disks and credentials
 
     def charges(self, history: History) -> list[Charge]:
         return [charge for charge in history.charges if charge.at > self.refunds.get(charge.seat, 0)]
+
+    def failed_elsewhere(self, history: History) -> bool:
+        return any(charge.seat != self.seat for charge in self.charges(history))
+
+    def has_other_host(self, refused_by: Sequence[str]) -> bool:
+        return len(refused_by) < HOSTS_ASKED and any(peer.host not in refused_by for peer in self.peers)
 
     @property
     def doubted(self) -> bool:
@@ -66,6 +78,8 @@ def admit(run: Run, shard: str, history: History, losses: int, scene: Scene) -> 
         return Admission("park", attempt)
     if scene.now < history.not_before:
         return Admission("defer", attempt, history.not_before - scene.now)
+    if scene.host in history.refused_by and scene.has_other_host(history.refused_by):
+        return Admission("defer", attempt, DEFER_DELAY)
     failed_on = {charge.seat for charge in charges}
     if scene.seat in failed_on and any(peer.seat not in failed_on for peer in scene.peers):
         # Others get the first chance, and the last attempt too unless this seat has succeeded since.
@@ -83,6 +97,19 @@ def rule(run: Run, cause: str, history: History, scene: Scene, *, card_shared: b
     if cause in ("handed_back", "gpu_lost"):
         return Ruling(history, len(charges), charged=False, retry_in=0)
 
+    if cause in ("terminated", "sidecar") and history.interruptions < max_losses(run):
+        # If it keeps happening, the shard may be what brings it about.
+        update = {
+            "interruptions": history.interruptions + 1,
+            "alone": history.alone or history.interruptions > 0,
+        }
+        return Ruling(history.model_copy(update=update), len(charges), charged=False, retry_in=0)
+
+    if cause == "input":
+        history = history.model_copy(update={"refused_by": sorted({*history.refused_by, scene.host})})
+        if scene.has_other_host(history.refused_by):
+            return Ruling(history, len(charges), charged=False, retry_in=0)
+
     if cause == "storage" or (cause == "oom" and card_shared):
         since = history.excused_since or scene.now
         if scene.now - since < (run.oom_patience if cause == "oom" else run.outage_patience):
@@ -92,19 +119,14 @@ def rule(run: Run, cause: str, history: History, scene: Scene, *, card_shared: b
 
     charges = [*charges, Charge(seat=scene.seat, at=scene.now)]
     delay = min(run.retry_delay * 2 ** (len(charges) - 1), max(MAX_RETRY_DELAY, run.retry_delay))
-    history = history.model_copy(update={"charges": charges, "not_before": scene.now + delay})
+    alone = history.alone or cause in _HURTS_OTHERS
+    history = history.model_copy(update={"charges": charges, "not_before": scene.now + delay, "alone": alone})
     spent = cause == "permanent" or len(charges) >= run.max_attempts
     # A doubted seat never has the only word on a shard.
     second_opinion = scene.doubted and cause != "permanent" and {c.seat for c in charges} == {scene.seat}
     return Ruling(
         history, len(charges), charged=True, retry_in=None if spent and not second_opinion else delay
     )
-
-
-def should_reload(streak: int) -> bool:
-    """True at 3, 6, 12... failures in a row: a fresh process often mends a wedged model."""
-    rounds, rest = divmod(streak, SUSPECT_STREAK)
-    return rounds > 0 and rest == 0 and rounds & (rounds - 1) == 0
 
 
 def rest_for(scene: Scene) -> float:
@@ -121,6 +143,20 @@ def should_quarantine(suspects_done_elsewhere: int, example_seen: bool) -> bool:
     return example_seen and suspects_done_elsewhere >= SUSPECT_STREAK
 
 
-def recipe_looks_broken(done: int, shards_charged: int, peers: Sequence[Peer]) -> bool:
-    """A peer that has not failed yet may be about to succeed, so it must be heard first."""
-    return done == 0 and shards_charged >= BROKEN_RECIPE_FAILURES and all(peer.streak for peer in peers)
+class Tally(NamedTuple):
+    done: int
+    left: int  # neither done nor parked
+    retried: int  # parked once, and queued again by `retry`
+    charged: int
+
+
+def recipe_looks_broken(tally: Tally, failed_here: int, peers: Sequence[Peer]) -> bool:
+    """For a consumer that has had no success. A peer that has not failed yet may be about to have one.
+
+    Outputs from before say nothing for today's code. But what is left beside them may be just the bad inputs.
+    """
+    return (
+        max(tally.charged, failed_here) >= BROKEN_RECIPE_FAILURES
+        and all(peer.streak and not peer.done for peer in peers)
+        and (not tally.done or tally.left > max(min(tally.done, _FEW_LEFT), tally.retried))
+    )

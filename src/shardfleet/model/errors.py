@@ -44,12 +44,20 @@ class StoreError(UnreachableError):
     """An input or output location cannot be read or written just now."""
 
 
+class NeedsUserError(StoreError):
+    """The store answered, with a fault that waiting will not mend."""
+
+
 class BrokerError(UnreachableError):
     """RabbitMQ is away, or is not accepting messages."""
 
 
 class LedgerError(UnreachableError):
     """Redis is away."""
+
+
+class LedgerScriptError(ShardfleetError, ValueError):
+    """Redis answered, with an error that waiting will not mend."""
 
 
 class RefusedError(ShardfleetError):

@@ -5,8 +5,8 @@ from typing import Literal
 from pydantic import BaseModel
 
 Cause = Literal[
-    "exception", "permanent", "check", "no_output", "crash", "timeout", "stall",
-    "oom", "gpu_error", "gpu_lost", "storage", "lost", "handed_back",
+    "exception", "permanent", "check", "no_output", "crash", "timeout", "stall", "input",
+    "oom", "gpu_error", "gpu_lost", "storage", "lost", "handed_back", "terminated", "sidecar",
 ]  # fmt: skip
 
 
@@ -39,6 +39,9 @@ class History(BaseModel):
     ooms: int = 0
     excused_since: float | None = None  # when it first had to wait for GPU memory or disk
     not_before: float = 0
+    interruptions: int = 0  # by a SIGTERM to the handler, or by the sidecar's death
+    alone: bool = False  # it may take the process down, so nothing runs beside it
+    refused_by: list[str] = []  # hosts that could not have its input
 
 
 class Failure(Fault):

@@ -1,13 +1,19 @@
 """How far ahead a consumer looks, and when a running shard counts as a straggler."""
 
 import statistics
+from collections import deque
 from collections.abc import Sequence
 
-BATCH_SECONDS = 0.02
-MAX_BATCH = 64
+from shardfleet.model.receipt import Counts
+
+BATCH_BELOW = 0.01  # seconds a shard
+BATCH_SECONDS = 0.1
+BATCH_DEADLINE = 0.25  # after this, shards of a batch that have not started are left
+MAX_BATCH = 128
 MIN_SAMPLES = 5
 STRAGGLER_FACTOR = 3
 STRAGGLER_FLOOR = 3.0
+_RATE_WINDOW = 60.0
 
 
 def heartbeat_interval(stale_after: float) -> float:
@@ -15,9 +21,21 @@ def heartbeat_interval(stale_after: float) -> float:
     return min(stale_after / 6, 1.0)
 
 
+def close_patience(grace: float) -> float:
+    """How long an idle handler process has to close and exit."""
+    return max(grace, 2.0)
+
+
+def recent_seconds(recent: float, latest: float, batch: int) -> float:
+    """A running mean that moves by the batch, and jumps when shards turn long."""
+    if latest > BATCH_DEADLINE or latest > 10 * recent * batch:
+        return latest
+    return recent + 0.3 * (latest - recent) / batch
+
+
 def batch_size(shard_seconds: float | None) -> int:
     """Shards begun with one ledger call. More than one only when each takes milliseconds."""
-    if shard_seconds is None:
+    if shard_seconds is None or shard_seconds > BATCH_BELOW:
         return 1
     fits = int(min(MAX_BATCH, BATCH_SECONDS / max(shard_seconds, 1e-6)))
     return 1 << max(fits.bit_length() - 1, 0)
@@ -34,11 +52,9 @@ def idle_poll_interval(idle_seconds: float) -> float:
     return min(max(idle_seconds, 0.05), 0.5 if idle_seconds < 10 else 1)
 
 
-def window(batch: int, remote: bool) -> int:
-    """Deliveries held at once: enough for one batch in each of fetch, handle and commit."""
-    if batch > 1:
-        return 4 * batch
-    return 3 if remote else 2
+def window(batch: int, concurrency: int, remote: bool) -> int:
+    """Deliveries held at once: enough for each of fetch, handle and commit to have work."""
+    return 4 * batch if batch > 1 else 2 * concurrency + remote
 
 
 def expected_seconds(samples: Sequence[tuple[float, int]], size: int) -> float | None:
@@ -54,3 +70,23 @@ def worth_a_backup(elapsed: float, fraction: float | None, expected: float | Non
     if expected is None or elapsed < max(STRAGGLER_FACTOR * expected, STRAGGLER_FLOOR):
         return False
     return not fraction or elapsed * (1 - fraction) / fraction > 1.5 * expected
+
+
+class Rates:
+    """The handler's counts per second, over the last minute or its last two reports."""
+
+    def __init__(self) -> None:
+        self._samples: deque[tuple[float, Counts]] = deque()
+
+    def update(self, now: float, totals: Counts, busy: bool) -> dict[str, float]:
+        samples = self._samples
+        if not busy and not totals:
+            samples.clear()  # time before the first shard is no part of the rate
+        if not samples or totals != samples[-1][1]:
+            samples.append((now, totals))
+        while len(samples) > 2 and now - samples[1][0] > _RATE_WINDOW:
+            samples.popleft()
+        since, before = samples[0]
+        if len(samples) < 2:
+            return {}
+        return {name: max(amount - before.get(name, 0), 0) / (now - since) for name, amount in totals.items()}

@@ -54,6 +54,25 @@ class Requires(Table):
         return bool(self.gpus or self.free_vram)
 
 
+class Sidecar(Table):
+    command: list[str] = Field(min_length=1)
+    ready: str = "/"
+
+    @field_validator("command")
+    @classmethod
+    def _takes_a_port(cls, command: list[str]) -> list[str]:
+        if not any("{port}" in word for word in command):
+            raise ValueError('it must listen on {port}, as in ["vllm", "serve", "--port", "{port}"]')
+        return command
+
+    @field_validator("ready")
+    @classmethod
+    def _is_a_path(cls, ready: str) -> str:
+        if "://" in ready or not re.fullmatch(r"[!-~]*", ready):
+            raise ValueError(f'{ready!r:.80} should be a path, such as "/health"')
+        return "/" + ready.removeprefix("/")
+
+
 class Run(Table):
     """The keys of a run file. Relative paths are relative to `base_dir`."""
 
@@ -70,9 +89,11 @@ class Run(Table):
     tuning: dict[str, Any] = Field(default_factory=dict)
     requires: Requires = Requires()
     checks: dict[str, tuple[float, float]] = Field(default_factory=dict)
+    sidecar: Sidecar | None = None
     fleet: Fleet | None = None
 
     consumers: Whole | None = Field(default=None, ge=1, le=1024)
+    concurrency: Whole = Field(default=1, ge=1, le=1024)
     files_per_shard: Whole | None = Field(default=None, ge=1, le=MAX_FILES_PER_SHARD)
     split: Size | None = Field(default=None, ge=1)
     after: list[Location] = Field(default_factory=list)
@@ -81,6 +102,7 @@ class Run(Table):
     stale_after: Duration = Field(default=30.0, ge=1)
     stall_timeout: Duration = Field(default=600.0, gt=0)
     shard_timeout: Duration | None = Field(default=None, gt=0)
+    load_timeout: Duration | None = Field(default=None, gt=0)
     grace: Duration = 8.0
     oom_patience: Duration = 3 * 3600.0
     outage_patience: Duration = Field(default=3600.0, gt=0)

@@ -1,8 +1,12 @@
 """What a handler is given. The handler process imports this, so it stays light."""
 
+import json
 import math
 import os
+import sys
+import threading
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, SupportsFloat
 
@@ -10,6 +14,10 @@ from shardfleet.model.errors import PermanentError
 
 MAX_COUNT_NAMES = 32
 MAX_COUNT_NAME_LENGTH = 64
+_FORKED_NOTICE = "count() was called in a forked child. Its amounts are added when the handler returns."
+
+_forks: list[None] = []
+os.register_at_fork(before=lambda: _forks.append(None))
 
 
 class Listener:
@@ -49,7 +57,10 @@ class Shard:
         self._scratch = scratch
         self._scratch_used = False
         self._counts = dict(counts or {})
+        self._counting = threading.RLock()
         self._listener = listener
+        self._pid = os.getpid()
+        self._forks_before = len(_forks)
 
     def __repr__(self) -> str:
         return f"Shard(id={self.id!r}, attempt={self.attempt})"
@@ -74,16 +85,31 @@ class Shard:
 
     def count(self, /, **amounts: SupportsFloat) -> None:
         """Add to named totals. They join the run's totals when the output is committed."""
-        for name, amount in amounts.items():
-            if name not in self._counts and (
-                len(self._counts) >= MAX_COUNT_NAMES or len(name) > MAX_COUNT_NAME_LENGTH
-            ):
-                raise ValueError(
-                    f"Cannot count {name[:80]!r}: a shard has at most {MAX_COUNT_NAMES} counts, "
-                    f"with names of up to {MAX_COUNT_NAME_LENGTH} characters."
-                )
-            self._counts[name] = self._counts.get(name, 0) + _number(f"count({name}=...)", amount)
-        self._listener.counted(self._counts)
+        numbers = {name: _number(f"count({name}=...)", amount) for name, amount in amounts.items()}
+        if self._in_forked_child:
+            with open(f"{self._scratch}.counts", "a") as notes:
+                if not notes.tell():
+                    print(_FORKED_NOTICE, file=sys.stderr, flush=True)
+                notes.write(json.dumps(numbers) + "\n")
+            return
+        with self._counting:
+            _add(self._counts, numbers)
+            self._listener.counted(self._counts)
+
+    @property
+    def _in_forked_child(self) -> bool:
+        return len(_forks) > self._forks_before and os.getpid() != self._pid
+
+    def _totals(self, *, final: bool = True) -> dict[str, float]:
+        """With what forked children have noted, since their copy of the counts dies with them."""
+        totals = dict(self._counts)
+        if len(_forks) > self._forks_before:
+            with suppress(FileNotFoundError), open(f"{self._scratch}.counts") as notes:
+                for line in notes:
+                    _add(totals, json.loads(line))
+                if final:
+                    os.unlink(notes.name)
+        return totals
 
     def progress(self, done: SupportsFloat, total: SupportsFloat | None = None) -> None:
         """Show that the shard is advancing. From the first call on, `stall_timeout` applies."""
@@ -96,7 +122,17 @@ class Shard:
         file = Path(path).absolute()
         if not file.is_file():
             raise FileNotFoundError(f"save_checkpoint() needs a file, and {file} is not one.")
-        self._listener.keep_checkpoint(file, self._counts)
+        self._listener.keep_checkpoint(file, self._totals(final=False))
+
+
+def _add(counts: dict[str, float], amounts: Mapping[str, float]) -> None:
+    for name, amount in amounts.items():
+        if name not in counts and (len(counts) >= MAX_COUNT_NAMES or len(name) > MAX_COUNT_NAME_LENGTH):
+            raise ValueError(
+                f"Cannot count {name[:80]!r}: a shard has at most {MAX_COUNT_NAMES} counts, "
+                f"with names of up to {MAX_COUNT_NAME_LENGTH} characters."
+            )
+        counts[name] = counts.get(name, 0) + amount
 
 
 def _number(call: str, value: SupportsFloat) -> float:

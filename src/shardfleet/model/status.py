@@ -1,9 +1,9 @@
 """A run at one moment. `status --json` prints this; fields and states may be added."""
 
 from enum import StrEnum, auto
-from typing import Any
+from typing import Any, Self
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, model_validator
 
 from shardfleet.model.errors import ExitStatus
 from shardfleet.model.failure import Failure
@@ -63,9 +63,11 @@ class ConsumerStatus(BaseModel):
     pid: int
     state: str
     detail: str | None = None  # why it takes no shard
-    shard: str | None = None
+    shard: str | None = None  # the oldest that it runs, which the next two describe
     shard_seconds: float | None = None
     progress: float | None = None  # 0 to 1
+    shards: list[str] = []  # all that it runs, oldest first
+    shard_progress: dict[str, float] = {}  # of those that report it
     gpus: list[Gpu] = []
     rates: dict[str, float] = {}  # the handler's counts, per second
     disk_free: int | None = None  # bytes, where outputs are built
@@ -79,6 +81,14 @@ class ConsumerStatus(BaseModel):
     failed: int = 0
     streak: int = 0  # failures since its last success
     holding: int = 0  # deliveries
+
+    @model_validator(mode="after")
+    def _list_the_only_shard(self) -> Self:
+        """Consumers of earlier releases name just one."""
+        if self.shard is not None and not self.shards:
+            self.shards = [self.shard]
+            self.shard_progress = {} if self.progress is None else {self.shard: self.progress}
+        return self
 
 
 class Event(BaseModel):

@@ -11,7 +11,14 @@ from typing import Self
 from shardfleet.broker.client import Broker
 from shardfleet.ledger.client import Ledger
 from shardfleet.ledger.run_ledger import Order, RollCall, RunLedger, Silent
-from shardfleet.model.errors import BrokerError, LedgerError, ShardfleetError, StoreError, UsageError
+from shardfleet.model.errors import (
+    BrokerError,
+    LedgerError,
+    LedgerScriptError,
+    ShardfleetError,
+    StoreError,
+    UsageError,
+)
 from shardfleet.model.servers import ServerUrls
 from shardfleet.model.status import ConsumerStatus
 from shardfleet.model.units import show_duration
@@ -114,7 +121,7 @@ class Monitor:
                     ledger = RunLedger(self._ledger, run_id)
                     try:
                         roll = ledger.roll_call()
-                    except UsageError:  # a newer release's run, for a newer monitor to lead
+                    except (UsageError, LedgerScriptError):  # a newer release's run, or a damaged one
                         self._ledger.release(f"{run_id}:lock:monitor", self._token)
                         continue
                     led[run_id] = roll.output
@@ -175,7 +182,7 @@ class Monitor:
             if wanted:
                 self._broker.connect()
             for reconciler in self._reconcilers.values():
-                with suppress(StoreError, UsageError):
+                with suppress(StoreError, UsageError, LedgerScriptError):
                     reconciler.poll()
         except BrokerError as error:
             self._note_outage("RabbitMQ", error)

@@ -1,6 +1,7 @@
 """The fence in a bucket. A file is written by copying a draft, which fails once the draft has been taken away."""
 
 import os
+import secrets
 from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -27,7 +28,7 @@ class S3Fence(Fence, S3Store):
             self._require_lock()
             super().write(name, content)
             return
-        draft = f"{self._folder}/draft"
+        draft = f"{self._folder}/{secrets.token_hex(8)}"  # R2 takes one write a second to a key
         try:
             super().write(draft, content)
             self._require_lock()

@@ -247,7 +247,7 @@ class Records:
     def stop(self) -> Stop | None:
         return self._load(_STOP, Stop)
 
-    def set_stop(self, state: str, reason: str | None = None) -> None:
+    def set_stop(self, state: RunState, reason: str | None = None) -> None:
         self._save(_STOP, Stop(state=state, reason=reason))
 
     def clear_stop(self) -> None:

@@ -79,6 +79,7 @@ def retry(site: Site) -> int:
     keys = site.records.failure_keys()
     site.records.clear_failures(keys)
     site.broker.purge(site.queues.dead)
+    site.ledger.note_retry(len(keys))
     unblock(site)
     return len(keys)
 

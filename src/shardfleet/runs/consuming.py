@@ -19,7 +19,8 @@ from shardfleet.outputs.records import Records, RunRecord
 from shardfleet.producer.recipe import require_same_recipe
 from shardfleet.runs.sites import WaitNotice, records_of, say
 from shardfleet.servers.access import use_servers
-from shardfleet.supervisor.supervisor import Crew, Supervisor
+from shardfleet.supervisor.crew import Crew
+from shardfleet.supervisor.supervisor import Supervisor
 
 log = logging.getLogger(__name__)
 

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from shardfleet.broker.client import Broker
-from shardfleet.consumer.handler_process import check_handler
-from shardfleet.consumer.seat import survey_cards
+from shardfleet.consumer.edges.handler_process import check_handler
+from shardfleet.host.gpu.watch import survey_cards
 from shardfleet.host.machine import disk_free
 from shardfleet.ledger.client import Ledger
 from shardfleet.model.errors import BrokerError, LedgerError, ShardfleetError, StoreError, UsageError
@@ -18,7 +18,7 @@ from shardfleet.runs.publishing import checked_plan
 from shardfleet.runs.sites import Target, records_of
 from shardfleet.servers.access import running_servers
 from shardfleet.servers.settings import load_settings
-from shardfleet.supervisor.supervisor import Crew
+from shardfleet.supervisor.crew import Crew
 
 _LOW_DISK = 100 * 1024**2
 

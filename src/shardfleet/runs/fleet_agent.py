@@ -22,6 +22,7 @@ from shardfleet.fleet.orphan import OrphanWatch
 from shardfleet.fleet.providers.runpod import destroy_this_pod
 from shardfleet.fleet.providers.vast import destroy_this_instance
 from shardfleet.fleet.redaction import redact
+from shardfleet.host.processes import end_tree
 from shardfleet.ledger.client import Ledger
 from shardfleet.ledger.run_ledger import RunLedger
 from shardfleet.model.backoff import patiently
@@ -30,10 +31,11 @@ from shardfleet.model.fleet import PROVIDER_KEYS
 from shardfleet.model.servers import ServerUrls
 from shardfleet.model.text import printable
 from shardfleet.storage import open_store
+from shardfleet.supervisor.supervisor import exit_patience
 
 _SELF_DESTRUCTS = {"vast": destroy_this_instance, "runpod": destroy_this_pod}
 _STORE_PATIENCE = 120.0
-_EXIT_PATIENCE = 15.0  # past the run's `grace`
+_EXIT_PATIENCE = 5.0  # past the time that the supervisor gives its consumers
 
 
 class Agent:
@@ -88,9 +90,8 @@ class Agent:
                 return farewell
             relay.join(2)
         finally:
-            process.terminate()
-            if not self._consume_ended.wait(run.grace + _EXIT_PATIENCE):
-                process.kill()
+            if process.returncode is None:
+                end_tree(process.pid, patience=exit_patience(run) + _EXIT_PATIENCE)
         if process.returncode == ExitStatus.OK:
             return Farewell(at=time.time(), kind="unneeded", reason="The run has ended.")
         reason = "".join(self._last_lines).strip() or f"`consume` ended with status {process.returncode}."

@@ -10,7 +10,7 @@ from shardfleet.fleet.notes import Farewell, Notes
 from shardfleet.fleet.redaction import redact
 from shardfleet.fleet.state import FleetState
 from shardfleet.fleet.state_file import StateFile
-from shardfleet.fleet.view import Activity, MachineView, RunView, Tally
+from shardfleet.fleet.view import MachineView, RunView, Tally
 from shardfleet.ledger.run_ledger import RunLedger
 from shardfleet.model.errors import LedgerError, ShardfleetError
 from shardfleet.model.fleet import FleetReport
@@ -18,11 +18,11 @@ from shardfleet.model.status import ConsumerState, ConsumerStatus, RunState, Run
 from shardfleet.model.text import printable
 from shardfleet.outputs.records import Records
 
-_ACTIVITIES: dict[str, Activity] = {
-    ConsumerState.IDLE: "idle",
-    ConsumerState.BUSY: "busy",
-    ConsumerState.QUARANTINED: "quarantined",
-    ConsumerState.DOWN: "quarantined",
+_ACTIVITIES: dict[str, ConsumerState] = {
+    ConsumerState.IDLE: ConsumerState.IDLE,
+    ConsumerState.BUSY: ConsumerState.BUSY,
+    ConsumerState.QUARANTINED: ConsumerState.QUARANTINED,
+    ConsumerState.DOWN: ConsumerState.QUARANTINED,
 }
 
 
@@ -50,8 +50,8 @@ class LiveRun:
                 continue
             if consumer.instance and labels.run_of(consumer.instance):
                 consumers[consumer.instance].append(consumer)
-            elif consumer.shard:
-                elsewhere += 1
+            else:
+                elsewhere += len(consumer.shards)
         self._last_error = self._find_error(status) or self._last_error
         return RunView(
             state=status.state,
@@ -87,7 +87,7 @@ class LiveRun:
     def block(self, reason: str) -> None:
         """Consumers then exit, and their machines destroy themselves faster than our calls can."""
         with suppress(ShardfleetError):
-            self._records.set_stop("blocked", reason)
+            self._records.set_stop(RunState.BLOCKED, reason)
         with suppress(ShardfleetError):
             self._ledger.set_state(RunState.BLOCKED, reason)
 
@@ -95,7 +95,7 @@ class LiveRun:
 def _machine(label: str, consumers: list[ConsumerStatus], status: RunStatus) -> MachineView:
     tally = status.machines.get(label)
     return MachineView(
-        consumers=tuple(_ACTIVITIES.get(consumer.state, "loading") for consumer in consumers),
+        consumers=tuple(_ACTIVITIES.get(consumer.state, ConsumerState.LOADING) for consumer in consumers),
         tally=Tally(tally.shards, dict(tally.counts)) if tally else None,
         failures=max((consumer.streak for consumer in consumers), default=0),
         detail=next((printable(redact(c.detail)) for c in consumers if c.detail), None),

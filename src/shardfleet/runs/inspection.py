@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from shardfleet.fleet.state_file import stored_report
 from shardfleet.ledger.client import Ledger
 from shardfleet.ledger.run_ledger import RunLedger
-from shardfleet.model.errors import LedgerError, UsageError
+from shardfleet.model.errors import LedgerError, LedgerScriptError, UsageError
 from shardfleet.model.receipt import Counts, add_counts
 from shardfleet.model.run import Run
 from shardfleet.model.status import MAX_FAILURES_SHOWN, RunState, RunStatus, ShardTally
@@ -51,7 +51,7 @@ def status_of(records: Records, ledger: RunLedger | None) -> RunStatus:
     live = None
     try:
         live = ledger.status() if ledger else None
-    except LedgerError as error:
+    except (LedgerError, LedgerScriptError) as error:
         log.warning("%s Reading the store instead.", error.cause)
     summary = records.summary()
     if live is None or (live.state == RunState.COMPLETE and summary is None):
@@ -112,7 +112,7 @@ def logs(target: Target, name: str | None) -> dict[str, str]:
         if server is not None:
             ledger = RunLedger(server, run_id)
             consumers = ledger.consumers_with_logs()
-            running = [one.id for one in ledger.consumers() if name is not None and one.shard == name]
+            running = [one.id for one in ledger.consumers() if name in one.shards]
             chosen = running or [one for one in consumers if name in (None, one, one.rpartition("-")[0])]
             if chosen:
                 return {one: ledger.log("consumer", one) or "" for one in chosen}

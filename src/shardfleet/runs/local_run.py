@@ -20,7 +20,8 @@ from shardfleet.runs.inspection import status_of, stored_status
 from shardfleet.runs.publishing import checked_plan, publish_plan
 from shardfleet.runs.sites import WaitNotice, say
 from shardfleet.servers.access import use_servers
-from shardfleet.supervisor.supervisor import Crew, Supervisor
+from shardfleet.supervisor.crew import Crew
+from shardfleet.supervisor.supervisor import Supervisor
 
 OnStatus = Callable[[RunStatus], None]
 _TICK = 0.05

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 
-from shardfleet.consumer.handler_process import check_handler
+from shardfleet.consumer.edges.handler_process import check_handler
 from shardfleet.handler.loading import handler_file
 from shardfleet.ledger.run_ledger import RunLedger
 from shardfleet.model import locations

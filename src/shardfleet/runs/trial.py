@@ -5,7 +5,6 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from shardfleet.consumer.seat import cards_for
 from shardfleet.handler import loading
 from shardfleet.handler.foreground import ShardResult, run_in_foreground
 from shardfleet.host.gpu.probe import read_gpus
@@ -18,6 +17,7 @@ from shardfleet.model.run import Run
 from shardfleet.model.text import one_line, some_of, suggestion
 from shardfleet.producer.plan import require_earlier_stages
 from shardfleet.runs.sites import records_of, say
+from shardfleet.supervisor.crew import cards_for
 
 
 def _choose(run: Run, shard_id: str | None) -> Job:
@@ -45,11 +45,11 @@ def try_shard(run: Run, shard_id: str | None, gpus: str | None) -> ShardResult:
             else:
                 os.environ[name] = value
     os.chdir(run.base_dir)
-    found = loading.find(run.handler, run.command, run.arguments, run.base_dir)
-    try:
-        handler = loading.build(found.target, found.arguments)
-    except Exception as error:
-        raise loading.failed_to_load(run.handler or "", error) from error
+    with loading.opened(loading.recipe_of(run)) as handler:
+        return _try(run, job, handler)
+
+
+def _try(run: Run, job: Job, handler: loading.Handler) -> ShardResult:
     say(f"Trying {one_line(job.id)}")
     folder = Path(tempfile.mkdtemp(prefix="shardfleet-try-"))
     try:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from shardfleet.model import locations
 from shardfleet.model.errors import UsageError
+from shardfleet.model.pacing import close_patience
 from shardfleet.model.run import Run
 from shardfleet.servers import compose_env
 from shardfleet.servers.addresses import bind_address, in_url, parse_public_host
@@ -23,7 +24,9 @@ SOCKET_OVERRIDE = "compose.socket.yaml"
 PUBLIC_OVERRIDE = "compose.public.yaml"
 GPU_OVERRIDES = {"nvidia": "compose.nvidia.yaml", "amd": "compose.amd.yaml"}
 _DEFAULT_RUN = "producers/embed.toml"
-_STOP_MARGIN = 15  # past `grace`, for a consumer to commit, hand back and be waited for
+_STOP_MARGIN = (
+    15  # past the shard's and `close()`'s grace, for a consumer to commit, hand back and be waited for
+)
 _HEADER = "# Passwords and settings of the Compose stack; see docs/containers.md. Edits here are kept.\n"
 
 
@@ -128,7 +131,7 @@ def _run_and_folders(folder: Path, choices: Choices, values: Mapping[str, str]) 
         "SHARDFLEET_DATA": str(data),
         # Two mounts cannot have one target, and a read-only one must not hide part of the data folder.
         "SHARDFLEET_CODE": str(folder / "broker_setup" if folder.is_relative_to(data) else folder),
-        "SHARDFLEET_STOP_SECONDS": str(math.ceil(run.grace) + _STOP_MARGIN),
+        "SHARDFLEET_STOP_SECONDS": str(math.ceil(run.grace + close_patience(run.grace)) + _STOP_MARGIN),
     }
 
 

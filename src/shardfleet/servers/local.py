@@ -9,11 +9,12 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
+from shardfleet.host.processes import wait_until
 from shardfleet.model.errors import UnreachableError, UsageError
 from shardfleet.servers.addresses import local_address
 from shardfleet.servers.folder import CERTIFICATES, HostFolder, Slot
 from shardfleet.servers.install import OWN_SERVERS, Say, ensure_servers_installed
-from shardfleet.servers.process import log_tail, wait_until
+from shardfleet.servers.process import log_tail
 from shardfleet.servers.state import Public, State
 from shardfleet.servers.supervision import BOOT_DEADLINE
 

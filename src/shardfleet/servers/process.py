@@ -4,8 +4,7 @@ import os
 import resource
 import signal
 import subprocess
-import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +12,7 @@ from typing import Self
 
 import psutil
 
+from shardfleet.host.processes import end_tree, is_alive
 from shardfleet.model.text import printable, without_passwords
 
 _OPEN_FILES = 65536
@@ -43,7 +43,7 @@ class ProcessId:
     def find(self) -> psutil.Process | None:
         with suppress(psutil.Error):
             process = psutil.Process(self.pid)
-            if abs(_birth(process) - self.born) < 0.005 and _is_alive(process):
+            if abs(_birth(process) - self.born) < 0.005 and is_alive(process):
                 return process
         return None
 
@@ -82,26 +82,9 @@ class ServerProcess:
 
     def stop(self, signum: int = signal.SIGTERM, patience: float = 20.0) -> None:
         """Return once the server and its helper processes are gone, killing any that outstay `patience`."""
-        family: list[psutil.Process] = []
         if process := self.identity.find():
-            with suppress(psutil.Error):
-                family = [process, *process.children(recursive=True)]
-        self.send(signum)
-        self.send(signal.SIGCONT)
-        wait_until(lambda: not self.is_running(), patience)
-        for member in family:
-            with suppress(psutil.Error):
-                member.kill()
-        wait_until(lambda: not (self.is_running() or any(map(_is_alive, family))), 10)
-
-
-def wait_until(condition: Callable[[], bool], seconds: float) -> bool:
-    deadline = time.monotonic() + seconds
-    while not condition():
-        if time.monotonic() > deadline:
-            return False
-        time.sleep(0.02)
-    return True
+            end_tree(process.pid, patience=patience, ask=signum)
+        self.is_running()  # reaps our child
 
 
 def log_tail(log: Path, lines: int = 20) -> str:
@@ -118,16 +101,6 @@ def log_tail(log: Path, lines: int = 20) -> str:
 def _birth(process: psutil.Process) -> float:
     # Linux counts from boot, so only the difference stays the same when the clock is set.
     return process.create_time() - (psutil.boot_time() if psutil.LINUX else 0)
-
-
-def _is_alive(process: psutil.Process) -> bool:
-    try:
-        # A dying process shows as a zombie while its other threads still hold its ports.
-        return process.is_running() and (
-            process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
-        )
-    except psutil.Error:
-        return False
 
 
 def _raise_file_limit() -> None:

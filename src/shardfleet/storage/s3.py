@@ -12,14 +12,14 @@ from functools import lru_cache, partial
 from pathlib import Path
 from typing import IO
 
-from shardfleet.model.errors import StoreError, UsageError
+from shardfleet.model.errors import NeedsUserError, StoreError, UsageError
 from shardfleet.model.job import PRIVATE
 from shardfleet.model.locations import S3
 from shardfleet.model.receipt import Receipt
 from shardfleet.storage import s3_download, s3_upload
 from shardfleet.storage.base import Entry, Staged, Store
 from shardfleet.storage.parallel import ordered_map
-from shardfleet.storage.s3_client import Bucket, NeedsUser
+from shardfleet.storage.s3_client import Bucket
 from shardfleet.storage.s3_upload import SENDER, Upload, metadata_of
 
 PAGE_KEYS = 1000
@@ -109,7 +109,7 @@ class S3Store(Store):
         try:
             next(self.list(_UPLOADS), None)
             safe = [*ordered_map(self._first_wins, (False, True), 2)]
-        except NeedsUser as error:
+        except NeedsUserError as error:
             raise UsageError(error.cause, error.fix) from None
         if not all(safe):
             path = "multipart uploads" if safe[0] else "uploads"

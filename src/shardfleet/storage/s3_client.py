@@ -10,7 +10,7 @@ import boto3
 from botocore import exceptions as boto
 from botocore.config import Config
 
-from shardfleet.model.errors import StoreError
+from shardfleet.model.errors import NeedsUserError, StoreError
 from shardfleet.model.locations import S3
 from shardfleet.model.text import one_line, without_passwords
 
@@ -50,10 +50,6 @@ _REFUSALS = {
     "NotImplemented": ("the store lacks a feature that is needed", "Use AWS S3, R2 or a recent MinIO."),
 }
 _creating = threading.Lock()
-
-
-class NeedsUser(StoreError):
-    """A fault that waiting will not mend."""
 
 
 class Answered(Exception):
@@ -124,7 +120,7 @@ class Bucket:
 def _refusal(code: str, status: int | None) -> tuple[type[StoreError], str, str]:
     shown = one_line(code[:60])
     if known := _REFUSALS.get(code, _DENIED if status in (401, 403) else None):
-        return NeedsUser, f"{known[0]} ({shown})", known[1]
+        return NeedsUserError, f"{known[0]} ({shown})", known[1]
     return (
         StoreError,
         f"the store answered {shown} (HTTP {status})",
@@ -135,15 +131,19 @@ def _refusal(code: str, status: int | None) -> tuple[type[StoreError], str, str]
 def _failure(error: Exception) -> tuple[type[StoreError], str, str]:
     name = type(error).__name__
     if isinstance(error, boto.NoCredentialsError | boto.PartialCredentialsError):
-        return NeedsUser, "no complete credentials were found", _SET_KEYS
+        return NeedsUserError, "no complete credentials were found", _SET_KEYS
     if isinstance(error, boto.ProfileNotFound):
-        return NeedsUser, "the profile in AWS_PROFILE does not exist", _SET_KEYS
+        return NeedsUserError, "the profile in AWS_PROFILE does not exist", _SET_KEYS
     if isinstance(error, boto.ParamValidationError):
-        return NeedsUser, "that is not a valid bucket or file name", "Write s3://bucket/folder."
+        return NeedsUserError, "that is not a valid bucket or file name", "Write s3://bucket/folder."
     if isinstance(error, boto.SSLError):
         return StoreError, "the TLS connection failed", "For a private certificate, set AWS_CA_BUNDLE."
     if isinstance(error, boto.ConnectionError | boto.HTTPClientError | boto.IncompleteReadError):
         return StoreError, f"there was no answer ({name})", "Check the network and AWS_ENDPOINT_URL."
     if isinstance(error, ValueError):
-        return NeedsUser, "an AWS_* setting is not valid", "AWS_ENDPOINT_URL should look like https://host."
+        return (
+            NeedsUserError,
+            "an AWS_* setting is not valid",
+            "AWS_ENDPOINT_URL should look like https://host.",
+        )
     return StoreError, f"boto3 could not make the request ({name})", "Check the AWS_* variables and ~/.aws."

@@ -17,11 +17,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Self
 
-from shardfleet.consumer.handler_process import ending_of
-from shardfleet.consumer.seat import cards_for, consumers_for, survey_cards
 from shardfleet.consumer.spec import STOPPED, ConsumerSpec
+from shardfleet.handler.command import ending_of
 from shardfleet.host import machine as host
+from shardfleet.host.processes import end_tree, is_running, wait_until
 from shardfleet.ledger.run_ledger import RunLedger
+from shardfleet.model import pacing
 from shardfleet.model.errors import (
     ExitStatus,
     LedgerError,
@@ -36,16 +37,23 @@ from shardfleet.model.status import ENDED
 from shardfleet.model.text import one_line
 from shardfleet.servers.settings import load_settings
 from shardfleet.storage import open_store
+from shardfleet.supervisor.crew import Crew
 
 log = logging.getLogger(__name__)
 
 _ERRORS: dict[int, type[ShardfleetError]] = {
+    ExitStatus.UNEXPECTED: ShardfleetError,
     ExitStatus.USAGE: UsageError,
     ExitStatus.UNREACHABLE: UnreachableError,
     ExitStatus.STOPPED: StoppedError,
 }
 _EXIT_PATIENCE = 10.0  # past the grace period, for a consumer to commit and say goodbye
 _MAX_QUICK_CRASHES = 8
+
+
+def exit_patience(run: Run) -> float:
+    """How long a consumer may take after SIGTERM: for its shards, then for the handler's `close()`."""
+    return run.grace + pacing.close_patience(run.grace) + _EXIT_PATIENCE
 
 
 def respawn_delay(quick_exits: int) -> float:
@@ -56,22 +64,6 @@ def _close(pipe: IO[str] | None) -> None:
     if pipe is not None:
         with suppress(OSError):
             pipe.close()
-
-
-@dataclass(frozen=True)
-class Crew:
-    """How this machine is divided among a run's consumers."""
-
-    consumers: int
-    gpus: list[str]
-    gpus_each: int
-    sharers: int
-
-    @classmethod
-    def for_run(cls, run: Run, gpus: str | None) -> Self:
-        cards, each = cards_for(run, survey_cards(), gpus)
-        count, sharers = consumers_for(run, len(cards), each)
-        return cls(count, [card.uuid for card in cards], each, sharers)
 
 
 @dataclass
@@ -136,7 +128,10 @@ class Supervisor:
                 process.terminate()
             with suppress(LedgerError):
                 self._ended = self._ended or self._ledger.state() in ENDED
-            self._await(running, 4 if self._ended else self._run.grace + _EXIT_PATIENCE)
+            self._await(
+                running,
+                pacing.close_patience(self._run.grace) + 2 if self._ended else exit_patience(self._run),
+            )
         finally:  # a second Ctrl-C lands here: hand shards back at once
             for process in running:
                 _close(process.stdin)
@@ -150,15 +145,13 @@ class Supervisor:
 
     @staticmethod
     def _await(processes: "list[subprocess.Popen[str]]", patience: float) -> None:
-        deadline = time.monotonic() + patience
-        while any(process.poll() is None for process in processes) and time.monotonic() < deadline:
-            time.sleep(0.01)
+        wait_until(lambda: all(process.poll() is not None for process in processes), patience)
 
     def _bury_predecessors(self) -> None:
         """Free at once what consumers killed on this machine still hold, instead of waiting for it to lapse."""
         space = host.pid_space()
         for consumer in self._ledger.consumers():
-            if space and consumer.pid_space == space and not host.is_running(consumer.pid):
+            if space and consumer.pid_space == space and not is_running(consumer.pid):
                 self._ledger.retire(consumer.id)
                 self._sweep(consumer.id)
 
@@ -195,7 +188,7 @@ class Supervisor:
         for slot in self._slots:
             if slot.process is not None and slot.id in ordered and now >= self._obey_after:
                 slot.ordered = True
-                slot.process.kill()
+                end_tree(slot.process.pid)
 
     def _spawn(self, slot: _Slot) -> None:
         slot.id = f"{host.host_name()}-{secrets.token_hex(4)}"
@@ -206,6 +199,8 @@ class Supervisor:
             run_id=self._ledger.run_id,
             urls=self._urls,
             scratch=self._scratch / f"shardfleet-{slot.id}",
+            host=host.host_name(),
+            pid_space=host.pid_space(),
             instance=os.environ.get("SHARDFLEET_INSTANCE") or None,
             gpus=self._crew.gpus,
             gpus_each=self._crew.gpus_each,
@@ -229,7 +224,7 @@ class Supervisor:
         slot.started, slot.ordered = time.monotonic(), False
         assert process.stdin is not None
         with suppress(OSError):
-            print(spec.model_dump_json(), file=process.stdin, flush=True)
+            print(spec.as_line(), file=process.stdin, flush=True)
         if process.stderr is not None:
             self._readers = [reader for reader in self._readers if reader.is_alive()]
             self._readers.append(threading.Thread(target=self._relay, args=[process.stderr], daemon=True))
@@ -269,9 +264,9 @@ class Supervisor:
         process, slot.process = slot.process, None
         if process is None:
             return
-        process.kill()
-        with suppress(subprocess.TimeoutExpired):
-            process.wait(10)
+        if process.poll() is None:
+            end_tree(process.pid)
+            process.poll()
         _close(process.stdin)
         _close(process.stdout)
         if restart or process.returncode not in (ExitStatus.OK, STOPPED):
@@ -280,7 +275,7 @@ class Supervisor:
             self._sweep(slot.id)
 
     def _sweep(self, consumer: str) -> None:
-        host.kill_marked(consumer)
+        end_tree(owner=consumer)
         shutil.rmtree(self._scratch / f"shardfleet-{Path(consumer).name}", ignore_errors=True)
         store = open_store(self._run.output_location)
         if not store.remote:

@@ -3,7 +3,6 @@
 import os
 import subprocess
 import threading
-import time
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -13,6 +12,7 @@ from pydantic import BaseModel
 
 from shardfleet.fleet import labels
 from shardfleet.fleet.providers.base import Launch, Machine, Offer, Provider, ProviderError, RejectedError
+from shardfleet.host.processes import end_tree, is_alive
 
 # What an image would bring, and so what `env` need not name.
 _INHERITED = ("PATH", "HOME", "LANG", "TMPDIR", "PYTHONPATH", "LD_LIBRARY_PATH", "CUDA_VISIBLE_DEVICES")
@@ -57,7 +57,7 @@ class Local(Provider):
             draft.replace(self._folder / f"{label}.json")
         except (OSError, psutil.Error) as error:
             if process:
-                process.kill()
+                end_tree(process.pid)
             raise RejectedError(f"Cannot start a local machine: {error}.") from None
         finally:
             if process:
@@ -85,13 +85,13 @@ class Local(Provider):
             command, env = process.cmdline(), process.environ()
         except psutil.Error as error:
             raise ProviderError(f"Cannot restart the local machine {machine_id}: {error}.") from None
-        _stop(process)
+        end_tree(process.pid, patience=_STOP_SECONDS)
         self._start(machine_id, command, env)
 
     def destroy(self, machine_id: str) -> None:
         record = self._record(machine_id)
         if record and (process := _process_of(record)):
-            _stop(process)
+            end_tree(process.pid, patience=_STOP_SECONDS)
             if _process_of(record):
                 raise ProviderError(f"Process {record.pid} outlived a SIGKILL.")
         for suffix in (".json", ".log"):
@@ -114,31 +114,8 @@ def _process_of(record: _Record) -> psutil.Process | None:
 def living_process(pid: int, born: float) -> psutil.Process | None:
     with suppress(psutil.Error):
         process = psutil.Process(pid)
-        if abs(process.create_time() - born) < 2 and _lives(process):  # the boot time that it rests on drifts
+        if abs(process.create_time() - born) < 2 and is_alive(
+            process
+        ):  # the boot time that it rests on drifts
             return process
     return None
-
-
-def _lives(process: psutil.Process) -> bool:
-    try:
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    except psutil.Error:
-        return False
-
-
-def _stop(process: psutil.Process) -> None:
-    family = [process]
-    with suppress(psutil.Error):
-        family += process.children(recursive=True)
-        process.terminate()
-    _await_end(family)
-    for member in family:
-        with suppress(psutil.Error):
-            member.kill()
-    _await_end(family)
-
-
-def _await_end(family: Sequence[psutil.Process]) -> None:
-    deadline = time.monotonic() + _STOP_SECONDS
-    while any(map(_lives, family)) and time.monotonic() < deadline:
-        time.sleep(0.02)

@@ -37,6 +37,8 @@ _PHRASES: dict[Fault, str] = {
 _OOM_BY_ITSELF = (
     r"failed to allocate memory for requested buffer"  # ONNX Runtime
     r"|resource.exhausted.{0,200}(out of memory|failed to allocate|oom when)"  # JAX, TensorFlow
+    r"|free memory on device .{0,200}is less than|no available memory for the cache blocks"  # vLLM
+    r"|error in memory profiling"
     r"|out of memory allocating [\d,]+ bytes \(allocated so far"  # CuPy
 )
 _OOM_CLASS = re.compile(r"(torch|cupy)\b.*\.OutOfMemoryError")

@@ -11,6 +11,7 @@ _CUDA = "CUDA_VISIBLE_DEVICES"
 _HIP = "HIP_VISIBLE_DEVICES"
 _ROCR = "ROCR_VISIBLE_DEVICES"
 _MIG = "MIG-"
+_NEIGHBOUR_SHARE = 0.08  # of a card's memory; drivers and desktops take less
 _INDEX = re.compile(r"[0-9]{1,6}")
 _RANGE = re.compile(r"([0-9]{1,4})-([0-9]{1,4})")
 
@@ -97,6 +98,17 @@ def _narrowed(gpus: Sequence[Gpu], variable: str | None) -> list[Gpu]:
             break
         kept += named
     return kept
+
+
+def is_shared(cards: Sequence[Gpu]) -> bool:
+    """Whether someone else uses these cards, given readings taken while we hold nothing on them."""
+    return any(
+        card.memory_total and (card.memory_used or 0) > _NEIGHBOUR_SHARE * card.memory_total for card in cards
+    )
+
+
+def room_on(cards: Sequence[Gpu]) -> int | None:
+    return min((card.memory_free for card in cards if card.memory_free is not None), default=None)
 
 
 def pinning(gpus: Sequence[Gpu], environ: Mapping[str, str]) -> dict[str, str | None]:

@@ -8,6 +8,7 @@ from shardfleet.host.gpu.identity import is_made_up
 from shardfleet.host.gpu.probe import read_gpus
 from shardfleet.model.gpu import Gpu
 
+PROBE_TIMEOUT = 10.0
 _FAILURES_UNTIL_DOWN = 3
 _INTERVALS_UNTIL_OLD = 5
 _LEAST_SECONDS_UNTIL_OLD = 2.0
@@ -23,6 +24,7 @@ class GpuWatcher:
         self._reading: tuple[list[Gpu], float] = ([], 0.0)  # the cards, and when they were read
         self._begun = self._finished = self._wanted = 0  # probes
         self._started = self._stopped = False
+        self._doubts = 0  # probes in a row that some known card did not answer
 
     def start(self) -> None:
         with self._changed:
@@ -50,8 +52,16 @@ class GpuWatcher:
             self._changed.wait_for(lambda: self._stopped or self._finished >= wanted, timeout)
         return self.latest()
 
+    def certain(self, timeout: float) -> list[Gpu]:
+        """Like `fresh`, but a card that does not answer is asked until it does, or counts as down."""
+        gpus = self.fresh(timeout)
+        for _ in range(_FAILURES_UNTIL_DOWN):
+            if 0 < self._doubts < _FAILURES_UNTIL_DOWN:
+                gpus = self.fresh(timeout)
+        return gpus
+
     def _watch(self) -> None:
-        failures = 0
+        measured: set[str] = set()
         while not self._stopped:
             with self._changed:
                 self._begun += 1
@@ -63,16 +73,32 @@ class GpuWatcher:
             except Exception:
                 found = []
             found = under_known_names(known, found)
+            measured |= {gpu.uuid for gpu in found if gpu.memory_total is not None}
+            answering = [
+                gpu for gpu in found if not (gpu.up and gpu.uuid in measured and gpu.memory_total is None)
+            ]
             saw_a_known_card = not {gpu.uuid for gpu in known}.isdisjoint(gpu.uuid for gpu in found)
-            failures = failures + 1 if known and not saw_a_known_card else 0
-            in_doubt = 0 < failures < _FAILURES_UNTIL_DOWN
-            gpus = [unread(gpu) for gpu in known] if in_doubt else with_missing_down(known, found)
+            all_well = len(answering) == len(found) and (saw_a_known_card or not known)
+            self._doubts = 0 if all_well else self._doubts + 1
+            if 0 < self._doubts < _FAILURES_UNTIL_DOWN:
+                gpus = with_missing_down(known, found) if saw_a_known_card else [unread(gpu) for gpu in known]
+            else:
+                gpus = with_missing_down(known, answering)
             with self._changed:
                 self._reading = gpus, time.monotonic()
                 self._finished += 1
                 self._changed.notify_all()
                 self._changed.wait_for(lambda: self._stopped or self._wanted > self._begun, self._interval)
         self.stop()
+
+
+def survey_cards() -> list[Gpu]:
+    """One look at this machine's cards, which a hanging driver cannot hold up for long."""
+    watcher = GpuWatcher()
+    try:
+        return watcher.fresh(PROBE_TIMEOUT)
+    finally:
+        watcher.stop()
 
 
 def unread(gpu: Gpu, **changes: object) -> Gpu:

@@ -117,6 +117,8 @@ return 'null'
 
 --# snapshot
 -- Its cost depends on the number of consumers, never on the number of shards.
+-- Looking does not advance the clock, so the time since anyone did is added here.
+local clock = (tonumber(meta.clock) or 0) + now - (tonumber(meta.seen) or now)
 local failures = call('HRANDFIELD', P .. 'failed', A.failures, 'WITHVALUES')
 local records = {}
 for i = 2, #failures, 2 do records[#records + 1] = failures[i] end
@@ -124,7 +126,7 @@ return cjson.encode({
   now = now, meta = meta, done = call('HLEN', P .. 'done'), failed = call('HLEN', P .. 'failed'),
   listed = call('HLEN', P .. 'shards'), leases = call('HVALS', P .. 'leases'),
   counts = hash('counts'), stats = hash('stats'), machines = hash('machines'),
-  consumers = hash('consumers'), beat_times = hash('beat_times'), failures = records,
+  consumers = hash('consumers'), beat_times = hash('beat_times'), failures = records, stale = stale_at(clock),
   events = call('LRANGE', P .. 'events', -A.events, -1), samples = call('LRANGE', P .. 'samples', 0, -1),
   pace = call('LINDEX', P .. 'pace', 0) or nil,
 })

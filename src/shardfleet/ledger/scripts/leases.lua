@@ -137,7 +137,7 @@ for _, consumer in ipairs(call('ZRANGEBYSCORE', P .. 'beats', meta.clock or 0, '
   local record = cjson.decode(call('HGET', P .. 'consumers', consumer))
   local able = record.state == 'loading' or record.state == 'idle' or record.state == 'busy'
   if consumer ~= A.consumer and record.seat and able then
-    peers[#peers + 1] = {record.seat, record.streak, record.done, record.failed}
+    peers[#peers + 1] = {record.seat, record.streak, record.done, record.failed, record.slot}
   end
 end
 local done_elsewhere, failed_elsewhere = 0, {}
@@ -147,16 +147,18 @@ for _, shard in ipairs(A.suspects) do
     if charge.seat ~= A.seat then failed_elsewhere[#failed_elsewhere + 1] = shard end
   end
 end
-local done, charged = call('HLEN', P .. 'done'), 0
-if done == 0 then
-  for _, history in ipairs(call('HVALS', P .. 'history')) do
-    if #cjson.decode(history).charges > 0 then charged = charged + 1 end
-  end
-end
 return cjson.encode({
-  now = now, peers = peers, refunds = hash('refunds'), done = done, charged = charged,
-  done_elsewhere = done_elsewhere, failed_elsewhere = failed_elsewhere,
+  now = now, peers = peers, refunds = hash('refunds'), done_elsewhere = done_elsewhere,
+  failed_elsewhere = failed_elsewhere,
 })
+
+--# tally
+local done, charged = call('HLEN', P .. 'done'), 0
+for _, history in ipairs(call('HRANDFIELD', P .. 'history', 100, 'WITHVALUES')) do
+  if string.find(history, '"charges":[{', 1, true) then charged = charged + 1 end
+end
+local left = call('HLEN', P .. 'shards') - done - call('HLEN', P .. 'failed')
+return cjson.encode({done, left, tonumber(meta.retried or 0), charged})
 
 --# spare_work
 -- For an idle consumer: a shard that waits behind a busy one, else the shards that have run longest.
@@ -178,7 +180,9 @@ for _, shard in ipairs(A.backups and call('ZRANGEBYSCORE', P .. 'stragglers', 0,
   local offer = call('HGET', P .. 'offers', shard)
   if record and offer then
     local elapsed = now - tonumber(call('ZSCORE', P .. 'stragglers', shard))
-    stragglers[#stragglers + 1] = {offer, elapsed / 1000, cjson.decode(record).progress or 0}
+    record = cjson.decode(record)
+    local progress = (record.shard_progress or {[shard] = record.progress})[shard]
+    stragglers[#stragglers + 1] = {offer, elapsed / 1000, progress or 0}
   end
 end
 return cjson.encode({stragglers = stragglers, samples = #stragglers > 0 and call('LRANGE', P .. 'samples', 0, -1) or {}})

@@ -66,6 +66,8 @@ local function alive(consumer)
   return deadline and tonumber(deadline) >= (tonumber(meta.clock) or 0)
 end
 
+local function stale_at(clock) return call('ZRANGEBYSCORE', P .. 'beats', '-inf', '(' .. whole(clock)) end
+
 -- A lease is "<consumer> <token>". Tokens rise with each `begin` that a consumer calls.
 local function owner(lease)
   local consumer, token = string.match(lease, '^(.*) (%d+)$')

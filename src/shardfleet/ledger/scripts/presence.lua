@@ -37,11 +37,13 @@ for shard, offer in pairs(A.waiting) do
     call('ZADD', P .. 'waiting', 'NX', now, shard)
   end
 end
-local slow = A.straggler
-if slow and call('SISMEMBER', P .. 'held:' .. me, slow.shard) == 1
-  and call('SISMEMBER', P .. 'raced', slow.shard) + call('HEXISTS', P .. 'done', slow.shard) == 0 then
-  call('HSET', P .. 'offers', slow.shard, slow.offer)
-  call('ZADD', P .. 'stragglers', 'NX', whole(now - slow.elapsed_ms), slow.shard)
+for _, slow in ipairs(A.stragglers) do
+  local shard, offer, elapsed_ms = slow[1], slow[2], slow[3]
+  if call('SISMEMBER', P .. 'held:' .. me, shard) == 1
+    and call('SISMEMBER', P .. 'raced', shard) + call('HEXISTS', P .. 'done', shard) == 0 then
+    call('HSET', P .. 'offers', shard, offer)
+    call('ZADD', P .. 'stragglers', 'NX', whole(now - elapsed_ms), shard)
+  end
 end
 
 for _, claim in ipairs(A.claims) do call('HSETNX', P .. 'claims', claim, me) end
@@ -124,7 +126,7 @@ return 'null'
 notice_amnesia()
 local clock = advance_clock()
 local silent = {}
-for _, consumer in ipairs(call('ZRANGEBYSCORE', P .. 'beats', '-inf', '(' .. whole(clock))) do
+for _, consumer in ipairs(stale_at(clock)) do
   local record = call('HGET', P .. 'consumers', consumer)
   silent[#silent + 1] = {
     record = record,

@@ -1,0 +1,113 @@
+"""Making a handler's work durable: outputs, in groups, and checkpoints."""
+
+import hashlib
+import os
+import shutil
+import socket
+from contextlib import suppress
+from pathlib import Path
+
+from shardfleet.consumer.attempt import AlreadyDone, Attempt, Call, Committed, Deferred, Failed, Outcome
+from shardfleet.consumer.edges.wiring import Wiring
+from shardfleet.consumer.events import CheckpointKept, Stored
+from shardfleet.consumer.instructions import Commit, KeepCheckpoint
+from shardfleet.model.errors import LedgerError, StoreError
+from shardfleet.model.failure import Fault, History
+from shardfleet.model.receipt import Receipt
+from shardfleet.storage.base import Staged
+
+_CHUNK = 1024 * 1024
+
+
+def commit(wiring: Wiring, group: Commit) -> Stored:
+    for attempt, _ in group.calls:
+        if attempt.inputs.copied:  # now, to make room for the next download
+            shutil.rmtree(attempt.folder, ignore_errors=True)
+    stored = wiring.persist(lambda: _commit(wiring, group))
+    for _, call in group.calls:
+        with suppress(OSError):
+            os.unlink(call.task.output)
+    return stored
+
+
+def _commit(wiring: Wiring, group: Commit) -> Stored:
+    wiring.confirm()
+    staged = [(attempt, call, _stage(wiring, attempt, call, group.gpu)) for attempt, call in group.calls]
+    generations = wiring.records.generations()
+    wanted = [
+        (attempt, call, item)
+        for attempt, call, item in staged
+        if item and attempt.job.generation >= generations.get(attempt.job.id, 0)
+    ]
+    won = wiring.store.commit(wiring.spec.id, [item for _, _, item in wanted])
+    # The rest were redone meanwhile, or their files were taken away. Their next delivery sorts that out.
+    outcomes: dict[Attempt, Outcome] = {attempt: Deferred(0) for attempt, _ in group.calls}
+    for (attempt, call, item), ours in zip(wanted, won, strict=True):
+        outcomes[attempt] = Committed(call) if ours else _beaten(wiring, call, item.receipt["output"])
+    if checkpointed := [
+        one.job.id for one, call, _ in wanted if call.checkpointed or one.inputs.checkpointed
+    ]:
+        wiring.checkpoints.drop(checkpointed)
+    return Stored(list(outcomes.items()), max((item.receipt["bytes"] for _, _, item in wanted), default=0))
+
+
+def _beaten(wiring: Wiring, call: Call, name: str) -> Outcome:
+    if wiring.store.stat(name):
+        return AlreadyDone(True)
+    if not wiring.store.remote and os.path.lexists(path := f"{wiring.store.location}/{name}"):
+        error = f"{path} is in the way, and is not a file. Remove it, then retry."
+        return Failed(Fault(cause="storage", error=error), History(), call.task.attempt, None)
+    return Deferred(0)
+
+
+def _stage(wiring: Wiring, attempt: Attempt, call: Call, gpu: str | None) -> Staged | None:
+    size, hasher = 0, hashlib.sha256()
+    try:
+        descriptor = os.open(
+            call.task.output, os.O_RDONLY
+        )  # a file object would cost more than a small output
+        try:
+            while chunk := os.read(descriptor, _CHUNK if size else 65536):
+                size += len(chunk)
+                hasher.update(chunk)
+        finally:
+            os.close(descriptor)
+    except FileNotFoundError:
+        wiring.confirm()
+        return None
+    except OSError as error:
+        raise StoreError(f"Cannot read {call.task.output}: {error.strerror}.") from None
+    receipt = Receipt(
+        id=attempt.job.id,
+        output=attempt.job.output_name(wiring.run.suffix),
+        bytes=size,
+        sha256=hasher.hexdigest(),
+        counts=call.counts or {},
+        seconds=call.seconds,
+        consumer=wiring.spec.id,
+        gpu=gpu,
+        code_hash=call.code_hash,
+        attempt=call.task.attempt,
+        generation=attempt.job.generation,
+    )
+    return Staged(call.task.output, receipt)
+
+
+def keep_checkpoint(wiring: Wiring, keep: KeepCheckpoint) -> CheckpointKept:
+    """Only the holder of the shard's lease does. While Redis is away, the last heartbeat says who that is."""
+    request, job, holder = keep.request, keep.job, keep.holder
+    if job is not None and keep.ask_ledger:
+        with suppress(LedgerError):
+            holder = wiring.ledger.holds(job.id, keep.token)
+            wiring.ledger.pardon_losses(job.id)
+
+    def save() -> None:
+        wiring.confirm()
+        if job is not None and os.path.isfile(request.path):  # it goes if the call is stopped meanwhile
+            wiring.checkpoints.save(job, keep.code_hash, Path(request.path), request.counts)
+
+    if holder:
+        wiring.persist(save)
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as reply, suppress(OSError):
+        reply.sendto(b"k", request.reply_to)
+    return CheckpointKept(request.call)

@@ -1,0 +1,158 @@
+"""The one thread that owns a consumer's state: take an event, step, and hand each instruction to an edge."""
+
+import logging
+import os
+import shutil
+import time
+from contextlib import suppress
+from functools import partial
+from queue import Empty, SimpleQueue
+
+from shardfleet.broker.subscription import Subscription
+from shardfleet.consumer import instructions as do
+from shardfleet.consumer import presence
+from shardfleet.consumer.edges import committing, settling, upkeep
+from shardfleet.consumer.edges.diagnosing import Examiner
+from shardfleet.consumer.edges.fetching import Fetcher
+from shardfleet.consumer.edges.handler_process import HandlerProcess
+from shardfleet.consumer.edges.leasing import Leaser
+from shardfleet.consumer.edges.log_tail import LogTail
+from shardfleet.consumer.edges.seat import Usher
+from shardfleet.consumer.edges.wiring import Wiring
+from shardfleet.consumer.events import Event, Tick, Unloaded
+from shardfleet.consumer.machine import COMMIT_PATIENCE, step
+from shardfleet.consumer.spec import ConsumerSpec
+from shardfleet.consumer.state import State
+from shardfleet.handler.loading import recipe_of
+from shardfleet.model.errors import ShardfleetError
+
+log = logging.getLogger(__name__)
+
+TICK = 0.1
+
+
+class Consumer:
+    def __init__(self, spec: ConsumerSpec, tail: LogTail) -> None:
+        self._events: SimpleQueue[Event] = SimpleQueue()
+        self.post = self._events.put  # from any thread, or a signal's handler
+        self._state = State(spec, os.getpid(), time.monotonic())
+        self._tail = tail
+        self._wiring = wiring = Wiring(spec, self.post)
+        self._usher = Usher(wiring)
+        self._leaser = Leaser(wiring)
+        self._fetcher = Fetcher(wiring, self._leaser)
+        self._examiner = Examiner(wiring, self._usher, self._fetcher)
+        self._settler = settling.Settler(wiring)
+        self._heart = upkeep.Heart(wiring, tail)
+        self._process: HandlerProcess | None = None
+        # The broker drops a silent link after up to three of its heartbeats, which returns a frozen consumer's
+        # deliveries at about the time that its leases lapse.
+        link_heartbeat = max(int(spec.run.stale_after / 3), 1)
+        self._feed = Subscription(spec.urls, wiring.site.queues.work, link_heartbeat, self._fetcher.receive)
+        self._state.pace.downloads = wiring.store.remote or self._fetcher.inputs.copied
+
+    def run(self) -> str | None:
+        """Work until the run ends or a Stop is posted, and return the run's state. Raises what else ended it."""
+        self._wiring.spec.scratch.mkdir(parents=True, exist_ok=True, mode=0o700)
+        self._wiring.do("upkeep", upkeep.keep_up, self._wiring, self._feed)
+        next_tick = 0.0
+        try:
+            while True:
+                if (now := time.monotonic()) >= next_tick:
+                    next_tick = now + TICK
+                    self._tick(now)
+                try:
+                    event = self._events.get(timeout=next_tick - now)
+                except Empty:
+                    continue
+                for instruction in step(self._state, event, time.monotonic()):
+                    if not isinstance(instruction, do.Exit):
+                        self._carry_out(instruction)
+                    elif instruction.error:
+                        raise instruction.error
+                    else:
+                        return self._state.run_state
+        finally:
+            self._close()
+
+    def _tick(self, now: float) -> None:
+        """It joins the queue behind all that the handler process had said by then."""
+        heard_until = self._process.heard_until if self._process else now
+        self.post(Tick(heard_until, self._usher.cards(), self._feed.holding, self._feed.error))
+
+    def _carry_out(self, instruction: do.Instruction) -> None:
+        """Nothing here waits. Work in one lane is done in order, and no lane holds up another."""
+        wiring, lane = self._wiring, self._wiring.do
+        match instruction:
+            case do.Fetch():
+                lane("fetch", self._fetcher.fetch, instruction)
+            case do.Begin():
+                lane("lease", self._leaser.begin, instruction)
+            case do.Send() if self._process:
+                self._process.send(instruction.order)
+            case do.Commit():
+                lane("commit", committing.commit, wiring, instruction)
+            case do.Settle():
+                self._settler.take(instruction.settlements)
+            case do.SendBeat():
+                lane("ledger", self._heart.beat, instruction.beat)
+            case do.Subscribe():
+                self._feed.set_window(instruction.window)
+            case do.LookForWork():
+                lane("look", self._leaser.look_for_work, instruction)
+            case do.Inspect():
+                lane("disk", upkeep.inspect, wiring, instruction)
+            case do.KeepCheckpoint():
+                lane("checkpoint", committing.keep_checkpoint, wiring, instruction)
+            case do.Diagnose():
+                lane("judge", self._examiner.diagnose, instruction)
+            case do.Review():
+                lane("judge", self._examiner.review, instruction)
+            case do.Discard():
+                lane("discard", settling.discard, *instruction)
+            case do.ClaimSeat():
+                lane("seat", self._usher.claim)
+            case do.Load():
+                lane("process", self._load, instruction)
+            case do.DumpStack() if self._process:
+                lane("process", self._process.dump_stack, *instruction)
+            case do.Unload():
+                lane("process", self._unload, instruction.patience)
+            case do.Say():
+                log.warning("%s", instruction.text)
+                if instruction.kind:
+                    lane("look", wiring.note, instruction.kind, instruction.text)
+
+    def _load(self, load: do.Load) -> None:
+        spec = self._wiring.spec
+        self._process = HandlerProcess(
+            spec.run, spec.id, load.variables, self._tail.add, self.post, load.process
+        )
+        self._process.send(recipe_of(spec.run))
+
+    def _unload(self, patience: float) -> Unloaded:
+        if self._process:
+            self._process.close(patience)
+            self._process = None
+        return Unloaded(self._usher.cards(fresh=True))
+
+    def _close(self) -> None:
+        wiring, state = self._wiring, self._state
+        if self._process:  # only after a fault of our own
+            self._process.close(0)
+        finish = partial(wiring.finish, patience=2)
+        finish("judge", "return", "courier")
+        wiring.closing.set()
+        wiring.reconcile_due.set()
+        finish("upkeep", patience=COMMIT_PATIENCE)
+        if "ledger" not in state.obstacles:
+            wiring.do("ledger", self._heart.leave, presence.beat(state))
+        finish("ledger")
+        wiring.finish_all()
+        with suppress(ShardfleetError):
+            self._feed.close()
+            self._settler.close()
+            wiring.site.broker.close()
+        self._usher.close()
+        for folder in filter(None, (wiring.staging, wiring.spec.scratch)):
+            shutil.rmtree(folder, ignore_errors=True)

@@ -1,0 +1,105 @@
+"""One call of the handler: its Shard, its reports, and its result."""
+
+import errno
+import os
+import shutil
+import socket
+import time
+from collections.abc import Mapping
+from pathlib import Path
+
+from shardfleet.handler import wire
+from shardfleet.handler.command import CommandError
+from shardfleet.handler.link import PRINTING_FOR, Link
+from shardfleet.handler.loading import Handler, users_traceback
+from shardfleet.handler.output import BadOutputError, require_output
+from shardfleet.host.gpu.faults import gpu_fault
+from shardfleet.model.errors import PermanentError
+from shardfleet.model.shard import Listener, Shard
+
+REPORT_INTERVAL = 0.1
+
+
+def cause_of(error: BaseException) -> str:
+    if isinstance(error, BadOutputError | CommandError):
+        return error.kind
+    if isinstance(error, PermanentError):
+        return "permanent"
+    if fault := gpu_fault(error):
+        return "oom" if fault == "oom" else "gpu_error"
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return "storage"
+    return "exception"
+
+
+class Call(Listener):
+    """`with call as shard: ...` around the user's code, whether that is awaited or not."""
+
+    def __init__(self, link: Link, handler: Handler, recipe: wire.Recipe, task: wire.Task) -> None:
+        self.succeeded = False
+        self._link, self._handler, self._recipe, self._task = link, handler, recipe, task
+        self._open = True  # a thread that the handler left running must not speak for a shard that has ended
+        self._started = time.monotonic()
+        self._progress_due = 0.0
+        self._counts_due = self._started + REPORT_INTERVAL
+
+    def __enter__(self) -> Shard:
+        task = self._task
+        if self._recipe.concurrency > 1:
+            PRINTING_FOR.set(task.call)
+        self._shard = Shard(
+            id=task.id, inputs=task.inputs, output=task.output, scratch=task.scratch, fields=task.fields,
+            listener=self, attempt=task.attempt, oom_count=task.oom_count, checkpoint=task.checkpoint,
+            counts=task.counts,
+        )  # fmt: skip
+        return self._shard
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> bool:
+        if self._shard._in_forked_child:  # it has left the handler, and the result is not its to give
+            code = error.code if isinstance(error, SystemExit) else error
+            os._exit(code if isinstance(code, int) else int(code is not None))
+        result = self._result() if error is None else self._failure(error)
+        self._open, self.succeeded = False, isinstance(result, wire.Done)
+        if self._recipe.concurrency > 1:
+            PRINTING_FOR.set(None)
+        os.fchdir(self._handler.folder)
+        if self._shard._scratch_used:
+            shutil.rmtree(self._task.scratch, ignore_errors=True)
+        self._link.send(result)
+        return True
+
+    def _result(self) -> wire.Report:
+        seconds = round(time.monotonic() - self._started, 6)
+        try:
+            counts = self._shard._totals()
+            require_output(self._task.output, counts, self._recipe.checks)
+        except Exception as error:
+            return self._failure(error)
+        return wire.Done(self._task.call, seconds, counts)
+
+    def _failure(self, error: BaseException) -> wire.Report:
+        # Looked at here and now, since a disk may be back by the time that the consumer looks.
+        cause = cause_of(error) if os.path.isdir(os.path.dirname(self._task.output)) else "storage"
+        if self._handler.sidecar and (trouble := self._handler.sidecar.trouble()):
+            return wire.Raised(self._task.call, "sidecar", trouble)
+        plain = isinstance(error, BadOutputError | CommandError)
+        return wire.Raised(self._task.call, cause, str(error) if plain else users_traceback(error))
+
+    def counted(self, counts: Mapping[str, float]) -> None:
+        if self._open and (now := time.monotonic()) >= self._counts_due:
+            self._counts_due = now + REPORT_INTERVAL
+            self._link.send(wire.Counted(self._task.call, dict(counts)))
+
+    def progressed(self, done: float, total: float | None) -> None:
+        if self._open and (now := time.monotonic()) >= self._progress_due:
+            self._progress_due = now + REPORT_INTERVAL
+            self._link.send(wire.Progressed(self._task.call, min(max(done / total, 0), 1) if total else None))
+
+    def keep_checkpoint(self, path: Path, counts: Mapping[str, float]) -> None:
+        if self._open:
+            with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as reply:
+                reply.bind("")
+                self._link.send(
+                    wire.Checkpoint(self._task.call, str(path), dict(counts), reply.getsockname())
+                )
+                reply.recv(1)

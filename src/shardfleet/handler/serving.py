@@ -1,0 +1,85 @@
+"""Running the calls that the consumer sends: on the main thread, on several, or as tasks."""
+
+import time
+import traceback
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, cast
+
+from shardfleet.handler import wire
+from shardfleet.handler.call import Call
+from shardfleet.handler.link import Link
+from shardfleet.handler.loading import Handler
+
+
+class Server:
+    """`serve` raises EOFError when the consumer has no more to send."""
+
+    def __init__(self, link: Link, handler: Handler, recipe: wire.Recipe) -> None:
+        self._link, self._handler, self._recipe = link, handler, recipe
+
+    def serve(self) -> None:
+        if self._recipe.concurrency > 1:
+            self._link.attribute_prints()
+        if self._handler.is_async:
+            self._handler.complete(self._serve_tasks())
+        with ThreadPoolExecutor(self._recipe.concurrency, thread_name_prefix="shard") as pool:
+            while True:
+                for start in (order for order in self._link.receive() if isinstance(order, wire.Start)):
+                    if self._recipe.concurrency > 1:
+                        pool.submit(self._run, start)
+                    else:
+                        self._run(start)
+
+    def _calls(self, start: wire.Start) -> Iterator[Call]:
+        for position, task in enumerate(start.tasks):
+            # The clock is read after the last result is sent. A consumer that has seen no result once the
+            # deadline has passed therefore knows that the rest will not start.
+            if position and time.monotonic() > start.deadline:
+                self._link.send(wire.Skipped(task.call))
+                return
+            yield (call := Call(self._link, self._handler, self._recipe, task))
+            if not call.succeeded:
+                return
+
+    def _run(self, start: wire.Start) -> None:
+        for call in self._calls(start):
+            with call as shard:
+                self._handler(shard)
+
+    async def _await(self, start: wire.Start) -> None:
+        for call in self._calls(start):
+            with call as shard:
+                await self._handler.target(shard)
+
+    async def _serve_tasks(self) -> None:
+        import asyncio
+
+        loop, readable = asyncio.get_running_loop(), asyncio.Event()
+        tasks: dict[asyncio.Task[None], wire.Start] = {}
+        while True:
+            loop.add_reader(self._link.socket, readable.set)
+            await readable.wait()
+            loop.remove_reader(self._link.socket)
+            readable.clear()
+            for order in self._link.receive():
+                if isinstance(order, wire.Start):
+                    task = loop.create_task(self._await(order))
+                    tasks[task] = order
+                    task.add_done_callback(tasks.pop)
+                    continue
+                call = cast(wire.Trace | wire.Cancel, order).call
+                for task in [
+                    task for task, start in tasks.items() if any(t.call == call for t in start.tasks)
+                ]:
+                    if isinstance(order, wire.Cancel):
+                        loop.call_soon(task.cancel)  # after its first step, or it would end with no report
+                    else:
+                        print(f"The call waits at:\n{_awaited_frames(task.get_coro())}", end="")
+
+
+def _awaited_frames(coroutine: Any) -> str:
+    frames = []
+    while frame := getattr(coroutine := getattr(coroutine, "cr_await", None), "cr_frame", None):
+        frames.append((frame, frame.f_lineno))
+    return "".join(traceback.StackSummary.extract(iter(frames)).format())

@@ -1,0 +1,116 @@
+"""Process trees: finding them, measuring them, and the one way to end them.
+
+Run as a program, it ends the tree of the owner that it is given.
+"""
+
+import hashlib
+import os
+import resource
+import signal
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+import psutil
+
+OWNER_VARIABLE = "SHARDFLEET_CONSUMER"
+# RLIMIT_LOCKS, which Linux stores and never enforces. Unlike a parent, a session or an environment, a limit
+# passes to every descendant and outlasts setsid and setproctitle.
+_SPARE_LIMIT = 10
+_KILL_PATIENCE = 10.0  # a process stuck in a driver cannot be hurried
+
+
+def _mark_of(owner: str) -> int:
+    return int.from_bytes(b"\1" + hashlib.sha256(owner.encode()).digest()[:7])
+
+
+def mark(pid: int, owner: str) -> None:
+    """Give `owner` a process and all that it starts. Sandboxes that refuse this leave OWNER_VARIABLE."""
+    with suppress(OSError, ValueError):
+        resource.prlimit(pid, _SPARE_LIMIT, (_mark_of(owner), resource.getrlimit(_SPARE_LIMIT)[1]))
+
+
+def _marked(owner: str) -> set[psutil.Process]:
+    wanted, found = _mark_of(owner), set()
+    for pid in psutil.pids():
+        with suppress(OSError, psutil.Error):
+            if resource.prlimit(pid, _SPARE_LIMIT)[0] == wanted:
+                found.add(psutil.Process(pid))
+    return found
+
+
+def _with_descendants(pid: int) -> set[psutil.Process]:
+    with suppress(psutil.Error):
+        root = psutil.Process(pid)
+        return {root, *root.children(recursive=True)}
+    return set()
+
+
+def _owned(owner: str) -> set[psutil.Process]:
+    found = _marked(owner)
+    for process in psutil.process_iter():
+        with suppress(OSError, psutil.Error):
+            if process not in found and process.environ().get(OWNER_VARIABLE) == owner:
+                found |= _with_descendants(process.pid)
+    return found
+
+
+def is_alive(process: psutil.Process) -> bool:
+    try:
+        # A dying process shows as a zombie while its other threads still hold its ports and its card.
+        return process.is_running() and (
+            process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
+        )
+    except psutil.Error as error:
+        return not isinstance(error, psutil.NoSuchProcess)
+
+
+def is_running(pid: int) -> bool:
+    with suppress(psutil.NoSuchProcess):
+        return is_alive(psutil.Process(pid))
+    return False
+
+
+def memory_of(root: int, owner: str) -> int:
+    """Resident bytes of a tree. Pages that its processes share, as forked workers do, count once."""
+    tree, total = _marked(owner) or _with_descendants(root), 0
+    for process in tree:
+        with suppress(psutil.Error):
+            total += process.memory_full_info().pss if len(tree) > 1 else process.memory_info().rss
+    return total
+
+
+def end_tree(
+    root: int | None = None, *, owner: str | None = None, patience: float = 0, ask: int = signal.SIGTERM
+) -> None:
+    """Return once `root`, its descendants and all of `owner`'s are gone. With `patience`, ask `root` first."""
+    tree = _with_descendants(root) if root else set()
+    for leader in (process for process in tree if patience and process.pid == root):
+        with suppress(psutil.Error):
+            leader.send_signal(ask)
+            leader.resume()
+        wait_until(lambda: not is_alive(leader), patience)  # noqa: B023
+
+    def nothing_left_to_kill() -> bool:
+        tree.update(_owned(owner) if owner else ())  # each time, since one may have forked meanwhile
+        living = [process for process in tree if process.pid != os.getpid() and is_alive(process)]
+        for process in living:
+            with suppress(psutil.Error):
+                process.kill()
+        return not living
+
+    wait_until(nothing_left_to_kill, _KILL_PATIENCE)
+
+
+def wait_until(condition: Callable[[], bool], seconds: float) -> bool:
+    deadline = time.monotonic() + seconds
+    while not condition():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.01)
+    return True
+
+
+if __name__ == "__main__":
+    end_tree(owner=sys.argv[1])

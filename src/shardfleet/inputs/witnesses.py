@@ -1,0 +1,90 @@
+"""An input that cannot be had: its own fault, or an outage? The run's other inputs are the witnesses."""
+
+import os
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from functools import lru_cache
+from typing import TypeVar
+
+from shardfleet.inputs.fetching import InputError, InputFiles
+from shardfleet.model import locations
+from shardfleet.model.errors import StoreError
+from shardfleet.model.job import Job
+
+T = TypeVar("T")
+_SAMPLE = 16
+
+
+def spread(items: Iterable[T], least: int = _SAMPLE) -> list[T]:
+    """From `least` to twice as many, evenly spaced and ending with the last, of a stream of any length."""
+    sample: list[T] = []
+    stride, tail = 1, []
+    for position, item in enumerate(items):
+        tail = [item] if position % stride else []
+        if not tail:
+            sample.append(item)
+        if len(sample) > 2 * least:
+            sample, stride = sample[::2], stride * 2
+    return sample + tail
+
+
+class Witnesses:
+    def __init__(
+        self, inputs: InputFiles, shards: Callable[[], Iterable[Job]], version: Callable[[], object]
+    ):
+        self._inputs, self._shards, self._version = inputs, shards, version
+        self._below = lru_cache(maxsize=64)(self._sample_below)
+        self._smallest = lru_cache(maxsize=1)(lambda _: min((job.size for job in shards()), default=0))
+
+    def _sample_below(self, folder: str, _version: object) -> list[str]:
+        paths = (self._inputs.location(source) for job in self._shards() for source in job.inputs)
+        return spread(path for path in paths if path.startswith(folder))
+
+    def smallest_shard(self) -> int:
+        return self._smallest(self._version())
+
+    def rule_out_outage(self, error: InputError) -> None:
+        """Raises StoreError unless some other input can be reached."""
+        # A disk may be mounted anywhere, so a missing file is compared with those that would go with it.
+        folder = _nearest_folder(error.location) if error.missing else ""
+        if folder and _has_the_like_of(folder, error.location):  # spares reading a long list of shards
+            return None
+        for scope in (f"{folder}/" if folder else "", ""):
+            others = [path for path in self._below(scope, self._version()) if path != error.location]
+            for other in others:
+                with suppress(InputError):
+                    return self._inputs.require(other)
+            if others and error.missing:
+                raise _gone_together(folder or self._inputs.root)
+            if others:
+                raise StoreError(error.cause, error.fix)
+        # It is the run's only input.
+        if locations.is_remote(error.location):
+            store, name = self._inputs.store_of(error.location)
+            next(store.list(name.rpartition("/")[0]), None)
+        elif error.missing and not (os.path.isdir(self._inputs.root) and os.listdir(folder)):
+            raise _gone_together(folder)
+        return None
+
+
+def _nearest_folder(location: str) -> str:
+    if locations.is_remote(location):
+        return ""
+    while not os.path.isdir(location := os.path.dirname(location)):
+        pass
+    return location
+
+
+def _has_the_like_of(folder: str, path: str) -> bool:
+    suffix = os.path.splitext(path)[1]
+    with suppress(OSError), os.scandir(folder) as entries:
+        is_own = folder == os.path.dirname(path)
+        return is_own and bool(suffix) and any(one.name.endswith(suffix) and one.is_file() for one in entries)
+    return False
+
+
+def _gone_together(folder: str) -> StoreError:
+    return StoreError(
+        f"The inputs in {folder} have gone missing together.",
+        "Mount its disk. If they were deleted, publish again to drop their shards.",
+    )

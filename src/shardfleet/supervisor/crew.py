@@ -1,0 +1,52 @@
+"""How a machine is divided among a run's consumers."""
+
+import math
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+from shardfleet.host.gpu.selection import usable_gpus
+from shardfleet.host.gpu.watch import survey_cards
+from shardfleet.model.errors import UsageError
+from shardfleet.model.gpu import Gpu
+from shardfleet.model.run import Run
+from shardfleet.model.units import plural, show_size
+
+
+@dataclass(frozen=True)
+class Crew:
+    consumers: int
+    gpus: list[str]
+    gpus_each: int
+    sharers: int  # consumers that may share a card
+
+    @classmethod
+    def for_run(cls, run: Run, gpus: str | None) -> Self:
+        cards, each = cards_for(run, survey_cards(), gpus)
+        groups = len(cards) // each if each else 1
+        count = run.consumers or groups
+        return cls(count, [card.uuid for card in cards], each, math.ceil(count / groups))
+
+
+def cards_for(run: Run, cards: Sequence[Gpu], wanted: str | None) -> tuple[list[Gpu], int]:
+    """The cards that this machine's consumers may use, and how many each takes."""
+    requires = run.requires
+    usable = (
+        [card for card in usable_gpus(cards, os.environ, wanted) if card.up] if requires.gpus != 0 else []
+    )
+    if needed := requires.free_vram:
+        large = [card for card in usable if card.memory_total is None or card.memory_total >= needed]
+        if usable and not large:
+            raise UsageError(
+                f"The run requires {show_size(needed)} of free GPU memory, and no card here is that large.",
+                "Use another machine, or lower `free_vram` in [requires].",
+            )
+        usable = large
+    each = requires.gpus if requires.gpus is not None else int(bool(usable) or requires.needs_gpu)
+    if len(usable) < each:
+        raise UsageError(
+            f"The run requires {plural(each, 'GPU')} per consumer, and this machine has {len(usable)} usable.",
+            "`shardfleet doctor` shows what was found. For the CPU, set `gpus = 0` in [requires].",
+        )
+    return usable, each
