@@ -1,14 +1,27 @@
 """The handler under test. Each attempt writes other bytes and other counts, sealed with a hash."""
 
+import asyncio
 import hashlib
 import json
 import os
 import secrets
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
 
-def handle(shard, folder, seconds, long_seconds, raise_once, raise_always):
+def handle(shard, **params):
+    with _attempt(shard, **params) as seconds:
+        time.sleep(seconds)
+
+
+async def handle_async(shard, **params):
+    with _attempt(shard, **params) as seconds:
+        await asyncio.sleep(seconds)
+
+
+@contextmanager
+def _attempt(shard, folder, seconds, long_seconds, raise_once, raise_always):
     start = {"kind": "start", "shard": shard.id, "attempt": shard.attempt, "at": time.time()}
     with open(Path(folder, "notes.jsonl"), "a") as notes:
         notes.write(json.dumps(start | {"consumer": os.getppid()}) + "\n")
@@ -17,7 +30,7 @@ def handle(shard, folder, seconds, long_seconds, raise_once, raise_always):
     shard.count(rows=1, weight=weight)
     with open(shard.output, "wb", buffering=0) as output:
         output.write(content)
-        time.sleep(long_seconds.get(shard.id, seconds))
+        yield long_seconds.get(shard.id, seconds)
         if shard.id in raise_always:
             raise ValueError("This shard always raises.")
         if shard.id in raise_once and not (marker := Path(folder, f"raised-{shard.id}")).exists():

@@ -1,7 +1,7 @@
 """A workload and its faults, drawn from a seed."""
 
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 # After these, the design allows no shard to start twice.
@@ -17,7 +17,7 @@ DISRUPTIVE = (
 )  # fmt: skip
 LEDGER_LOSSES = {"redis_crash", "redis_flush", "redis_rollback", "total_loss"}
 MESSAGE_LOSSES = {"queue_delete", "queue_purge", "total_loss"}
-HANDLER_DEATHS = {"handler_kill", "handler_term"}
+HANDLER_DEATHS = {"handler_kill"}
 
 
 class Fault(NamedTuple):
@@ -40,6 +40,8 @@ class Schedule:
     monitor: bool = True
     backups: bool = False
     stale_after: float = 3
+    concurrency: int = 1
+    as_tasks: bool = False
 
     @property
     def kinds(self):
@@ -65,6 +67,8 @@ class Schedule:
             "monitor_absent": not self.monitor,
             "raise_once": self.raise_once,
             "raise_always": self.raise_always,
+            "threads": self.concurrency > 1 and not self.as_tasks,
+            "tasks": self.concurrency > 1 and self.as_tasks,
         }
         return [name for name, value in present.items() if value]
 
@@ -84,7 +88,7 @@ def schedule_for(seed):
     shards = draw.randint(400, 800) if tiny else draw.randint(12, 20)
     # Three bad shards in a row on one seat would rightly cast doubt on the seat.
     once, always = draw.sample(range(shards), 2)
-    return Schedule(
+    schedule = Schedule(
         seed=seed,
         faults=tuple(
             Fault(kind, at, draw.choice((0.2, 0.5, 1, 2, 4, 6)), draw.randrange(1000))
@@ -100,3 +104,6 @@ def schedule_for(seed):
         backups=not harmless and draw.random() < 0.6,
         stale_after=3 if harmless else draw.choice((2, 3)),
     )
+    concurrency = draw.choice((1, 1, 2, 4))
+    more = 1 if tiny else concurrency  # so that the run lasts as long
+    return replace(schedule, shards=shards * more, concurrency=concurrency, as_tasks=draw.random() < 0.5)

@@ -83,7 +83,8 @@ class Stage(ExitStack):
         project.env["SHARDFLEET_HOME"] = str(project.folder / "home")
         project.write("h.py", Path(handler.__file__).read_text())
         project.configure(
-            handler="h.py:handle",
+            handler="h.py:handle_async" if schedule.as_tasks else "h.py:handle",
+            concurrency=schedule.concurrency,
             consumers=2 // schedule.hosts,
             requires={"gpus": 0},
             stale_after=schedule.stale_after,

@@ -26,6 +26,7 @@ SCHEDULES = {
         (Fault("consumer_freeze", 0.1, 4), Fault("output_vanish", 0.3, 1, pick=1)),
         shards=12,
         raise_always=(7,),
+        concurrency=2,
         stale_after=2,
     ),
     "both servers lost": Schedule(0, (Fault("total_loss", 0.4),), shards=10, hosts=1, monitor=False),
