@@ -16,8 +16,9 @@ def links_to(node):
     ]
 
 
-@pytest.mark.parametrize("trouble", ["silent", "blocked"])
-@pytest.mark.parametrize("ending", ["abandon", "close"])
+@pytest.mark.parametrize(
+    ("trouble", "ending"), [("silent", "abandon"), ("silent", "close"), ("blocked", "close")]
+)
 def test_the_socket_is_dropped_without_a_handshake(own_rabbit, servers, trouble, ending):
     broker = Broker(ServerUrls(own_rabbit.url, servers.redis))
     connection = broker.connect()

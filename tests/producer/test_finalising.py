@@ -164,6 +164,7 @@ def test_the_totals_of_a_later_finaliser_stand(stage, step):
     assert stage.project.receipts()[FIRST]["counts"] == {"rows": 10}
 
 
+@on_disk
 @pytest.mark.parametrize(
     "step", ["Checkpoints.drop", "Records.clear_failures", "Records.clear_stop", "Records.release_only"]
 )
