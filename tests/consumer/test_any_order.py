@@ -108,6 +108,18 @@ def test_a_run_that_ends_cuts_the_grace_period_short():
     assert world.exit.error is None and not world.leases
 
 
+def test_a_wait_runs_out_only_when_no_running_shard_can_get_further():
+    world = World(1, lambda *_: "hang")
+    world.play(until=lambda: world.starts)
+    world.post(events.Obstacle("checkpoint", StoreError("The disk is away."), 5))
+    world.tick(60)
+    assert not world.state.stopping
+    [call] = world.state.process.running
+    world.post(events.Heard(world.engine.number, [wire.Checkpoint(call, "state", {}, b"")]))
+    world.play(seconds=5)
+    assert world.exit.error.exit_status == 3 and "The disk is away." in world.exit.error.cause
+
+
 def test_a_move_that_is_not_in_the_table_is_refused():
     state = World(0).state
     attempt = Attempt(Job("s", (), {}), b"", None, "")

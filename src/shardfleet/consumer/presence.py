@@ -145,7 +145,8 @@ def _tick(state: State, tick: events.Tick) -> None:
     hosting.watch(state, tick.heard_until)
 
     # A wait runs out only once nothing is left that could still be committed.
-    at_work = state.phases[RUNNING] or (state.phases[COMMITTING] and "commit" not in state.obstacles)
+    committing = bool(state.phases[COMMITTING]) and "commit" not in state.obstacles
+    at_work = committing or any(not (one.call and one.call.saving) for one in state.phases[RUNNING])
     if tick.broker_trouble is None or state.begun:
         readings.broker_seen = now
     elif (
