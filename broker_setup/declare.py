@@ -18,7 +18,7 @@ from shardfleet.broker.queues import DELAYS, Queues
 from shardfleet.cli.terminal import show, start_logging, tell
 from shardfleet.ledger.client import Ledger
 from shardfleet.ledger.run_ledger import RunLedger
-from shardfleet.model.errors import BrokerError, LedgerError, ShardfleetError, UsageError
+from shardfleet.model.errors import BrokerError, LedgerScriptError, RefusedError, ShardfleetError, UsageError
 from shardfleet.runs.doctor import examine
 from shardfleet.runs.sites import connected
 from shardfleet.servers.settings import load_settings
@@ -48,7 +48,7 @@ def check_delayed_retry(broker: Broker, queues: Queues) -> None:
 def check_restricted(ledger: Ledger) -> None:
     try:
         ledger.command("CONFIG", "GET", "appendonly")
-    except LedgerError:
+    except (RefusedError, LedgerScriptError):  # not permitted, or the command is switched off
         ledger.ping()  # a refusal, then, and no outage
     else:
         raise UsageError("This account may administer Redis.", "Give consumers the restricted one.")

@@ -9,7 +9,7 @@ import pytest
 
 from shardfleet.broker.client import Broker
 from shardfleet.ledger.client import Ledger
-from shardfleet.model.errors import BrokerError, LedgerError, RefusedError
+from shardfleet.model.errors import BrokerError, RefusedError
 from shardfleet.model.servers import ServerUrls
 from shardfleet.servers.compose_stack import USUAL_PORTS
 from shardfleet.servers.ports import LOOPBACK, free_port
@@ -240,7 +240,7 @@ def test_a_consumer_elsewhere_works_over_tls_with_the_restricted_account(stack):
 
     urls = as_urls(variables)
     assert urls.amqp.startswith("amqps://consumer:") and urls.redis.startswith("rediss://consumer:")
-    with Ledger(urls) as ledger, pytest.raises(LedgerError, match=r"(?i)permission"):
+    with Ledger(urls) as ledger, pytest.raises(RefusedError, match=r"(?i)permission"):
         ledger.command("SET", "not-ours", 1)
     with Broker(urls) as broker, pytest.raises(BrokerError, match="ACCESS_REFUSED"):
         broker.delete("not-ours")

@@ -1,8 +1,11 @@
 """TLS and the restricted consumer accounts, on loopback."""
 
+import os
 import resource
 import socket
 import ssl
+import subprocess
+import sys
 from contextlib import ExitStack
 from dataclasses import replace
 from urllib.parse import urlsplit
@@ -18,6 +21,7 @@ from shardfleet.servers.addresses import bind_address, parse_public_host
 from shardfleet.servers.certificates import issue_certificates
 from shardfleet.servers.folder import HostFolder
 from shardfleet.servers.settings import load_settings
+from tests.containers.images import ROOT
 from tests.support.waiting import wait_for
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*BlockingConnection:DeprecationWarning")
@@ -102,6 +106,14 @@ def test_a_consumer_can_script_its_own_keys(served):
 def test_a_consumer_is_denied_the_rest_of_redis(served, command):
     with pytest.raises(redis.exceptions.NoPermissionError):
         ledger(served.consumer).execute_command(*command.split())
+
+
+def test_the_stacks_setup_accepts_the_consumer_account(served):
+    command = [sys.executable, "broker_setup/declare.py", "--restricted"]
+    result = subprocess.run(
+        command, cwd=ROOT, env=os.environ | served.variables, capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stderr
 
 
 def test_a_wrong_password_is_refused(served):
