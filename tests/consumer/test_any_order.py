@@ -6,7 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from shardfleet.consumer import events
-from shardfleet.consumer.attempt import COMMITTING, MOVES, SETTLING, Attempt
+from shardfleet.consumer.attempt import COMMITTING, FETCHING, MOVES, SETTLING, Attempt
+from shardfleet.consumer.instructions import Fetch
 from shardfleet.handler import wire
 from shardfleet.model.errors import StoreError
 from shardfleet.model.job import Job
@@ -97,6 +98,15 @@ def test_in_any_order_the_run_ends_and_only_bad_shards_are_charged(keys, random)
     assert {shard for shard, count in world.charges.items() if count} <= bad.keys()
     assert max(world.charges.values()) <= keys["max_attempts"]
     assert_nothing_is_left(world)
+
+
+def test_a_stop_does_not_wait_for_a_download():
+    world = World(1)
+    world.play(until=lambda: world.state.phases[FETCHING])
+    world.lanes[Fetch].clear()  # it never ends
+    world.post(events.Stop(600))
+    world.play(seconds=1, until=lambda: world.queue)
+    assert [delivery.settled for delivery in world.deliveries] == [1]
 
 
 def test_a_run_that_ends_cuts_the_grace_period_short():
