@@ -58,7 +58,7 @@ def _costs(bench: Bench, count: int) -> Costs:
         delete_queues(bench.urls, project.run_id)
         bench.redis.flush()
         for job in islice(project.records.shards(), count // 2):
-            (project.out / job.output_name(None)).write_bytes(b"")
+            (project.out / job.output_name(Naming())).write_bytes(b"")
         resume, second_peak = _publish(project)
         if (shards := project.status().shards).done != count // 2:
             raise RuntimeError(f"Resuming found {shards}.")

@@ -11,7 +11,8 @@ from typing import Any
 
 from shardfleet.handler import loading
 from shardfleet.handler.foreground import SavedCheckpoint, ShardResult, run_in_foreground
-from shardfleet.model.job import Job, Source
+from shardfleet.handler.wire import RowSetup
+from shardfleet.model.job import Job, Naming, Source
 
 __all__ = ["SavedCheckpoint", "ShardResult", "run_shard"]
 
@@ -27,30 +28,60 @@ def run_shard(
     suffix: str | None = None,
     checks: Mapping[str, tuple[float, float]] | None = None,
     checkpoint: SavedCheckpoint | None = None,
+    each: str = "shard",
+    **keys: Any,
 ) -> ShardResult:
     """Run a function, a class or a "file.py:name" on one shard. Its exceptions reach the caller.
 
     `params` stands for [params] and [tuning]. `checkpoint`, from an earlier result, resumes from there.
+    With `each`, all of `input` is one shard of rows, and `rows`, `table`, `fetch` and `concurrency` are as in a run.
     The result's files last until the interpreter exits.
     """
-    arguments = dict(params or {})
-    if isinstance(handler, str):
-        found = loading.find(handler, arguments, os.getcwd())
-    else:
-        found = loading.Found(handler, loading.arguments_for(handler, arguments), "")
+    rows: RowSetup | None
+    paths: list[str]
     given = [input] if isinstance(input, str | os.PathLike) else input or []
-    paths = [os.path.abspath(path) for path in given]
-    shard_id = os.path.basename(paths[0]) if len(paths) == 1 else "shard_00000"
+    if each != "shard":
+        job, rows = _shard_of_rows(handler, given, each=each, suffix=suffix, **keys)
+        paths, naming = [], rows.run.naming
+    elif keys:
+        raise TypeError(f"run_shard() takes `{next(iter(keys))}` only with each='row' or each='batch'.")
+    else:
+        paths, naming, rows = [os.path.abspath(path) for path in given], Naming(suffix), None
+        shard_id = os.path.basename(paths[0]) if len(paths) == 1 else "shard_00000"
+        job = Job(shard_id, tuple(Source(path, 0, "") for path in paths), dict(fields or {}))
+    target = loading.resolve(handler, os.getcwd())[0] if isinstance(handler, str) else handler
+    found = loading.examine(target, dict(params or {}), rows)
     folder = tempfile.mkdtemp(prefix="shardfleet-test-")
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    with closing(loading.Handler(found)) as built:
+    with loading.builder(found, rows) as build, closing(build(None)) as built:
         return run_in_foreground(
             built,
             Path(folder),
-            shard_id=shard_id,
-            output_name=Job(shard_id, tuple(Source(path, 0, "") for path in paths), {}).output_name(suffix),
+            job=job,
+            naming=naming,
             inputs=paths,
-            fields=dict(fields or {}),
             checks=checks or {},
             checkpoint=checkpoint,
         )
+
+
+def _shard_of_rows(
+    handler: str | Callable[..., Any], inputs: Sequence[_Path], **keys: Any
+) -> tuple[Job, RowSetup]:
+    from shardfleet.host.machine import free_cores
+    from shardfleet.inputs.discovery import cutter_for, discover, input_root
+    from shardfleet.model.run import Run
+
+    if len(inputs) != 1:
+        raise TypeError("A row handler takes one `input`: a file, a folder or a glob.")
+    # Only other processes need to find it by name, so it may be defined inside a test.
+    needs_name = keys.get("rows", {}).get("pool") == "processes"
+    run = Run(
+        handler=handler if needs_name else "unnamed:handler", input=inputs[0], output=os.devnull, **keys
+    )
+    cutter = cutter_for(run, None)
+    assert cutter is not None
+    jobs = list(discover(run, list, cutter))
+    sources = tuple(dict.fromkeys(source for job in jobs for source in job.inputs))
+    whole = Job(jobs[0].id, sources, {"about": sum(job.fields["about"] for job in jobs)})
+    return whole, RowSetup(run, input_root(run), free_cores(), survey=cutter.survey)

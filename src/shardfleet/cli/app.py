@@ -48,7 +48,7 @@ def _overview(
 
 for _command in (
     work.run, work.try_, work.publish, work.consume, monitor.monitor,
-    looking.status, looking.logs, looking.verify, looking.doctor,
+    looking.status, looking.failures, looking.logs, looking.verify, looking.doctor,
     steering.retry, steering.redo, steering.pause, steering.resume, steering.cancel,
 ):  # fmt: skip
     app.command(_command.__name__.rstrip("_"))(_command)

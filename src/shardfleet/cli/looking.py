@@ -52,6 +52,31 @@ def status(
 
 
 @takes_run_keys(hidden=True)
+def failures(
+    keys: Keys,
+    target: TargetArgument = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print a line of JSON for each.")] = False,
+) -> None:
+    """List failed shards and rows, grouped by error. It needs no servers.
+
+    \b
+    Examples:
+      shardfleet failures classify.toml
+      shardfleet failures labels --json
+    """
+    from shardfleet.cli.report import failure_group_lines
+    from shardfleet.runs.failures import failures_of, grouped_by_error
+    from shardfleet.runs.sites import records_of
+
+    found = failures_of(records_of(load_target(target, keys)))
+    show(
+        (json.dumps(one._asdict()) for one in found)
+        if as_json
+        else failure_group_lines(grouped_by_error(found))
+    )
+
+
+@takes_run_keys(hidden=True)
 def logs(
     keys: Keys,
     target: TargetArgument = None,

@@ -1,8 +1,10 @@
 """A run's status in words."""
 
+import reprlib
 import time
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 from shardfleet.cli.fleet_report import fleet_lines
 from shardfleet.model.failure import Failure
@@ -10,6 +12,9 @@ from shardfleet.model.gpu import Gpu
 from shardfleet.model.status import ConsumerState, ConsumerStatus, RunState, RunStatus
 from shardfleet.model.text import one_line
 from shardfleet.model.units import plural, show_amount, show_duration, show_size
+
+if TYPE_CHECKING:
+    from shardfleet.runs.failures import Group
 
 _CONSUMERS_LISTED = 24
 _FAILURES_LISTED = 10
@@ -24,6 +29,19 @@ _NEXT_STEPS: dict[str, str] = {
     RunState.INCOMPLETE: "The servers do not have it; `shardfleet run` or `publish` resumes it.",
     RunState.UNPUBLISHED: "`shardfleet run` or `publish` starts it.",
 }
+_WAITS = {
+    "prepare": (
+        '`prepare` is the slow part. Raise `workers` in [rows] if cores are free, set pool = "processes" '
+        "if it is pure Python, or give the consumer more cores."
+    ),
+    "fetch": (
+        "Reading the inputs is the slow part. Keep them nearer; for rows, read fewer `columns`, "
+        "or raise `parallel` and `per_host` in [fetch]."
+    ),
+    "commit": "Writing the results is the slow part. Make batches or shards larger, or use a faster output.",
+    "queue": "It had no shard to work on. Make more and smaller shards, or use fewer consumers.",
+}
+_WORTH_ADVICE = 1.0  # seconds of waiting
 
 
 def tally_line(status: RunStatus) -> str:
@@ -126,7 +144,32 @@ def _failure_lines(failures: Sequence[Failure], total: int) -> Iterator[str]:
             yield from _indented(failure.log, 12)
             yield from _indented(failure.error.removeprefix(summary).lstrip("\n"), 30)
     if total > _FAILURES_LISTED:
-        yield f"  and {total - _FAILURES_LISTED:,} more, all in _shardfleet/failures/"
+        yield f"  and {total - _FAILURES_LISTED:,} more, which `shardfleet failures` lists"
+
+
+def failure_group_lines(groups: "Sequence[Group]") -> Iterator[str]:
+    if not groups:
+        yield "No shard or row has failed."
+    for group in groups:
+        counts = (
+            plural(count, what) for what, count in (("shard", group.shards), ("row", group.rows)) if count
+        )
+        first = group.examples[0].error
+        yield f"{' and '.join(counts)}: {one_line(first)}"
+        for shard, row, error in group.examples:
+            where = one_line(shard) if row is None else f"{one_line(row)} in {one_line(shard)}"
+            yield f"  {where}" + ("" if error == first else f": {one_line(error)}")
+        if more := group.shards + group.rows - len(group.examples):
+            yield f"  and {more:,} more; --json lists all"
+
+
+def row_lines(rows: Sequence[Mapping[str, object]]) -> Iterator[str]:
+    brief = reprlib.Repr()
+    brief.maxstring = brief.maxother = 80
+    brief.maxlist = 4
+    yield "First rows" if rows else "It has no rows."
+    for row in rows:
+        yield "  " + one_line(", ".join(f"{name}: {brief.repr(value)}" for name, value in row.items()))
 
 
 def summary_lines(status: RunStatus, seconds: float | None = None) -> Iterator[str]:
@@ -139,6 +182,13 @@ def summary_lines(status: RunStatus, seconds: float | None = None) -> Iterator[s
         yield "  counts  " + ", ".join(
             f"{one_line(name)} {show_amount(n)}" for name, n in status.counts.items()
         )
+    if status.busy is not None:
+        yield f"  busy    {status.busy:.0%} of the time in the handler's call; bottleneck: {status.bottleneck}"
+        if (
+            status.bottleneck in _WAITS
+            and status.slot_seconds.get(status.bottleneck or "", 0) > _WORTH_ADVICE
+        ):
+            yield f"          {_WAITS[status.bottleneck or '']}"
     if status.retries:
         yield "  retries " + ", ".join(
             f"{count:,} {cause.replace('_', ' ')}" for cause, count in status.retries.items()
@@ -150,6 +200,9 @@ def summary_lines(status: RunStatus, seconds: float | None = None) -> Iterator[s
         yield from _indented(status.reason, 60)
     if status.failures:
         yield from _failure_lines(status.failures, status.shards.failed)
+    if left_out := int(status.counts.get("rows_failed", 0)) if "rows_in" in status.counts else 0:
+        yield f"Left out {plural(left_out, 'failed row')}. `shardfleet failures` lists them."
+        yield "`shardfleet redo --failed-rows` queues their shards again."
     if status.state in _NEXT_STEPS:
         yield _NEXT_STEPS[status.state]
 

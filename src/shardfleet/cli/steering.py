@@ -46,6 +46,7 @@ def redo(
     consumer: Annotated[
         str | None, typer.Option(metavar="ID", help="Those made by a consumer or host.")
     ] = None,
+    failed_rows: Annotated[bool, typer.Option("--failed-rows", help="Those that left rows out.")] = False,
     code_hash: Annotated[str | None, typer.Option(metavar="HASH", help="Those made by this code.")] = None,
 ) -> None:
     """Delete chosen outputs and queue their shards again.
@@ -61,7 +62,12 @@ def redo(
     if target and "output" in keys and not target.endswith(".toml"):  # the flags name the run
         target, chosen = None, [target, *chosen]
     count, status = publishing.redo(
-        load_target(target, keys), chosen, changed=changed, consumer=consumer, code_hash=code_hash
+        load_target(target, keys),
+        chosen,
+        changed=changed,
+        consumer=consumer,
+        code_hash=code_hash,
+        failed_rows=failed_rows,
     )
     _report(status, f"Requeued {plural(count, 'shard')}.")
 

@@ -30,6 +30,12 @@ def _conclude(status: "RunStatus", seconds: float | None) -> None:
     show(summary_lines(status, seconds))
 
 
+def _debug(error: BaseException) -> None:
+    import pdb
+
+    pdb.post_mortem(error.__traceback__)
+
+
 @takes_run_keys()
 def run(
     keys: Keys,
@@ -70,24 +76,29 @@ def try_(
       shardfleet try embed.toml
       shardfleet try embed.toml --shard en/part-007.jsonl --pdb
     """
+    from shardfleet.cli.report import row_lines
     from shardfleet.handler.loading import users_traceback
-    from shardfleet.runs.trial import try_shard
+    from shardfleet.handler.output import CallError
+    from shardfleet.runs.trial import first_rows, try_shard
 
     loaded, started = load_run(file, keys), time.monotonic()
     try:
         result = try_shard(loaded, shard, gpus)
-    except ShardfleetError:
+    except ShardfleetError as error:
+        if debug and isinstance(error, CallError) and error.__cause__:
+            tell(str(error))
+            _debug(error.__cause__)
         raise
     except (Exception, SystemExit) as error:
         tell(users_traceback(error))
         if debug:
-            import pdb
-
-            pdb.post_mortem(error.__traceback__)
+            _debug(error)
         raise typer.Exit(ExitStatus.FAILED) from None
     size, took = show_size(result.output.stat().st_size), show_duration(time.monotonic() - started)
     counts = (f"  {name} {show_amount(amount)}" for name, amount in result.counts.items())
     show([f"Wrote {size} in {took}, uncommitted: {result.output}", *counts])
+    if loaded.by_rows:
+        show(row_lines(first_rows(result.output, 5)))
 
 
 @takes_run_keys()

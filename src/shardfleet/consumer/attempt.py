@@ -11,7 +11,7 @@ from shardfleet.handler.wire import Task
 from shardfleet.model.blame import Ruling
 from shardfleet.model.failure import Fault, History
 from shardfleet.model.job import Job
-from shardfleet.model.receipt import Counts
+from shardfleet.model.receipt import Counts, RowReport
 
 
 class Phase(IntEnum):
@@ -57,6 +57,7 @@ class AlreadyDone(NamedTuple):
 
 class Deferred(NamedTuple):
     retry_in: float
+    last: bool = False  # it comes round behind the shards that have not been tried
 
 
 class HandedBack(NamedTuple):
@@ -107,6 +108,7 @@ class Call:
     started: float | None = None  # None while it waits its turn in a batch
     fresh: bool = False  # the process has run nothing before it, nor beside it
     crowded: bool = False
+    made_way: bool = False
     progress: float | None = None
     progressed_at: float | None = None
     counts: Counts | None = None
@@ -116,6 +118,7 @@ class Call:
     overdue: bool = False
     seconds: float = 0
     log: str = ""
+    report: RowReport | None = None
 
 
 @dataclass(slots=True)

@@ -58,7 +58,7 @@ def care_for(state: State, attempt: Attempt) -> Care:
     lease, run = attempt.lease, state.run
     assert lease is not None
     # Every shard of a consumer that vanishes has a loss, so beside others one loss says little.
-    if lease.history.alone or lease.losses >= min(run.concurrency, 2):
+    if lease.history.alone or lease.losses >= 1 + run.shares_process:
         return Care.ALONE
     # With no other shard to give the proof, a last attempt is made where its failure would need none.
     is_last = 1 < run.max_attempts <= lease.number and _keeps_state(state)
@@ -212,7 +212,7 @@ def _make_room(state: State) -> None:
     cases = [
         one.case for one in state.phases[JUDGING] if one.case and one.case.ruling and not one.case.made_room
     ]
-    if cases and len(state.phases[RUNNING]) < state.pace.concurrency:
+    if cases and state.has_free_slot:
         for case in cases:
             case.made_room = True
         state.tell(Subscribe(state.pace.window))

@@ -8,9 +8,11 @@ from contextlib import suppress
 from functools import partial
 from queue import Empty, SimpleQueue
 
+from shardfleet.broker import message
 from shardfleet.broker.subscription import Subscription
 from shardfleet.consumer import instructions as do
 from shardfleet.consumer import presence
+from shardfleet.consumer.attempt import Attempt
 from shardfleet.consumer.edges import committing, settling, upkeep
 from shardfleet.consumer.edges.diagnosing import Examiner
 from shardfleet.consumer.edges.fetching import Fetcher
@@ -24,6 +26,7 @@ from shardfleet.consumer.machine import COMMIT_PATIENCE, step
 from shardfleet.consumer.spec import ConsumerSpec
 from shardfleet.consumer.state import State
 from shardfleet.handler.loading import recipe_of
+from shardfleet.handler.wire import RowSetup
 from shardfleet.model.errors import ShardfleetError
 
 log = logging.getLogger(__name__)
@@ -50,6 +53,10 @@ class Consumer:
         link_heartbeat = max(int(spec.run.stale_after / 3), 1)
         self._feed = Subscription(spec.urls, wiring.site.queues.work, link_heartbeat, self._fetcher.receive)
         self._state.pace.downloads = wiring.store.remote or self._fetcher.inputs.copied
+        if job := spec.first:
+            self._state.first = Attempt(
+                job, message.encode(spec.run_id, job), None, wiring.new_folder(), "spare"
+            )
 
     def run(self) -> str | None:
         """Work until the run ends or a Stop is posted, and return the run's state. Raises what else ended it."""
@@ -128,7 +135,9 @@ class Consumer:
         self._process = HandlerProcess(
             spec.run, spec.id, load.variables, self._tail.add, self.post, load.process
         )
-        self._process.send(recipe_of(spec.run))
+        first = spec.first if load.process == 1 else None
+        rows = RowSetup(spec.run, self._fetcher.inputs.root, spec.cores, str(spec.scratch), first)
+        self._process.send(recipe_of(spec.run, rows=rows))
 
     def _unload(self, patience: float) -> Unloaded:
         if self._process:

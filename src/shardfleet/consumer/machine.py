@@ -90,6 +90,8 @@ def _advance(state: State) -> None:
     judging.weigh(state)
     hosting.tend(state)
     if presence.takes_work(state):
+        presence.put_first(state, state.first)
+        state.first = None
         _fetch(state)
         _begin(state)
     else:
@@ -130,7 +132,7 @@ def _hand_back(state: State) -> None:
 
 def _fetch(state: State) -> None:
     pace = state.pace
-    if (window := pacing.window(pace.batch, pace.concurrency, pace.downloads)) != pace.window:
+    if (window := pacing.window(pace.batch, pace.concurrency + pace.overlap, pace.downloads)) != pace.window:
         pace.window = window
         state.tell(Subscribe(window))
     if not state.phases[WAITING] or Fetch in state.asked:
@@ -171,7 +173,7 @@ def _begin(state: State) -> None:
     if not ready or process is None or Begin in state.asked or not (room := _room(state, process)):
         return
     backlog = len(state.phases[COMMITTING]) + len(state.phases[SETTLING])
-    if backlog > 2 * max(pace.batch, pace.concurrency) or state.now < pace.lease_after:
+    if pace.is_backed_up(backlog) or state.now < pace.lease_after:
         return
     if state.readings.staging is None or judging.awaits_diagnosis(state):
         return
@@ -206,7 +208,7 @@ def _room(state: State, process: Process) -> int:
     if not process.running:
         return max(state.pace.batch, state.pace.concurrency)
     oldest, _ = next(iter(process.running.values()))
-    return max(state.pace.concurrency - len(process.running), 0) if oldest.care is Care.NONE else 0
+    return max(state.pace.concurrency - process.slots_taken, 0) if oldest.care is Care.NONE else 0
 
 
 def _suits(state: State, process: Process, attempt: Attempt) -> bool:
@@ -275,6 +277,8 @@ def _heard(state: State, event: events.Heard) -> None:
         process.heard_at = state.now
         if isinstance(report, (wire.Loaded, wire.LoadFailed, wire.SidecarDied)):
             hosting.reported(state, process, report)
+        elif isinstance(report, wire.Spent):
+            state.readings.slot_time.add(report.seconds)
         elif report.call in process.running:
             _reported(state, process, report, *process.running[report.call])
         else:
@@ -287,6 +291,7 @@ def _reported(state: State, process: Process, report: wire.Report, attempt: Atte
     match report:
         case wire.Done():
             call.seconds, call.counts, call.log = report.seconds, report.counts, report.log
+            call.report = report.report
             del process.running[report.call]
             process.finished.append(attempt)
             judging.succeeded(state, attempt, call)
@@ -302,6 +307,9 @@ def _reported(state: State, process: Process, report: wire.Report, attempt: Atte
         case wire.Skipped():
             process.queued.appendleft(process.running.pop(report.call))
             hosting.end_batch(state, process)
+        case wire.MadeWay():
+            call.made_way = True
+            state.pace.overlap = max(state.pace.overlap, len(process.running))
         case wire.Progressed():
             call.progress, call.progressed_at = report.fraction, state.now
         case wire.Counted():

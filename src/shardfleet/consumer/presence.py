@@ -10,6 +10,7 @@ from shardfleet.consumer.attempt import (
     LEASING,
     READY,
     RUNNING,
+    SETTLING,
     WAITING,
     Attempt,
     Call,
@@ -47,6 +48,21 @@ def pass_time(state: State, now: float) -> None:
         spent["commit"] += seconds
     if phases[RUNNING] or phases[LEASING] or phases[READY] or phases[FETCHING] or phases[WAITING]:
         state.pace.busy_at = now
+    if state.process and state.process.stage is not Stage.LOADING and state.run_state in _WORKING:
+        _charge_slots(state, seconds)
+
+
+def _charge_slots(state: State, seconds: float) -> None:
+    phases, pace = state.phases, state.pace
+    if state.run.by_rows and phases[RUNNING]:  # only the handler process knows what its calls wait for
+        return
+    if phases[FETCHING] and not phases[READY]:
+        waiting_for = "fetch"
+    else:
+        waiting_for = (
+            "commit" if pace.is_backed_up(len(phases[COMMITTING]) + len(phases[SETTLING])) else "queue"
+        )
+    state.readings.slot_time.advance(seconds, min(len(phases[RUNNING]) / pace.concurrency, 1), waiting_for)
 
 
 def takes_work(state: State) -> bool:
@@ -67,7 +83,7 @@ def succeeded(state: State, attempt: Attempt, call: Call) -> None:
         add_counts(state.readings.counted, _new_counts(call))
     recent = call.seconds if pace.shard_seconds is None else pace.shard_seconds
     pace.shard_seconds = pacing.recent_seconds(recent, call.seconds, pace.batch)
-    if state.run.concurrency == 1 and not (state.process and state.process.queued):
+    if not state.run.shares_process and not (state.process and state.process.queued):
         pace.batch = pacing.next_batch_size(pace.batch, pace.shard_seconds)
     # After a shard from the queue, the next delivery is probably on its way.
     state.due[LookForWork] = state.now + (0.05 if attempt.source == "queue" else 0)
@@ -85,7 +101,7 @@ def hear(state: State, event: events.Event) -> None:
             _pulsed(state, event)
         case events.Found():
             state.answered(LookForWork, pacing.idle_poll_interval(state.now - state.pace.changed_at))
-            _put_first(state, event.attempt)
+            put_first(state, event.attempt)
             if event.attempt and event.attempt.source == "backup":
                 state.backup = event.attempt
         case events.Seat():
@@ -105,7 +121,7 @@ def hear(state: State, event: events.Event) -> None:
                 one for phase in (WAITING, FETCHING, READY, LEASING, RUNNING) for one in state.phases[phase]
             ]
             if not any(attempt.source == "probe" for attempt in in_hand):
-                _put_first(state, event.probe)
+                put_first(state, event.probe)
         case events.Obstacle():
             state.obstruct(event)
         case events.RunChanged():
@@ -124,7 +140,7 @@ def _stop(state: State, grace: float, error: BaseException | None = None) -> Non
     hosting.watch(state, -math.inf)
 
 
-def _put_first(state: State, attempt: Attempt | None) -> None:
+def put_first(state: State, attempt: Attempt | None) -> None:
     if attempt is not None:
         state.phases[WAITING][attempt] = None
         state.phases[WAITING].move_to_end(attempt, last=False)
@@ -200,9 +216,9 @@ def keep_up(state: State) -> None:
         tried = None if standing.done or state.stopping else dict(standing.tried)
         state.ask(Review(state.seat, standing.suspects, tried, standing.last))
     if (
-        len(phases[RUNNING]) < state.pace.concurrency
-        and not (phases[WAITING] or phases[FETCHING] or phases[READY] or phases[LEASING])
+        not (phases[WAITING] or phases[FETCHING] or phases[READY] or phases[LEASING])
         and state.is_due(LookForWork)
+        and state.has_free_slot
         and takes_work(state)
         and state.process
         and state.process.stage is Stage.SERVING
@@ -236,7 +252,8 @@ def beat(state: State) -> Beat:
         places=seat.places if seat else (),
         quarantine=standing.quarantine,
         suspects=standing.suspects if seat else None,
-        spent=dict(state.readings.spent),
+        spent=state.readings.spent
+        | {f"slot:{what}": n for what, n in state.readings.slot_time.seconds.items()},
     )
 
 
@@ -272,6 +289,7 @@ def _record(state: State, calls: list[tuple[Attempt, Call]]) -> ConsumerStatus:
         shard_progress={call.task.id: call.progress for _, call in calls if call.progress is not None},
         gpus=list(readings.cards),
         rates=readings.rates.update(state.now, totals, bool(calls)),
+        slot_shares=readings.slot_time.recent_shares(state.now),
         disk_free=readings.disk_free,
         stale_after=state.run.stale_after,
         seat=state.seat.name if state.seat else None,

@@ -4,6 +4,7 @@ import pickle
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from shardfleet.model.job import Job
 from shardfleet.model.run import Run
 from shardfleet.model.servers import ServerUrls
 
@@ -26,6 +27,8 @@ class ConsumerSpec:
     gpus_each: int = 0
     sharers: int = 1  # consumers that may share one GPU
     variables: dict[str, str] = field(default_factory=dict)  # for the handler
+    cores: int = 1  # its share
+    first: Job | None = None  # a shard of rows that it may begin with, to read while the model loads
 
     def as_line(self) -> str:
         """Not JSON, which has no infinity and no room for a path that is not UTF-8."""

@@ -13,6 +13,7 @@ from shardfleet.consumer.events import Obstacle, Seat
 from shardfleet.consumer.instructions import Instruction, Say
 from shardfleet.consumer.spec import ConsumerSpec
 from shardfleet.handler.wire import LoadFailed, Task
+from shardfleet.model.busy import SlotTime
 from shardfleet.model.errors import ShardfleetError
 from shardfleet.model.failure import Fault
 from shardfleet.model.gpu import Gpu
@@ -45,6 +46,10 @@ class Process:
     baseline_memory: int | None = None
     flagged: bool = False  # for a slow load
 
+    @property
+    def slots_taken(self) -> int:
+        return sum(not call.made_way for _, call in self.running.values())
+
 
 @dataclass
 class Loads:
@@ -64,6 +69,7 @@ class Loads:
 @dataclass
 class Pace:
     concurrency: int
+    overlap: int = 0  # the most calls that have run on after making way
     upsets: int = 0  # times that the process failed when full, with no shard failing alone since
     calm: int = 0  # successes since the last of those
     shard_seconds: float | None = None  # recent handler time; rises at once and falls slowly
@@ -74,6 +80,9 @@ class Pace:
     lease_after: float = 0
     busy_at: float = 0  # when it last had a shard to run
     changed_at: float = 0  # when a slot last came free
+
+    def is_backed_up(self, uncommitted: int) -> bool:
+        return uncommitted > 2 * max(self.batch, self.concurrency + self.overlap)
 
 
 @dataclass
@@ -103,6 +112,7 @@ class Readings:
     broker_seen: float = 0
     counted: Counts = field(default_factory=dict)
     rates: Rates = field(default_factory=Rates)
+    slot_time: SlotTime = field(default_factory=SlotTime)
     spent: dict[str, float] = field(
         default_factory=lambda: dict.fromkeys(("fetch", "handle", "commit", "idle", "backup"), 0.0)
     )
@@ -118,9 +128,10 @@ class State:
         self.trial: Attempt | None = None  # shows whether a fresh process does better
         self.trial_kind = ""  # how it failed in the last one
         self.backup: Attempt | None = None  # the last straggler that it has raced
+        self.first: Attempt | None = None  # what the first handler process reads while it loads
         self.process: Process | None = None
         self.seat: Seat | None = None
-        self.loads, self.pace, self.standing = Loads(), Pace(spec.run.concurrency, busy_at=now), Standing()
+        self.loads, self.pace, self.standing = Loads(), Pace(spec.run.shard_slots, busy_at=now), Standing()
         self.doubts, self.readings = Doubts(), Readings(broker_seen=now)
         self.obstacles: dict[str, tuple[Obstacle, float]] = {}  # and since when
         self.hand_back_at: float | None = None  # set once it is stopping
@@ -186,6 +197,10 @@ class State:
     @property
     def stopping(self) -> bool:
         return self.hand_back_at is not None
+
+    @property
+    def has_free_slot(self) -> bool:
+        return self.process is None or self.process.slots_taken < self.pace.concurrency
 
     @property
     def lost_card(self) -> Gpu | None:

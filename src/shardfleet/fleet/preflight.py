@@ -41,7 +41,7 @@ def rules_of(run: Run) -> Rules:
     fleet = fleet_of(run)
     return Rules(
         ramp=tuple(fleet.ramp),
-        slots=run.concurrency * (run.consumers or max(1, fleet.gpus_per_machine // (run.requires.gpus or 1))),
+        slots=run.shard_slots * (run.consumers or max(1, fleet.gpus_per_machine // (run.requires.gpus or 1))),
         max_price=fleet.max_price,
         max_spend=fleet.max_spend if fleet.paid else None,
         boot_timeout=fleet.boot_timeout,

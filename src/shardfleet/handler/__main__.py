@@ -59,7 +59,7 @@ def _work(link: Link, recipe: wire.Recipe) -> None:
         except UsageError as error:
             link.send(wire.LoadFailed(error.cause, error.fix, not isinstance(error, loading.LoadError)))
             return
-        link.send(wire.Loaded(handler.code_hash, handler.is_async))
+        link.send(wire.Loaded(handler.code_hash, handler.is_cancellable))
         if handler.sidecar:
             handler.sidecar.watch(lambda reason: link.send(wire.SidecarDied(reason)))
         Server(link, handler, recipe).serve()

@@ -1,46 +1,34 @@
 """One call of the handler: its Shard, its reports, and its result."""
 
-import errno
 import os
 import shutil
 import socket
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Container, Mapping
 from pathlib import Path
 
 from shardfleet.handler import wire
 from shardfleet.handler.command import CommandError
 from shardfleet.handler.link import PRINTING_FOR, Link
 from shardfleet.handler.loading import Handler, users_traceback
-from shardfleet.handler.output import BadOutputError, require_output
-from shardfleet.host.gpu.faults import gpu_fault
-from shardfleet.model.errors import PermanentError
+from shardfleet.handler.output import CallError, cause_of, require_output
 from shardfleet.model.shard import Listener, Shard
 
 REPORT_INTERVAL = 0.1
 
 
-def cause_of(error: BaseException) -> str:
-    if isinstance(error, BadOutputError | CommandError):
-        return error.kind
-    if isinstance(error, PermanentError):
-        return "permanent"
-    if fault := gpu_fault(error):
-        return "oom" if fault == "oom" else "gpu_error"
-    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
-        return "storage"
-    return "exception"
-
-
 class Call(Listener):
     """`with call as shard: ...` around the user's code, whether that is awaited or not."""
 
-    def __init__(self, link: Link, handler: Handler, recipe: wire.Recipe, task: wire.Task) -> None:
+    def __init__(
+        self, link: Link, handler: Handler, recipe: wire.Recipe, task: wire.Task, cancelled: Container[int]
+    ) -> None:
+        self._cancelled = cancelled
         self.succeeded = False
         self._link, self._handler, self._recipe, self._task = link, handler, recipe, task
         self._open = True  # a thread that the handler left running must not speak for a shard that has ended
         self._started = time.monotonic()
-        self._progress_due = 0.0
+        self._progress_due = self._spent_due = 0.0
         self._counts_due = self._started + REPORT_INTERVAL
 
     def __enter__(self) -> Shard:
@@ -50,7 +38,7 @@ class Call(Listener):
         self._shard = Shard(
             id=task.id, inputs=task.inputs, output=task.output, scratch=task.scratch, fields=task.fields,
             listener=self, attempt=task.attempt, oom_count=task.oom_count, checkpoint=task.checkpoint,
-            counts=task.counts,
+            counts=task.counts, job=task.job,
         )  # fmt: skip
         return self._shard
 
@@ -75,14 +63,14 @@ class Call(Listener):
             require_output(self._task.output, counts, self._recipe.checks)
         except Exception as error:
             return self._failure(error)
-        return wire.Done(self._task.call, seconds, counts)
+        return wire.Done(self._task.call, seconds, counts, report=self._shard._report or None)
 
     def _failure(self, error: BaseException) -> wire.Report:
         # Looked at here and now, since a disk may be back by the time that the consumer looks.
         cause = cause_of(error) if os.path.isdir(os.path.dirname(self._task.output)) else "storage"
         if self._handler.sidecar and (trouble := self._handler.sidecar.trouble()):
             return wire.Raised(self._task.call, "sidecar", trouble)
-        plain = isinstance(error, BadOutputError | CommandError)
+        plain = isinstance(error, CallError | CommandError)
         return wire.Raised(self._task.call, cause, str(error) if plain else users_traceback(error))
 
     def counted(self, counts: Mapping[str, float]) -> None:
@@ -94,6 +82,18 @@ class Call(Listener):
         if self._open and (now := time.monotonic()) >= self._progress_due:
             self._progress_due = now + REPORT_INTERVAL
             self._link.send(wire.Progressed(self._task.call, min(max(done / total, 0), 1) if total else None))
+
+    @property
+    def cancelled(self) -> bool:
+        return self._task.call in self._cancelled
+
+    def make_way(self) -> None:
+        self._link.send(wire.MadeWay(self._task.call))
+
+    def spent(self, drain: Callable[[], dict[str, float]], *, at_once: bool = False) -> None:
+        if (now := time.monotonic()) >= self._spent_due or at_once:
+            self._spent_due = now + 2 * REPORT_INTERVAL
+            self._link.send(wire.Spent(drain()))
 
     def keep_checkpoint(self, path: Path, counts: Mapping[str, float]) -> None:
         if self._open:

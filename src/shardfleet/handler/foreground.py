@@ -4,10 +4,10 @@ import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from shardfleet.handler.loading import Handler
 from shardfleet.handler.output import require_output
+from shardfleet.model.job import Job, Naming
 from shardfleet.model.shard import Listener, Shard
 
 
@@ -23,6 +23,7 @@ class ShardResult:
     counts: dict[str, float] = field(default_factory=dict)
     progress: list[tuple[float, float | None]] = field(default_factory=list)
     checkpoints: list[SavedCheckpoint] = field(default_factory=list)
+    failed_rows: list[tuple[str, str]] = field(default_factory=list)  # each with its error
 
 
 class _Recorder(Listener):
@@ -44,29 +45,29 @@ def run_in_foreground(
     handler: Handler,
     folder: Path,
     *,
-    shard_id: str,
-    output_name: str,
+    job: Job,
+    naming: Naming,
     inputs: Sequence[str],
-    fields: Mapping[str, Any],
     checks: Mapping[str, tuple[float, float]],
     checkpoint: SavedCheckpoint | None = None,
 ) -> ShardResult:
     """The output and any checkpoints stay in `folder`."""
-    result = ShardResult(folder / "output" / Path(output_name).name)
+    result = ShardResult(folder / "output" / Path(job.output_name(naming)).name)
     result.output.parent.mkdir()
     shard = Shard(
-        id=shard_id,
+        id=job.id,
         inputs=inputs,
         output=str(result.output),
         scratch=str(folder / "scratch"),
-        fields=fields,
+        fields=job.fields,
+        job=job,
         listener=_Recorder(result, folder),
         checkpoint=str(checkpoint.path) if checkpoint else None,
         counts=checkpoint.counts if checkpoint else None,
     )
     try:
-        handler(shard)
-        result.counts = shard._totals()
+        handler.while_calling(lambda: handler(shard))
+        result.counts, result.failed_rows = shard._totals(), shard._report.get("failed_rows", [])
         require_output(str(result.output), result.counts, checks)
     finally:
         shutil.rmtree(folder / "scratch", ignore_errors=True)

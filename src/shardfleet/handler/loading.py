@@ -11,10 +11,10 @@ import traceback
 from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from shardfleet.handler.command import Command, check_words, placeholders
-from shardfleet.handler.wire import Recipe
+from shardfleet.handler.wire import Recipe, RowSetup
 from shardfleet.model.errors import UsageError
 from shardfleet.model.shard import Shard
 from shardfleet.model.text import suggestion
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from shardfleet.handler.sidecar import Sidecar
     from shardfleet.model.run import Run
 
+T = TypeVar("T")
 _OUR_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
@@ -41,6 +42,7 @@ class Found(NamedTuple):
     target: Callable[..., Any]
     arguments: Mapping[str, Any]
     code_hash: str
+    prepare_arguments: Mapping[str, Any] = {}
 
 
 def users_traceback(error: BaseException) -> str:
@@ -67,11 +69,11 @@ def handler_file(handler: str, base_dir: str) -> str | None:
     return path
 
 
-def recipe_of(run: "Run", *, import_only: bool = False) -> Recipe:
+def recipe_of(run: "Run", *, import_only: bool = False, rows: RowSetup | None = None) -> Recipe:
     sidecar = (run.sidecar.command, run.sidecar.ready) if run.sidecar else None
     return Recipe(
-        run.handler, run.command, run.arguments, run.base_dir, run.checks, sidecar, run.concurrency,
-        run.requires.needs_gpu, import_only,
+        run.handler, run.command, run.arguments, run.base_dir, run.checks, sidecar, run.shard_slots,
+        run.requires.needs_gpu, import_only, (rows or RowSetup(run)) if run.by_rows else None,
     )  # fmt: skip
 
 
@@ -86,13 +88,26 @@ def opened(recipe: Recipe) -> Iterator["Handler"]:
             _check_sidecar(recipe)
             sidecar = stack.enter_context(closing(Sidecar(*recipe.sidecar, recipe.arguments)))
         found = check(recipe)
+        build = stack.enter_context(builder(found, recipe.rows))
         if sidecar and (ending := sidecar.await_ready()):
             raise LoadError(ending)
         try:
-            handler = Handler(found, sidecar)
+            handler = build(sidecar)
         except (Exception, SystemExit) as error:
             raise _failed_to_load(recipe.handler or "", error) from error
         yield stack.enter_context(closing(handler))
+
+
+@contextmanager
+def builder(found: Found, rows: RowSetup | None) -> Iterator[Callable[["Sidecar | None"], "Handler"]]:
+    """A row handler's pipeline is at work from here on, so before the handler is built."""
+    if rows is None:
+        yield functools.partial(Handler, found)
+        return
+    from shardfleet.handler.rows.pipeline import Pipeline, RowHandler
+
+    with closing(Pipeline(found, rows)) as pipeline:
+        yield lambda sidecar: RowHandler(found, sidecar, rows, pipeline)
 
 
 def _check_sidecar(recipe: Recipe) -> set[str]:
@@ -106,12 +121,37 @@ def _check_sidecar(recipe: Recipe) -> set[str]:
 def check(recipe: Recipe) -> Found:
     optional = _check_sidecar(recipe)
     if recipe.handler is not None:
-        return find(recipe.handler, recipe.arguments, recipe.base_dir, optional)
+        target, code_hash = resolve(recipe.handler, recipe.base_dir)
+        return examine(target, recipe.arguments, recipe.rows, optional, code_hash)
     program = Command(recipe.command or (), recipe.arguments, recipe.base_dir, optional)
     return Found(program, {}, _hash(program.scripts, program.words))
 
 
-def find(handler: str, arguments: Mapping[str, Any], base_dir: str, optional: Collection[str] = ()) -> Found:
+def examine(
+    target: Callable[..., Any],
+    arguments: Mapping[str, Any],
+    rows: RowSetup | None,
+    optional: Collection[str] = (),
+    code_hash: str = "",
+) -> Found:
+    if rows is None:
+        return Found(target, arguments_for(target, arguments, optional), code_hash)
+    from shardfleet.inputs.rows.base import require_pyarrow
+
+    require_pyarrow()
+    from shardfleet.handler.rows.user_code import arguments_of_prepare
+
+    for_prepare = arguments_of_prepare(target, arguments, rows.run.rows)
+    return Found(
+        target,
+        arguments_for(target, arguments, {*optional, *for_prepare}, rows.run.each),
+        code_hash,
+        for_prepare,
+    )
+
+
+def resolve(handler: str, base_dir: str) -> tuple[Callable[..., Any], str]:
+    """What a handler's name stands for, and the hash of its code."""
     where, _, name = handler.rpartition(":")
     path = handler_file(handler, base_dir)
     folder = os.path.dirname(path) if path else base_dir
@@ -132,9 +172,8 @@ def find(handler: str, arguments: Mapping[str, Any], base_dir: str, optional: Co
         ) from None
     if not callable(target):
         raise UsageError(f"{handler} is not a function or a class.", "Name one that takes a shard.")
-    arguments = arguments_for(target, arguments, optional)
     imported = [loaded for key, loaded in list(sys.modules.items()) if key not in already_loaded]
-    return Found(target, arguments, _hash({module.__file__ or "", *_files_in(folder, imported)}))
+    return target, _hash({module.__file__ or "", *_files_in(folder, imported)})
 
 
 def _files_in(folder: str, modules: Iterable[ModuleType]) -> Iterator[str]:
@@ -188,22 +227,30 @@ def _call_of(target: Callable[..., Any]) -> object:
 
 
 def arguments_for(
-    target: Callable[..., Any], arguments: Mapping[str, Any], optional: Collection[str] = ()
+    target: Callable[..., Any],
+    arguments: Mapping[str, Any],
+    optional: Collection[str] = (),
+    each: str = "shard",
 ) -> Mapping[str, Any]:
     """Those that it takes, which must be all but the `optional` ones."""
     name = getattr(target, "__name__", "the handler")
     is_class, call = inspect.isclass(target), _call_of(target)
     if call is None:
-        raise UsageError(f"The class {name} has no `__call__`.", "Add `def __call__(self, shard): ...`.")
+        raise UsageError(f"The class {name} has no `__call__`.", f"Add `def __call__(self, {each}): ...`.")
     if inspect.isgeneratorfunction(call) or inspect.isasyncgenfunction(call):
-        raise UsageError(f"{name} is a generator, so calling it would do nothing.", "Remove its `yield`.")
+        fix = (
+            "Remove its `yield`."
+            if each == "shard"
+            else "To make several items of a row, yield them in `prepare`."
+        )
+        raise UsageError(f"{name} is a generator, so calling it would do nothing.", fix)
     try:
         parameters = list(inspect.signature(target).parameters.values())
     except (TypeError, ValueError):
         return arguments
     if not is_class:
         if not parameters or parameters[0].kind in (parameters[0].KEYWORD_ONLY, parameters[0].VAR_KEYWORD):
-            raise UsageError(f"{name} takes no shard.", f"Write it as `def {name}(shard, ...)`.")
+            raise UsageError(f"{name} takes no {each}.", f"Write it as `def {name}({each}, ...)`.")
         parameters = parameters[1:]
     named = {p.name: p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
     if not any(p.kind == p.VAR_KEYWORD for p in parameters):
@@ -225,7 +272,7 @@ class Handler:
 
     def __init__(self, found: Found, sidecar: "Sidecar | None" = None) -> None:
         self.code_hash, self.sidecar = found.code_hash, sidecar
-        self.is_async = inspect.iscoroutinefunction(_call_of(found.target))
+        self.is_async = self.is_cancellable = inspect.iscoroutinefunction(_call_of(found.target))
         self._runner: asyncio.Runner | None = None
         self._is_class = inspect.isclass(found.target)
         self.target: Callable[..., Any] = functools.partial(found.target, **found.arguments)
@@ -246,6 +293,10 @@ class Handler:
             raise TypeError(
                 "The handler returned a coroutine. Make it, and any wrapper around it, `async def`."
             )
+
+    def while_calling(self, action: Callable[[], T]) -> T:
+        """Shards are given to the handler inside `action`. A row handler makes its calls on this thread meanwhile."""
+        return action()
 
     def complete(self, work: Awaitable[Any]) -> Any:
         import asyncio

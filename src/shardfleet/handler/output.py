@@ -1,21 +1,37 @@
 """What must hold after a handler returns."""
 
+import errno
 import os
 import shutil
 import stat
 from collections.abc import Mapping
-from typing import Literal
 
+from shardfleet.handler.command import CommandError
+from shardfleet.host.gpu.faults import gpu_fault
 from shardfleet.model.checks import failed_check
-from shardfleet.model.errors import ExitStatus, ShardfleetError
+from shardfleet.model.errors import ExitStatus, PermanentError, ShardfleetError
 
 
-class BadOutputError(ShardfleetError):
+class CallError(ShardfleetError):
+    """A failed call, in our own words. `kind` is its `Cause`."""
+
     exit_status = ExitStatus.FAILED
 
-    def __init__(self, kind: Literal["no_output", "check"], cause: str, fix: str = "") -> None:
+    def __init__(self, kind: str, cause: str, fix: str = "") -> None:
         super().__init__(cause, fix)
         self.kind = kind
+
+
+def cause_of(error: BaseException) -> str:
+    if isinstance(error, CallError | CommandError):
+        return error.kind
+    if isinstance(error, PermanentError):
+        return "permanent"
+    if fault := gpu_fault(error):
+        return "oom" if fault == "oom" else "gpu_error"
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return "storage"
+    return "exception"
 
 
 def require_output(
@@ -24,7 +40,7 @@ def require_output(
     try:
         mode = os.lstat(output).st_mode
     except FileNotFoundError:
-        raise BadOutputError(
+        raise CallError(
             "no_output", "The handler returned without writing shard.output.", _near_miss(output)
         ) from None
     if stat.S_ISLNK(mode) and os.path.isfile(output):
@@ -33,11 +49,9 @@ def require_output(
         os.unlink(output)
         shutil.copyfile(source, output)
     elif not stat.S_ISREG(mode):
-        raise BadOutputError(
-            "no_output", "shard.output is not a file.", "Pack several files into a tar or zip."
-        )
+        raise CallError("no_output", "shard.output is not a file.", "Pack several files into a tar or zip.")
     if problem := failed_check(checks, counts):
-        raise BadOutputError("check", f"{problem}.")
+        raise CallError("check", f"{problem}.")
 
 
 def _near_miss(output: str) -> str:

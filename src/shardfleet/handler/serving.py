@@ -11,25 +11,34 @@ from shardfleet.handler.call import Call
 from shardfleet.handler.link import Link
 from shardfleet.handler.loading import Handler
 
+_MOST_OVERLAPPING = 4096  # the row pipeline sets its own, lower limit
+
 
 class Server:
     """`serve` raises EOFError when the consumer has no more to send."""
 
     def __init__(self, link: Link, handler: Handler, recipe: wire.Recipe) -> None:
         self._link, self._handler, self._recipe = link, handler, recipe
+        self._cancelled: set[int] = set()
 
     def serve(self) -> None:
         if self._recipe.concurrency > 1:
             self._link.attribute_prints()
         if self._handler.is_async:
             self._handler.complete(self._serve_tasks())
-        with ThreadPoolExecutor(self._recipe.concurrency, thread_name_prefix="shard") as pool:
-            while True:
-                for start in (order for order in self._link.receive() if isinstance(order, wire.Start)):
-                    if self._recipe.concurrency > 1:
-                        pool.submit(self._run, start)
-                    else:
-                        self._run(start)
+        most = _MOST_OVERLAPPING if self._recipe.rows else self._recipe.concurrency
+        with ThreadPoolExecutor(most, thread_name_prefix="shard") as pool:
+            self._handler.while_calling(lambda: self._serve_threads(pool if most > 1 else None))
+
+    def _serve_threads(self, pool: ThreadPoolExecutor | None) -> None:
+        while True:
+            for order in self._link.receive():
+                if isinstance(order, wire.Cancel):
+                    self._cancelled.add(order.call)
+                elif isinstance(order, wire.Start) and pool:
+                    pool.submit(self._run, order)
+                elif isinstance(order, wire.Start):
+                    self._run(order)
 
     def _calls(self, start: wire.Start) -> Iterator[Call]:
         for position, task in enumerate(start.tasks):
@@ -38,7 +47,7 @@ class Server:
             if position and time.monotonic() > start.deadline:
                 self._link.send(wire.Skipped(task.call))
                 return
-            yield (call := Call(self._link, self._handler, self._recipe, task))
+            yield (call := Call(self._link, self._handler, self._recipe, task, self._cancelled))
             if not call.succeeded:
                 return
 

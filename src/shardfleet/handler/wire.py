@@ -3,10 +3,30 @@
 import pickle
 import struct
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, get_args
+from typing import TYPE_CHECKING, Any, NamedTuple, get_args
+
+from shardfleet.model.job import Job
+from shardfleet.model.receipt import RowReport
+
+if TYPE_CHECKING:
+    from shardfleet.model.rows import Survey
+    from shardfleet.model.run import Run
 
 CHUNK = 256 * 1024
 _LENGTH = struct.Struct("!I")
+
+
+class RowSetup(NamedTuple):
+    run: "Run"
+    root: str = ""  # of the inputs
+    cores: int = 1
+    scratch: str | None = None
+    first: Job | None = None  # to read while the model loads
+    survey: "Survey | None" = None  # given when the shard stands alone, with no run in the output
+
+    @property
+    def is_shared(self) -> bool:
+        return self.survey is None
 
 
 class Recipe(NamedTuple):
@@ -21,6 +41,7 @@ class Recipe(NamedTuple):
     concurrency: int
     needs_gpu: bool
     import_only: bool
+    rows: RowSetup | None = None
 
 
 class Task(NamedTuple):
@@ -34,6 +55,7 @@ class Task(NamedTuple):
     oom_count: int
     checkpoint: str | None
     counts: Mapping[str, float]  # those that came with the checkpoint
+    job: Job | None = None  # for the row pipeline, which reads its inputs itself
 
 
 class Start(NamedTuple):
@@ -70,6 +92,7 @@ class Done(NamedTuple):
     seconds: float
     counts: dict[str, float]
     log: str = ""
+    report: RowReport | None = None
 
 
 class Raised(NamedTuple):
@@ -83,6 +106,18 @@ class Skipped(NamedTuple):
     """This call and those behind it did not start, because the deadline had passed."""
 
     call: int
+
+
+class MadeWay(NamedTuple):
+    """The call goes on, and no longer takes up a slot."""
+
+    call: int
+
+
+class Spent(NamedTuple):
+    """Seconds of an average slot, by activity, from a process that keeps that account itself."""
+
+    seconds: dict[str, float]
 
 
 class Progressed(NamedTuple):
@@ -114,7 +149,8 @@ class SidecarDied(NamedTuple):
 Order = Recipe | Start | Trace | Cancel
 Report = (
     Loaded | LoadFailed | Done | Raised | Skipped | Progressed | Counted | Printed | Checkpoint | SidecarDied
-)
+    | MadeWay | Spent
+)  # fmt: skip
 
 
 _KINDS = get_args(Order | Report)

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING
 
 from shardfleet.inputs.groups import grouped, numbered_id
 from shardfleet.inputs.listing import find_files, scope_of
@@ -11,8 +12,12 @@ from shardfleet.inputs.pieces import pieces
 from shardfleet.model import locations
 from shardfleet.model.errors import StoreError, UsageError
 from shardfleet.model.job import Job, Source
+from shardfleet.model.rows import Survey
 from shardfleet.model.run import Run
 from shardfleet.storage import open_store
+
+if TYPE_CHECKING:
+    from shardfleet.inputs.rows.cutting import Cutter
 
 _RENAME = "Rename it (`convmv` does whole folders), or leave it out of `input`."
 
@@ -26,14 +31,22 @@ def input_root(run: Run) -> str:
     return run.base_dir
 
 
-def discover(run: Run, known: Callable[[], Iterable[Job]]) -> Iterator[Job]:
+def cutter_for(run: Run, survey: Survey | None) -> "Cutter | None":
+    if not run.by_rows:
+        return None
+    from shardfleet.inputs.rows.cutting import Cutter
+
+    return Cutter(run, input_root(run), survey)
+
+
+def discover(run: Run, known: Callable[[], Iterable[Job]], cutter: "Cutter | None" = None) -> Iterator[Job]:
     """Stream every shard, in a repeatable order. `known` streams the shards of the previous publish."""
     if run.num_shards is not None:
         for index in range(run.num_shards):
             yield Job(numbered_id(index), (), {"index": index, "num_shards": run.num_shards})
         return
     try:
-        yield from _from_files(run, known)
+        yield from _from_files(run, known, cutter)
     except StoreError as error:
         if isinstance(error.__cause__, PermissionError):  # waiting would not help
             raise UsageError(error.cause, "Let this user read it, or leave it out of the inputs.") from None
@@ -46,15 +59,17 @@ def discover(run: Run, known: Callable[[], Iterable[Job]]) -> Iterator[Job]:
         ) from None
 
 
-def _from_files(run: Run, known: Callable[[], Iterable[Job]]) -> Iterator[Job]:
+def _from_files(run: Run, known: Callable[[], Iterable[Job]], cutter: "Cutter | None") -> Iterator[Job]:
     output = OwnOutput(run.output_location)
     if run.manifest is not None:
         output.refuse_to_hold(input_root(run), "the manifest's folder")
-        return manifest_jobs(run.locate(run.manifest), output)
+        return manifest_jobs(run.locate(run.manifest), run.table, output)
     scope = scope_of(run)
     output.refuse_to_hold(scope.root, "the input folder")
     store = open_store(scope.root)
     files = find_files(store, scope, output)
+    if cutter:
+        return cutter.shards(files, known())
     if run.files_per_shard:
         return grouped(files, run.files_per_shard, known())
     if run.split:

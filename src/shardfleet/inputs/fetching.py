@@ -37,7 +37,8 @@ def _missing(location: str) -> InputError:
 class InputFiles:
     def __init__(self, run: Run) -> None:
         self.root = input_root(run)
-        self.copied = locations.is_remote(self.root) or run.split is not None
+        self._in_place = run.by_rows  # whose handler process reads only what it needs
+        self.copied = (locations.is_remote(self.root) or run.split is not None) and not self._in_place
         self._anywhere = run.manifest is not None
         self._stores: dict[str, Store] = {}
         self._lock = threading.Lock()
@@ -80,7 +81,7 @@ class InputFiles:
         """Local paths: the inputs themselves, or copies in `folder`."""
         if folder is None:
             paths = [self.location(source) for source in job.inputs]
-            for path in paths:
+            for path in paths[:1] if self._in_place and locations.is_remote(self.root) else paths:
                 self.require(path)
             return paths
         make_scratch(folder)

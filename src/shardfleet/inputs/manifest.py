@@ -10,7 +10,8 @@ from collections.abc import Iterator, Mapping
 from itertools import islice
 from typing import Any
 
-from shardfleet.inputs.manifest_formats import BadLine, Row, rows_of
+from shardfleet.inputs.dialect import BadLine
+from shardfleet.inputs.manifest_formats import Row, clean_name, rows_of
 from shardfleet.inputs.manifest_lookup import Lookup
 from shardfleet.inputs.manifest_text import manifest_lines
 from shardfleet.inputs.own_output import OwnOutput
@@ -24,7 +25,8 @@ from shardfleet.model.job import (
     Job,
     Source,
 )
-from shardfleet.model.text import one_line
+from shardfleet.model.rows import TableKeys, columns_in, fill_from
+from shardfleet.model.text import one_line, some_of
 from shardfleet.storage.base import Entry
 
 _BATCH_ROWS = 500
@@ -35,18 +37,18 @@ _encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 _SHRINK = "Keep large values in files, and list those files."
 
 
-def manifest_jobs(location: str, output: OwnOutput) -> Iterator[Job]:
+def manifest_jobs(location: str, keys: TableKeys, output: OwnOutput) -> Iterator[Job]:
     root, name = locations.split(location)
     lookup = Lookup()
     empty = True
     try:
-        rows = rows_of(manifest_lines(location), name)
-        while batch := [(_checked(row), _paths_of(row)) for row in islice(rows, _BATCH_ROWS)]:
+        rows = rows_of(manifest_lines(location), name, keys)
+        while batch := [(_checked(row), _paths_of(row, keys.file)) for row in islice(rows, _BATCH_ROWS)]:
             empty = False
             found = lookup.many([locations.resolve(path, root) for _, paths in batch for path in paths])
             for row, paths in batch:
                 sources = tuple(_source(row, path, root, found, lookup, output) for path in paths)
-                yield Job(_id_of(row, sources), sources, row.fields)
+                yield Job(_id_of(row, sources, keys.id), sources, row.fields)
     except BadLine as bad:
         raise UsageError(f"{one_line(location)}, line {bad.line}: {bad.cause}", bad.fix) from None
     if empty:
@@ -84,10 +86,26 @@ def _value_problem(value: Any, depth: int) -> str | None:
     return None
 
 
-def _paths_of(row: Row) -> list[str]:
-    if "input" not in row.fields:
+def _filled(row: Row, key: str, template: str) -> str:
+    """A placeholder may be spelt as the header is, or as the field is."""
+    values = {}
+    for name in columns_in(template):
+        if (field := name if name in row.fields else clean_name(name)) not in row.fields:
+            cause = (
+                f"`table.{key}` names `{one_line(name)}`, and the row has {some_of(list(row.fields), 30)}."
+            )
+            raise BadLine(row.line, cause, "Correct it. For a file with no header, set `names` in [table].")
+        values[name] = row.fields[field]
+    try:
+        return fill_from(template, values)
+    except ValueError as error:
+        raise BadLine(row.line, f"{error}.", "Fill it in, or remove the line.") from None
+
+
+def _paths_of(row: Row, template: str | None) -> list[str]:
+    if not template and "input" not in row.fields:
         return []
-    given = row.fields["input"]
+    given = _filled(row, "file", template) if template else row.fields["input"]
     paths = given if isinstance(given, list) else [given]
     if not paths or given is None or "" in paths:
         raise BadLine(row.line, "its `input` is empty.", "Fill it in, or remove the line.")
@@ -154,8 +172,8 @@ def _missing(row: Row, location: str) -> BadLine:
     return BadLine(row.line, f"the input {one_line(location)} does not exist.", fix)
 
 
-def _id_of(row: Row, sources: tuple[Source, ...]) -> str:
-    given = row.fields.get("id")
+def _id_of(row: Row, sources: tuple[Source, ...], template: str | None) -> str:
+    given = _filled(row, "id", template) if template else row.fields.get("id")
     if given is None or given == "":
         if len(sources) != 1:
             raise BadLine(row.line, "it has no `id`.", "Give it an `id`, or exactly one `input`.")

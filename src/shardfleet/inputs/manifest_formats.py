@@ -10,17 +10,21 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
+from shardfleet.inputs.dialect import DELIMITERS, BadLine, Dialect, dialect_of, records_of
 from shardfleet.model.job import MAX_FIELDS, MAX_FIELDS_BYTES
+from shardfleet.model.rows import TableKeys
 from shardfleet.model.text import one_line, some_of
 
 _KEYS = frozenset({"input", "id"})
-_DELIMITERS = ",\t;|"
 _NO_DELIMITER = "\x1f"
 _HEADER_WITHIN = 100
 _TABLES = (".csv", ".tsv")
 _JSON = (".jsonl", ".ndjson", ".json")
 _BLANK = " \t\n\r\u00a0\u200b\ufeff"
-_NAME_A_COLUMN = "Call the column of file paths `input`, or the column of shard names `id`."
+_NAME_A_COLUMN = (
+    "Call the column of file paths `input`, or the column of shard names `id`. "
+    'Or name it in [table]: file = "{path}" or id = "{name}".'
+)
 _ONE_OBJECT = 'Write one object a line, such as {"input": "a.wav"}. `jq -c ".[]"` converts an array.'
 
 
@@ -30,27 +34,32 @@ class Row(NamedTuple):
     may_be_header: bool = False
 
 
-class BadLine(Exception):
-    def __init__(self, line: int, cause: str, fix: str) -> None:
-        super().__init__(line, cause, fix)
-        self.line, self.cause, self.fix = line, cause, fix
-
-
-def rows_of(lines: Iterator[str], name: str) -> Iterator[Row]:
+def rows_of(lines: Iterator[str], name: str, keys: TableKeys) -> Iterator[Row]:
     suffix = posixpath.splitext(name)[1].lower()
     head = list(islice(lines, _HEADER_WITHIN))
     lines = chain(head, lines)
     first = next((line.strip(_BLANK) for line in head if line.strip(_BLANK)), "")
     if suffix in _JSON or re.match(r'\[?\s*\{\s*"', first):
-        return _json_rows(lines)
+        return _json_rows(lines, needs_key=not (keys.file or keys.id))
+    if keys.model_fields_set:
+        return _described_rows(lines, dialect_of(head, keys, "\t" if suffix == ".tsv" else ","))
     declared = re.fullmatch(r'"?sep=(.)"?[,;\t]*\n', head[0], re.IGNORECASE) if head else None
-    header = _find_header(head, declared[1] if declared else _DELIMITERS, suffix in _TABLES)
+    header = _find_header(head, declared[1] if declared else DELIMITERS, suffix in _TABLES)
     if header is not None:
         index, delimiter = header
         return _table_rows(islice(lines, index, None), index, delimiter)
     if suffix in _TABLES:
         _refuse_headless_table(head[1:] if declared else head, 2 if declared else 1)
     return _path_rows(lines)
+
+
+def _described_rows(lines: Iterator[str], dialect: Dialect) -> Iterator[Row]:
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_FIELDS_BYTES))
+    _refuse_twins(dialect.above, map(clean_name, filter(None, dialect.names)))
+    for number, record in records_of(islice(lines, dialect.above, None), dialect, dialect.above + 1):
+        if isinstance(record, BadLine):
+            raise record
+        yield Row(number, {clean_name(name): _clean(cell) for name, cell in record.items() if name})
 
 
 def _clean(cell: str) -> str:
@@ -89,7 +98,7 @@ def _find_header(head: Sequence[str], delimiters: str, surely_a_table: bool) -> 
 
 def _refuse_headless_table(head: Sequence[str], first_number: int) -> None:
     for number, line in enumerate(head, first_number):
-        cells = max((_cells(line, delimiter) for delimiter in _DELIMITERS), key=len)
+        cells = max((_cells(line, delimiter) for delimiter in DELIMITERS), key=len)
         names = [name[:40] for name in map(_clean, cells) if name]
         if len(names) > 1:
             cause = f"no column is called `input` or `id`; this line has {some_of(names, 12)}."
@@ -143,7 +152,7 @@ def _refuse_twins(number: int, names: Iterable[str]) -> None:
             raise BadLine(number, f"`{one_line(name)}` is there twice.", "Rename or remove one of them.")
 
 
-def _json_rows(lines: Iterable[str]) -> Iterator[Row]:
+def _json_rows(lines: Iterable[str], *, needs_key: bool) -> Iterator[Row]:
     for number, line in enumerate(lines, 1):
         if not (line := line.strip(_BLANK)):
             continue
@@ -163,7 +172,7 @@ def _json_rows(lines: Iterable[str]) -> Iterator[Row]:
         fields = dict(zip(names, value.values(), strict=True))
         if len(fields) < len(names):
             _refuse_twins(number, names)
-        if _KEYS.isdisjoint(fields):
+        if needs_key and _KEYS.isdisjoint(fields):
             cause = f"no key is called `input` or `id`; this line has {some_of(names, 12) or 'none'}."
             raise BadLine(number, cause, _NAME_A_COLUMN.replace("column", "key"))
         for key in _KEYS:

@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator
 from typing import IO
 
-from shardfleet.inputs.manifest_formats import BadLine
+from shardfleet.inputs.dialect import BadLine
 from shardfleet.model import locations
 from shardfleet.model.errors import UsageError
 from shardfleet.model.job import MAX_FIELDS_BYTES

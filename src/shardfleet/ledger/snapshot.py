@@ -4,6 +4,7 @@ import statistics
 from collections.abc import Iterable
 from typing import Any
 
+from shardfleet.model.busy import verdict
 from shardfleet.model.failure import Failure
 from shardfleet.model.fleet import FleetReport
 from shardfleet.model.receipt import add_counts
@@ -36,13 +37,17 @@ def status_from(run_id: str, raw: dict[str, Any]) -> RunStatus | None:
     live = [consumer for consumer in consumers if consumer.id not in stale]
     shards = _tally(raw, {consumer.id for consumer in live})
     rates: dict[str, float] = {}
+    recent: dict[str, float] = {}
     for consumer in () if ended else live:
         add_counts(rates, consumer.rates)
+        add_counts(recent, consumer.slot_shares)
     pace = _pace(raw, live) if meta["state"] == RunState.RUNNING and live else None
     left = shards.queued + shards.running - _under_way(live)
     samples = samples_from(raw["samples"])
     stats = {name: float(value) for name, value in raw["stats"].items()}
-    phases = _under("phase:", stats)
+    slot_seconds = _under("phase:slot:", stats)
+    phases = {name: seconds for name, seconds in _under("phase:", stats).items() if ":" not in name}
+    busy, bottleneck = verdict(recent or slot_seconds)
     return RunStatus(
         run_id=run_id,
         name=meta["name"],
@@ -55,6 +60,9 @@ def status_from(run_id: str, raw: dict[str, Any]) -> RunStatus | None:
         shards_per_second=pace,
         eta_seconds=0 if meta["state"] == RunState.COMPLETE else max(left, 0) / pace if pace else None,
         median_shard_seconds=statistics.median(seconds for seconds, _ in samples) if samples else None,
+        busy=busy,
+        bottleneck=bottleneck,
+        slot_seconds=slot_seconds,
         consumers=live if ended else consumers,
         failures=sorted(map(Failure.model_validate_json, raw["failures"]), key=lambda failure: failure.shard),
         events=[Event.model_validate_json(event) for event in raw["events"]],
@@ -81,7 +89,7 @@ def _aged(record: str, age: float, stale: bool) -> ConsumerStatus:
     if stale:
         # Its last readings are no longer measurements of the present.
         consumer.state, consumer.disk_free = ConsumerState.STALE.value, None
-        consumer.rates, consumer.shard_progress = {}, {}
+        consumer.rates, consumer.shard_progress, consumer.slot_shares = {}, {}, {}
         consumer.shard_seconds = consumer.progress = consumer.detail = None
         identity = {"uuid", "index", "vendor", "name", "up"}
         consumer.gpus = [type(gpu)(**gpu.model_dump(include=identity)) for gpu in consumer.gpus]

@@ -94,8 +94,8 @@ def rule(run: Run, cause: str, history: History, scene: Scene, *, card_shared: b
     """Charge or excuse one fault."""
     charges = scene.charges(history)
     history = history.model_copy(update={"charges": charges, "ooms": history.ooms + (cause == "oom")})
-    if cause in ("handed_back", "gpu_lost"):
-        return Ruling(history, len(charges), charged=False, retry_in=0)
+    if cause in ("handed_back", "gpu_lost", "recipe"):  # the last has just blocked the run
+        return Ruling(history, len(charges), charged=False, retry_in=DEFER_DELAY if cause == "recipe" else 0)
 
     if cause in ("terminated", "sidecar") and history.interruptions < max_losses(run):
         # If it keeps happening, the shard may be what brings it about.

@@ -24,6 +24,19 @@ class Source(NamedTuple):
     start: int | None = None
 
 
+class Naming(NamedTuple):
+    """How a run names its outputs."""
+
+    suffix: str | None = None
+    folder: str = ""
+
+    @classmethod
+    def of(cls, recipe: Mapping[str, Any]) -> "Naming":
+        if "each" in recipe:
+            return cls(recipe.get("suffix") or ".parquet", recipe.get("data_dir", "data"))
+        return cls(recipe.get("suffix"), recipe.get("data_dir", ""))
+
+
 class Job(NamedTuple):
     id: str
     inputs: tuple[Source, ...]
@@ -34,14 +47,12 @@ class Job(NamedTuple):
     def size(self) -> int:
         return sum(source.size for source in self.inputs)
 
-    def output_name(self, suffix: str | None) -> str:
-        if suffix is None:
-            if not self.inputs:
-                return self.id
-            suffix = posixpath.splitext(self.inputs[0].path)[1]
-            if not suffix:
-                return self.id
-        return posixpath.splitext(self.id)[0] + suffix
+    def output_name(self, naming: Naming) -> str:
+        suffix, folder = naming
+        if suffix is None and self.inputs:
+            suffix = posixpath.splitext(self.inputs[0].path)[1] or None
+        name = self.id if suffix is None else posixpath.splitext(self.id)[0] + suffix
+        return f"{folder}/{name}" if folder else name
 
 
 def name_problem(name: str) -> str | None:

@@ -1,12 +1,19 @@
 """The record of how one output was made."""
 
 from collections.abc import Mapping
-from typing import TypedDict
+from typing import NotRequired, TypedDict
 
 Counts = dict[str, float]
 
 
-class Receipt(TypedDict):
+class RowReport(TypedDict):
+    """What a row handler's receipt adds."""
+
+    batch_size: NotRequired[int]  # lower than asked for, if that did not fit on the card
+    failed_rows: NotRequired[list[tuple[str, str]]]  # where each is in the input, and its error
+
+
+class Receipt(RowReport):
     """A row of `receipts.jsonl`. An adopted output has None for everything about its origin."""
 
     id: str

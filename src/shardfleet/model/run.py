@@ -5,8 +5,9 @@ import json
 import os
 import re
 from collections.abc import Mapping
+from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, ValidationError, field_validator, model_validator
 
@@ -15,7 +16,8 @@ from shardfleet.model.checks import terms_of
 from shardfleet.model.errors import UsageError
 from shardfleet.model.fields import Duration, Size, Table, Whole
 from shardfleet.model.fleet import Fleet
-from shardfleet.model.job import MAX_FILES_PER_SHARD, MAX_SHARDS
+from shardfleet.model.job import MAX_FILES_PER_SHARD, MAX_SHARDS, Naming, name_problem
+from shardfleet.model.rows import Fetching, Rows, TableKeys
 from shardfleet.model.run_file import explain, read_run_file
 
 
@@ -78,17 +80,22 @@ class Run(Table):
 
     handler: Annotated[str, BeforeValidator(_handler_name)] | None = None
     command: list[str] | None = Field(default=None, min_length=1)
+    each: Literal["shard", "row", "batch"] = "shard"
     input: Location | None = None
     manifest: Location | None = None
     num_shards: Whole | None = Field(default=None, ge=1, le=MAX_SHARDS)
     output: Location
     suffix: str | None = Field(default=None, max_length=64)
+    data_dir: str | None = None
     name: str = Field(default="", max_length=200)
 
     params: dict[str, Any] = Field(default_factory=dict)
     tuning: dict[str, Any] = Field(default_factory=dict)
     requires: Requires = Requires()
     checks: dict[str, tuple[float, float]] = Field(default_factory=dict)
+    rows: Rows = Rows()
+    table: TableKeys = TableKeys()
+    fetch: Fetching = Fetching()
     sidecar: Sidecar | None = None
     fleet: Fleet | None = None
 
@@ -148,6 +155,14 @@ class Run(Table):
             raise ValueError(f'{suffix!r} should look like ".npy"')
         return f".{suffix}" if suffix and suffix[0].isalnum() else suffix
 
+    @field_validator("data_dir")
+    @classmethod
+    def _stays_inside(cls, given: str | None) -> str | None:
+        folder = given and (given.removeprefix("./").rstrip("/") or given)
+        if folder and folder != "." and (flaw := name_problem(folder)):
+            raise ValueError(f'{given!r:.80} {flaw}; give a folder inside `output`, such as "data"')
+        return "" if folder == "." else folder
+
     @field_validator("after", mode="before")
     @classmethod
     def _one_or_many(cls, after: object) -> object:
@@ -186,10 +201,57 @@ class Run(Table):
             raise ValueError(f"`{both[0]}` is in both [params] and [tuning]; keep one")
         if self.requires.gpus == 0 and self.requires.free_vram:
             raise ValueError("[requires] has `gpus = 0` and `free_vram`; keep one")
+        if problem := self._row_problem() if self.by_rows else self._shard_problem():
+            raise ValueError(problem)
         # Derived once here; the model is frozen to everyone else.
         self.__dict__["base_dir"] = os.path.abspath(self.base_dir)
         self.__dict__["name"] = self.name or locations.split(self.output_location)[1] or "run"
         return self
+
+    def _shard_problem(self) -> str | None:
+        if self.rows != Rows():
+            return '[rows] is for row handlers; add each = "row" or each = "batch" above the first [table]'
+        if self.table != TableKeys() and self.manifest is None:
+            return "[table] says how to read a `manifest`, or the `input` of a row handler (see `each`)"
+        return None
+
+    def _row_problem(self) -> str | None:
+        each, rows = f'each = "{self.each}"', self.rows
+        if self.handler is None:
+            return f"{each} needs a Python `handler`; a `command` takes whole shards"
+        if self.input is None:
+            return f"{each} takes its rows from `input`; give the table or the folder there"
+        if self.files_per_shard or self.split:
+            return f"{each} cuts and groups its inputs itself; use `rows.per_shard`, not `files_per_shard` or `split`"
+        if self.suffix not in (None, ".parquet", ".jsonl"):
+            return f'{each} writes suffix = ".parquet" or ".jsonl", not {self.suffix!r}'
+        if self.table.id:
+            return f"`table.id` names a manifest's shards, and {each} numbers its own; remove it"
+        if rows.batch_as == "arrow" and (self.each == "row" or self.table.file):
+            return 'batch_as = "arrow" needs each = "batch", and no `table.file`'
+        if rows.columns and (
+            unread := [name for name in rows.keep or () if name not in [*rows.columns, "file"]]
+        ):
+            return f"`rows.keep` has `{unread[0]}`, which is not in `rows.columns`; add it there"
+        return None
+
+    @property
+    def by_rows(self) -> bool:
+        return self.each != "shard"
+
+    @property
+    def shard_slots(self) -> int:
+        """A row handler's `concurrency` counts its calls. Its shards overlap by making way for each other."""
+        return 1 if self.by_rows else self.concurrency
+
+    @property
+    def shares_process(self) -> bool:
+        """Whether several shards can be in the handler process at once."""
+        return self.by_rows or self.concurrency > 1
+
+    @cached_property
+    def naming(self) -> Naming:
+        return Naming.of(self.recipe)
 
     def locate(self, location: str) -> str:
         return locations.resolve(location, self.base_dir)
@@ -206,11 +268,17 @@ class Run(Table):
     def recipe(self) -> dict[str, Any]:
         """Whatever decides the outputs. It holds no path, since hosts mount things in different places."""
         source = "input" if self.input else "manifest" if self.manifest else "num_shards"
-        return {
+        # Keys that came after format 1 are left out at their defaults, so that its runs still match.
+        later: dict[str, Any] = {"each": self.each} if self.by_rows else {}
+        if self.data_dir not in (None, Naming.of(later).folder):
+            later["data_dir"] = self.data_dir
+        later |= {f"rows.{key}": value for key, value in self.rows.recipe.items()}
+        later |= {f"table.{key}": value for key, value in self.table.model_dump(exclude_none=True).items()}
+        return later | {
             "handler": self.handler and os.path.basename(self.handler),
             "command": self.command,
             "params": self.params,
-            "suffix": self.suffix,
+            "suffix": None if self.by_rows and self.suffix == ".parquet" else self.suffix,
             "shards_from": source,
             "num_shards": self.num_shards,
             "files_per_shard": self.files_per_shard,

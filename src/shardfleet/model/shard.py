@@ -5,12 +5,14 @@ import math
 import os
 import sys
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, SupportsFloat
 
 from shardfleet.model.errors import PermanentError
+from shardfleet.model.job import Job
+from shardfleet.model.receipt import RowReport
 
 MAX_COUNT_NAMES = 32
 MAX_COUNT_NAME_LENGTH = 64
@@ -29,6 +31,18 @@ class Listener:
 
     def keep_checkpoint(self, path: Path, counts: Mapping[str, float]) -> None: ...
 
+    # Only the row pipeline uses the rest.
+
+    @property
+    def cancelled(self) -> bool:
+        return False
+
+    def make_way(self) -> None:
+        """The next shard may start beside this one."""
+
+    def spent(self, drain: Callable[[], dict[str, float]], *, at_once: bool = False) -> None:
+        """`drain` gives the seconds by activity since it was last called."""
+
 
 class Shard:
     """One unit of work. Read `input`, write `output`; shardfleet builds it and does the rest."""
@@ -46,6 +60,7 @@ class Shard:
         oom_count: int = 0,
         checkpoint: str | None = None,
         counts: Mapping[str, float] | None = None,
+        job: Job | None = None,
     ) -> None:
         self.id = id
         self.inputs: Sequence[Path] = [Path(path) for path in inputs]
@@ -54,6 +69,7 @@ class Shard:
         self.attempt = attempt
         self.oom_count = oom_count
         self.checkpoint = Path(checkpoint) if checkpoint else None
+        self._job, self._report = job, RowReport()
         self._scratch = scratch
         self._scratch_used = False
         self._counts = dict(counts or {})

@@ -70,6 +70,7 @@ class ConsumerStatus(BaseModel):
     shard_progress: dict[str, float] = {}  # of those that report it
     gpus: list[Gpu] = []
     rates: dict[str, float] = {}  # the handler's counts, per second
+    slot_shares: dict[str, float] = {}  # of its recent time: in the handler's call, and by what it waited for
     disk_free: int | None = None  # bytes, where outputs are built
     heartbeat_age: float = 0
     stale_after: float = 30
@@ -115,6 +116,8 @@ class RunStatus(BaseModel):
     shards_per_second: float | None = None
     eta_seconds: float | None = None
     median_shard_seconds: float | None = None
+    busy: float | None = None  # the share of time inside the handler's call: recent, or overall once ended
+    bottleneck: str | None = None
     consumers: list[ConsumerStatus] = []
     failures: list[Failure] = []  # at most MAX_FAILURES_SHOWN
     events: list[Event] = []  # oldest first
@@ -129,6 +132,7 @@ class RunStatus(BaseModel):
     # Committed shards by the upper bound of their handler time (not cumulative), and that time's sum.
     duration_buckets: dict[float, int] = Field(default={}, exclude=True)
     duration_sum: float = Field(default=0, exclude=True)
+    slot_seconds: dict[str, float] = Field(default={}, exclude=True)
 
     @property
     def ended(self) -> bool:

@@ -91,11 +91,14 @@ def _of_run(run: RunStatus, depths: Mapping[str, int]) -> Iterator[Sample]:
     yield from _each("counted_total", labels, "name", _first_names(counts))
     yield from _each("counted_per_second", labels, "name", _first_names(run.rates))
     yield from _each("phase_seconds_total", labels, "phase", run.phase_seconds)
+    yield from _each("slot_seconds_total", labels, "activity", run.slot_seconds)
+    yield from _each("bottleneck", labels, "activity", {run.bottleneck: 1} if run.bottleneck else {})
     yield from _each("retries_total", labels, "cause", run.retries)
     yield from _each("queue_messages", labels, "queue", depths)
     yield from _several(
         labels,
         shards_per_second=run.shards_per_second,
+        busy_ratio=run.busy,
         eta_seconds=run.eta_seconds,
         median_shard_seconds=run.median_shard_seconds,
         consumer_restarts_total=run.restarts,

@@ -39,6 +39,13 @@ CATALOG = {
     "phase_seconds_total": _counter(
         "Consumer time by phase; fetch and commit overlap the others.", *_RUN, "phase"
     ),
+    "busy_ratio": _gauge("Share of recent time that the handler's slots were inside its call.", *_RUN),
+    "bottleneck": _gauge(
+        "1, under handler, or what it waits for: prepare, fetch, commit or queue.", *_RUN, "activity"
+    ),
+    "slot_seconds_total": _counter(
+        "Time of each consumer's average slot, by those activities.", *_RUN, "activity"
+    ),
     "retries_total": _counter("Tries that ended with no output and were to be repeated.", *_RUN, "cause"),
     "dead_letters_total": _counter("Shards given up on, and invalid messages.", *_RUN),
     "backups_total": _counter("Second copies started to race stragglers.", *_RUN),

@@ -12,13 +12,14 @@ from pydantic import BaseModel, ValidationError
 
 from shardfleet.model.errors import StoreError, UsageError, newer_format
 from shardfleet.model.failure import Failure
-from shardfleet.model.job import PRIVATE, RESERVED_NAMES, SUCCESS, Job, Source
+from shardfleet.model.job import PRIVATE, RESERVED_NAMES, SUCCESS, Job, Naming, Source
 from shardfleet.model.receipt import Receipt, adopted
+from shardfleet.model.rows import Survey
 from shardfleet.model.status import RunState
 from shardfleet.outputs.fence import fenced
 from shardfleet.storage.base import Entry, Store
 
-FORMAT = 1  # of every file in the folder, unless it has a version of its own
+FORMAT = 2  # of every file in the folder, unless it has a version of its own
 _RUN = f"{PRIVATE}/run.json"
 _SHARDS = f"{PRIVATE}/shards.jsonl"
 _GENERATIONS = f"{PRIVATE}/generations.json"
@@ -33,15 +34,19 @@ M = TypeVar("M", bound=BaseModel)
 
 
 class RunRecord(BaseModel):
-    format: int = FORMAT
+    format: int = 1  # 2 only where a reader of version 1 would look for the outputs in the wrong place
     run_id: str
     name: str
     stale_after: float = 30
     recipe: dict[str, Any]
+    survey: Survey | None = None
 
     @property
-    def suffix(self) -> str | None:
-        return self.recipe.get("suffix")
+    def naming(self) -> Naming:
+        return Naming.of(self.recipe)
+
+    def as_json(self) -> bytes:
+        return self.model_dump_json(indent=2, exclude=None if self.survey else {"survey"}).encode()
 
 
 class Stop(BaseModel):
@@ -52,6 +57,7 @@ class Stop(BaseModel):
 class Summary(BaseModel):
     shards: int
     counts: dict[str, int | float]
+    slot_seconds: dict[str, float] = {}
 
 
 def key_of(shard_id: str) -> str:
@@ -130,10 +136,10 @@ class Records:
         return record
 
     def create_run(self, record: RunRecord) -> bool:
-        return self.store.create(_RUN, record.model_dump_json(indent=2).encode())
+        return self.store.create(_RUN, record.as_json())
 
     def update_run(self, record: RunRecord) -> None:
-        self._save(_RUN, record)
+        self.store.write(_RUN, record.as_json())
 
     def confirm(self, run_id: str) -> None:
         """Make sure that this is still the run's folder, and not an empty mount point or a newer run's."""
@@ -194,7 +200,7 @@ class Records:
         listing = self.store.list(enter=lambda folder: folder.rpartition("/")[2] not in RESERVED_NAMES)
         return {entry.name for entry in listing if entry.name != SUCCESS}
 
-    def receipts(self, outputs: set[str], suffix: str | None) -> Iterator[Receipt]:
+    def receipts(self, outputs: set[str], naming: Naming) -> Iterator[Receipt]:
         """The true receipt of each of `outputs`, adopting those that have none. Empties the set."""
         for _ in range(2):  # a folder that was away for a moment must not pass for one with no receipts
             if outputs:
@@ -207,7 +213,7 @@ class Records:
                         outputs.remove(receipt["output"])
                         yield receipt
         for job in self.shards() if outputs else ():
-            name = job.output_name(suffix)
+            name = job.output_name(naming)
             if name in outputs:
                 with suppress(FileNotFoundError):
                     yield adopted(job.id, name, *self.store.digest(name))

@@ -4,9 +4,10 @@ import json
 import tempfile
 from collections.abc import Iterator
 from functools import cached_property
+from itertools import islice
 from typing import Self
 
-from shardfleet.inputs.discovery import discover, input_root
+from shardfleet.inputs.discovery import cutter_for, discover, input_root
 from shardfleet.model import locations
 from shardfleet.model.errors import StoppedError, UsageError
 from shardfleet.model.job import MAX_SHARDS, Job, Source, name_problem
@@ -24,6 +25,11 @@ _SEEN = -1  # never the value of hash()
 
 def _fingerprint(job: Job) -> int:
     return hash((job.inputs, json.dumps(job.fields, sort_keys=True) if job.fields else ""))
+
+
+def _job_from(line: bytes) -> Job:
+    shard_id, inputs, fields = json.loads(line)
+    return Job(shard_id, tuple(map(Source._make, inputs)), fields)
 
 
 def require_earlier_stages(run: Run) -> None:
@@ -47,6 +53,7 @@ class Plan:
             require_same_recipe(run, self.record)
         require_earlier_stages(run)
         self.based_on = records.shards_version()
+        self.cutter = cutter_for(run, self.record.survey if self.record else None)
         self.total = 0
         self.added = 0
         self.changed_done: list[str] = []  # their outputs were made from an older input
@@ -84,6 +91,13 @@ class Plan:
             self._spool.seek(key & ((1 << _OFFSET_BITS) - 1))
             yield self._spool.readline()
 
+    def first_to_do(self, count: int) -> list[Job]:
+        """The shards that consumers will probably begin with."""
+        naming, outputs, generations = self.run.naming, self.records.outputs(), self.records.generations()
+        jobs = (_job_from(line) for line in self.lines())
+        left = islice((job for job in jobs if job.output_name(naming) not in outputs), count)
+        return [job._replace(generation=generations.get(job.id, 0)) for job in left]
+
     def refuse_changed_inputs(self) -> None:
         if self.changed_done:
             raise UsageError(
@@ -100,7 +114,7 @@ class Plan:
         run, records = self.run, self.records
         known = {job.id: _fingerprint(job) for job in records.shards()}
         unseen = len(known)
-        for job in discover(run, records.shards):
+        for job in discover(run, records.shards, self.cutter):
             before = known.get(job.id)
             name = self._add(job)
             if before == _SEEN:
@@ -115,7 +129,7 @@ class Plan:
         for job in records.shards() if unseen else ():
             if known.get(job.id, _SEEN) == _SEEN:
                 continue
-            if job.output_name(run.suffix) in self._outputs:
+            if job.output_name(run.naming) in self._outputs:
                 self._add(job)
             else:
                 self.dropped.append(job.id)
@@ -124,7 +138,7 @@ class Plan:
         self.__dict__.pop("_outputs", None)
 
     def _add(self, job: Job) -> str:
-        name = job.output_name(self.run.suffix)
+        name = job.output_name(self.run.naming)
         if flaw := name_problem(job.id) or (name != job.id and name_problem(name)):
             raise UsageError(
                 f"The shard id `{one_line(job.id[:200])}` {flaw}.",
@@ -146,16 +160,16 @@ class Plan:
             )
         self._names.add(hash(name))
         self._folders.add(name.rpartition("/")[0])
-        self._order.append((-job.size << _OFFSET_BITS) | self._spooled)
+        # Rows go in their order, in which a large row group is decoded only once.
+        self._order.append(((0 if self.cutter else -job.size) << _OFFSET_BITS) | self._spooled)
         self._spooled += self._spool.write(line)
         return name
 
     def _refuse_twin(self, job: Job, name: str) -> None:
         self._spool.seek(0)
         for line in self._spool:
-            shard_id, inputs, fields = json.loads(line)
-            twin = Job(shard_id, tuple(map(Source._make, inputs)), fields)
-            if twin.output_name(self.run.suffix) == name:
+            twin = _job_from(line)
+            if twin.output_name(self.run.naming) == name:
                 first, second = (
                     one_line(each.inputs[0].path if twin.id == job.id and each.inputs else each.id)
                     for each in (twin, job)

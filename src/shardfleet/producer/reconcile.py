@@ -17,6 +17,7 @@ from shardfleet.model.status import ENDED, RunState
 from shardfleet.outputs.checkpoints import Checkpoints
 from shardfleet.outputs.fence import LockLostError
 from shardfleet.outputs.records import Stop, Summary, key_of
+from shardfleet.outputs.schema import SharedSchema
 from shardfleet.producer.site import Site
 
 log = logging.getLogger(__name__)
@@ -79,7 +80,7 @@ class _Pass:
         if records.shards_version() is None:
             raise StoreError(f"{records.store.location} has no shard list yet.", "Run `shardfleet publish`.")
         self._run = records.require_run()
-        self._suffix = self._run.suffix
+        self._naming = self._run.naming
         self._stop = records.stop()
         self._released = records.released()
         self._missing_queues: list[str] = []
@@ -158,7 +159,7 @@ class _Pass:
                     yield Outgoing(queue, message.encode(run_id, job), job.id)
 
     def _needs_message(self, job: Job, mark: str, outputs: set[str], failures: set[str]) -> bool:
-        name = job.output_name(self._suffix)
+        name = job.output_name(self._naming)
         believed_done = mark in (Mark.DONE, Mark.UNCOUNTED)
         # The listing is older than the mark, so look again before contradicting the ledger.
         if name in outputs or (believed_done and self._records.store.stat(name)):
@@ -198,7 +199,7 @@ class _Pass:
     def _current(self, outputs: set[str]) -> Iterator[Receipt]:
         """Receipts, apart from those of outputs that a late writer put back after a `redo`."""
         generations = self._records.generations()
-        for receipt in self._records.receipts(outputs, self._suffix):
+        for receipt in self._records.receipts(outputs, self._naming):
             made_in = receipt["generation"]
             if made_in is not None and made_in < generations.get(receipt["id"], 0):
                 self._outdated.append(receipt)
@@ -227,7 +228,7 @@ class _Pass:
 
         def summed() -> Iterator[Receipt]:
             nonlocal shards
-            for receipt in self._current({job.output_name(self._suffix) for job in records.shards()}):
+            for receipt in self._current({job.output_name(self._naming) for job in records.shards()}):
                 shards += 1
                 add_counts(counts, receipt["counts"])
                 yield receipt
@@ -236,11 +237,13 @@ class _Pass:
         if shards < self.tally.total:
             return None
         Checkpoints(records.store).drop()
+        SharedSchema(records).drop(marks_only=True)
         records.clear_failures(records.failure_keys())
         records.clear_stop()
         records.release_only(None)
         records.store.tidy(lambda writer: True)
-        summary = Summary(shards=shards, counts=counts)
+        live = self._site.ledger.status(failures=0, events=1)
+        summary = Summary(shards=shards, counts=counts, slot_seconds=live.slot_seconds if live else {})
         records.mark_complete(summary)
         return summary
 

@@ -6,11 +6,11 @@ from itertools import islice
 
 from shardfleet.model.errors import UsageError
 from shardfleet.model.job import Job
-from shardfleet.model.run import Run
 from shardfleet.model.status import RunState
 from shardfleet.model.text import one_line, suggestion
 from shardfleet.outputs.checkpoints import Checkpoints
 from shardfleet.outputs.records import Records, RunRecord, key_of
+from shardfleet.outputs.schema import SharedSchema
 from shardfleet.producer.plan import Plan
 from shardfleet.producer.recipe import require_same_recipe
 from shardfleet.producer.site import Site
@@ -20,11 +20,19 @@ def new_run_id() -> str:
     return secrets.token_hex(8)
 
 
-def start_run(run: Run, records: Records, run_id: str) -> RunRecord:
+def start_run(plan: Plan, run_id: str) -> RunRecord:
     """Create `run.json`. If another publish got there first, its id stands."""
+    run, records = plan.run, plan.records
     records.store.prepare()
     records.create_run(
-        RunRecord(run_id=run_id, name=run.name, stale_after=run.stale_after, recipe=run.recipe)
+        RunRecord(
+            format=2 if run.by_rows or run.naming.folder else 1,
+            run_id=run_id,
+            name=run.name,
+            stale_after=run.stale_after,
+            recipe=run.recipe,
+            survey=plan.cutter.survey if plan.cutter else None,
+        )
     )
     record = records.require_run()
     require_same_recipe(run, record)
@@ -56,11 +64,11 @@ def limit_to(records: Records, count: int | None) -> None:
     if count is None:
         records.release_only(None)
         return
-    suffix, outputs, failures = records.require_run().suffix, records.outputs(), records.failure_keys()
+    naming, outputs, failures = records.require_run().naming, records.outputs(), records.failure_keys()
     unsettled = (
         job.id
         for job in records.shards()
-        if job.output_name(suffix) not in outputs and key_of(job.id) not in failures
+        if job.output_name(naming) not in outputs and key_of(job.id) not in failures
     )
     records.release_only(islice(unsettled, count))
 
@@ -88,12 +96,12 @@ def select(
     records: Records, shard_ids: Sequence[str], consumer: str | None, code_hash: str | None
 ) -> list[Job]:
     """Shards by id or output name, by the consumer or host that made them, or by the start of a code hash."""
-    suffix = records.require_run().suffix
+    naming = records.require_run().naming
     named = set(shard_ids)
     if consumer or code_hash:
         named |= {
             receipt["id"]
-            for receipt in records.receipts(records.outputs(), suffix)
+            for receipt in records.receipts(records.outputs(), naming)
             if (
                 not consumer
                 or consumer in (receipt["consumer"], (receipt["consumer"] or "").rpartition("-")[0])
@@ -103,8 +111,8 @@ def select(
     jobs = [job for job in records.shards() if job.id in named]
     # An output name counts only where no shard has it as its id.
     by_output = named - {job.id for job in jobs}
-    jobs += [job for job in records.shards() if job.output_name(suffix) in by_output] if by_output else []
-    for unknown in sorted(by_output - {job.output_name(suffix) for job in jobs}):
+    jobs += [job for job in records.shards() if job.output_name(naming) in by_output] if by_output else []
+    for unknown in sorted(by_output - {job.output_name(naming) for job in jobs}):
         raise UsageError(
             f"The run has no shard `{one_line(unknown)}`.",
             suggestion(unknown, (job.id for job in islice(records.shards(), 10_000)))
@@ -116,9 +124,15 @@ def select(
 def discard_outputs(records: Records, jobs: Sequence[Job]) -> None:
     """The generation rises before the delete, so that a late writer's old bytes are known for what they are."""
     if jobs:
-        suffix = records.require_run().suffix
+        naming = records.require_run().naming
         records.mark_incomplete()
         _outdate(records, {job.id for job in jobs})
-        records.store.delete(job.output_name(suffix) for job in jobs)
+        records.store.delete(job.output_name(naming) for job in jobs)
+        if SharedSchema(records).latest()[1] and records.outputs().isdisjoint(
+            job.output_name(naming) for job in records.shards()
+        ):
+            # No file has the old column types any more, so new code may choose others.
+            _outdate(records, {job.id for job in records.shards()})
+            SharedSchema(records).drop()
         if (released := records.released()) is not None:
             records.release_only(released | {job.id for job in jobs})

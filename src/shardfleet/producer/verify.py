@@ -17,13 +17,13 @@ class Verification:
 
 
 def verify(records: Records) -> Verification:
-    suffix = records.require_run().suffix
+    naming = records.require_run().naming
     complete = records.summary() is not None
     generations = records.generations()
     result = Verification()
     listed, present = records.outputs(), set()
     for job in records.shards():
-        name = job.output_name(suffix)
+        name = job.output_name(naming)
         if name in listed:
             present.add(name)
         elif complete:
@@ -46,7 +46,7 @@ def verify(records: Records) -> Verification:
         return None
 
     with ThreadPoolExecutor(8) as pool:
-        for receipts in batched(records.receipts(present, suffix)):
+        for receipts in batched(records.receipts(present, naming)):
             for receipt, problem in zip(receipts, pool.map(problem_with, receipts), strict=True):
                 if problem:
                     result.problems[receipt["id"]] = problem

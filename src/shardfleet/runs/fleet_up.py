@@ -81,7 +81,7 @@ def _quote(plan: Plan, provider: Provider, code: bundle.Bundle, *, strict: bool)
     rules = preflight.rules_of(run)
     state = StateFile(records.store).read() if plan.record else None
     outputs = records.outputs() if plan.record else set()
-    left = plan.total - sum(job.output_name(run.suffix) in outputs for job in records.shards())
+    left = plan.total - sum(job.output_name(run.naming) in outputs for job in records.shards())
     offers, problem = [], None
     try:
         banned = state.banned_hosts if state else set()

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from shardfleet.fleet.state_file import stored_report
 from shardfleet.ledger.client import Ledger
 from shardfleet.ledger.run_ledger import RunLedger
+from shardfleet.model.busy import verdict
 from shardfleet.model.errors import LedgerError, LedgerScriptError, UsageError
 from shardfleet.model.receipt import Counts, add_counts
 from shardfleet.model.run import Run
@@ -72,13 +73,14 @@ def stored_status(records: Records) -> RunStatus:
     if summary := records.summary():
         result.shards = ShardTally(total=summary.shards, done=summary.shards)
         result.counts, result.eta_seconds = summary.counts, 0
+        result.busy, result.bottleneck = verdict(summary.slot_seconds)
         return result
 
-    suffix, stop, released = record.suffix, records.stop(), records.released()
+    naming, stop, released = record.naming, records.stop(), records.released()
     listed, failure_keys, tally, present = records.outputs(), records.failure_keys(), Tally(), set()
     for job in records.shards():
         tally.total += 1
-        if (name := job.output_name(suffix)) in listed:
+        if (name := job.output_name(naming)) in listed:
             listed.remove(name)
             present.add(name)
         elif failure_keys and key_of(job.id) in failure_keys:

@@ -11,7 +11,7 @@ from shardfleet.model.backoff import patiently
 from shardfleet.model.errors import LedgerError, StoppedError
 from shardfleet.model.run import Run
 from shardfleet.model.servers import ServerUrls
-from shardfleet.model.status import UNFIT_STATES, ConsumerState, RunState, RunStatus
+from shardfleet.model.status import ENDED, UNFIT_STATES, ConsumerState, RunState, RunStatus
 from shardfleet.monitor.monitor import Monitor
 from shardfleet.outputs.records import Records
 from shardfleet.producer.plan import Plan
@@ -63,13 +63,16 @@ class LocalRuns:
     def _work(self, plan: Plan, crew: Crew, urls: ServerUrls, server: Ledger) -> RunLedger:
         run = plan.run
         with ExitStack() as working:
-            ledger = RunLedger(server, new_run_id())
+            ledger = RunLedger(server, plan.record.run_id if plan.record else new_run_id())
             supervisor = None
-            if plan.record is None:
-                # A handler that cannot load must leave the output untouched. It loads while RabbitMQ boots.
-                supervisor = working.enter_context(Supervisor(run, crew, urls, ledger, self.echo))
-                _await_handler(supervisor, ledger)
-            published = publish_plan(plan, urls, run_id=ledger.run_id, keep_changed=self.keep_changed)
+            if plan.record is None or _only_resumes(plan, ledger):  # the handler loads while RabbitMQ boots
+                first = plan.first_to_do(crew.consumers) if run.by_rows else []
+                supervisor = working.enter_context(Supervisor(run, crew, urls, ledger, self.echo, first))
+                if plan.record is None:  # a handler that cannot load must leave the output untouched
+                    _await_handler(supervisor, ledger)
+            published = publish_plan(
+                plan, urls, run_id=ledger.run_id, keep_changed=self.keep_changed, consumers=crew.consumers
+            )
             self.on_status(published.status)
             if published.run_id != ledger.run_id:
                 working.close()
@@ -88,7 +91,16 @@ def _already_complete(plan: Plan) -> bool:
     if plan.differs or records.summary() is None:
         return False
     outputs = records.outputs()
-    return all(job.output_name(plan.run.suffix) in outputs for job in records.shards())
+    return all(job.output_name(plan.run.naming) in outputs for job in records.shards())
+
+
+def _only_resumes(plan: Plan, ledger: RunLedger) -> bool:
+    """So consumers that start before the publish will not find the run ended."""
+    records = plan.records
+    has_news = plan.differs or records.stop() or records.failure_keys() or records.summary()
+    with suppress(LedgerError):
+        return not has_news and ledger.state() not in ENDED and bool(plan.first_to_do(1))
+    return False
 
 
 def _await_handler(supervisor: Supervisor, ledger: RunLedger) -> None:

@@ -20,11 +20,14 @@ from shardfleet.producer import revise
 from shardfleet.producer.plan import Plan
 from shardfleet.producer.reconcile import Tally, reconcile
 from shardfleet.producer.site import Site
+from shardfleet.runs.failures import receipts_with_failed_rows
 from shardfleet.runs.inspection import status_of
 from shardfleet.runs.sites import Target, connected, records_of, say, site_of
 from shardfleet.servers.access import use_servers
 
 log = logging.getLogger(__name__)
+
+_MANY_CONSUMERS = 64
 
 
 @dataclass(frozen=True)
@@ -76,12 +79,19 @@ def publish_plan(
     run_id: str | None = None,
     limit: int | None = None,
     keep_changed: bool = False,
+    consumers: int | None = None,
 ) -> Published:
-    """`run_id` is used if this is the first publish."""
+    """`run_id` is used if this is the first publish. `consumers` is how many there will be, if that is known."""
     run, records = plan.run, plan.records
+    if plan.cutter and plan.cutter.uncut and plan.total < (consumers or _MANY_CONSUMERS):
+        log.warning(
+            "A compressed file cannot be cut into shards (%s), so at most %s can work at once. "
+            "Unpack it, or split it into more files.",
+            some_of(plan.cutter.uncut, 3), plural(plan.total, "consumer"),
+        )  # fmt: skip
     run_id = run_id or revise.new_run_id()
     with connected(urls) as (ledger, broker):
-        record = revise.start_run(run, records, run_id)
+        record = revise.start_run(plan, run_id)
         site = Site(records, RunLedger(ledger, record.run_id), broker)
         with site.locked() as token:
             # Another publish may have changed the list while we waited.
@@ -130,15 +140,24 @@ def retry(target: Target) -> tuple[int, RunStatus]:
 
 
 def redo(
-    target: Target, shard_ids: Sequence[str], *, changed: bool, consumer: str | None, code_hash: str | None
+    target: Target,
+    shard_ids: Sequence[str],
+    *,
+    changed: bool,
+    consumer: str | None,
+    code_hash: str | None,
+    failed_rows: bool = False,
 ) -> tuple[int, RunStatus]:
-    if not (shard_ids or changed or consumer or code_hash):
+    if not (shard_ids or changed or consumer or code_hash or failed_rows):
         raise UsageError(
-            "Nothing was chosen to redo.", "Give shard ids, --changed, --consumer or --code-hash."
+            "Nothing was chosen to redo.",
+            "Give shard ids, --changed, --failed-rows, --consumer or --code-hash.",
         )
     if changed and not isinstance(target, Run):
         raise UsageError("--changed has to list the inputs.", "Give the run file in place of the output.")
     records = records_of(target)
+    if failed_rows:
+        shard_ids = [*shard_ids, *(receipt["id"] for receipt in receipts_with_failed_rows(records))]
     chosen = [job.id for job in revise.select(records, shard_ids, consumer, code_hash)]
 
     def discard(site: Site) -> int:

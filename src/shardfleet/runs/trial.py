@@ -1,15 +1,20 @@
 """`try`: one shard in the foreground, with no servers and nothing committed."""
 
+import json
 import os
 import shutil
 import tempfile
+from itertools import islice
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from shardfleet.handler import loading
 from shardfleet.handler.foreground import ShardResult, run_in_foreground
+from shardfleet.handler.wire import RowSetup
 from shardfleet.host.gpu.probe import read_gpus
 from shardfleet.host.gpu.selection import pinning
-from shardfleet.inputs.discovery import discover
+from shardfleet.host.machine import free_cores
+from shardfleet.inputs.discovery import cutter_for, discover, input_root
 from shardfleet.inputs.fetching import InputFiles
 from shardfleet.model.errors import UsageError
 from shardfleet.model.job import Job
@@ -19,10 +24,13 @@ from shardfleet.producer.plan import require_earlier_stages
 from shardfleet.runs.sites import records_of, say
 from shardfleet.supervisor.crew import cards_for
 
+if TYPE_CHECKING:
+    from shardfleet.inputs.rows.cutting import Cutter
 
-def _choose(run: Run, shard_id: str | None) -> Job:
+
+def _choose(run: Run, shard_id: str | None, cutter: "Cutter | None") -> Job:
     seen: list[str] = []
-    for job in discover(run, records_of(run).shards):
+    for job in discover(run, records_of(run).shards, cutter):
         if shard_id in (None, job.id):
             return job
         if len(seen) < 10_000:
@@ -36,7 +44,10 @@ def _choose(run: Run, shard_id: str | None) -> Job:
 def try_shard(run: Run, shard_id: str | None, gpus: str | None) -> ShardResult:
     """The handler's own exceptions reach the caller. The output stays in a temporary folder."""
     require_earlier_stages(run)
-    job = _choose(run, shard_id)
+    record = records_of(run).run() if run.by_rows else None
+    cutter = cutter_for(run, record.survey if record and record.recipe == run.recipe else None)
+    job = _choose(run, shard_id, cutter)
+    rows = RowSetup(run, input_root(run), free_cores(), first=job, survey=cutter.survey) if cutter else None
     cards, each = cards_for(run, read_gpus(), gpus)
     if cards or run.requires.gpus == 0:
         for name, value in pinning(cards[:each], os.environ).items():
@@ -45,7 +56,7 @@ def try_shard(run: Run, shard_id: str | None, gpus: str | None) -> ShardResult:
             else:
                 os.environ[name] = value
     os.chdir(run.base_dir)
-    with loading.opened(loading.recipe_of(run)) as handler:
+    with loading.opened(loading.recipe_of(run, rows=rows)) as handler:
         return _try(run, job, handler)
 
 
@@ -57,10 +68,9 @@ def _try(run: Run, job: Job, handler: loading.Handler) -> ShardResult:
         return run_in_foreground(
             handler,
             folder,
-            shard_id=job.id,
-            output_name=job.output_name(run.suffix),
+            job=job,
+            naming=run.naming,
             inputs=inputs.fetch(job, folder / "inputs" if inputs.needs_copy(job) else None),
-            fields=job.fields,
             checks=run.checks,
         )
     except BaseException:
@@ -69,3 +79,14 @@ def _try(run: Run, job: Job, handler: loading.Handler) -> ShardResult:
     finally:
         for part in ("inputs", "checkpoints"):
             shutil.rmtree(folder / part, ignore_errors=True)
+
+
+def first_rows(output: Path, count: int) -> list[dict[str, Any]]:
+    """Of a row handler's output."""
+    if output.suffix == ".jsonl":
+        with output.open("rb") as lines:
+            return [json.loads(line) for line in islice(lines, count)]
+    import pyarrow.parquet as pq
+
+    with pq.ParquetFile(output) as table:
+        return [row for batch in islice(table.iter_batches(count), 1) for row in batch.to_pylist()]

@@ -46,6 +46,10 @@ class Store(ABC):
         """Stream a file from byte `start`. Raises FileNotFoundError if it is absent."""
 
     @abstractmethod
+    def open_ranges(self, name: str) -> AbstractContextManager[IO[bytes]]:
+        """A file to seek in, of which only what is asked for is fetched. Raises FileNotFoundError if it is absent."""
+
+    @abstractmethod
     def download(self, name: str, target: Path, span: tuple[int, int] | None = None) -> None:
         """Copy a file, or its `(start, size)` span, to `target`. Raises FileNotFoundError if it is absent."""
 

@@ -7,7 +7,7 @@ import shutil
 import stat
 import threading
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
@@ -88,6 +88,9 @@ class DiskStore(Store):
         with self._faults("read", absent_ok=True), open(self._path(name), "rb") as file:
             file.seek(start)
             yield file
+
+    def open_ranges(self, name: str) -> AbstractContextManager[IO[bytes]]:
+        return self.open(name)
 
     def download(self, name: str, target: Path, span: tuple[int, int] | None = None) -> None:
         start, left = span or (0, 0)

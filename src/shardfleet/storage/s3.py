@@ -7,10 +7,10 @@ import json
 import secrets
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import lru_cache, partial
 from pathlib import Path
-from typing import IO
+from typing import IO, cast
 
 from shardfleet.model.errors import NeedsUserError, StoreError, UsageError
 from shardfleet.model.job import PRIVATE
@@ -82,6 +82,9 @@ class S3Store(Store):
         raw = s3_download.ObjectStream(self._bucket, self._prefix + name, start)
         with io.BufferedReader(raw, 64 * 1024) as stream:
             yield stream
+
+    def open_ranges(self, name: str) -> AbstractContextManager[IO[bytes]]:
+        return cast(IO[bytes], s3_download.ObjectRanges(self._bucket, self._prefix + name))
 
     def download(self, name: str, target: Path, span: tuple[int, int] | None = None) -> None:
         s3_download.download(self._bucket, self._prefix + name, target, span)

@@ -11,7 +11,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -31,6 +31,7 @@ from shardfleet.model.errors import (
     UnreachableError,
     UsageError,
 )
+from shardfleet.model.job import Job
 from shardfleet.model.run import Run
 from shardfleet.model.servers import ServerUrls
 from shardfleet.model.status import ENDED
@@ -88,7 +89,9 @@ class Supervisor:
         urls: ServerUrls,
         ledger: RunLedger,
         echo: Callable[[str], None] | None = None,
+        first_shards: Sequence[Job] = (),
     ) -> None:
+        self._first_shards = list(first_shards)
         self._run = run
         self._crew = crew
         self._urls = urls
@@ -98,7 +101,8 @@ class Supervisor:
             _Slot(f"{host.host_name()}/{os.getpid()}/{number}") for number in range(crew.consumers)
         ]
         self._scratch = Path(load_settings().scratch or tempfile.gettempdir()).absolute()
-        self._variables = host.thread_variables(host.free_cores(), crew.consumers, os.environ)
+        self._cores = host.free_cores()
+        self._variables = host.thread_variables(self._cores, crew.consumers, os.environ)
         self._ended = False
         self._polled = self._obey_after = self._next_orders = time.monotonic()
         self._readers: list[threading.Thread] = []
@@ -206,6 +210,8 @@ class Supervisor:
             gpus_each=self._crew.gpus_each,
             sharers=self._crew.sharers,
             variables=self._variables,
+            cores=max(self._cores // self._crew.consumers, 1),
+            first=self._first_shards.pop(0) if self._first_shards else None,
             memory_share=host.total_memory() // self._crew.consumers,
         )
         # The child inherits the mask, so Ctrl-C cannot hit it before it has chosen to ignore that.

@@ -79,7 +79,7 @@ def _stage(wiring: Wiring, attempt: Attempt, call: Call, gpu: str | None) -> Sta
         raise StoreError(f"Cannot read {call.task.output}: {error.strerror}.") from None
     receipt = Receipt(
         id=attempt.job.id,
-        output=attempt.job.output_name(wiring.run.suffix),
+        output=attempt.job.output_name(wiring.run.naming),
         bytes=size,
         sha256=hasher.hexdigest(),
         counts=call.counts or {},
@@ -90,6 +90,8 @@ def _stage(wiring: Wiring, attempt: Attempt, call: Call, gpu: str | None) -> Sta
         attempt=call.task.attempt,
         generation=attempt.job.generation,
     )
+    if call.report:
+        receipt.update(call.report)  # type: ignore[typeddict-item]
     return Staged(call.task.output, receipt)
 
 

@@ -47,6 +47,8 @@ class Examiner:
         discard(asked.task)  # only now: its files may be what fills the disk
         holder = wiring.persist(lambda: wiring.ledger.holds(job.id, asked.token))
         scene = wiring.persist(lambda: self._evidence(asked)).scene if holder else None
+        if cause == "recipe" and holder:
+            wiring.persist(lambda: self._block(f"{asked.fault.error}\nThat was in {job.id}."))
         return Diagnosed(asked.attempt, cause, scene, cards)
 
     def _trouble_with_files(self, attempt: Attempt, staging: str) -> str | None:
@@ -96,16 +98,20 @@ class Examiner:
             f"{' since the consumers started' if tally.done else ''}, so the handler or its params are the "
             f"likely cause. The last was {shard}:\n{fault.log[-2000:]}{fault.error}"
         )
+        self._block(reason)
+        return None
+
+    def _block(self, reason: str) -> None:
+        wiring = self._wiring
         wiring.records.set_stop(RunState.BLOCKED, reason)
         wiring.site.ledger.set_state(RunState.BLOCKED, reason)
         wiring.site.ledger.request_reconcile()
         wiring.reconcile_due.set()
         wiring.post(RunChanged())
-        return None
 
     def _spread_of_shards(self) -> list[Job]:
-        records, suffix = self._wiring.records, self._wiring.run.suffix
+        records, naming = self._wiring.records, self._wiring.run.naming
         released, outputs = records.released(), records.outputs()
         jobs = (job for job in records.shards() if released is None or job.id in released)
-        sample = spread(job for job in jobs if job.output_name(suffix) not in outputs)[::-1]
+        sample = spread(job for job in jobs if job.output_name(naming) not in outputs)[::-1]
         return sample[:: -(-len(sample) // _PROBES) or 1]

@@ -20,6 +20,7 @@ from shardfleet.model.errors import StoreError
 from shardfleet.model.failure import Fault
 from shardfleet.model.job import Job
 from shardfleet.outputs.records import key_of
+from shardfleet.outputs.schema import SharedSchema
 from shardfleet.storage.parallel import ordered_map
 
 T = TypeVar("T")
@@ -55,7 +56,7 @@ class Fetcher:
         return Fetched([(attempt, results[attempt]) for attempt in fetch.attempts])
 
     def _prepare(self, fetch: Fetch, results: dict[Attempt, Inputs | Outcome]) -> None:
-        wiring, store, suffix = self._wiring, self._wiring.store, self._wiring.run.suffix
+        wiring, store, naming = self._wiring, self._wiring.store, self._wiring.run.naming
 
         def undecided() -> list[Attempt]:
             return [attempt for attempt in fetch.attempts if attempt not in results]
@@ -68,10 +69,13 @@ class Fetcher:
             if one.job.generation < generations.get(one.job.id, 0)
         }
         attempts = undecided()
-        entries = _each(lambda one: store.stat(one.job.output_name(suffix)), attempts, store.remote)
+        entries = _each(lambda one: store.stat(one.job.output_name(naming)), attempts, store.remote)
         if done := {attempt: entry.name for attempt, entry in zip(attempts, entries, strict=True) if entry}:
             store.make_durable(done.values())
             results |= dict.fromkeys(done, AlreadyDone(True))
+        if wiring.run.by_rows and (attempts := undecided()):
+            waiting = SharedSchema(wiring.records).still_waiting([attempt.job for attempt in attempts])
+            results |= {one: Deferred(DEFER_DELAY, last=True) for one in attempts if one.job.id in waiting}
         # A shard that cannot start here yet comes round every second. Do not download it each time.
         if copied := [attempt for attempt in undecided() if self.inputs.needs_copy(attempt.job)]:
             results |= self._leaser.foresee(copied, fetch.seat, fetch.suspects)

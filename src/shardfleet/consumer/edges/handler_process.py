@@ -124,7 +124,7 @@ class HandlerProcess:
         for report in reports:
             match report:
                 case wire.Done():
-                    if batch_log is None or self._run.concurrency > 1:
+                    if batch_log is None or self._run.shard_slots > 1:
                         batch_log = self._log_of(report.call)
                     report = report._replace(log=batch_log) if batch_log else report
                 case wire.Printed():
@@ -157,7 +157,7 @@ class HandlerProcess:
         return memory
 
     def _log_of(self, call: int | None) -> str:
-        if call is None or self._run.concurrency == 1:
+        if call is None or self._run.shard_slots == 1:
             self._pump.drain()
             text = self._output.since(self._log_start, _LOG_KEPT)
         else:
@@ -190,7 +190,7 @@ class HandlerProcess:
                 break
         if call is None or fault is None:
             return None
-        stacks = self._output.since(before, _LOG_KEPT) if self._run.concurrency > 1 else ""
+        stacks = self._output.since(before, _LOG_KEPT) if self._run.shard_slots > 1 else ""
         return Overdue(call, fault.model_copy(update={"log": self._log_of(call) + stacks}))
 
     def close(self, patience: float) -> None:

@@ -1,0 +1,164 @@
+"""The calls of a row handler: on the thread that built it, on several, or as tasks."""
+
+import asyncio
+import inspect
+import random
+import sys
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from itertools import groupby
+from typing import Any
+
+import pyarrow as pa
+
+from shardfleet.handler.output import CallError
+from shardfleet.handler.rows.faults import RowFault, fault_from
+from shardfleet.handler.rows.feeding import start_thread
+from shardfleet.handler.rows.flow import Flow
+from shardfleet.handler.rows.results import results_of, weight_of
+from shardfleet.handler.rows.work import Batch, Item
+from shardfleet.model.run import Run
+
+_MOST_NOTICES = 20
+
+
+def backoff(tries: int) -> float:
+    return min(0.25 * 2.0**tries, 30) * random.uniform(0.5, 1) if tries else 0
+
+
+def _record_batch(items: Sequence[Item]) -> pa.RecordBatch:
+    if type(items[0][2]) is dict:
+        return pa.RecordBatch.from_struct_array(pa.array([item[2] for item in items]))
+    # Rows are never reordered here, so each block's share of the batch is one slice.
+    runs = [[item[2] for item in run] for _, run in groupby(items, lambda item: id(item[2][0]))]
+    slices = [run[0][0].slice(run[0][1], len(run)) for run in runs]
+    return slices[0] if len(slices) == 1 else pa.concat_batches(slices)
+
+
+class Caller:
+    def __init__(self, flow: Flow, target: Callable[[Any], Any], run: Run) -> None:
+        self._flow, self._target, self._each, self._slots = flow, target, run.each, run.concurrency
+        self._timeout, self._as_arrow = run.rows.timeout, run.rows.batch_as == "arrow"
+        self._told: set[str] = set()
+
+    def _given(self, batch: Batch) -> Any:
+        """Dicts are copied, since a batch that fails is given again, in halves."""
+        if self._as_arrow:
+            return _record_batch(batch.items)
+        values = [value.copy() if type(value) is dict else value for _, _, value, _ in batch.items]
+        return values if self._each == "batch" else values[0]
+
+    def _returned(self, batch: Batch, returned: Any, began: float) -> None:
+        ended = time.monotonic()
+        if inspect.iscoroutine(returned):
+            returned.close()
+            raise CallError(
+                "recipe", "The handler returned a coroutine.", "Make it, and any wrapper, `async def`."
+            )
+        results = results_of(returned, len(batch.items), self._each)
+        faults = {
+            position: fault_from(error, "call", batch.items[position][2])
+            for position, error in results.exceptions.items()
+            if error is not None
+        }
+        self._flow.succeeded(batch, results, faults, weight_of(results.columns), (began, ended))
+
+    def _raised(self, batch: Batch, error: BaseException) -> None:
+        if isinstance(error, CallError):
+            fault = RowFault(str(error), error.kind)
+        else:
+            fault = fault_from(error, "call", batch.items[0][2])
+        kind = f"{fault.cause} {type(error)}"
+        if (
+            len(batch.items) > 1
+            and fault.stage
+            and kind not in self._told
+            and len(self._told) < _MOST_NOTICES
+        ):
+            self._told.add(kind)
+            why = "did not fit on the card" if fault.cause == "oom" else "raised"
+            print(
+                f"A batch of {len(batch.items)} {why}, and is tried in halves: {fault.summary}",
+                file=sys.stderr,
+            )
+        self._flow.failed(batch, fault)
+
+    def _late(self) -> TimeoutError:
+        return TimeoutError(f"The call took longer than `timeout` in [rows] ({self._timeout:g}s).")
+
+    def call_until_stopped(self) -> None:
+        """The first slot is this thread, which keeps what the model set for it, such as torch's grad mode."""
+        for _ in range(self._slots - 1):
+            start_thread("call", self._work)
+        self._work()
+
+    def _work(self) -> None:
+        while batch := self._flow.next_batch(wait=True):
+            try:
+                if batch.tries:
+                    time.sleep(backoff(batch.tries))
+                began, given = time.monotonic(), self._given(batch)
+                self._returned(batch, self._in_time(given) if self._timeout else self._target(given), began)
+            except KeyboardInterrupt:
+                raise
+            except BaseException as error:
+                self._raised(batch, error)
+
+    def _in_time(self, given: Any) -> Any:
+        """A thread cannot be stopped, so one that is late is left to itself."""
+        outcome: Future[Any] = Future()
+
+        def call() -> None:
+            try:
+                outcome.set_result(self._target(given))
+            except BaseException as error:
+                outcome.set_exception(error)
+
+        start_thread("timed call", call).join(self._timeout)
+        if not outcome.done():
+            raise self._late()
+        return outcome.result()
+
+    async def await_until_stopped(self) -> None:
+        loop, news, flow = asyncio.get_running_loop(), asyncio.Event(), self._flow
+        tasks: dict[asyncio.Task[None], Batch] = {}
+
+        def fill(ended: asyncio.Task[None] | None = None) -> None:
+            if ended is not None and (batch := tasks.pop(ended)) and ended.cancelled():
+                flow.failed(batch, None)
+            while len(tasks) < self._slots and (taken := flow.next_batch(wait=False)):
+                tasks[task := loop.create_task(self._await(taken))] = taken
+                task.add_done_callback(fill)
+
+        def tell() -> None:
+            if not news.is_set():
+                loop.call_soon_threadsafe(news.set)
+
+        flow.on_batch, drops = tell, flow.drops
+        try:
+            while flow.serving:
+                fill()
+                if drops != (drops := flow.drops):
+                    for task in [task for task, batch in tasks.items() if batch.work.dropped]:
+                        task.cancel()
+                await news.wait()
+                news.clear()
+        finally:
+            flow.on_batch = lambda: None
+            for task in tasks:
+                task.cancel()
+
+    async def _await(self, batch: Batch) -> None:
+        deadline = None
+        try:
+            if batch.tries:
+                await asyncio.sleep(backoff(batch.tries))
+            began = time.monotonic()
+            async with asyncio.timeout(self._timeout) as deadline:
+                returned = await self._target(self._given(batch))
+            self._returned(batch, returned, began)
+        except (Exception, SystemExit, asyncio.CancelledError) as error:
+            if isinstance(error, asyncio.CancelledError) and (batch.work.dropped or not self._flow.serving):
+                raise
+            self._raised(batch, self._late() if deadline and deadline.expired() else error)

@@ -1,0 +1,434 @@
+"""The queues between the pipeline's stages, under one lock. Each is bounded, and no user code runs in here.
+
+read -> to fetch -> to prepare -> a shard's pool -> batches -> call -> a shard's rows -> write
+"""
+
+import math
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from operator import itemgetter
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from shardfleet.handler.rows import pace
+from shardfleet.handler.rows.faults import RowFault, Stage, is_not_about_rows
+from shardfleet.handler.rows.results import Results
+from shardfleet.handler.rows.work import Batch, Item, Row, Work
+
+RAW_BYTES = 16 * 1024**2
+READY_BYTES = 64 * 1024**2
+UNWRITTEN_BYTES = 256 * 1024**2
+WRITE_BYTES = 2 * 1024**2
+
+
+class Shape(NamedTuple):
+    batch_size: int
+    slots: int
+    preparers: int  # with none, a row is its own item
+    sorts: bool
+    retries: int
+    fetchers: int = 0
+
+
+class Flow:
+    def __init__(self, shape: Shape, discard: Callable[[Path], None]) -> None:
+        self.shape, self._discard = shape, discard
+        self.canary: Row | None = None  # a row that has passed
+        self.well_at: dict[Stage, float] = {"fetch": -math.inf, "prepare": -math.inf, "call": -math.inf}
+        self.steps = self.drops = 0
+        self.works: list[Work] = []
+        self.on_batch: Callable[[], object] = lambda: None  # for a caller that cannot wait on a lock
+        self._lock = threading.RLock()
+        self._reading, self._fetching, self._preparing, self._calling = (
+            threading.Condition(self._lock) for _ in range(4)
+        )
+        self._to_read, self._to_fetch, self._to_prepare = deque[Work](), deque[Row](), deque[Row]()
+        self._batches = deque[Batch]()
+        self._raw_rows = self._raw_bytes = self._ready_items = self._ready_bytes = 0
+        self._fetches = self._prepares = self._calls = 0
+        self._rows_prepared = self._items_made = 1
+        self._seconds_per_item: float | None = None
+        self._ahead = pace.items_ahead(shape.batch_size, shape.slots, None, sorts=shape.sorts)
+        self._size, self._meter = pace.BatchSize(shape.batch_size, shape.batch_size), pace.Meter(shape.slots)
+        self._held_back = self._closed = self.serving = False
+
+    # A shard's own thread
+
+    def add_fetchers(self, count: int) -> None:
+        """Before the first shard, which shows whether rows are files."""
+        self.shape = self.shape._replace(fetchers=count, preparers=self.shape.preparers or 1)
+
+    def open(self, work: Work) -> None:
+        with self._lock:
+            self._to_read.append(work)
+            self._reading.notify()
+
+    def adopt(self, work: Work) -> None:
+        """The handler's time is measured while it has a shard."""
+        with self._lock:
+            self._measure()
+            self.works.append(work)
+
+    def probe(self) -> Work:
+        """Send the row that has passed through again, ahead of all others."""
+        with self._lock:
+            assert self.canary is not None
+            chunk = self.canary.chunk
+            work = Work(chunk.work.job, is_probe=True, is_read=True)
+            self.admit(work, [Row(chunk._replace(work=work), self.canary.at, self.canary.value)], [])
+            return work
+
+    def written(self, work: Work, size: int) -> None:
+        with self._lock:
+            work.unwritten_bytes = max(work.unwritten_bytes - size, 0) if work.rows else 0
+            self._reading.notify()
+
+    def abort(self, work: Work, error: BaseException) -> None:
+        work.error = work.error or error
+        self._drop(work)
+        work.wake.set()
+
+    def leave(self, work: Work) -> None:
+        with self._lock:
+            self._measure()
+            self._drop(work)
+            self.works = [other for other in self.works if other is not work]
+            work.rows.clear()
+
+    def _drop(self, work: Work) -> None:
+        """What is still queued for it is passed over."""
+        with self._lock:
+            work.dropped = True
+            self.drops += 1
+            self._cut(work)
+            self._wake_all()
+
+    def seconds_spent(self) -> dict[str, float]:
+        with self._lock:
+            self._measure()
+            return self._meter.drain()
+
+    def serve(self, serving: bool) -> None:
+        with self._lock:
+            self.serving = serving
+            self._wake_all()
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            for work in self.works:
+                self.abort(work, EOFError())
+            self.serve(False)
+
+    def _wake_all(self) -> None:
+        for waiters in (self._reading, self._fetching, self._preparing, self._calling):
+            waiters.notify_all()
+        self.on_batch()
+
+    # Reading
+
+    def next_to_read(self) -> Work | None:
+        with self._lock:
+            self._reading.wait_for(lambda: self._to_read or self._closed)
+            return None if self._closed else self._to_read[0]
+
+    def _has_ready_room(self) -> bool:
+        return not self._batches or (self._ready_items < self._ahead and self._ready_bytes < READY_BYTES)
+
+    def _has_room_to_read(self) -> bool:
+        # One slow row keeps those behind it from being written, and may itself wait for a batch to fill.
+        held_back = sum(work.unwritten_bytes for work in self.works) > UNWRITTEN_BYTES
+        if held_back != self._held_back:
+            self._measure()
+            self._held_back = held_back
+            for work in self.works:
+                self._cut(work)
+        if held_back or not self.shape.preparers:
+            return not held_back and self._has_ready_room()
+        rows_ahead = self._ahead * self._rows_prepared / self._items_made
+        return self._raw_rows < 2 * (self.shape.fetchers + self.shape.preparers) or (
+            self._raw_rows < min(rows_ahead, pace.MOST_AHEAD) and self._raw_bytes < RAW_BYTES
+        )
+
+    def await_room(self, work: Work) -> bool:
+        with self._lock:
+            self._reading.wait_for(lambda: work.dropped or self._closed or self._has_room_to_read())
+            return not (work.dropped or self._closed)
+
+    def admit(self, work: Work, rows: Sequence[Row], unreadable: Sequence[tuple[Row, RowFault]]) -> None:
+        """Rows of one chunk."""
+        chunk = rows[0].chunk
+        with self._lock:
+            self._measure()
+            work.rows.extend(rows)
+            work.unfinished += len(rows)
+            work.unwritten_bytes += len(rows) * chunk.kept_bytes
+            for row, fault in unreadable:
+                self._end_item(row, fault)
+            rows = [row for row in rows if row.left] if unreadable else rows
+            if not self.shape.preparers:
+                for row in rows:
+                    row.results.append(None)
+                self._add_items(work, [(row, 0, row.value, 0) for row in rows], len(rows) * chunk.row_bytes)
+                return
+            work.unprepared += len(rows)
+            self._raw_rows += len(rows)
+            self._raw_bytes += len(rows) * chunk.row_bytes
+            queue = self._to_fetch if self.shape.fetchers else self._to_prepare
+            (queue.extendleft if work.is_probe else queue.extend)(rows)
+            (self._fetching if self.shape.fetchers else self._preparing).notify_all()
+
+    def finish_reading(self, work: Work) -> None:
+        """Then wait until the next shard is needed, and ask for it."""
+        with self._lock:
+            self._measure()
+            self._to_read.popleft()
+            work.is_read = True
+            self._cut(work)
+            work.wake.set()
+            most = self.shape.slots + 4
+            self._reading.wait_for(
+                lambda: work.dropped or self._closed or (len(self.works) < most and self._has_room_to_read())
+            )
+            work.makes_way = True
+            work.wake.set()
+
+    # Fetching and preparing
+
+    def next_to_fetch(self) -> Row | None:
+        most = self.shape.fetchers + self.shape.preparers
+        with self._lock:
+            self._fetching.wait_for(lambda: self._closed or (self._to_fetch and len(self._to_prepare) < most))
+            self._fetches += 1
+            return None if self._closed else self._to_fetch.popleft()
+
+    def fetched(self, row: Row, began: float, fault: RowFault | None) -> None:
+        with self._lock:
+            self._measure()
+            self._fetches -= 1
+            if fault or row.chunk.work.dropped:
+                return self._end_preparing(row, fault)
+            self.well_at["fetch"] = max(self.well_at["fetch"], began)
+            (self._to_prepare.appendleft if row.chunk.work.is_probe else self._to_prepare.append)(row)
+            return self._preparing.notify()
+
+    def next_to_prepare(self) -> Row | None:
+        with self._lock:
+            self._preparing.wait_for(lambda: self._closed or (self._to_prepare and self._has_ready_room()))
+            self._prepares += 1
+            self._fetching.notify()
+            return None if self._closed else self._to_prepare.popleft()
+
+    def add_item(self, row: Row, value: Any, size: Any, weight: int) -> bool:
+        """False once the row's further items are not wanted."""
+        work = row.chunk.work
+        with self._lock:
+            if row.results:
+                self._preparing.wait_for(lambda: self._closed or self._has_ready_room())
+            else:
+                weight += row.chunk.row_bytes + row.download
+            row.left += 1
+            self._items_made += 1
+            row.results.append(None)
+            self._add_items(work, [(row, len(row.results) - 1, value, size)], weight)
+            return not (self._closed or work.dropped or row.fault)
+
+    def prepared(self, row: Row, began: float, fault: RowFault | None) -> None:
+        with self._lock:
+            if not fault and not row.chunk.work.dropped:
+                self.well_at["prepare"] = max(self.well_at["prepare"], began)
+            self._end_preparing(row, fault)
+            self._prepares -= 1
+
+    def _end_preparing(self, row: Row, fault: RowFault | None) -> None:
+        work = row.chunk.work
+        work.unprepared -= 1
+        self._raw_rows -= 1
+        self._raw_bytes -= row.chunk.row_bytes
+        self._rows_prepared += 1
+        self._end_item(row, fault)
+        self._cut(work)
+        self._stepped(work)
+        if self._has_room_to_read():
+            self._reading.notify()
+
+    # Batching
+
+    def _add_items(self, work: Work, items: list[Item], weight: int) -> None:
+        work.pool += items
+        work.pool_bytes += weight
+        self._cut(work)
+
+    def _cut(self, work: Work) -> None:
+        pool, size = work.pool, self.shape.batch_size
+        is_all = work.dropped or (not work.unprepared and (work.is_read or self._held_back))
+        wanted = size * pace.SORTED_BATCHES if self.shape.sorts and work.pool_bytes < READY_BYTES else size
+        if not pool or (len(pool) < wanted and not is_all):
+            return
+        self._measure()
+        count, each = len(pool) if is_all else len(pool) // size * size, work.pool_bytes // len(pool)
+        items, work.pool = pool[:count], pool[count:]
+        work.pool_bytes = each * len(work.pool)
+        if self.shape.sorts:
+            items.sort(key=itemgetter(3), reverse=True)  # the batch that is least likely to fit comes first
+        parts = [items[start : start + size] for start in range(0, count, size)]
+        self._queue([Batch(work, part, each * len(part)) for part in parts], first=work.is_probe)
+
+    def _queue(self, batches: Sequence[Batch], *, first: bool) -> None:
+        if first:
+            self._batches.extendleft(reversed(batches))
+        else:
+            self._batches.extend(batches)
+        for batch in batches:
+            self._ready_items += len(batch.items)
+            self._ready_bytes += batch.weight
+        self._calling.notify(len(batches))
+        self.on_batch()
+
+    # Calling
+
+    def next_batch(self, *, wait: bool) -> Batch | None:
+        with self._lock:
+            while self.serving and (self._batches or wait):
+                if not self._batches:
+                    self._calling.wait()
+                    continue
+                self._measure()
+                if batch := self._take():
+                    self._calls += 1
+                    batch.work.calls += 1
+                    return batch
+            return None
+
+    def _take(self) -> Batch | None:
+        batch = self._batches.popleft()
+        work, items = batch.work, batch.items
+        self._ready_items -= len(items)
+        self._ready_bytes -= batch.weight
+        if self._has_ready_room():
+            (self._preparing if self.shape.preparers else self._reading).notify_all()
+        if len(items) > (fit := self._size.now):
+            rest = batch._replace(items=items[fit:], weight=batch.weight * (len(items) - fit) // len(items))
+            self._queue([rest], first=True)
+            items = items[:fit]
+        if work.dropped or (self.shape.preparers and any(item[0].fault for item in items)):
+            for row, *_ in items:
+                if work.dropped or row.fault:
+                    self._end_item(row, None)
+            items = [] if work.dropped else [item for item in items if not item[0].fault]
+            self._stepped(work)
+        return batch if items is batch.items else batch._replace(items=items) if items else None
+
+    def succeeded(
+        self,
+        batch: Batch,
+        results: Results,
+        faults: dict[int, RowFault],
+        weight: int,
+        call: tuple[float, float],
+    ) -> None:
+        """`call` is when it began and ended."""
+        work, items, (began, ended), (columns, exceptions) = batch.work, batch.items, call, results
+        with self._lock:
+            self._end_call(work)
+            self._meter.add("handler", ended - self._meter.since)
+            self._meter.add("commit", self._meter.since - ended)
+            self._learn_pace(work, (ended - began) / len(items))
+            if len(faults) < len(items):
+                self.well_at["call"] = max(self.well_at["call"], began)
+            for position, (row, number, _, _) in enumerate(items):
+                if position not in exceptions:
+                    row.results[number] = (columns, position)
+                elif position in faults:
+                    self._retry_or_fail(Batch(work, [items[position]], 0, batch.tries), faults[position])
+                    continue
+                self._end_item(row, None, may_be_canary=not position)
+            work.unwritten_bytes += weight
+            work.fresh_bytes += weight + len(items) * items[0][0].chunk.kept_bytes
+            self._stepped(work)
+
+    def failed(self, batch: Batch, fault: RowFault | None) -> None:
+        """With no fault, the call was cancelled."""
+        with self._lock:
+            self._end_call(batch.work)
+            if fault is None:
+                self._queue([batch], first=True)
+            else:
+                self._retry_or_fail(batch, fault)
+            self._stepped(batch.work)
+
+    def _end_call(self, work: Work) -> None:
+        self._measure()
+        self._calls -= 1
+        work.calls -= 1
+
+    def _learn_pace(self, work: Work, seconds: float) -> None:
+        shape, before = self.shape, self._seconds_per_item or seconds
+        self._seconds_per_item = before + (seconds - before) / (4 * shape.slots)
+        self._ahead = pace.items_ahead(
+            shape.batch_size, shape.slots, self._seconds_per_item, sorts=shape.sorts
+        )
+        work.batch_size = min(work.batch_size or self._size.now, self._size.now)
+        self._size.fitted()
+
+    def _retry_or_fail(self, batch: Batch, fault: RowFault) -> None:
+        items, is_oom = batch.items, fault.cause == "oom"
+        if fault.cause == "exception" and not fault.missing_key and batch.tries < self.shape.retries:
+            self._queue([batch._replace(tries=batch.tries + 1)], first=True)
+        elif len(items) > 1 and not is_not_about_rows(fault):
+            fit_before = batch.fit_before or (self._size.now if is_oom else None)
+            if is_oom:
+                self._size.did_not_fit(len(items))
+            middle = (len(items) + 1) // 2
+            halves = (items[:middle], items[middle:])
+            self._queue([Batch(batch.work, half, 0, 0, fit_before) for half in halves], first=True)
+        else:
+            if is_oom and batch.fit_before:  # this item is what did not fit
+                self._size.now, batch.work.batch_size = batch.fit_before, None
+            for row, *_ in items:
+                self._end_item(row, fault)
+
+    # Finishing
+
+    def _end_item(self, row: Row, fault: RowFault | None, *, may_be_canary: bool = False) -> None:
+        work = row.chunk.work
+        if fault and not row.fault:
+            row.fault, fault.row = fault, fault.row or row.name
+            if is_not_about_rows(fault):
+                self.abort(work, fault.raised(fault.cause, fault.error))
+            work.faults.append(fault)
+            work.wake.set()
+        row.left -= 1
+        if row.left:
+            return
+        if (may_be_canary or self.canary is None or not self.canary.results) and not (
+            row.fault or work.dropped
+        ):
+            self.canary = Row(row.chunk, row.at, row.value)
+            self.canary.results = [None] if row.results else []
+        row.value = None
+        work.unfinished -= 1
+        if row.file and row.download:
+            self._discard(row.file)
+
+    def _stepped(self, work: Work) -> None:
+        work.steps += 1
+        self.steps += 1
+        if work.fresh_bytes > WRITE_BYTES or work.is_finished or work.dropped:
+            work.fresh_bytes = 0
+            work.wake.set()
+
+    def _measure(self) -> None:
+        self._meter.advance(time.monotonic(), self._calls, self._waiting_for() if self.works else None)
+
+    def _waiting_for(self) -> str:
+        if self._batches or self._held_back:
+            return "commit"
+        is_fetching = self._to_fetch or self._fetches
+        if self._to_prepare or (self._prepares and not is_fetching):
+            return "prepare"
+        if is_fetching or self._to_read:
+            return "fetch"
+        return "commit" if not self._calls and self.works[-1].is_finished else "queue"

@@ -1,0 +1,209 @@
+"""A row handler as a shard handler. One pipeline serves every shard, so that it never drains between two."""
+
+import shutil
+import sys
+import tempfile
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeVar
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from shardfleet.handler.loading import Found, Handler
+from shardfleet.handler.output import CallError
+from shardfleet.handler.rows import feeding, schema
+from shardfleet.handler.rows.arrays import Types
+from shardfleet.handler.rows.calling import Caller
+from shardfleet.handler.rows.encoding import Encoder
+from shardfleet.handler.rows.feeding import start_thread
+from shardfleet.handler.rows.flow import Flow, Shape
+from shardfleet.handler.rows.spool import Spool
+from shardfleet.handler.rows.user_code import Code
+from shardfleet.handler.rows.work import Work
+from shardfleet.handler.rows.worker import Worker
+from shardfleet.handler.rows.writing import ShardWriter
+from shardfleet.handler.wire import RowSetup
+from shardfleet.inputs.rows.base import ColumnError, require_columns
+from shardfleet.inputs.rows.named_files import NamedFiles
+from shardfleet.inputs.rows.reading import RowReader
+from shardfleet.model import locations
+from shardfleet.model.errors import StoreError
+from shardfleet.model.job import Job
+from shardfleet.model.rows import Survey
+from shardfleet.model.shard import Shard
+from shardfleet.model.text import one_line
+from shardfleet.outputs.records import Records
+from shardfleet.outputs.schema import Agreement, SharedSchema
+from shardfleet.storage import open_store
+
+if TYPE_CHECKING:
+    from shardfleet.handler.sidecar import Sidecar
+
+T = TypeVar("T")
+_SWITCH_INTERVAL = 0.0005  # a call that wakes must not wait Python's usual 5 ms for a thread that prepares
+
+
+class Pipeline:
+    """All that comes before the call. It starts before the model loads, with the shard that is likely to come first."""
+
+    def __init__(self, found: Found, setup: RowSetup) -> None:
+        run, rows = setup.run, setup.run.rows
+        self._setup, self.code = setup, Code(found)
+        self._closing = stack = ExitStack()
+        folder = Path(tempfile.mkdtemp(prefix="shardfleet-rows-", dir=setup.scratch))
+        stack.callback(shutil.rmtree, folder, ignore_errors=True)
+        self._files = stack.enter_context(closing(NamedFiles(setup.root, run, folder)))
+        self._reader = RowReader(setup.root, rows, run.table)
+        workers = (rows.workers or setup.cores) if self.code.has_prepare else 0
+        shape = Shape(
+            batch_size=rows.batch_size if run.each == "batch" else 1,
+            slots=run.concurrency,
+            preparers=workers or int(self.code.has_size),
+            sorts=self.code.has_size and run.each == "batch",
+            retries=rows.retries,
+        )
+        self.flow = flow = Flow(shape, self._files.discard)
+        for _ in range(workers or 1):
+            prepare = self.code.prepare
+            if rows.pool == "processes":
+                worker = Worker(run.handler or "", run.base_dir, self.code.prepare_arguments)
+                prepare = stack.enter_context(closing(worker)).prepare
+            start_thread("prepare", feeding.prepare_rows, flow, self.code, prepare)
+        reading = start_thread("read", feeding.read_shards, flow, self._reader, rows)
+        stack.callback(reading.join, 1)  # Arrow aborts a process that exits in the middle of a read
+        stack.callback(flow.close)
+        self._lock = threading.Lock()
+        self._early = self._open(Work(setup.first)) if setup.first else None
+
+    def _open(self, work: Work) -> Work:
+        run, flow = self._setup.run, self.flow
+        names_files = run.table.file or self._reader.file(work.job.inputs[0].path).format == "files"
+        if names_files and not flow.shape.fetchers:
+            is_local = not run.table.file and not locations.is_remote(self._setup.root)
+            flow.add_fetchers(1 if is_local else run.fetch.parallel)
+            for _ in range(flow.shape.fetchers):
+                start_thread("fetch", feeding.fetch_files, flow, self._files)
+        flow.open(work)
+        return work
+
+    def begin(self, job: Job, skip: int) -> Work:
+        with self._lock:
+            early, self._early = self._early, None
+            is_the_one = (
+                early is not None and early.job == job and not skip and not early.error and not early.faults
+            )
+            if early and not is_the_one:
+                self.flow.leave(early)
+            work = early if early and is_the_one else self._open(Work(job, skip))
+            self.flow.adopt(work)
+            return work
+
+    def close(self) -> None:
+        self._closing.close()
+        self.code.built(None)
+
+
+class RowHandler(Handler):
+    def __init__(self, found: Found, sidecar: "Sidecar | None", setup: RowSetup, pipeline: Pipeline) -> None:
+        self._setup, self._pipeline, self._encoder = setup, pipeline, Encoder(setup.run)
+        self._records = Records(open_store(setup.run.output_location)) if setup.is_shared else None
+        self._survey, self._told = setup.survey, set[str]()
+        # Arrow's first use imports much, and would hold up the first calls.
+        warming = start_thread("warm", lambda: pc.sum(pa.array([1]).take([0])))
+        try:
+            super().__init__(found, sidecar)
+        finally:
+            warming.join()
+        pipeline.code.built(self.target)
+        self._calls_are_async, self.is_async, self.is_cancellable = self.is_async, False, True
+
+    def while_calling(self, action: Callable[[], T]) -> T:
+        flow, outcome, usual = self._pipeline.flow, Future[T](), sys.getswitchinterval()
+
+        def act() -> None:
+            try:
+                outcome.set_result(action())
+            except BaseException as error:
+                outcome.set_exception(error)
+            flow.serve(False)
+
+        caller = Caller(flow, self.target, self._setup.run)
+        sys.setswitchinterval(min(usual, _SWITCH_INTERVAL))
+        try:
+            flow.serve(True)
+            start_thread("shards", act)
+            if self._calls_are_async:
+                self.complete(caller.await_until_stopped())
+            else:
+                caller.call_until_stopped()
+        finally:
+            flow.close()
+            sys.setswitchinterval(usual)
+        return outcome.result()
+
+    def __call__(self, shard: Shard) -> None:
+        rows, flow, job = self._setup.run.rows, self._pipeline.flow, shard._job
+        assert job is not None
+        spool = Spool(shard.scratch / "rows.spool", shard.checkpoint)
+        work = self._pipeline.begin(job, spool.rows_in)
+        try:
+            ShardWriter(flow, work, shard, spool, self._encoder, rows).run()
+            if spool.rows_out:
+                _require_counted(rows.count, [*spool.results, *work.columns, *rows.types])
+            if self._encoder.as_lines:
+                spool.write_lines(shard.output)
+            else:
+                spool.write_parquet(shard.output, self._types(shard, job, spool))
+        except StoreError as error:
+            raise CallError("storage", error.cause, error.fix) from None
+        finally:
+            shard._listener.spent(flow.seconds_spent, at_once=True)
+            flow.leave(work)
+            # A call that never ends must keep its shard from ending, so that the process is replaced.
+            while shard._listener.cancelled and work.calls and flow.serving:
+                work.wake.wait(0.05)
+                work.wake.clear()
+        if spool.failed:
+            shard._report["failed_rows"] = spool.failed
+        if self._setup.run.each == "batch":
+            shard._report["batch_size"] = work.batch_size or flow.shape.batch_size
+
+    def _types(self, shard: Shard, job: Job, spool: Spool) -> Types:
+        records, rows = self._records, self._setup.run.rows
+        survey = self._survey = (
+            self._survey or (records and records.require_run().survey) or Survey(per_shard=1)
+        )
+        inputs = {
+            name: kind for name, kind in schema.input_types(survey, rows).items() if name not in spool.results
+        }
+
+        def propose(before: Agreement | None) -> Agreement:
+            return schema.proposal(before, inputs, spool.types, self._encoder.types, spool.rows_out > 0)
+
+        if records is None:
+            return schema.types_of(propose(None), inputs, spool.types)
+        shared = SharedSchema(records)
+        agreement = schema.agree(shared, propose)
+        if agreement.settled:
+            return schema.types_of(agreement, inputs, spool.types)
+        shard.save_checkpoint(spool.path)
+        shared.note_waiting(job)
+        for name in set(agreement.open) - self._told:
+            self._told.add(name)
+            print(
+                f"The column `{one_line(name)}` has had no value yet. Finished shards are kept, and are committed "
+                "once its type is known, or at the run's end. `types` in [rows] would spare the wait.",
+                file=sys.stderr,
+            )
+        raise CallError("untyped", "The shard waits for the run's column types.")
+
+
+def _require_counted(counted: Sequence[str], columns: Sequence[str]) -> None:
+    try:
+        require_columns(dict.fromkeys(counted, "rows.count"), list(dict.fromkeys(columns)), "the output")
+    except ColumnError as error:
+        raise CallError("recipe", error.cause, error.fix) from None

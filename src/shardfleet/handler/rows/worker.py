@@ -1,0 +1,100 @@
+"""`pool = "processes"`: a process that runs `prepare`, one row at a time, so that a crash is known to be that row's."""
+
+import faulthandler
+import os
+import socket
+import subprocess
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from itertools import islice
+from multiprocessing.connection import Connection
+from typing import Any
+
+from shardfleet.handler import loading
+from shardfleet.handler.command import ending_of
+from shardfleet.handler.rows.faults import RowFault, fault_from
+from shardfleet.host.machine import THREAD_VARIABLES
+
+_NO_CARDS = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")
+
+
+class PrepareError(Exception):
+    def __init__(self, fault: RowFault) -> None:
+        self.fault = fault
+
+
+class Worker:
+    """The parent's side. A process is started, and not forked, since the parent has threads and a card."""
+
+    def __init__(self, handler: str, base_dir: str, arguments: Mapping[str, Any]) -> None:
+        self._setup = (handler, base_dir, arguments)
+        self._start()
+
+    def _start(self) -> None:
+        ours, theirs = socket.socketpair()
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", __name__, str(theirs.fileno())],
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                env={**os.environ, **dict.fromkeys(THREAD_VARIABLES, "1"), **dict.fromkeys(_NO_CARDS, "")},
+            )
+        self._link = Connection(ours.detach())
+        self._link.send((sys.path, *self._setup))
+
+    def prepare(self, row: Any) -> Iterator[Any]:
+        """A row gets a second process, since the first may have been killed from outside."""
+        given = 0
+        for _ in range(2):
+            try:
+                for item in islice(self._items(row), given, None):
+                    given += 1
+                    yield item
+                return
+            except (EOFError, OSError):
+                ending = ending_of(self._process.wait())
+                self._restart()
+            except GeneratorExit:  # it may be in the middle of the row
+                self._restart()
+                raise
+        raise PrepareError(RowFault(f"The `prepare` process {ending}.", "exception", "prepare"))
+
+    def _items(self, row: Any) -> Iterator[Any]:
+        self._link.send(row)
+        while isinstance(answer := self._link.recv(), tuple):
+            yield answer[0]
+        if answer is not None:
+            raise PrepareError(answer)
+
+    def _restart(self) -> None:
+        self.close()
+        self._start()
+
+    def close(self) -> None:
+        self._process.kill()
+        self._process.wait()
+        self._link.close()
+
+
+def _serve(link: Connection) -> None:
+    from shardfleet.handler.rows.user_code import items_from
+
+    sys.path[:], handler, base_dir, arguments = link.recv()
+    prepare = loading.resolve(handler, base_dir)[0].prepare  # type: ignore[attr-defined]
+    while True:
+        row = link.recv()
+        try:
+            for item in items_from(prepare(row.copy(), **arguments)):
+                link.send((item,))
+        except (Exception, SystemExit) as error:
+            link.send(replace(fault_from(error, "prepare", row), exception=None))
+        else:
+            link.send(None)
+
+
+if __name__ == "__main__":
+    faulthandler.enable()
+    with suppress(EOFError, ConnectionError, KeyboardInterrupt):
+        _serve(Connection(int(sys.argv.pop())))

@@ -1,0 +1,165 @@
+"""A shard's own thread: it writes rows as they finish, rules on those that failed, and keeps checkpoints."""
+
+import math
+import sys
+import time
+from collections.abc import Sequence
+
+from shardfleet.handler.output import CallError
+from shardfleet.handler.rows import faults
+from shardfleet.handler.rows.encoding import Encoder, UnwritableError
+from shardfleet.handler.rows.faults import RowFault
+from shardfleet.handler.rows.flow import WRITE_BYTES, Flow
+from shardfleet.handler.rows.spool import Spool
+from shardfleet.handler.rows.work import Row, Work
+from shardfleet.model.rows import ALWAYS_COUNTED, Rows
+from shardfleet.model.shard import Shard
+from shardfleet.model.text import one_line
+
+_TICK = 0.25
+_MOST_ROWS_AT_ONCE = 8192
+_FAILURES_PRINTED = 3
+
+
+class ShardWriter:
+    def __init__(
+        self, flow: Flow, work: Work, shard: Shard, spool: Spool, encoder: Encoder, rows: Rows
+    ) -> None:
+        self._flow, self._work, self._shard, self._spool = flow, work, shard, spool
+        self._encoder, self._rows, self._listener = encoder, rows, shard._listener
+        self._failed = len(spool.failed)
+        self._first_faults: list[RowFault] = []
+        self._doubts: list[RowFault] = []
+        self._checkpoint_at, self._checkpointed = time.monotonic() + rows.checkpoint_every, spool.rows_in
+        self._steps: int | None = None
+        self._made_way = False
+        span = work.job.fields.get("span")
+        self._total: int | None = span[3] if span else None
+        self._about: int = work.job.fields.get("about", 0)
+
+    def run(self) -> None:
+        """Until every row is in the spool."""
+        work = self._work
+        self._shard.count(**dict.fromkeys([*ALWAYS_COUNTED, *self._rows.count], 0))
+        is_finished = False
+        while not is_finished:
+            self._await(work)
+            is_finished = work.is_finished
+            if work.error:
+                raise work.error
+            self._write_finished()
+            wants_checkpoint = (
+                time.monotonic() >= self._checkpoint_at and self._spool.rows_in > self._checkpointed
+            )
+            self._judge(is_finished, wants_checkpoint)
+            if wants_checkpoint and not is_finished and not self._doubts:
+                self._checkpoint()
+        self._report()
+
+    def _await(self, work: Work) -> None:
+        self._report()
+        work.wake.wait(_TICK)
+        work.wake.clear()
+        if self._listener.cancelled:
+            raise CallError("handed_back", "The shard is no longer wanted here.")
+        if self._work.makes_way and not self._made_way:
+            self._made_way = True
+            self._listener.make_way()
+
+    def _report(self) -> None:
+        flow, work = self._flow, self._work
+        steps = work.steps if flow.works[0] is work else flow.steps  # the others may be waiting their turn
+        if steps != self._steps:
+            self._steps = steps
+            done = self._spool.rows_in + len(work.rows) - work.unfinished
+            self._shard.progress(done, max(self._about, self._spool.rows_in + len(work.rows)) or None)
+        self._listener.spent(flow.seconds_spent)
+
+    def _checkpoint(self) -> None:
+        began = time.monotonic()
+        self._shard.save_checkpoint(self._spool.path)
+        now = time.monotonic()
+        # Each one copies all rows so far, which must not come to hold up the card.
+        self._checkpoint_at = now + max(self._rows.checkpoint_every, 4 * (now - began))
+        self._checkpointed = self._spool.rows_in
+
+    def _write_finished(self) -> None:
+        waiting = self._work.rows
+        while waiting and not waiting[0].left:
+            share = max(self._work.unwritten_bytes // len(waiting), 1)
+            most, rows = min(4 * WRITE_BYTES // share + 1, _MOST_ROWS_AT_ONCE), list[Row]()
+            while waiting and not waiting[0].left and len(rows) < most:
+                rows.append(waiting.popleft())
+            self._write(rows)
+            self._flow.written(self._work, share * len(rows))
+            if len(rows) < most:
+                return
+
+    def _write(self, rows: Sequence[Row]) -> None:
+        while True:
+            owners = [row for row in rows if not row.fault for result in row.results if result]
+            results = [result for row in rows if not row.fault for result in row.results if result]
+            try:
+                table, counts = self._encoder.encode([(row.chunk.kept, row.at) for row in owners], results)
+                break
+            except UnwritableError as error:
+                for position, problem in error.problems.items():
+                    if not (row := owners[position]).fault:
+                        row.fault = RowFault(problem, row=row.name)
+                        self._work.faults.append(row.fault)
+        names = {
+            name: None for columns in {id(one[0]): one[0] for one in results}.values() for name in columns
+        }
+        failed = [(row.fault.row, row.fault.summary) for row in rows if row.fault]
+        self._spool.add(len(rows), failed, list(names), table)
+        self._shard.count(**counts, rows_in=len(rows), rows_out=len(results), rows_failed=len(failed))
+        if results and not table.num_columns:
+            raise CallError(
+                "recipe", "The rows have no columns.", "Return one from the handler, or `keep` one."
+            )
+
+    def _judge(self, is_finished: bool, wants_checkpoint: bool) -> None:
+        flow, work, rows = self._flow, self._work, self._rows
+        while work.faults:
+            fault = work.faults.popleft()
+            self._failed += 1
+            self._doubts.append(fault)
+            if len(self._first_faults) < faults.FAILURES_UNTIL_HOPELESS:
+                self._first_faults.append(fault)
+            else:
+                fault.exception = None
+        if not self._first_faults:
+            return
+        total = self._spool.rows_in + len(work.rows) if work.is_read else self._total or math.inf
+        is_over = self._failed > rows.allowed_failures(total)
+        self._doubts = doubts = faults.in_doubt(self._doubts, flow.well_at)
+        if doubts and flow.canary is None:
+            if is_finished or len(doubts) >= faults.FAILURES_UNTIL_HOPELESS:
+                if error := faults.wrong_column(doubts, work.columns):
+                    raise error
+                if is_finished or self._failed > rows.allowed_failures(min(total, self._about)):
+                    raise faults.nothing_works(doubts[0], "No row has passed in this process")
+            return
+        if doubts and (
+            is_finished or is_over or wants_checkpoint or len(doubts) >= faults.DOUBTS_UNTIL_PROBE
+        ):
+            self._probe()
+            self._doubts = []
+        if is_over:
+            raise faults.too_many(self._first_faults, self._failed, rows.max_failed_rows)
+        for fault in self._first_faults[:_FAILURES_PRINTED] if is_finished else ():
+            print(f"Left out {one_line(fault.row)}: {fault.summary}", file=sys.stderr)
+
+    def _probe(self) -> None:
+        probe = self._flow.probe()
+        try:
+            while not probe.is_finished and not (probe.error or self._work.error):
+                self._await(probe)
+        finally:
+            self._flow.leave(probe)
+        if error := probe.error or self._work.error:
+            raise error
+        if probe.faults:
+            fault = probe.faults[0]
+            fault.cause = "unreachable" if fault.stage == "fetch" else fault.cause
+            raise faults.nothing_works(fault, "A row that passed earlier now fails too")

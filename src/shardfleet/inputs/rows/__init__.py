@@ -1,0 +1,1 @@
+"""Inputs as rows: reading each format, and cutting it into shards."""

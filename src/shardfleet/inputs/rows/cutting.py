@@ -1,0 +1,139 @@
+"""A row handler's inputs as numbered shards, which keep their numbers from one publish to the next."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, count, islice, zip_longest
+from typing import Any
+
+from shardfleet.inputs.groups import grouped, number_of
+from shardfleet.inputs.rows.base import DamagedError, Span, require_columns, require_pyarrow
+from shardfleet.inputs.rows.reading import RowReader, close_table
+from shardfleet.inputs.rows.survey import SHARDS_WANTED, per_shard_for, survey_tables, unpacked_size
+from shardfleet.model.errors import StoreError, UsageError
+from shardfleet.model.job import MAX_FILES_PER_SHARD, MAX_SHARDS, Job, Source
+from shardfleet.model.rows import Survey
+from shardfleet.model.run import Run
+from shardfleet.model.text import one_line
+from shardfleet.storage.base import Entry
+from shardfleet.storage.parallel import ordered_map
+
+_FILES_COUNTED = SHARDS_WANTED * 1000
+_Fields = dict[str, Any]
+
+
+def part_id(number: int) -> str:
+    return f"part-{number:08}"
+
+
+class Cutter:
+    """`survey` is that of the first publish; with none, `shards` makes it."""
+
+    def __init__(self, run: Run, root: str, survey: Survey | None) -> None:
+        require_pyarrow()
+        self.survey = survey
+        self.uncut: list[str] = []  # new files that hold rows enough for several shards, but are compressed
+        self._run, self._reader = run, RowReader(root, run.rows, run.table)
+
+    def shards(self, files: Iterator[Entry], known: Iterable[Job]) -> Iterator[Job]:
+        first = next(files)
+        files = chain([first], (self._like(first, file) for file in files))
+        try:
+            if self._reader.file(first.name).format == "files":
+                yield from self._of_files(files, known)
+            else:
+                yield from sorted(self._of_tables(list(files), list(known)), key=lambda job: job.id)
+        except FileNotFoundError:
+            raise StoreError(
+                f"A file in {self._reader.root} vanished while it was being read.",
+                "Publish again once the inputs have stopped changing.",
+            ) from None
+
+    def _like(self, first: Entry, file: Entry) -> Entry:
+        is_plain = [self._reader.file(each.name).format == "files" for each in (first, file)]
+        if is_plain[0] != is_plain[1]:
+            table, plain = (one_line(each.name) for each in ((file, first) if is_plain[0] else (first, file)))
+            raise UsageError(
+                f"`input` has both tables, such as {table}, and other files, such as {plain}.",
+                'Narrow it with a glob. To make a row of every file, set format = "files" in [rows].',
+            )
+        return file
+
+    def _of_files(self, files: Iterator[Entry], known: Iterable[Job]) -> Iterator[Job]:
+        require_columns(self._reader.named, ["id", "file"], "a folder's row")
+        if self._run.table.model_fields_set:
+            raise UsageError(
+                "[table] is set, and `input` is not a table by its suffix.",
+                'Add format = "csv", or another, to [rows].',
+            )
+        if (self._run.rows.per_shard or 0) > MAX_FILES_PER_SHARD:
+            raise UsageError(f"A shard holds at most {MAX_FILES_PER_SHARD:,} files.", "Lower `per_shard`.")
+        if self.survey is None:
+            head = list(islice(files, _FILES_COUNTED))
+            per_shard = min(per_shard_for(self._run, len(head)), MAX_FILES_PER_SHARD)
+            self.survey, files = Survey(per_shard=per_shard, example={"id": ""}), chain(head, files)
+        for job in grouped(files, self.survey.per_shard, known, part_id):
+            yield job._replace(fields={"about": len(job.inputs)})
+
+    def _of_tables(self, files: Sequence[Entry], known: Sequence[Job]) -> Iterator[Job]:
+        self.survey = self.survey or survey_tables(self._run, self._reader, files)
+        numbers = count(max((number_of(job.id) for job in known), default=-1) + 1)
+        sources = {file.name: Source(*file) for file in files}
+        parts: dict[str, list[Job]] = defaultdict(list)
+        for job in known:
+            if len(job.inputs) == 1:
+                parts[job.inputs[0].path].append(job)
+            elif members := tuple(sources.pop(one.path) for one in job.inputs if one.path in sources):
+                yield Job(job.id, members, job.fields)
+        for path, jobs in parts.items():
+            if (source := sources.pop(path, None)) is None:
+                continue
+            # Parts that a file no longer has become empty, so that none of its old rows stay.
+            now = [job.fields for job in jobs] if source == jobs[0].inputs[0] else self._parts_of(source)
+            for job, fields in zip_longest(jobs, now):
+                shard_id = job.id if job else part_id(next(numbers))
+                yield Job(shard_id, (source,), fields or {"span": [0, 0, 1, 0], "about": 0})
+        for members, fields in self._new_shards(list(sources.values()), self.survey.per_shard):
+            yield Job(part_id(next(numbers)), members, fields)
+
+    def _new_shards(
+        self, sources: Sequence[Source], per_shard: int
+    ) -> Iterator[tuple[tuple[Source, ...], _Fields]]:
+        """Small files that follow one another share a shard."""
+        group: list[Source] = []
+        rows = 0
+        threads = 16 if self._reader.file("").store.remote else 1
+        for source, parts in zip(sources, ordered_map(self._parts_of, sources, threads), strict=True):
+            more = parts[0]["about"] if len(parts) == 1 else math.inf
+            if group and (rows + more > per_shard or len(group) == MAX_FILES_PER_SHARD):
+                yield tuple(group), {"about": rows}
+                group, rows = [], 0
+            if len(parts) == 1:
+                group, rows = [*group, source], rows + parts[0]["about"]
+            else:
+                yield from (((source,), fields) for fields in parts)
+        if group:
+            yield tuple(group), {"about": rows}
+
+    def _parts_of(self, source: Source) -> list[_Fields]:
+        """`about` is a part's rows, counted or estimated."""
+        survey, file = self.survey, self._reader.file(source.path)
+        assert survey is not None
+        about = math.ceil(unpacked_size(file, source.size) / survey.row_bytes)
+        is_small = self._run.rows.per_shard is None and (
+            about <= survey.per_shard or source.size <= survey.whole_below
+        )
+        if file.compression and about > survey.per_shard:
+            self.uncut.append(source.path)
+        if file.compression or is_small:
+            return [{"about": about}]
+        try:
+            table = self._reader.open(file)
+        except DamagedError:
+            return [{"about": survey.per_shard}]
+        close_table(table)
+        spans: list[Span] = list(islice(table.cut(survey.per_shard), MAX_SHARDS + 1))
+        return [
+            {"span": list(span), "about": survey.per_shard if span.rows is None else span.rows}
+            for span in spans
+        ]

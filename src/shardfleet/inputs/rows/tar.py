@@ -1,0 +1,103 @@
+"""Rows of a tar: the members that share a name up to its first dot, as in WebDataset."""
+
+import json
+import posixpath
+import tarfile
+from collections.abc import Iterator
+from itertools import groupby
+from typing import Any, Self
+
+from shardfleet.inputs.rows import base
+from shardfleet.inputs.rows.base import Block, RowFile, Span, Unreadable
+from shardfleet.model.errors import UsageError
+from shardfleet.model.text import one_line
+
+
+class _WholeHeader(tarfile.TarInfo):
+    """tarfile takes a missing or torn header for the archive's end."""
+
+    @classmethod
+    def fromtarfile(cls, archive: tarfile.TarFile) -> Self:
+        try:
+            return super().fromtarfile(archive)
+        except tarfile.HeaderError as error:
+            if type(error).__name__ == "EOFHeaderError":
+                raise
+            raise tarfile.ReadError(error) from None
+
+
+def _split(name: str) -> tuple[str, str]:
+    folder, base_name = posixpath.split(posixpath.normpath(name))
+    stem, _, kind = base_name.partition(".")
+    return posixpath.join(folder, stem), kind.lower()
+
+
+def _members(archive: tarfile.TarFile, limit: int | None) -> Iterator[tarfile.TarInfo]:
+    while (member := archive.next()) and (limit is None or member.offset < limit):
+        archive.members.clear()  # type: ignore[attr-defined]
+        if not member.isdir() and not posixpath.basename(member.name).startswith("."):
+            yield member
+        if archive.offset == limit:
+            return
+
+
+class TarTable:
+    columns = None
+
+    def __init__(self, file: RowFile) -> None:
+        self._file = file
+
+    def cut(self, per_shard: int) -> Iterator[Span]:
+        return base.cut_every(((end, 1) for _, _, end in self._samples(Span(), read=False)), per_shard)
+
+    def read(self, span: Span) -> Iterator[Block]:
+        return base.in_blocks(self._samples(span, read=True))
+
+    def _samples(self, span: Span, *, read: bool) -> Iterator[tuple[str, Any, int]]:
+        file, seen = self._file, set()
+        can_seek = not (span.start or file.store.remote or file.compression)
+        with file.stream(span.start) as stream:
+            try:
+                archive = tarfile.open(  # noqa: SIM115
+                    fileobj=stream, mode="r:" if can_seek else "r|", tarinfo=_WholeHeader, bufsize=65536
+                )
+                members = _members(archive, None if span.end is None else span.end - span.start)
+                for key, sample in groupby(members, lambda member: _split(member.name)[0]):
+                    if key in seen:
+                        raise UsageError(
+                            f"In {one_line(file.path)}, the members named `{one_line(key)}` do not lie together.",
+                            "Pack it again with `tar --sort=name`.",
+                        )
+                    seen.add(key)
+                    row: dict[str, Any] | Unreadable = {"id": key}
+                    size = end = 0
+                    for member in sample:
+                        size, end = size + member.size, archive.offset
+                        if read and isinstance(row, dict):
+                            row = _with(row, archive, member, size)
+                    yield key, row, end
+                while file.compression and stream.read(1024**2):  # its checksum comes last
+                    pass
+            except tarfile.TarError as error:
+                raise file.damaged(error) from None
+
+
+def _with(
+    row: dict[str, Any], archive: tarfile.TarFile, member: tarfile.TarInfo, size: int
+) -> dict[str, Any] | Unreadable:
+    kind = _split(member.name)[1]
+    if size > base.MAX_ROW_BYTES:
+        return Unreadable(f"It is over the limit of {base.MAX_ROW_BYTES:,} bytes.")
+    if not member.isfile() or not (content := archive.extractfile(member)):
+        return Unreadable(
+            f"Its `{kind}` is a link. Pack the files with `tar --dereference --hard-dereference`."
+        )
+    if kind in row:
+        return Unreadable(f"It has `{kind}` twice.")
+    value: Any = content.read()
+    try:
+        if (suffix := kind.rpartition(".")[2]) in ("txt", "json"):
+            value = json.loads(value) if suffix == "json" else value.decode("utf-8-sig")
+    except (ValueError, RecursionError) as error:
+        return Unreadable(f"Its `{kind}` cannot be decoded: {error}.")
+    return row | {kind: value}
