@@ -33,6 +33,7 @@ MISHAPS = {
 worlds = st.fixed_dictionaries(
     {
         "concurrency": st.sampled_from([1, 1, 2, 4]),
+        "each": st.sampled_from(["shard", "shard", "row"]),
         "max_attempts": st.sampled_from([1, 2, 3]),
         "cancellable": st.booleans(),
         "seconds": st.sampled_from([0.0001, 1]),  # the short ones are batched
@@ -98,6 +99,12 @@ def test_in_any_order_the_run_ends_and_only_bad_shards_are_charged(keys, random)
     assert {shard for shard, count in world.charges.items() if count} <= bad.keys()
     assert max(world.charges.values()) <= keys["max_attempts"]
     assert_nothing_is_left(world)
+
+
+def test_a_shard_that_makes_way_lets_the_next_start_beside_it():
+    world = World(SHARDS, each="row").play()
+    assert world.most_at_once > 1 and set(world.starts.values()) == {1} and world.loads == 1
+    assert World(SHARDS).play().most_at_once == 1
 
 
 def test_a_stop_does_not_wait_for_a_download():

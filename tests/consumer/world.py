@@ -47,14 +47,14 @@ class Engine:
     def __init__(self, number):
         self.number, self.loaded, self.alive, self.broken = number, False, True, False
         self.slots = []  # each a deque of tasks, with its deadline
-        self.cancelled = set()
+        self.cancelled, self.made_way = set(), set()
 
 
 class World:
     def __init__(
         self, shards, behave=lambda engine, task: "done", *, cancellable=False, seconds=0.05, **keys
     ):
-        self.run = Run(handler="h.py:f", num_shards=1, output="out", **{"retry_delay": 0} | keys)
+        self.run = Run(handler="h.py:f", input="in", output="out", **{"retry_delay": 0} | keys)
         spec = ConsumerSpec("me", "host/1/0", self.run, "run", ServerUrls("", ""), Path("/scratch"), 10**12)
         self.now = 1000.0
         self.state = State(spec, 1, self.now)
@@ -91,6 +91,8 @@ class World:
             found.append(self._deliver)
         engine = self.engine
         for slot in engine.slots if engine and engine.alive else ():
+            if self.run.by_rows and slot[0][0].call not in engine.made_way and len(engine.slots) < 5:
+                found.append(lambda call=slot[0][0].call: self._make_way(engine, call))
             if slot[2] != "hang" or slot[0][0].call in engine.cancelled:
                 found.append(lambda slot=slot: self._end_call(engine, slot))
         return found if self.exit is None else []
@@ -130,9 +132,8 @@ class World:
             case do.Send(wire.Start(tasks, deadline)) if self.engine:
                 self.engine.slots.append([deque(tasks), deadline, self._begin_call(self.engine, tasks[0])])
                 self.most_at_once = max(self.most_at_once, len(self.engine.slots))
-                assert (
-                    len(self.engine.slots) <= self.run.concurrency + 1
-                )  # one may be about to skip its batch
+                taken = [slot for slot in self.engine.slots if slot[0][0].call not in self.engine.made_way]
+                assert len(taken) <= self.run.shard_slots + 1  # one may be about to skip its batch
             case do.Send(wire.Cancel(call)):
                 self.engine.cancelled.add(call)
             case do.Say(text):
@@ -157,6 +158,10 @@ class World:
         assert task.id in self.leases or task.id in self.revoked, "started with no lease"
         self.starts[task.id] += 1
         return self.behave(engine, task)
+
+    def _make_way(self, engine, call):
+        engine.made_way.add(call)
+        self.post(events.Heard(engine.number, [wire.MadeWay(call)]))
 
     def _end_call(self, engine, slot):
         tasks, deadline, result = slot

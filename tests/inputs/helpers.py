@@ -2,7 +2,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from shardfleet import Run
-from shardfleet.inputs.discovery import discover
+from shardfleet.inputs.discovery import cutter_for, discover
 from shardfleet.model.job import Job
 
 
@@ -17,7 +17,8 @@ def run_in(folder: Path, **keys: object) -> Run:
 
 
 def jobs_in(folder: Path, known: Iterable[Job] = (), **keys: object) -> list[Job]:
-    return list(discover(run_in(folder, **keys), lambda: known))
+    run = run_in(folder, **keys)
+    return list(discover(run, lambda: known, cutter_for(run, None)))
 
 
 def ids_in(folder: Path, **keys: object) -> list[str]:

@@ -61,7 +61,8 @@ def care_for(state: State, attempt: Attempt) -> Care:
     if lease.history.alone or lease.losses >= 1 + run.shares_process:
         return Care.ALONE
     # With no other shard to give the proof, a last attempt is made where its failure would need none.
-    is_last = 1 < run.max_attempts <= lease.number and _keeps_state(state)
+    # The row pipeline brings its own proof.
+    is_last = 1 < run.max_attempts <= lease.number and _keeps_state(state) and not run.by_rows
     if is_last and not any(state.phases[phase] for phase in (WAITING, FETCHING, READY, RUNNING)):
         is_all = len(state.phases[LEASING]) == 1
         if is_all and not state.doubts.is_bad_input(attempt.job.id, None, elsewhere=lease.elsewhere):

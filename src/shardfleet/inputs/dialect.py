@@ -83,11 +83,13 @@ def _delimiter_of(head: Sequence[str], keys: TableKeys, usual: str) -> str:
 def _is_title(record: _Record, below: Sequence[_Record], width: int) -> bool:
     cells, filled = record.cells, [cell for cell in record.cells if cell.strip()]
     is_set_apart = record.gap_after and not all(other.gap_after for other in below[:3])
+    if below and len(filled) == 1 and filled[0].startswith("# "):
+        return True
     if not below or len(cells) >= width > 1:  # a spreadsheet pads a title to the table's width
         return bool(below) and not cells[-1].strip() and (len(filled) == 1 < width - 1 or is_set_apart)
     if width == 1:
         return is_set_apart and " " in "".join(cells).strip()
-    is_prose = len(cells) == 1 and bool(re.search(r"\S\s+\S|^#", cells[0]))
+    is_prose = len(cells) == 1 and bool(re.search(r"\S\s+\S", cells[0]))
     could_be_header = all(len(cell) <= 64 and cell == cell.strip() for cell in below[0].cells)
     return is_set_apart or (is_prose and (len(below[0].cells) < width or could_be_header))
 
@@ -105,6 +107,8 @@ def dialect_of(head: Sequence[str], keys: TableKeys, usual: str) -> Dialect:
     if not records:
         return Dialect(delimiter, keys.quoted, (), None, len(head))
 
+    if records[0].cells[0].startswith("```"):
+        raise BadLine(records[0].end, "the table is inside a Markdown fence.", "Remove the ``` lines.")
     width, _ = _commonest_width(records)
     while _is_title(records[0], records[1:], width):
         del records[0]
@@ -120,6 +124,13 @@ def dialect_of(head: Sequence[str], keys: TableKeys, usual: str) -> Dialect:
         name if name.strip() or any(not _is_blank(row.cells[at : at + 1]) for row in rows) else None
         for at, name in enumerate(header)
     ]
+    # Only a data frame's index, at the left, has values and no name.
+    if nameless := [at for at, name in enumerate(names) if at and name is not None and not name.strip()]:
+        raise BadLine(
+            line,
+            f"column {nameless[0] + 1} has values and no name.",
+            "Give the table one header line that names every column.",
+        )
     for name, times in Counter(names).items():
         if times > 1 and name is not None:
             raise BadLine(
@@ -155,7 +166,8 @@ def records_of(
             fix = f"{_UNQUOTED} If not, set `quoted = true`."
             raise BadLine(line, f"a quote joins {spanned} lines, each of which could be a row.", fix)
         # Joined files repeat their header, and spreadsheets leave rows of empty cells.
-        if not cells or (width > 1 and (cells == header or (not cells[0].strip() and _is_blank(cells)))):
+        is_blank = not cells or (not cells[0].strip() and _is_blank(cells) and (width > 1 or cells != [""]))
+        if is_blank or (cells == header and width > 1):
             continue
         if len(cells) == width and is_plain:
             yield line, dict(zip(names, cells, strict=True))  # type: ignore[arg-type]

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 import pyarrow as pa
@@ -137,12 +138,11 @@ def cast(name: str, array: pa.Array, kind: pa.DataType) -> pa.Array:
     if array.null_count == len(array):
         return pa.nulls(len(array), kind)
     alike = any(test(array.type) and test(kind) for test in (_is_number, _is_list))
-    try:
+    result = None
+    with suppress(*UNFIT):
         result = array.cast(kind)
         if alike and result.cast(array.type).equals(array):
             return result
-    except UNFIT:
-        result = None
     wider = widest(name, kind, array.type)
     if wider != kind or result is None:
         advice = wider if wider != kind else "string"

@@ -66,10 +66,12 @@ class Flow:
             self._reading.notify()
 
     def adopt(self, work: Work) -> None:
-        """The handler's time is measured while it has a shard."""
+        """The handler is called, and its time measured, only while it has been given a shard."""
         with self._lock:
             self._measure()
             self.works.append(work)
+            self._calling.notify_all()
+            self.on_batch()
 
     def probe(self) -> Work:
         """Send the row that has passed through again, ahead of all others."""
@@ -291,8 +293,10 @@ class Flow:
 
     def next_batch(self, *, wait: bool) -> Batch | None:
         with self._lock:
-            while self.serving and (self._batches or wait):
-                if not self._batches:
+            while self.serving:
+                if not self._batches or not (self.works or self._batches[0].work.dropped):
+                    if not wait:
+                        break
                     self._calling.wait()
                     continue
                 self._measure()
