@@ -9,7 +9,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 demo: .venv/.embed
 	$(BIN)/python demo/make_shards.py
-	$(BIN)/shardfleet run producers/embed.toml
+	$(BIN)/shardfleet run producers/embed_chunks.toml
 	$(BIN)/python demo/search.py
 
 test: .venv/.dev

@@ -1,4 +1,4 @@
-"""Cut the standard library's docstrings into JSON Lines shards, for producers/embed.toml."""
+"""Cut the standard library's docstrings into JSON Lines shards, for the run files that embed text."""
 
 import argparse
 import ast

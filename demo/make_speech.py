@@ -1,4 +1,4 @@
-"""Have espeak-ng read docstrings aloud into tar shards of 48 kHz FLAC, for producers/encode_audio.toml."""
+"""Have espeak-ng read docstrings aloud into tar shards of 48 kHz FLAC, for the run files that take speech."""
 
 import argparse
 import io
@@ -54,7 +54,8 @@ def main() -> None:
             continue
         members = {"broken.flac": b"Not audio, to show how such a clip is listed."} if number == 0 else {}
         for row in rows:
-            members |= {f"{row['id']}.flac": spoken(row["text"]), f"{row['id']}.txt": row["text"].encode()}
+            name = row["id"].replace(".", "-")  # a row of a tar is named up to the first dot
+            members |= {f"{name}.flac": spoken(row["text"]), f"{name}.txt": row["text"].encode()}
         write_shard(path, members)
     print(f"{len(list(options.folder.glob('*.tar')))} shards of speech are in {options.folder}")
 
