@@ -26,6 +26,8 @@ _ELECT_MISSING_LEADERS = (
     "catch [spawn(ra, trigger_election, [amqqueue:get_pid(Queue)])"
     " || rabbit_nodes:list_members() =:= [node()], Queue <- rabbit_amqqueue:list_by_type(quorum)]"
 )
+# Once every application and the kernel's files are closed, Erlang would sleep for a second to flush its terminal.
+_HALT_WHEN_STOPPED = "spawn(fun() -> monitor(process, kernel_safe_sup), receive {'DOWN', _, _, _, shutdown} -> halt(0) end end)"
 _MOST_SCHEDULERS = 4  # Erlang would take one for each core of a large GPU host
 
 
@@ -64,6 +66,7 @@ def prepare_rabbit(prefix: Path, spec: RabbitSpec) -> Launch:
         str(prefix / "bin/erl"),
         *_RABBIT_BOOT,
         *("-eval", _ELECT_MISSING_LEADERS),
+        *("-eval", _HALT_WHEN_STOPPED),
         *_ERLANG_FLAGS.split(),
         *("+S", f"{schedulers}:{schedulers}"),
         *ERLANG_ON_LOOPBACK,
