@@ -97,6 +97,10 @@ def _rows() -> dict[str, list[stat.Panel | timeseries.Panel]]:
             _graph("Messages waiting", "short", {"{{queue}}": "sum by (queue) (shardfleet_queue_messages{RUN})"}, 6),
         ],
         "What is slow?": [
+            _graph("Handler busy", "percentunit", {_RUN: "shardfleet_busy_ratio{RUN}"}, 12),
+            _graph("Consumers in the call, or waiting for", "short", {
+                "{{activity}}": f"sum by (activity) ({_rate('slot_seconds_total')})",
+            }, 12),
             _graph("Consumers in each phase", "short", {
                 "{{phase}}": f"sum by (phase) ({_rate('phase_seconds_total')})",
             }),

@@ -128,3 +128,25 @@ def test_a_bad_manifest_is_refused_with_its_cause(read, message):
 def test_a_missing_manifest_is_named(tmp_path):
     with pytest.raises(UsageError, match=r"gone\.csv does not exist"):
         jobs_in(tmp_path, manifest="gone.csv")
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "table", "shards"),
+    [
+        (
+            "m.tsv", 'Path\tsentence\na b.wav\t"Open\ncafé.wav\tclose"\n', {"file": "clips/{Path}", "quoted": False},
+            [("a b.wav", ["clips/a b.wav"], '"Open'), ("café.wav", ["clips/café.wav"], 'close"')],
+        ),
+        (
+            "m.txt", "/root\ncafé|one, two\n", {"names": ["id", "sentence"], "file": "clips/{id}.wav", "delimiter": "|"},
+            [("café", ["clips/café.wav"], "one, two")],
+        ),
+        ("m.jsonl", '{"custom_id": 7, "sentence": "x"}\n', {"id": "q-{custom_id}"}, [("q-7", [], "x")]),
+    ],
+)  # fmt: skip
+def test_table_keys_say_which_columns_name_the_shard_and_its_file(read, tmp_path, name, text, table, shards):
+    (tmp_path / name).write_text(text)
+    jobs = jobs_in(tmp_path, manifest=name, table=table)
+    assert [(job.id, [one.path for one in job.inputs], job.fields["sentence"]) for job in jobs] == shards
+    with pytest.raises(UsageError, match=r"`table.id` names `nmae`, and the row has .*sentence"):
+        jobs_in(tmp_path, manifest=name, table=table | {"id": "{nmae}"})

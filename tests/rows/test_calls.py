@@ -247,12 +247,14 @@ def test_a_checkpoint_holds_whole_rows_and_their_failures(tmp_path, monkeypatch)
     assert sorted(seen) == list(range(checkpoint.counts["rows_in"], 3000))
     assert (rows_in(resumed.output), resumed.counts) == (rows_in(whole.output), whole.counts)
     assert resumed.failed_rows == whole.failed_rows != []
+    with pytest.raises(ShardfleetError, match="1 row failed, and max_failed_rows is 0"):
+        run_shard(Pairs, path, checkpoint=checkpoint, each="batch")
 
 
 @pytest.mark.parametrize(
     ("keys", "words"),
     [
-        ({"each": "shard", "rows": {"batch_size": 8}}, r"\[rows\] is for row handlers"),
+        ({"each": "shard", "rows": {"batch_size": 8}}, r"are for row handlers"),
         ({"split": "1MB"}, "per_shard"),
         ({"suffix": ".csv"}, '".parquet" or ".jsonl"'),
         ({"rows": {"max_failed_rows": 0.5}}, 'such as "1%"'),
@@ -270,7 +272,9 @@ def test_only_what_decides_the_rows_is_in_the_recipe():
     def recipe(**keys):
         return Run(handler="h.py:f", input="in", output="out", **keys).recipe
 
-    assert recipe(each="shard", data_dir=".", fetch={"parallel": 2}) == recipe()
+    assert recipe(each="shard", data_dir=".") == recipe()
     tuned = {"batch_size": 4, "workers": 2, "max_failed_rows": "1%", "count": ["a"]}
-    assert recipe(each="row", rows=tuned, suffix="parquet", data_dir="data/") == recipe(each="row")
+    assert recipe(
+        each="row", rows=tuned, fetch={"parallel": 2}, suffix="parquet", data_dir="data/"
+    ) == recipe(each="row")
     assert recipe(each="row", rows={"keep": []}) != recipe(each="row") != recipe(each="batch")

@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from shardfleet import ShardfleetError
 from shardfleet.model.busy import verdict
 from shardfleet.monitor.metrics import Reading, exposition
 from shardfleet.storage import open_store
@@ -343,6 +344,13 @@ def test_try_prints_the_first_rows_and_commits_nothing(project):
     flags = ["--handler", "h.py:f", "--each", "row", "--input", "in.csv", "--output", "out"]
     text = project.cli("try", *flags, "--rows", "keep=id", "--table", "delimiter=;").stdout
     assert "First rows\n  id: '1', loud: 'A\\x1b[2J'\n  id: '2'" in text and not project.out.exists()
+
+
+def test_numbered_files_of_unknown_origin_are_not_adopted(project):
+    set_up(project, "def Model(row):\n    return {}", 10, "row")
+    parquet(project.out / "data/part-00000001.parquet", 1)
+    with pytest.raises(ShardfleetError, match="no record of its rows"):
+        project.publish()
 
 
 def test_data_dir_holds_a_shard_handlers_outputs(project):

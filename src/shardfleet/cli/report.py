@@ -39,7 +39,7 @@ _WAITS = {
         "or raise `parallel` and `per_host` in [fetch]."
     ),
     "commit": "Writing the results is the slow part. Make batches or shards larger, or use a faster output.",
-    "queue": "It had no shard to work on. Make more and smaller shards, or use fewer consumers.",
+    "queue": "It had too little to do. Make more and smaller shards, or lower `consumers` or `concurrency`.",
 }
 _WORTH_ADVICE = 1.0  # seconds of waiting
 
@@ -182,7 +182,7 @@ def summary_lines(status: RunStatus, seconds: float | None = None) -> Iterator[s
         yield "  counts  " + ", ".join(
             f"{one_line(name)} {show_amount(n)}" for name, n in status.counts.items()
         )
-    if status.busy is not None:
+    if status.busy is not None and sum(status.slot_seconds.values()) > _WORTH_TELLING:
         yield f"  busy    {status.busy:.0%} of the time in the handler's call; bottleneck: {status.bottleneck}"
         if (
             status.bottleneck in _WAITS

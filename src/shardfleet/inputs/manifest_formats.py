@@ -41,7 +41,7 @@ def rows_of(lines: Iterator[str], name: str, keys: TableKeys) -> Iterator[Row]:
     first = next((line.strip(_BLANK) for line in head if line.strip(_BLANK)), "")
     if suffix in _JSON or re.match(r'\[?\s*\{\s*"', first):
         return _json_rows(lines, needs_key=not (keys.file or keys.id))
-    if keys.model_fields_set:
+    if not keys.is_default:
         return _described_rows(lines, dialect_of(head, keys, "\t" if suffix == ".tsv" else ","))
     declared = re.fullmatch(r'"?sep=(.)"?[,;\t]*\n', head[0], re.IGNORECASE) if head else None
     header = _find_header(head, declared[1] if declared else DELIMITERS, suffix in _TABLES)

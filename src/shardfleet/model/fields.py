@@ -20,3 +20,7 @@ Whole = Annotated[int, BeforeValidator(_refuse_bool)]
 
 class Table(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
+
+    @property
+    def is_default(self) -> bool:
+        return not self.model_dump(exclude_defaults=True)

@@ -62,7 +62,9 @@ class Rows(Table):
         if isinstance(most, int):
             return most
         share = float(most[:-1])
-        return share * rows / 100 if share else 0
+        if not share or math.isinf(rows):
+            return share and rows
+        return math.ceil(round(share * rows / 100, 6))  # or "1%" would allow none in a small shard
 
     @property
     def recipe(self) -> dict[str, Any]:

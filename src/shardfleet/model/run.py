@@ -209,9 +209,9 @@ class Run(Table):
         return self
 
     def _shard_problem(self) -> str | None:
-        if self.rows != Rows():
-            return '[rows] is for row handlers; add each = "row" or each = "batch" above the first [table]'
-        if self.table != TableKeys() and self.manifest is None:
+        if not self.rows.is_default or not self.fetch.is_default:
+            return '[rows] and [fetch] are for row handlers; add each = "row" or each = "batch" above the first [table]'
+        if not self.table.is_default and self.manifest is None:
             return "[table] says how to read a `manifest`, or the `input` of a row handler (see `each`)"
         return None
 

@@ -122,6 +122,8 @@ class Plan:
             known[job.id] = _SEEN
             if before is None:
                 self.added += 1
+                if self.cutter and self.record is None:
+                    self._refuse_adoption(name)
                 continue
             unseen -= 1
             if before != _fingerprint(job):
@@ -164,6 +166,14 @@ class Plan:
         self._order.append(((0 if self.cutter else -job.size) << _OFFSET_BITS) | self._spooled)
         self._spooled += self._spool.write(line)
         return name
+
+    def _refuse_adoption(self, name: str) -> None:
+        """A number says nothing of the rows that a file was made from."""
+        if name in self._outputs:
+            raise UsageError(
+                f"{one_line(self.run.output_location)} already holds {one_line(name)}, and no record of its rows.",
+                "Choose a new output, or remove those files.",
+            )
 
     def _refuse_twin(self, job: Job, name: str) -> None:
         self._spool.seek(0)

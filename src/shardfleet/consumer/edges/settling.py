@@ -120,7 +120,7 @@ class Settler:
         elif isinstance(outcome, Failed):
             charge = f"attempt {outcome.attempts} of {wiring.run.max_attempts}"
             log.warning("%s will be tried again (%s): %s", one_line(job.id), charge, fault.summary)
-        else:
+        elif fault.cause != "recipe":  # which has stopped the run, with its own message
             log.warning("%s will be tried again (not charged): %s", one_line(job.id), fault.summary)
 
     def _pass_on(self, errands: deque[tuple[Outgoing, Delivery | None]]) -> None:

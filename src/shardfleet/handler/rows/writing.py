@@ -28,7 +28,7 @@ class ShardWriter:
         self._flow, self._work, self._shard, self._spool = flow, work, shard, spool
         self._encoder, self._rows, self._listener = encoder, rows, shard._listener
         self._failed = len(spool.failed)
-        self._first_faults: list[RowFault] = []
+        self._first_faults = [RowFault(error, "exception", row=row) for row, error in spool.failed[:1]]
         self._doubts: list[RowFault] = []
         self._checkpoint_at, self._checkpointed = time.monotonic() + rows.checkpoint_every, spool.rows_in
         self._steps: int | None = None

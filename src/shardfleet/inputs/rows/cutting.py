@@ -61,7 +61,7 @@ class Cutter:
 
     def _of_files(self, files: Iterator[Entry], known: Iterable[Job]) -> Iterator[Job]:
         require_columns(self._reader.named, ["id", "file"], "a folder's row")
-        if self._run.table.model_fields_set:
+        if not self._run.table.is_default:
             raise UsageError(
                 "[table] is set, and `input` is not a table by its suffix.",
                 'Add format = "csv", or another, to [rows].',
