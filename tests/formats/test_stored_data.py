@@ -1,9 +1,11 @@
 """Data that a release wrote opens in every later one. The folders here are never edited; a new format adds one."""
 
 import json
+import os
 import shutil
 from pathlib import Path
 
+import pyarrow.parquet as pq
 import pytest
 
 from shardfleet import ShardfleetError
@@ -12,9 +14,11 @@ from shardfleet.ledger.client import FORMAT, Ledger
 from shardfleet.ledger.run_ledger import RunLedger
 from shardfleet.model.job import Job
 from shardfleet.model.servers import ServerUrls
+from shardfleet.runs.failures import failures_of
 from shardfleet.runs.inspection import stored_status
 
 V1 = Path(__file__).parent / "v1"
+V2 = Path(__file__).parent / "v2"
 
 
 @pytest.fixture
@@ -49,6 +53,22 @@ def test_version_1_opens_whole_and_resumes(old_run):
     assert (old_run.out / "shard_00001.txt").read_text() == "shard_00001 resumed"
     assert old_run.status().counts == {"rows": 4}
     assert "4 outputs verified" in old_run.cli("verify", "out").stdout
+
+
+def test_version_2_opens_whole_and_resumes(project_on, servers, own_redis):
+    """A run of rows. One shard is done and has left a row out; the other has failed with a checkpoint."""
+    project = project_on(ServerUrls(servers.amqp, own_redis.url))
+    shutil.copytree(V2 / "project", project.folder, dirs_exist_ok=True)
+    published = int(next(project.records.shards()).inputs[0].version)
+    os.utime(project.folder / "in.jsonl", ns=(published, published))
+    failed = [(one.shard, one.row) for one in failures_of(project.records)]
+    assert failed == [("part-00000001", None), ("part-00000000", "in.jsonl, line 4")]
+
+    project.records.clear_failures(project.records.failure_keys())
+    project.cli("run", "run.toml", env={"MENDED": "1"})
+    rows = pq.read_table(project.out / "data").to_pylist()
+    assert [(row["n"], row["mended"]) for row in rows] == [(n, n >= 15) for n in range(20) if n != 3]
+    assert project.status().counts == {"rows_in": 20, "rows_out": 19, "rows_failed": 1}
 
 
 def test_a_newer_ledger_is_refused(old_run):

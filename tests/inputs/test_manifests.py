@@ -138,7 +138,8 @@ def test_a_missing_manifest_is_named(tmp_path):
             [("a b.wav", ["clips/a b.wav"], '"Open'), ("café.wav", ["clips/café.wav"], 'close"')],
         ),
         (
-            "m.txt", "/root\ncafé|one, two\n", {"names": ["id", "sentence"], "file": "clips/{id}.wav", "delimiter": "|"},
+            "m.txt", "/root\ncafé|one, two\n",
+            {"names": ["id", "sentence"], "file": "clips/{id}.wav", "delimiter": "|"},
             [("café", ["clips/café.wav"], "one, two")],
         ),
         ("m.jsonl", '{"custom_id": 7, "sentence": "x"}\n', {"id": "q-{custom_id}"}, [("q-7", [], "x")]),

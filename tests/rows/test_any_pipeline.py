@@ -3,7 +3,6 @@
 import asyncio
 from unittest import mock
 
-import hypothesis
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -39,7 +38,6 @@ def handler_for(plan, fits, *, sorts, is_async):
     return Async if is_async else Handler
 
 
-@hypothesis.settings(max_examples=100)
 @given(
     st.lists(st.tuples(st.integers(0, 5), fates), max_size=40),
     st.fixed_dictionaries({key: st.integers(1, 6) for key in ("batch_size", "workers", "concurrency")}),

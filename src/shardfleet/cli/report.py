@@ -41,7 +41,7 @@ _WAITS = {
     "commit": "Writing the results is the slow part. Make batches or shards larger, or use a faster output.",
     "queue": "It had too little to do. Make more and smaller shards, or lower `consumers` or `concurrency`.",
 }
-_WORTH_ADVICE = 1.0  # seconds of waiting
+_WORTH_TELLING = 1.0  # seconds measured
 
 
 def tally_line(status: RunStatus) -> str:
@@ -184,11 +184,8 @@ def summary_lines(status: RunStatus, seconds: float | None = None) -> Iterator[s
         )
     if status.busy is not None and sum(status.slot_seconds.values()) > _WORTH_TELLING:
         yield f"  busy    {status.busy:.0%} of the time in the handler's call; bottleneck: {status.bottleneck}"
-        if (
-            status.bottleneck in _WAITS
-            and status.slot_seconds.get(status.bottleneck or "", 0) > _WORTH_ADVICE
-        ):
-            yield f"          {_WAITS[status.bottleneck or '']}"
+        if advice := _WAITS.get(status.bottleneck or ""):
+            yield f"          {advice}"
     if status.retries:
         yield "  retries " + ", ".join(
             f"{count:,} {cause.replace('_', ' ')}" for cause, count in status.retries.items()

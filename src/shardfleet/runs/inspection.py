@@ -74,6 +74,7 @@ def stored_status(records: Records) -> RunStatus:
         result.shards = ShardTally(total=summary.shards, done=summary.shards)
         result.counts, result.eta_seconds = summary.counts, 0
         result.busy, result.bottleneck = verdict(summary.slot_seconds)
+        result.slot_seconds = summary.slot_seconds
         return result
 
     naming, stop, released = record.naming, records.stop(), records.released()

@@ -27,7 +27,10 @@ _ELECT_MISSING_LEADERS = (
     " || rabbit_nodes:list_members() =:= [node()], Queue <- rabbit_amqqueue:list_by_type(quorum)]"
 )
 # Once every application and the kernel's files are closed, Erlang would sleep for a second to flush its terminal.
-_HALT_WHEN_STOPPED = "spawn(fun() -> monitor(process, kernel_safe_sup), receive {'DOWN', _, _, _, shutdown} -> halt(0) end end)"
+_HALT_WHEN_STOPPED = (
+    "spawn(fun() -> monitor(process, kernel_safe_sup),"
+    " receive {'DOWN', _, _, _, shutdown} -> halt(0) end end)"
+)
 _MOST_SCHEDULERS = 4  # Erlang would take one for each core of a large GPU host
 
 

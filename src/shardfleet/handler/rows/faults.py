@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from shardfleet.handler.loading import users_traceback
 from shardfleet.handler.output import CallError, cause_of
-from shardfleet.inputs.rows.base import nearest_column
+from shardfleet.inputs.rows.base import advice_on
 from shardfleet.model.failure import Fault
 from shardfleet.model.text import one_line, some_of
 from shardfleet.model.units import plural
@@ -32,7 +32,7 @@ class RowFault:
 
     @property
     def summary(self) -> str:
-        return Fault(cause=self.cause, error=self.error).summary
+        return Fault(cause=self.cause, error=self.error).summary.removeprefix("shardfleet.model.errors.")
 
     def raised(self, cause: str, text: str, fix: str = "") -> CallError:
         error = CallError(cause, text, fix)
@@ -78,7 +78,7 @@ def wrong_column(faults: Sequence[RowFault], columns: Collection[str]) -> CallEr
     return faults[0].raised(
         "recipe",
         f"The handler asks for `{one_line(key)}`, and the rows have {some_of(names, 30)}. {faults[0].in_full}",
-        nearest_column(key, names) or "Correct the name. For a file with no header, set `names` in [table].",
+        advice_on(key, names),
     )
 
 

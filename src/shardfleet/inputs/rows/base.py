@@ -106,14 +106,14 @@ def require_columns(wanted: Mapping[str, str], found: Sequence[str], where: str)
         if name not in found:
             raise ColumnError(
                 f"`{key}` names the column `{one_line(name)}`, and {one_line(where)} has {some_of(found, 30)}.",
-                nearest_column(name, found)
-                or "Correct the name. For a file with no header, set `names` in [table].",
+                advice_on(name, found),
             )
 
 
-def nearest_column(name: str, found: Sequence[str]) -> str:
+def advice_on(name: str, found: Sequence[str]) -> str:
     alike = [other for other in found if other.strip().lower() == name.strip().lower()]
-    return one_line(f"Did you mean `{alike[0]}`?" if alike else suggestion(name, found))
+    nearest = f"Did you mean `{alike[0]}`?" if alike else suggestion(name, found)
+    return one_line(nearest) or "Correct the name. A CSV file with no header needs `names` in [table]."
 
 
 def in_blocks(rows: Iterator[tuple[int | str, Any, int]]) -> Iterator[Block]:
