@@ -1,1 +1,1 @@
-"""Benchmarks against real servers, beside Celery and Dramatiq. See `python -m benchmarks --help`."""
+"""Benchmarks against real servers, beside Daft, Ray Data, Celery and Dramatiq. See `python -m benchmarks --help`."""

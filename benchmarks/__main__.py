@@ -1,4 +1,4 @@
-"""Measure shardfleet on real servers, beside Celery and Dramatiq."""
+"""Measure shardfleet on real servers, beside Daft, Ray Data, Celery and Dramatiq."""
 
 import argparse
 import os
@@ -8,15 +8,43 @@ import tempfile
 import time
 import traceback
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from benchmarks import results
 from benchmarks.bench import ROOT, Bench
-from benchmarks.cases import cpu, crowd, demo, publishing, recovery, s3, scale, scheduling, throughput
+from benchmarks.cases import (
+    cpu,
+    crowd,
+    demo,
+    feeding,
+    kills,
+    padding,
+    publishing,
+    recovery,
+    rows,
+    s3,
+    scale,
+    scheduling,
+    slots,
+    throughput,
+)
+from benchmarks.feeding.trial import NAMES
 from tests.support.release import RELEASE, NoReleaseError
 from tests.support.servers import RabbitNode, RedisServer
 
+ROW_CASES: dict[str, Callable[[Bench], results.Result]] = {
+    "images": partial(feeding.measure, "images"),
+    "audio": partial(feeding.measure, "audio"),
+    "documents": partial(feeding.measure, "documents"),
+    "resnet": feeding.measure_resnet,
+    "kills": kills.measure,
+    "rows": rows.measure,
+    "slots": slots.measure,
+    "padding": padding.measure,
+}
 CASES: dict[str, Callable[[Bench], results.Result]] = {
+    **ROW_CASES,
     "s3": s3.measure,
     "straggler": scheduling.measure_straggler,
     "latecomers": scheduling.measure_latecomers,
@@ -39,6 +67,13 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument(
         "--release", action="store_true", help="measure the last release; saved only with --results"
     )
+    parser.add_argument(
+        "--system",
+        action="append",
+        choices=NAMES,
+        default=[],
+        help="feed the model with only this one; may be repeated; saved only with --results",
+    )
     parser.add_argument("--results", type=Path, metavar="FILE", help="default: benchmarks/results.json")
     parser.add_argument(
         "--chart",
@@ -54,9 +89,10 @@ def parse_options() -> argparse.Namespace:
     if options.repeats is not None and options.repeats < 1:
         parser.error("--repeats should be at least 1")
     if options.release:
-        if "crowd" in options.cases:
-            parser.error("`crowd` is built on today's internals; leave it out, or leave out --release")
-        options.cases = options.cases or [case for case in CASES if case not in ("cpu", "crowd")]
+        too_new = ("crowd", *ROW_CASES)
+        if refused := [case for case in options.cases if case in too_new]:
+            parser.error(f"`{refused[0]}` is built on today's code; leave it out, or leave out --release")
+        options.cases = options.cases or [case for case in CASES if case not in ("cpu", *too_new)]
     return options
 
 
@@ -84,12 +120,12 @@ def main() -> int:
         draw(options.results or RESULTS, options.chart)
         return 0
     os.environ |= {"AWS_EC2_METADATA_DISABLED": "true", "HF_HUB_DISABLE_TELEMETRY": "1"}
-    file = options.results or (None if options.quick or options.release else RESULTS)
+    file = options.results or (None if options.quick or options.release or options.system else RESULTS)
     cases, measured = list(dict.fromkeys(options.cases or CASES)), {}
     folder = Path(tempfile.mkdtemp(prefix="shardfleet-bench-")).resolve()
     with RabbitNode(folder / "rabbit") as rabbit, RedisServer(folder / "redis") as redis:
         repeats = options.repeats or (1 if options.quick else 3)
-        bench = Bench(folder, rabbit, redis, repeats, options.quick, options.release)
+        bench = Bench(folder, rabbit, redis, repeats, options.quick, options.release, tuple(options.system))
         setting = results.setting_of(bench) | {"quick": options.quick, "release": options.release}
         for case in cases:
             if result := measure(case, bench):

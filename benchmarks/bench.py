@@ -36,6 +36,7 @@ class Bench:
     repeats: int
     quick: bool
     on_release: bool = False  # shardfleet's commands run the last release's code
+    systems: tuple[str, ...] = ()  # those that feed a model; none means all
 
     @property
     def urls(self) -> ServerUrls:

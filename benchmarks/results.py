@@ -18,7 +18,7 @@ import psutil
 from benchmarks.bench import Bench
 from shardfleet.broker.client import Broker
 
-_PACKAGES = ("shardfleet", "pika", "redis", "celery", "dramatiq")
+_PACKAGES = ("shardfleet", "pika", "redis", "celery", "dramatiq", "daft", "ray", "pyarrow", "torch")
 
 
 @dataclass(frozen=True)
