@@ -1,6 +1,7 @@
 """The handler process: load the user's code once, then run the shards that the consumer sends."""
 
 import faulthandler
+import gc
 import os
 import signal
 import sys
@@ -59,6 +60,8 @@ def _work(link: Link, recipe: wire.Recipe) -> None:
         except UsageError as error:
             link.send(wire.LoadFailed(error.cause, error.fix, not isinstance(error, loading.LoadError)))
             return
+        if recipe.rows:
+            gc.freeze()  # rows bring on many collections, and searching the model's objects would stop the calls
         link.send(wire.Loaded(handler.code_hash, handler.is_cancellable))
         if handler.sidecar:
             handler.sidecar.watch(lambda reason: link.send(wire.SidecarDied(reason)))

@@ -7,7 +7,6 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from itertools import groupby
 from typing import Any
 
 import pyarrow as pa
@@ -17,7 +16,7 @@ from shardfleet.handler.rows.faults import RowFault, fault_from
 from shardfleet.handler.rows.feeding import start_thread
 from shardfleet.handler.rows.flow import Flow
 from shardfleet.handler.rows.results import results_of, weight_of
-from shardfleet.handler.rows.work import Batch, Item
+from shardfleet.handler.rows.work import Batch, Items
 from shardfleet.model.run import Run
 
 _MOST_NOTICES = 20
@@ -27,13 +26,19 @@ def backoff(tries: int) -> float:
     return min(0.25 * 2.0**tries, 30) * random.uniform(0.5, 1) if tries else 0
 
 
-def _record_batch(items: Sequence[Item]) -> pa.RecordBatch:
-    if type(items[0][2]) is dict:
-        return pa.RecordBatch.from_struct_array(pa.array([item[2] for item in items]))
-    # Rows are never reordered here, so each block's share of the batch is one slice.
-    runs = [[item[2] for item in run] for _, run in groupby(items, lambda item: id(item[2][0]))]
-    slices = [run[0][0].slice(run[0][1], len(run)) for run in runs]
-    return slices[0] if len(slices) == 1 else pa.concat_batches(slices)
+def _record_batch(parts: Sequence[Items]) -> pa.RecordBatch:
+    if any(type(part.values) is list for part in parts):
+        rows = [row for part in parts for row in _listed(part.values)]
+        return pa.RecordBatch.from_struct_array(pa.array(rows))
+    return parts[0].values if len(parts) == 1 else pa.concat_batches([part.values for part in parts])
+
+
+def _listed(values: Any) -> list[Any]:
+    return values if type(values) is list else list(values.to_pylist())
+
+
+def _item_at(batch: Batch, position: int) -> Any:
+    return [value for part in batch.parts for value in _listed(part.values)][position]
 
 
 class Caller:
@@ -45,8 +50,10 @@ class Caller:
     def _given(self, batch: Batch) -> Any:
         """Dicts are copied, since a batch that fails is given again, in halves."""
         if self._as_arrow:
-            return _record_batch(batch.items)
-        values = [value.copy() if type(value) is dict else value for _, _, value, _ in batch.items]
+            return _record_batch(batch.parts)
+        values = [
+            value.copy() if type(value) is dict else value for part in batch.parts for value in part.values
+        ]
         return values if self._each == "batch" else values[0]
 
     def _returned(self, batch: Batch, returned: Any, began: float) -> None:
@@ -56,9 +63,9 @@ class Caller:
             raise CallError(
                 "recipe", "The handler returned a coroutine.", "Make it, and any wrapper, `async def`."
             )
-        results = results_of(returned, len(batch.items), self._each)
+        results = results_of(returned, batch.items, self._each)
         faults = {
-            position: fault_from(error, "call", batch.items[position][2])
+            position: fault_from(error, "call", _item_at(batch, position))
             for position, error in results.exceptions.items()
             if error is not None
         }
@@ -68,18 +75,13 @@ class Caller:
         if isinstance(error, CallError):
             fault = RowFault(str(error), error.kind)
         else:
-            fault = fault_from(error, "call", batch.items[0][2])
+            fault = fault_from(error, "call", _item_at(batch, 0))
         kind = f"{fault.cause} {type(error)}"
-        if (
-            len(batch.items) > 1
-            and fault.stage
-            and kind not in self._told
-            and len(self._told) < _MOST_NOTICES
-        ):
+        if batch.items > 1 and fault.stage and kind not in self._told and len(self._told) < _MOST_NOTICES:
             self._told.add(kind)
             why = "did not fit on the card" if fault.cause == "oom" else "raised"
             print(
-                f"A batch of {len(batch.items)} {why}, and is tried in halves: {fault.summary}",
+                f"A batch of {batch.items} {why}, and is tried in halves: {fault.summary}",
                 file=sys.stderr,
             )
         self._flow.failed(batch, fault)

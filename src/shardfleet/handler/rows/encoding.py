@@ -10,10 +10,9 @@ import pyarrow.compute as pc
 from shardfleet.handler.output import CallError
 from shardfleet.handler.rows import arrays
 from shardfleet.handler.rows.arrays import UNFIT
-from shardfleet.handler.rows.results import Columns
+from shardfleet.handler.rows.results import Columns, Slice
 from shardfleet.model.run import Run
 
-Place = tuple[Columns, int]
 _to_json = json.JSONEncoder(
     ensure_ascii=False, separators=(",", ":"), default=arrays.plain, allow_nan=False
 ).encode
@@ -37,61 +36,65 @@ def _blame_values(values: Iterable[Any], convert: Callable[[Any], object], what:
         raise UnwritableError(problems)
 
 
+def _merged(slices: Sequence[Slice]) -> list[Slice]:
+    merged = [slices[0]]
+    for columns, start, count in slices[1:]:
+        before, since, length = merged[-1]
+        if before is columns and since + length == start:
+            merged[-1] = (columns, since, length + count)
+        else:
+            merged.append((columns, start, count))
+    return merged
+
+
 class Encoder:
     def __init__(self, run: Run) -> None:
         self.types = arrays.parse_types(run.rows.types)
         self.as_lines = run.naming.suffix == ".jsonl"
         self._counted = run.rows.count
 
-    def encode(self, kept: Sequence[Place], results: Sequence[Place]) -> tuple[pa.Table, dict[str, float]]:
+    def encode(self, kept: Sequence[Slice], results: Sequence[Slice]) -> tuple[pa.Table, dict[str, float]]:
         """And the sums of the counted columns."""
         columns = self._gather(kept) | self._gather(results)
         for name in columns if not self.as_lines else columns.keys() & {*self.types, *self._counted}:
             columns[name] = self._typed(name, columns[name])
         counts = {name: _sum(name, columns[name]) for name in self._counted if name in columns}
         if self.as_lines:
-            return pa.table({"line": pa.array(_lines(columns, len(results)), pa.large_binary())}), counts
+            return pa.table(
+                {"line": pa.array(_lines(columns, sum(count for _, _, count in results)), pa.large_binary())}
+            ), counts
         return pa.table(columns), counts
 
-    def _gather(self, places: Sequence[Place]) -> Columns:
-        sources = list({id(columns): columns for columns, _ in places}.values())
+    def _gather(self, slices: Sequence[Slice]) -> Columns:
+        sources = list({id(columns): columns for columns, _, _ in slices}.values())
         gathered = {}
         for name in dict.fromkeys(name for columns in sources for name in columns):
             having = [columns for columns in sources if name in columns]
-            if len(having) == len(sources) and all(type(columns[name]) is list for columns in having):
-                gathered[name] = [columns[name][at] for columns, at in places]
-            elif self.as_lines or all(type(columns[name]) is list for columns in having):
-                lists = {
-                    id(one): one[name] if type(one[name]) is list else one[name].to_pylist() for one in having
-                }
-                gathered[name] = [
-                    lists[id(columns)][at] if name in columns else None for columns, at in places
-                ]
+            if self.as_lines or all(type(columns[name]) is list for columns in having):
+                gathered[name] = values = list[Any]()
+                for columns, start, count in slices:
+                    part = columns[name][start : start + count] if name in columns else [None] * count
+                    values += part if isinstance(part, list) else part.to_pylist()
             else:
-                gathered[name] = self._taken(name, having, places)
+                gathered[name] = self._joined(name, slices)
         return gathered
 
-    def _taken(self, name: str, sources: Sequence[Columns], places: Sequence[Place]) -> pa.Array:
-        parts, starts, total = [], {}, 0
-        for columns in sources:
+    def _joined(self, name: str, slices: Sequence[Slice]) -> pa.Array:
+        parts, position = [], 0
+        for columns, start, count in _merged(slices):
             try:
-                parts.append(self._typed(name, columns[name]))
+                parts.append(
+                    self._typed(name, columns[name][start : start + count])
+                    if name in columns
+                    else pa.nulls(count)
+                )
             except UnwritableError as error:
-                mine = [(position, at) for position, (other, at) in enumerate(places) if other is columns]
-                problems = {position: error.problems[at] for position, at in mine if at in error.problems}
-                if problems:
-                    raise UnwritableError(problems) from None
-                columns[name] = [
-                    None if at in error.problems else one for at, one in enumerate(columns[name])
-                ]
-                parts.append(self._typed(name, columns[name]))
-            starts[id(columns)], total = total, total + len(parts[-1])
+                raise UnwritableError({position + at: text for at, text in error.problems.items()}) from None
+            position += count
         kind = parts[0].type
         for other in {part.type for part in parts}:
             kind = arrays.widest(name, kind, other)
-        whole = pa.concat_arrays([arrays.cast(name, part, kind) for part in parts])
-        wanted = [starts[id(columns)] + at if name in columns else None for columns, at in places]
-        return whole.take(pa.array(wanted, pa.int64()))
+        return pa.concat_arrays([arrays.cast(name, part, kind) for part in parts])
 
     def _typed(self, name: str, values: Any) -> pa.Array:
         declared = self.types.get(name)

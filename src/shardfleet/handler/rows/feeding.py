@@ -17,7 +17,7 @@ from shardfleet.handler.rows.faults import RowFault, fault_from
 from shardfleet.handler.rows.flow import Flow
 from shardfleet.handler.rows.results import Columns, weight_of
 from shardfleet.handler.rows.user_code import Code
-from shardfleet.handler.rows.work import Chunk, Row, Work
+from shardfleet.handler.rows.work import Chunk, Work
 from shardfleet.handler.rows.worker import PrepareError
 from shardfleet.inputs.rows.base import Block, ColumnError, RowFile, Unreadable
 from shardfleet.inputs.rows.named_files import NamedFiles
@@ -43,13 +43,13 @@ def is_kept(rows: Rows, name: str, *, is_bytes_or_path: bool) -> bool:
     )
 
 
-def _from_arrow(batch: pa.RecordBatch, rows: Rows) -> tuple[list[Any], Columns]:
+def _from_arrow(batch: pa.RecordBatch, rows: Rows) -> tuple[Any, Columns]:
     kept = {
         field.name: column
         for field, column in zip(batch.schema, batch.columns, strict=True)
         if is_kept(rows, field.name, is_bytes_or_path=holds_bytes(field.type))
     }
-    return [(batch, at) for at in range(len(batch))] if rows.batch_as == "arrow" else batch.to_pylist(), kept
+    return batch if rows.batch_as == "arrow" else batch.to_pylist(), kept
 
 
 def _from_dicts(values: list[Any], names: list[str], rows: Rows, file: RowFile) -> Columns:
@@ -63,7 +63,9 @@ def _from_dicts(values: list[Any], names: list[str], rows: Rows, file: RowFile) 
     return kept
 
 
-def _rows_of(work: Work, file: RowFile, block: Block, rows: Rows, wanted: list[str] | None) -> list[Row]:
+def _chunk_of(
+    work: Work, file: RowFile, block: Block, rows: Rows, wanted: list[str] | None
+) -> tuple[Chunk, Any]:
     if isinstance(values := block.rows, list):
         found: dict[str, Any] = {}
         for value in values:
@@ -84,7 +86,7 @@ def _rows_of(work: Work, file: RowFile, block: Block, rows: Rows, wanted: list[s
         work, file.path, file.format, block.places, kept,
         block.size // count + _ROW_OVERHEAD, weight_of(kept) // count + _ROW_OVERHEAD,
     )  # fmt: skip
-    return [Row(chunk, at, value) for at, value in enumerate(values)]
+    return chunk, values
 
 
 def read_shards(flow: Flow, reader: RowReader, rows: Rows) -> None:
@@ -104,11 +106,13 @@ def _read(flow: Flow, reader: RowReader, settings: Rows, work: Work) -> None:
         passed, skip = skip, max(skip - len(block.places), 0)
         if passed >= len(block.places):
             continue
-        rows = _rows_of(work, file, block, settings, reader.wanted)[passed:]
-        unreadable = [(row, RowFault(row.value.reason)) for row in rows if type(row.value) is Unreadable]
+        chunk, values = _chunk_of(work, file, block, settings, reader.wanted)
+        values = values[passed:]
+        parsed = enumerate(values if file.format != "parquet" else ())
+        unreadable = {at: RowFault(value.reason) for at, value in parsed if type(value) is Unreadable}
         if not flow.await_room(work):
             return
-        flow.admit(work, rows, unreadable)
+        flow.admit(chunk, passed, values, unreadable)
 
 
 def _reading_error(error: BaseException) -> BaseException:
@@ -128,7 +132,7 @@ def fetch_files(flow: Flow, files: NamedFiles) -> None:
         began, fault = time.monotonic(), None
         try:
             if not row.chunk.work.dropped:
-                row.file, is_ours = files.fetch(row.value, row.chunk.path)
+                row.file, is_ours = files.fetch(row.values[0], row.chunk.path)
                 row.download = os.path.getsize(row.file) + 1 if is_ours else 0
         except FetchError as error:
             is_certain = error.kind == "refused"

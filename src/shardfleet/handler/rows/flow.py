@@ -7,15 +7,16 @@ import math
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
-from operator import itemgetter
+from collections.abc import Callable, Mapping, Sequence
+from itertools import pairwise
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from shardfleet.handler.rows import pace
 from shardfleet.handler.rows.faults import RowFault, Stage, is_not_about_rows
 from shardfleet.handler.rows.results import Results
-from shardfleet.handler.rows.work import Batch, Item, Row, Work
+from shardfleet.handler.rows.work import Batch, Chunk, Items, Strip, Work
 
 RAW_BYTES = 16 * 1024**2
 READY_BYTES = 64 * 1024**2
@@ -32,10 +33,18 @@ class Shape(NamedTuple):
     fetchers: int = 0
 
 
+class Canary(NamedTuple):
+    """A row that has passed."""
+
+    chunk: Chunk
+    at: int
+    values: Any
+
+
 class Flow:
     def __init__(self, shape: Shape, discard: Callable[[Path], None]) -> None:
         self.shape, self._discard = shape, discard
-        self.canary: Row | None = None  # a row that has passed
+        self.canary: Canary | None = None
         self.well_at: dict[Stage, float] = {"fetch": -math.inf, "prepare": -math.inf, "call": -math.inf}
         self.steps = self.drops = 0
         self.works: list[Work] = []
@@ -44,7 +53,7 @@ class Flow:
         self._reading, self._fetching, self._preparing, self._calling = (
             threading.Condition(self._lock) for _ in range(4)
         )
-        self._to_read, self._to_fetch, self._to_prepare = deque[Work](), deque[Row](), deque[Row]()
+        self._to_read, self._to_fetch, self._to_prepare = deque[Work](), deque[Strip](), deque[Strip]()
         self._batches = deque[Batch]()
         self._raw_rows = self._raw_bytes = self._ready_items = self._ready_bytes = 0
         self._fetches = self._prepares = self._calls = 0
@@ -79,12 +88,12 @@ class Flow:
             assert self.canary is not None
             chunk = self.canary.chunk
             work = Work(chunk.work.job, is_probe=True, is_read=True)
-            self.admit(work, [Row(chunk._replace(work=work), self.canary.at, self.canary.value)], [])
+            self.admit(chunk._replace(work=work), self.canary.at, self.canary.values, {})
             return work
 
     def written(self, work: Work, size: int) -> None:
         with self._lock:
-            work.unwritten_bytes = max(work.unwritten_bytes - size, 0) if work.rows else 0
+            work.unwritten_bytes = max(work.unwritten_bytes - size, 0) if work.strips else 0
             self._reading.notify()
 
     def abort(self, work: Work, error: BaseException) -> None:
@@ -97,7 +106,7 @@ class Flow:
             self._measure()
             self._drop(work)
             self.works = [other for other in self.works if other is not work]
-            work.rows.clear()
+            work.strips.clear()
 
     def _drop(self, work: Work) -> None:
         """What is still queued for it is passed over."""
@@ -159,27 +168,34 @@ class Flow:
             self._reading.wait_for(lambda: work.dropped or self._closed or self._has_room_to_read())
             return not (work.dropped or self._closed)
 
-    def admit(self, work: Work, rows: Sequence[Row], unreadable: Sequence[tuple[Row, RowFault]]) -> None:
-        """Rows of one chunk."""
-        chunk = rows[0].chunk
+    def admit(self, chunk: Chunk, first: int, values: Any, unreadable: Mapping[int, RowFault]) -> None:
+        """`values` are the chunk's rows from `first` on, and `unreadable` goes by their positions."""
+        work, is_staged = chunk.work, bool(self.shape.preparers)
         with self._lock:
             self._measure()
-            work.rows.extend(rows)
-            work.unfinished += len(rows)
-            work.unwritten_bytes += len(rows) * chunk.kept_bytes
-            for row, fault in unreadable:
-                self._end_item(row, fault)
-            rows = [row for row in rows if row.left] if unreadable else rows
-            if not self.shape.preparers:
-                for row in rows:
-                    row.results.append(None)
-                self._add_items(work, [(row, 0, row.value, 0) for row in rows], len(rows) * chunk.row_bytes)
+            size = 1 if is_staged or unreadable else self.shape.batch_size
+            edges = [0, *range(size - work.pool_items % size, len(values), size), len(values)]
+            strips = [Strip(chunk, first + start, values[start:end]) for start, end in pairwise(edges)]
+            work.strips += strips
+            work.rows += len(values)
+            work.unfinished += len(values)
+            work.unwritten_bytes += len(values) * chunk.kept_bytes
+            for position, fault in unreadable.items():
+                self._end_items(strips[position], 0, 1, fault)
+            strips = [strip for strip in strips if strip.left]
+            if not is_staged:
+                for strip in strips:
+                    strip.items = strip.left = strip.count
+                count = len(values) - len(unreadable)
+                self._add_items(
+                    work, [Items(one, 0, one.values) for one in strips], count, count * chunk.row_bytes
+                )
                 return
-            work.unprepared += len(rows)
-            self._raw_rows += len(rows)
-            self._raw_bytes += len(rows) * chunk.row_bytes
+            work.unprepared += len(strips)
+            self._raw_rows += len(strips)
+            self._raw_bytes += len(strips) * chunk.row_bytes
             queue = self._to_fetch if self.shape.fetchers else self._to_prepare
-            (queue.extendleft if work.is_probe else queue.extend)(rows)
+            (queue.extendleft if work.is_probe else queue.extend)(strips)
             (self._fetching if self.shape.fetchers else self._preparing).notify_all()
 
     def finish_reading(self, work: Work) -> None:
@@ -199,14 +215,14 @@ class Flow:
 
     # Fetching and preparing
 
-    def next_to_fetch(self) -> Row | None:
+    def next_to_fetch(self) -> Strip | None:
         most = self.shape.fetchers + self.shape.preparers
         with self._lock:
             self._fetching.wait_for(lambda: self._closed or (self._to_fetch and len(self._to_prepare) < most))
             self._fetches += 1
             return None if self._closed else self._to_fetch.popleft()
 
-    def fetched(self, row: Row, began: float, fault: RowFault | None) -> None:
+    def fetched(self, row: Strip, began: float, fault: RowFault | None) -> None:
         with self._lock:
             self._measure()
             self._fetches -= 1
@@ -216,41 +232,41 @@ class Flow:
             (self._to_prepare.appendleft if row.chunk.work.is_probe else self._to_prepare.append)(row)
             return self._preparing.notify()
 
-    def next_to_prepare(self) -> Row | None:
+    def next_to_prepare(self) -> Strip | None:
         with self._lock:
             self._preparing.wait_for(lambda: self._closed or (self._to_prepare and self._has_ready_room()))
             self._prepares += 1
             self._fetching.notify()
             return None if self._closed else self._to_prepare.popleft()
 
-    def add_item(self, row: Row, value: Any, size: Any, weight: int) -> bool:
+    def add_item(self, row: Strip, value: Any, size: Any, weight: int) -> bool:
         """False once the row's further items are not wanted."""
         work = row.chunk.work
         with self._lock:
-            if row.results:
+            if row.items:
                 self._preparing.wait_for(lambda: self._closed or self._has_ready_room())
             else:
                 weight += row.chunk.row_bytes + row.download
             row.left += 1
             self._items_made += 1
-            row.results.append(None)
-            self._add_items(work, [(row, len(row.results) - 1, value, size)], weight)
-            return not (self._closed or work.dropped or row.fault)
+            row.items += 1
+            self._add_items(work, [Items(row, row.items - 1, [value], size)], 1, weight)
+            return not (self._closed or work.dropped or row.faults)
 
-    def prepared(self, row: Row, began: float, fault: RowFault | None) -> None:
+    def prepared(self, row: Strip, began: float, fault: RowFault | None) -> None:
         with self._lock:
             if not fault and not row.chunk.work.dropped:
                 self.well_at["prepare"] = max(self.well_at["prepare"], began)
             self._end_preparing(row, fault)
             self._prepares -= 1
 
-    def _end_preparing(self, row: Row, fault: RowFault | None) -> None:
+    def _end_preparing(self, row: Strip, fault: RowFault | None) -> None:
         work = row.chunk.work
         work.unprepared -= 1
         self._raw_rows -= 1
         self._raw_bytes -= row.chunk.row_bytes
         self._rows_prepared += 1
-        self._end_item(row, fault)
+        self._end_items(row, 0, 1, fault)
         self._cut(work)
         self._stepped(work)
         if self._has_room_to_read():
@@ -258,25 +274,25 @@ class Flow:
 
     # Batching
 
-    def _add_items(self, work: Work, items: list[Item], weight: int) -> None:
-        work.pool += items
+    def _add_items(self, work: Work, parts: list[Items], count: int, weight: int) -> None:
+        work.pool += parts
+        work.pool_items += count
         work.pool_bytes += weight
         self._cut(work)
 
     def _cut(self, work: Work) -> None:
-        pool, size = work.pool, self.shape.batch_size
+        size = self.shape.batch_size
         is_all = work.dropped or (not work.unprepared and (work.is_read or self._held_back))
         wanted = size * pace.SORTED_BATCHES if self.shape.sorts and work.pool_bytes < READY_BYTES else size
-        if not pool or (len(pool) < wanted and not is_all):
+        if not work.pool or (work.pool_items < wanted and not is_all):
             return
         self._measure()
-        count, each = len(pool) if is_all else len(pool) // size * size, work.pool_bytes // len(pool)
-        items, work.pool = pool[:count], pool[count:]
-        work.pool_bytes = each * len(work.pool)
         if self.shape.sorts:
-            items.sort(key=itemgetter(3), reverse=True)  # the batch that is least likely to fit comes first
-        parts = [items[start : start + size] for start in range(0, count, size)]
-        self._queue([Batch(work, part, each * len(part)) for part in parts], first=work.is_probe)
+            work.pool.sort(key=attrgetter("size"), reverse=True)  # the batch least likely to fit comes first
+        batches = Batch(work, work.pool, work.pool_items, work.pool_bytes).split(size)
+        rest = Batch(work, [], 0) if is_all or batches[-1].items == size else batches.pop()
+        work.pool, work.pool_items, work.pool_bytes = list(rest.parts), rest.items, rest.weight
+        self._queue(batches, first=work.is_probe)
 
     def _queue(self, batches: Sequence[Batch], *, first: bool) -> None:
         if first:
@@ -284,7 +300,7 @@ class Flow:
         else:
             self._batches.extend(batches)
         for batch in batches:
-            self._ready_items += len(batch.items)
+            self._ready_items += batch.items
             self._ready_bytes += batch.weight
         self._calling.notify(len(batches))
         self.on_batch()
@@ -308,22 +324,23 @@ class Flow:
 
     def _take(self) -> Batch | None:
         batch = self._batches.popleft()
-        work, items = batch.work, batch.items
-        self._ready_items -= len(items)
+        work = batch.work
+        self._ready_items -= batch.items
         self._ready_bytes -= batch.weight
         if self._has_ready_room():
             (self._preparing if self.shape.preparers else self._reading).notify_all()
-        if len(items) > (fit := self._size.now):
-            rest = batch._replace(items=items[fit:], weight=batch.weight * (len(items) - fit) // len(items))
-            self._queue([rest], first=True)
-            items = items[:fit]
-        if work.dropped or (self.shape.preparers and any(item[0].fault for item in items)):
-            for row, *_ in items:
-                if work.dropped or row.fault:
-                    self._end_item(row, None)
-            items = [] if work.dropped else [item for item in items if not item[0].fault]
+        if batch.items > self._size.now:
+            batch, *rest = batch.split(self._size.now)
+            self._queue(rest, first=True)
+        # A row's other items are not worth a call once one of them has failed.
+        if unwanted := [
+            one for one in batch.parts if work.dropped or (one.strip.faults and one.strip.count == 1)
+        ]:
+            batch = batch.of([one for one in batch.parts if not any(one is other for other in unwanted)])
+            for part in unwanted:
+                self._end_items(part.strip, part.number, len(part.values), None)
             self._stepped(work)
-        return batch if items is batch.items else batch._replace(items=items) if items else None
+        return batch if batch.items else None
 
     def succeeded(
         self,
@@ -334,23 +351,26 @@ class Flow:
         call: tuple[float, float],
     ) -> None:
         """`call` is when it began and ended."""
-        work, items, (began, ended), (columns, exceptions) = batch.work, batch.items, call, results
+        work, (began, ended), (columns, exceptions) = batch.work, call, results
         with self._lock:
             self._end_call(work)
             self._meter.add("handler", ended - self._meter.since)
             self._meter.add("commit", self._meter.since - ended)
-            self._learn_pace(work, (ended - began) / len(items))
-            if len(faults) < len(items):
+            self._learn_pace(work, (ended - began) / batch.items)
+            if len(faults) < batch.items:
                 self.well_at["call"] = max(self.well_at["call"], began)
-            for position, (row, number, _, _) in enumerate(items):
-                if position not in exceptions:
-                    row.results[number] = (columns, position)
-                elif position in faults:
-                    self._retry_or_fail(Batch(work, [items[position]], 0, batch.tries), faults[position])
-                    continue
-                self._end_item(row, None, may_be_canary=not position)
+            position = 0
+            for part in [one.parts[0] for one in batch.split(1)] if exceptions else batch.parts:
+                count = len(part.values)
+                if position in faults:
+                    self._retry_or_fail(batch.of([part]), faults[position])
+                else:
+                    if position not in exceptions:
+                        part.strip.results.append((part.number, (columns, position, count)))
+                    self._end_items(part.strip, part.number, count, None)
+                position += count
             work.unwritten_bytes += weight
-            work.fresh_bytes += weight + len(items) * items[0][0].chunk.kept_bytes
+            work.fresh_bytes += weight + batch.items * batch.parts[0].strip.chunk.kept_bytes
             self._stepped(work)
 
     def failed(self, batch: Batch, fault: RowFault | None) -> None:
@@ -378,44 +398,44 @@ class Flow:
         self._size.fitted()
 
     def _retry_or_fail(self, batch: Batch, fault: RowFault) -> None:
-        items, is_oom = batch.items, fault.cause == "oom"
+        is_oom = fault.cause == "oom"
         if fault.cause == "exception" and not fault.missing_key and batch.tries < self.shape.retries:
             self._queue([batch._replace(tries=batch.tries + 1)], first=True)
-        elif len(items) > 1 and not is_not_about_rows(fault):
+        elif batch.items > 1 and not is_not_about_rows(fault):
             fit_before = batch.fit_before or (self._size.now if is_oom else None)
             if is_oom:
-                self._size.did_not_fit(len(items))
-            middle = (len(items) + 1) // 2
-            halves = (items[:middle], items[middle:])
-            self._queue([Batch(batch.work, half, 0, 0, fit_before) for half in halves], first=True)
+                self._size.did_not_fit(batch.items)
+            self._queue(
+                batch._replace(tries=0, fit_before=fit_before).split((batch.items + 1) // 2), first=True
+            )
         else:
             if is_oom and batch.fit_before:  # this item is what did not fit
                 self._size.now, batch.work.batch_size = batch.fit_before, None
-            for row, *_ in items:
-                self._end_item(row, fault)
+            for part in batch.parts:
+                self._end_items(part.strip, part.number, len(part.values), fault)
 
     # Finishing
 
-    def _end_item(self, row: Row, fault: RowFault | None, *, may_be_canary: bool = False) -> None:
-        work = row.chunk.work
-        if fault and not row.fault:
-            row.fault, fault.row = fault, fault.row or row.name
+    def _end_items(self, strip: Strip, number: int, count: int, fault: RowFault | None) -> None:
+        work = strip.chunk.work
+        if fault and (row := strip.row_of(number)) not in strip.faults:
+            strip.faults[row], fault.row = fault, fault.row or strip.name(row)
             if is_not_about_rows(fault):
                 self.abort(work, fault.raised(fault.cause, fault.error))
             work.faults.append(fault)
             work.wake.set()
-        row.left -= 1
-        if row.left:
+        strip.left -= count
+        if strip.left:
             return
-        if (may_be_canary or self.canary is None or not self.canary.results) and not (
-            row.fault or work.dropped
-        ):
-            self.canary = Row(row.chunk, row.at, row.value)
-            self.canary.results = [None] if row.results else []
-        row.value = None
-        work.unfinished -= 1
-        if row.file and row.download:
-            self._discard(row.file)
+        passed = (
+            next((row for row in range(strip.count) if row not in strip.faults), None) if strip.faults else 0
+        )
+        if passed is not None and not work.dropped and (strip.items or self.canary is None):
+            self.canary = Canary(strip.chunk, strip.at + passed, strip.values[passed : passed + 1])
+        strip.values = None
+        work.unfinished -= strip.count
+        if strip.file and strip.download:
+            self._discard(strip.file)
 
     def _stepped(self, work: Work) -> None:
         work.steps += 1

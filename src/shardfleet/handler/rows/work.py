@@ -2,13 +2,14 @@
 
 import threading
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from operator import itemgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from shardfleet.handler.rows.faults import RowFault
-from shardfleet.handler.rows.results import Columns
+from shardfleet.handler.rows.results import Columns, Slice
 from shardfleet.model.job import Job
 
 
@@ -24,43 +25,89 @@ class Chunk(NamedTuple):
     kept_bytes: int  # of a row
 
 
-class Row:
-    __slots__ = ("at", "chunk", "download", "fault", "file", "left", "results", "value")
+class Strip:
+    """Rows that are finished together. A row that is fetched or prepared is alone in its strip, with any number of
+    items. Other rows are their own items, and come a batch to a strip, since an object for each would cost too much.
+    """
 
-    def __init__(self, chunk: Chunk, at: int, value: Any) -> None:
-        self.chunk, self.at, self.value = chunk, at, value
+    __slots__ = ("at", "chunk", "count", "download", "faults", "file", "items", "left", "results", "values")
+
+    def __init__(self, chunk: Chunk, at: int, values: Any) -> None:
+        self.chunk, self.at, self.values, self.count = chunk, at, values, len(values)
+        self.items = 0
         self.left = 1  # its items that have no result yet, and one more until all of them are made
-        self.results: list[tuple[Columns, int] | None] = []
-        self.fault: RowFault | None = None
+        self.results: list[tuple[int, Slice]] = []  # each with the number of its first item
+        self.faults: dict[int, RowFault] = {}  # by row
         self.file: Path | None = None
         self.download = 0  # bytes, if `file` is ours to delete
 
-    @property
-    def given(self) -> Any:
-        """A copy, so that code which changes its row can be given it again."""
-        if type(self.value) is not dict:
-            return self.value
-        return self.value.copy() if self.file is None else self.value | {"file": self.file}
+    def row_of(self, item: int) -> int:
+        return item if self.count > 1 else 0
 
     @property
-    def name(self) -> str:
-        chunk, place = self.chunk, self.chunk.places[self.at]
+    def given(self) -> dict[str, Any]:
+        """A copy of its only row, so that code which changes that can be given it again."""
+        return dict(self.values[0]) if self.file is None else {**self.values[0], "file": self.file}
+
+    def name(self, row: int) -> str:
+        chunk, place = self.chunk, self.chunk.places[self.at + row]
         if chunk.format in ("files", "tar"):
             return f"{chunk.path}, {place}" if chunk.format == "tar" else str(place)
-        own_id = self.value.get("id") if type(self.value) is dict else None
+        value = self.values[row] if type(self.values) is list else None
+        own_id = value.get("id") if type(value) is dict else None
         note = f" (id {own_id!s:.80})" if isinstance(own_id, str | int) else ""
         return f"{chunk.path}, {'row' if chunk.format == 'parquet' else 'line'} {place}{note}"
 
+    def outputs(self) -> Sequence[tuple[int, Slice]]:
+        """The results of the rows that have not failed, in order."""
+        results = sorted(self.results, key=itemgetter(0))
+        if not self.faults:
+            return results
+        return [
+            (number + step, (columns, start + step, 1))
+            for number, (columns, start, count) in results
+            for step in range(count)
+            if self.row_of(number + step) not in self.faults
+        ]
 
-Item = tuple[Row, int, Any, Any]  # with its number in the row, its value, and its `size`
+
+class Items(NamedTuple):
+    """Items of one strip that follow one another."""
+
+    strip: Strip
+    number: int  # of the first
+    values: Any  # a list, or a pyarrow.RecordBatch
+    size: float = 0  # by the handler's `size`
+
+
+def _regrouped(parts: Sequence[Items], size: int) -> Iterator[list[Items]]:
+    waiting = list(reversed(parts))
+    while waiting:
+        group, room = [], size
+        while waiting and room:
+            part = waiting.pop()
+            if len(part.values) > room:
+                waiting.append(part._replace(number=part.number + room, values=part.values[room:]))
+                part = part._replace(values=part.values[:room])
+            group.append(part)
+            room -= len(part.values)
+        yield group
 
 
 class Batch(NamedTuple):
     work: "Work"
-    items: Sequence[Item]
+    parts: Sequence[Items]
+    items: int
     weight: int = 0
     tries: int = 0
     fit_before: int | None = None  # the batch size before running out of memory began to halve this one
+
+    def of(self, parts: Sequence[Items]) -> "Batch":
+        items = sum([len(part.values) for part in parts])
+        return Batch(self.work, parts, items, self.weight * items // self.items, self.tries, self.fit_before)
+
+    def split(self, size: int) -> list["Batch"]:
+        return [self.of(parts) for parts in _regrouped(self.parts, size)]
 
 
 @dataclass(eq=False)
@@ -70,10 +117,12 @@ class Work:
     job: Job
     skip: int = 0  # rows that a checkpoint holds
     is_probe: bool = False
-    rows: deque[Row] = field(default_factory=deque)  # in order, until they are written
+    strips: deque[Strip] = field(default_factory=deque)  # in order, until they are written
     columns: dict[str, None] = field(default_factory=dict)
-    pool: list[Item] = field(default_factory=list)  # not yet in a batch
+    pool: list[Items] = field(default_factory=list)  # not yet in a batch
+    pool_items: int = 0
     pool_bytes: int = 0
+    rows: int = 0  # read so far
     unprepared: int = 0
     unfinished: int = 0
     unwritten_bytes: int = 0

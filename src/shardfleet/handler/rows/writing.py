@@ -11,7 +11,7 @@ from shardfleet.handler.rows.encoding import Encoder, UnwritableError
 from shardfleet.handler.rows.faults import RowFault
 from shardfleet.handler.rows.flow import WRITE_BYTES, Flow
 from shardfleet.handler.rows.spool import Spool
-from shardfleet.handler.rows.work import Row, Work
+from shardfleet.handler.rows.work import Strip, Work
 from shardfleet.model.rows import ALWAYS_COUNTED, Rows
 from shardfleet.model.shard import Shard
 from shardfleet.model.text import one_line
@@ -71,8 +71,8 @@ class ShardWriter:
         steps = work.steps if flow.works[0] is work else flow.steps  # the others may be waiting their turn
         if steps != self._steps:
             self._steps = steps
-            done = self._spool.rows_in + len(work.rows) - work.unfinished
-            self._shard.progress(done, max(self._about, self._spool.rows_in + len(work.rows)) or None)
+            read = work.skip + work.rows
+            self._shard.progress(read - work.unfinished, max(self._about, read) or None)
         self._listener.spent(flow.seconds_spent)
 
     def _checkpoint(self) -> None:
@@ -84,35 +84,42 @@ class ShardWriter:
         self._checkpointed = self._spool.rows_in
 
     def _write_finished(self) -> None:
-        waiting = self._work.rows
+        work, waiting = self._work, self._work.strips
         while waiting and not waiting[0].left:
-            share = max(self._work.unwritten_bytes // len(waiting), 1)
-            most, rows = min(4 * WRITE_BYTES // share + 1, _MOST_ROWS_AT_ONCE), list[Row]()
-            while waiting and not waiting[0].left and len(rows) < most:
-                rows.append(waiting.popleft())
-            self._write(rows)
-            self._flow.written(self._work, share * len(rows))
-            if len(rows) < most:
+            share = max(work.unwritten_bytes // (work.skip + work.rows - self._spool.rows_in), 1)
+            most, rows, strips = min(4 * WRITE_BYTES // share + 1, _MOST_ROWS_AT_ONCE), 0, list[Strip]()
+            while waiting and not waiting[0].left and rows < most:
+                strips.append(waiting.popleft())
+                rows += strips[-1].count
+            self._write(strips, rows)
+            self._flow.written(work, share * rows)
+            if rows < most:
                 return
 
-    def _write(self, rows: Sequence[Row]) -> None:
+    def _write(self, strips: Sequence[Strip], rows: int) -> None:
         while True:
-            owners = [row for row in rows if not row.fault for result in row.results if result]
-            results = [result for row in rows if not row.fault for result in row.results if result]
+            outputs = [
+                (strip, strip.row_of(number), result)
+                for strip in strips
+                for number, result in strip.outputs()
+            ]
+            results = [result for _, _, result in outputs]
+            kept = [(strip.chunk.kept, strip.at + row, result[2]) for strip, row, result in outputs]
             try:
-                table, counts = self._encoder.encode([(row.chunk.kept, row.at) for row in owners], results)
+                table, counts = self._encoder.encode(kept, results)
                 break
             except UnwritableError as error:
+                owners = [(strip, row + step) for strip, row, result in outputs for step in range(result[2])]
                 for position, problem in error.problems.items():
-                    if not (row := owners[position]).fault:
-                        row.fault = RowFault(problem, row=row.name)
-                        self._work.faults.append(row.fault)
-        names = {
-            name: None for columns in {id(one[0]): one[0] for one in results}.values() for name in columns
-        }
-        failed = [(row.fault.row, row.fault.summary) for row in rows if row.fault]
-        self._spool.add(len(rows), failed, list(names), table)
-        self._shard.count(**counts, rows_in=len(rows), rows_out=len(results), rows_failed=len(failed))
+                    strip, row = owners[position]
+                    if row not in strip.faults:
+                        strip.faults[row] = RowFault(problem, row=strip.name(row))
+                        self._work.faults.append(strip.faults[row])
+        names = {name: None for columns, _, _ in results for name in columns}
+        failed = [(fault.row, fault.summary) for strip in strips for _, fault in sorted(strip.faults.items())]
+        self._spool.add(rows, failed, list(names), table)
+        rows_out = sum(count for _, _, count in results)
+        self._shard.count(**counts, rows_in=rows, rows_out=rows_out, rows_failed=len(failed))
         if results and not table.num_columns:
             raise CallError(
                 "recipe", "The rows have no columns.", "Return one from the handler, or `keep` one."
@@ -130,7 +137,7 @@ class ShardWriter:
                 fault.exception = None
         if not self._first_faults:
             return
-        total = self._spool.rows_in + len(work.rows) if work.is_read else self._total or math.inf
+        total = work.skip + work.rows if work.is_read else self._total or math.inf
         is_over = self._failed > rows.allowed_failures(total)
         self._doubts = doubts = faults.in_doubt(self._doubts, flow.well_at)
         if doubts and flow.canary is None:
