@@ -30,7 +30,7 @@ def stand_in(bench: Bench, workload: str, kills: tuple[float, ...] = ()) -> Plan
 
 def measure(workload: str, bench: Bench) -> Result:
     plan = stand_in(bench, workload)
-    trials = compare(bench, plan)
+    trials = compare(bench, plan, ("shardfleet", "daft", "ray", "loop"))
     busy = trials.figures(lambda trial: trial.busy)
     met = median(busy["shardfleet"]) >= 99 if "shardfleet" in busy else None
     return Result(

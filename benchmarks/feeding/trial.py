@@ -18,7 +18,13 @@ from benchmarks.row_runs import configure_rows
 from benchmarks.sandbox import Sandbox
 from tests.support.project import Project
 
-NAMES = {"shardfleet": "shardfleet", "daft": "Daft", "ray": "Ray Data", "loop": "bare loop"}
+NAMES = {
+    "shardfleet": "shardfleet",
+    "daft": "Daft",
+    "daft_on_ray": "Daft on Ray",
+    "ray": "Ray Data",
+    "loop": "bare loop",
+}
 
 
 @dataclass(frozen=True)
@@ -67,7 +73,7 @@ def is_below(figures: dict[str, list[float]], *peers: str) -> bool | None:
     return all(median(figures["shardfleet"]) < median(figures[peer]) for peer in peers)
 
 
-def compare(bench: Bench, plan: Plan, systems: Iterable[str] = NAMES) -> Trials:
+def compare(bench: Bench, plan: Plan, systems: Iterable[str]) -> Trials:
     chosen = [system for system in systems if system in (bench.systems or NAMES)]
     return Trials(
         bench.interleaved({NAMES[system]: partial(_trial, bench, plan, system) for system in chosen})

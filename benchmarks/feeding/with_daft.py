@@ -17,7 +17,10 @@ def _images(job: Job) -> Any:
 
     # Daft's own decode_image and resize took more time and memory than Pillow.
     prepare = daft.func(images.prepare, return_dtype=DataType.tensor(DataType.float32(), images.SHAPE))
-    return daft.read_parquet(job.files).select("id", prepare(col("image")).alias("item"))
+    photos = daft.read_parquet(job.files)
+    if daft.get_or_infer_runner_type() == "ray":
+        photos = photos.into_batches(job.batch_size)  # a task is what gets repeated after a kill
+    return photos.select("id", prepare(col("image")).alias("item"))
 
 
 def _clips_in(path: str) -> Iterator[dict[str, Any]]:
@@ -30,7 +33,7 @@ def _clips_in(path: str) -> Iterator[dict[str, Any]]:
 def _audio(job: Job) -> Any:
     from benchmarks.feeding import audio
 
-    # Daft's own read_webdataset took longer to list a clip than the card takes to use it, and could hang.
+    # Daft's own read_webdataset took about as long to list a clip as to prepare it, and once hung.
     read = daft.func(
         _clips_in, return_dtype=DataType.struct({"id": DataType.string(), "flac": DataType.binary()})
     )
@@ -53,7 +56,7 @@ def _documents(job: Job) -> Any:
     return pages.select("id", prepare(col("html")).alias("made")).select("id", col("made").unnest())
 
 
-def main(job: Job) -> None:
+def main(job: Job, gpus: int = 0) -> None:
     class Label:
         def __init__(self) -> None:
             self.model = models.load(job)
@@ -66,7 +69,7 @@ def main(job: Job) -> None:
 
         __call__ = daft.method.batch(_label, return_dtype=DataType.int64(), batch_size=job.batch_size)
 
-    label = daft.cls(Label, max_concurrency=1)()
+    label = daft.cls(Label, max_concurrency=1, gpus=gpus)()
     items = {"images": _images, "audio": _audio, "documents": _documents}[job.workload](job)
     # Overwriting clears what a killed command left.
     items.with_column("label", label(col("item"))).exclude("item").write_parquet(
