@@ -28,8 +28,14 @@ format: .venv/.dev
 chaos: .venv/.dev
 	$(BIN)/python -m tests.chaos $(ARGS)
 
-bench: .venv/.dev .venv/.bench
-	$(BIN)/python -m benchmarks $(ARGS)
+bench: .venv-bench/.installed
+	.venv-bench/bin/python -m benchmarks $(ARGS)
+
+# Apart, and unpinned, since Daft needs an older pyarrow. The results record the versions.
+.venv-bench/.installed: pyproject.toml
+	$(PYTHON) -m venv .venv-bench
+	.venv-bench/bin/pip install --quiet --editable '.[bench]'
+	@touch $@
 
 up: .venv/.embed
 	@$(COMPOSE) version --short 2>/dev/null | grep -qv '^v\?1\.' || \

@@ -14,8 +14,8 @@ RESNET = "timm/resnet18.a1_in1k"
 # Rows, the batch size, and what is done to them.
 _WORKLOADS = {
     "images": (4096, 32, "JPEGs in Parquet are decoded, resized and normalised"),
-    "audio": (1280, 32, "FLAC clips in tars are decoded, resampled and turned into log-mel frames"),
-    "documents": (4096, 128, "web pages in JSON Lines are cleaned and cut into chunks, in pure Python"),
+    "audio": (1024, 32, "FLAC clips in tars are decoded, resampled and turned into log-mel frames"),
+    "documents": (2048, 128, "web pages in JSON Lines are cleaned and cut into chunks, in pure Python"),
 }
 _COMMON = (
     "Each system has one copy of the model, starts cold and writes Parquet. PSS is sampled every second."
@@ -70,6 +70,7 @@ def _costs(trials: Trials, judged: bool) -> list[Row]:
         Row("Whole command, s", seconds, *faster),
         Row("First batch after, s", trials.figures(lambda trial: trial.first_batch)),
         Row("Peak PSS of all processes, MB", memory, *smaller),
+        Row("Processor time taken by the host, %", trials.figures(lambda trial: trial.stolen)),
     ]
 
 

@@ -1,5 +1,6 @@
 """One system's go at the job, as the commands that its user would give."""
 
+import os
 import sys
 import tempfile
 from collections.abc import Callable, Iterable, Sequence
@@ -8,6 +9,8 @@ from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import Any
+
+import psutil
 
 from benchmarks.bench import Bench
 from benchmarks.feeding.inputs import Inputs, generate
@@ -56,6 +59,7 @@ class Trial:
     megabytes: float
     commands: int
     correct: bool
+    stolen: float  # per cent of the cores' time that a virtual machine's host gave to others
 
 
 @dataclass(frozen=True)
@@ -90,13 +94,14 @@ def _trial(bench: Bench, plan: Plan, system: str) -> Trial:
         # The second keeps a small matrix product in `prepare` from spinning on every core.
         env = {"RAY_TMPDIR": short, "OPENBLAS_NUM_THREADS": "1"}
         commands: list[Sandbox] = []
-        seconds = 0.0
+        seconds, steal = 0.0, psutil.cpu_times().steal
         while not commands or commands[-1].command.returncode:
             if len(commands) > len(plan.kills) - len(kills):
                 raise RuntimeError(f"{NAMES[system]} failed by itself:\n{commands[-1].command.text}")
             with Sandbox(project, *words, env=env) as sandbox:
                 seconds += sandbox.watch(each_tick=partial(_kill_when_due, sandbox, job, kills))
             commands.append(sandbox)
+        stolen = 100 * (psutil.cpu_times().steal - steal) / seconds / (os.cpu_count() or 1)
         calls, correct = calls_in(job.calls), inputs.appear_once_in(job.output)
         if not (correct or plan.kills):
             raise RuntimeError(f"{job.output} does not hold each item once.")
@@ -105,7 +110,7 @@ def _trial(bench: Bench, plan: Plan, system: str) -> Trial:
     work, first = _work(calls), min(call.start for call in calls)
     busy = 100 * work / (calls[-1].end - first)
     megabytes = max(command.peak_bytes for command in commands) / 1e6
-    return Trial(seconds, first - commands[0].started, work, busy, megabytes, len(commands), correct)
+    return Trial(seconds, first - commands[0].started, work, busy, megabytes, len(commands), correct, stolen)
 
 
 def _command(project: Project, job: Job, system: str) -> list[Any]:

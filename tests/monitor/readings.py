@@ -74,6 +74,9 @@ def run(done=10, **changes):
         "fleet": fleet(),
         "retries": {"crash": 1},
         "phase_seconds": {"handle": 60.0 * done},
+        "busy": 0.9,
+        "bottleneck": "handler",
+        "slot_seconds": {"handler": 54.0 * done, "fetch": 6.0 * done},
         "duration_buckets": {60: done},
         "duration_sum": 60.0 * done,
     }

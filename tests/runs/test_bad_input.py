@@ -11,6 +11,7 @@ from shardfleet import Run, ShardfleetError
 from shardfleet.cli import flags
 from shardfleet.consumer.edges.handler_process import check_handler
 from shardfleet.model.servers import ServerUrls
+from shardfleet.outputs.records import FORMAT
 from shardfleet.runs.publishing import checked_plan
 from shardfleet.testing import run_shard
 
@@ -139,7 +140,7 @@ def test_a_newer_output_format_is_refused(project):
     project.setup(1)
     project.publish()
     record = project.out / "_shardfleet/run.json"
-    record.write_text(json.dumps(json.loads(record.read_text()) | {"format": 2}))
+    record.write_text(json.dumps(json.loads(record.read_text()) | {"format": FORMAT + 1}))
     assert "Upgrade shardfleet" in project.cli("status", "out", expect=2).stderr
 
 

@@ -18,7 +18,7 @@ from shardfleet.handler.rows.flow import Flow
 from shardfleet.handler.rows.results import Columns, weight_of
 from shardfleet.handler.rows.user_code import Code
 from shardfleet.handler.rows.work import Chunk, Work
-from shardfleet.handler.rows.worker import PrepareError
+from shardfleet.handler.rows.worker import PrepareError, yield_to_calls
 from shardfleet.inputs.rows.base import Block, ColumnError, RowFile, Unreadable
 from shardfleet.inputs.rows.named_files import NamedFiles
 from shardfleet.inputs.rows.reading import ChangedError, RowReader
@@ -147,6 +147,7 @@ def fetch_files(flow: Flow, files: NamedFiles) -> None:
 
 
 def prepare_rows(flow: Flow, code: Code, prepare: Callable[[Any], Iterator[Any]]) -> None:
+    yield_to_calls()
     while row := flow.next_to_prepare():
         began, fault = time.monotonic(), None
         try:

@@ -44,7 +44,6 @@ if TYPE_CHECKING:
     from shardfleet.handler.sidecar import Sidecar
 
 T = TypeVar("T")
-_SWITCH_INTERVAL = 0.0005  # a call that wakes must not wait Python's usual 5 ms for a thread that prepares
 
 
 class Pipeline:
@@ -122,7 +121,7 @@ class RowHandler(Handler):
         self._calls_are_async, self.is_async, self.is_cancellable = self.is_async, False, True
 
     def while_calling(self, action: Callable[[], T]) -> T:
-        flow, outcome, usual = self._pipeline.flow, Future[T](), sys.getswitchinterval()
+        flow, outcome = self._pipeline.flow, Future[T]()
 
         def act() -> None:
             try:
@@ -132,7 +131,6 @@ class RowHandler(Handler):
             flow.serve(False)
 
         caller = Caller(flow, self.target, self._setup.run)
-        sys.setswitchinterval(min(usual, _SWITCH_INTERVAL))
         try:
             flow.serve(True)
             start_thread("shards", act)
@@ -142,7 +140,6 @@ class RowHandler(Handler):
                 caller.call_until_stopped()
         finally:
             flow.close()
-            sys.setswitchinterval(usual)
         return outcome.result()
 
     def __call__(self, shard: Shard) -> None:

@@ -7,16 +7,13 @@ from typing import Any
 
 from shardfleet.handler.loading import Found
 from shardfleet.handler.rows.arrays import parse_types
+from shardfleet.handler.rows.worker import items_from
 from shardfleet.model.errors import UsageError
 from shardfleet.model.rows import Rows
 
 
 def _is_static(target: object, name: str) -> bool:
     return isinstance(inspect.getattr_static(target, name, None), staticmethod | classmethod)
-
-
-def items_from(prepared: Any) -> Iterator[Any]:
-    return prepared if inspect.isgenerator(prepared) else iter([prepared])
 
 
 def arguments_of_prepare(target: object, arguments: Mapping[str, Any], rows: Rows) -> Mapping[str, Any]:

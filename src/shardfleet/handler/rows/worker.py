@@ -1,7 +1,9 @@
 """`pool = "processes"`: a process that runs `prepare`, one row at a time, so that a crash is known to be that row's."""
 
 import faulthandler
+import inspect
 import os
+import pickle
 import socket
 import subprocess
 import sys
@@ -25,6 +27,24 @@ class PrepareError(Exception):
         self.fault = fault
 
 
+def yield_to_calls() -> None:
+    """Preparing works ahead, so it can wait for a core, and a call that launches kernels cannot.
+
+    On Linux this lowers the priority of the calling thread alone.
+    """
+    with suppress(OSError):
+        os.nice(10)
+
+
+def items_from(prepared: Any) -> Iterator[Any]:
+    return prepared if inspect.isgenerator(prepared) else iter([prepared])
+
+
+def _send(link: Connection, message: object) -> None:
+    """Not `link.send`, for which torch would pass a tensor as a handle that only multiprocessing's children open."""
+    link.send_bytes(pickle.dumps(message, pickle.HIGHEST_PROTOCOL))
+
+
 class Worker:
     """The parent's side. A process is started, and not forked, since the parent has threads and a card."""
 
@@ -42,7 +62,7 @@ class Worker:
                 env={**os.environ, **dict.fromkeys(THREAD_VARIABLES, "1"), **dict.fromkeys(_NO_CARDS, "")},
             )
         self._link = Connection(ours.detach())
-        self._link.send((sys.path, *self._setup))
+        _send(self._link, (sys.path, *self._setup))
 
     def prepare(self, row: Any) -> Iterator[Any]:
         """A row gets a second process, since the first may have been killed from outside."""
@@ -62,7 +82,7 @@ class Worker:
         raise PrepareError(RowFault(f"The `prepare` process {ending}.", "exception", "prepare"))
 
     def _items(self, row: Any) -> Iterator[Any]:
-        self._link.send(row)
+        _send(self._link, row)
         while isinstance(answer := self._link.recv(), tuple):
             yield answer[0]
         if answer is not None:
@@ -79,22 +99,21 @@ class Worker:
 
 
 def _serve(link: Connection) -> None:
-    from shardfleet.handler.rows.user_code import items_from
-
     sys.path[:], handler, base_dir, arguments = link.recv()
     prepare = loading.resolve(handler, base_dir)[0].prepare  # type: ignore[attr-defined]
     while True:
         row = link.recv()
         try:
             for item in items_from(prepare(row.copy(), **arguments)):
-                link.send((item,))
+                _send(link, (item,))
         except (Exception, SystemExit) as error:
-            link.send(replace(fault_from(error, "prepare", row), exception=None))
+            _send(link, replace(fault_from(error, "prepare", row), exception=None))
         else:
-            link.send(None)
+            _send(link, None)
 
 
 if __name__ == "__main__":
+    yield_to_calls()
     faulthandler.enable()
     with suppress(EOFError, ConnectionError, KeyboardInterrupt):
         _serve(Connection(int(sys.argv.pop())))
