@@ -195,6 +195,8 @@ def _pulsed(state: State, event: events.Pulsed) -> None:
         elif attempt.phase is JUDGING and (attempt.outranked or shard in pulse.revoked):
             state.end(attempt, Deferred(blame.DEFER_DELAY))
     state.run_state = pulse.state
+    if pulse.state is None and state.loads.first_loaded:  # `run` publishes as soon as the handler has loaded
+        state.answered(SendBeat, max((state.now - state.loads.first_loaded) / 10, 0.02))
     if pulse.state in ENDED and (state.hand_back_at is None or state.hand_back_at > state.now):
         _stop(state, 0)
 

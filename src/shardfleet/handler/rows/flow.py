@@ -61,6 +61,7 @@ class Flow:
         self._seconds_per_item: float | None = None
         self._ahead = pace.items_ahead(shape.batch_size, shape.slots, None, sorts=shape.sorts)
         self._size, self._meter = pace.BatchSize(shape.batch_size, shape.batch_size), pace.Meter(shape.slots)
+        self._quiet_until = 0.0
         self._held_back = self._closed = self.serving = False
 
     # A shard's own thread
@@ -138,6 +139,14 @@ class Flow:
             waiters.notify_all()
         self.on_batch()
 
+    def _await_turn(self, waiters: threading.Condition, may_go_on: Callable[[], object]) -> None:
+        while (
+            waiters.wait_for(may_go_on)
+            and self._batches
+            and (pause := self._quiet_until - time.monotonic()) > 0
+        ):
+            waiters.wait(pause)
+
     # Reading
 
     def next_to_read(self) -> Work | None:
@@ -165,7 +174,7 @@ class Flow:
 
     def await_room(self, work: Work) -> bool:
         with self._lock:
-            self._reading.wait_for(lambda: work.dropped or self._closed or self._has_room_to_read())
+            self._await_turn(self._reading, lambda: work.dropped or self._closed or self._has_room_to_read())
             return not (work.dropped or self._closed)
 
     def admit(self, chunk: Chunk, first: int, values: Any, unreadable: Mapping[int, RowFault]) -> None:
@@ -234,7 +243,9 @@ class Flow:
 
     def next_to_prepare(self) -> Strip | None:
         with self._lock:
-            self._preparing.wait_for(lambda: self._closed or (self._to_prepare and self._has_ready_room()))
+            self._await_turn(
+                self._preparing, lambda: self._closed or (self._to_prepare and self._has_ready_room())
+            )
             self._prepares += 1
             self._fetching.notify()
             return None if self._closed else self._to_prepare.popleft()
@@ -244,7 +255,7 @@ class Flow:
         work = row.chunk.work
         with self._lock:
             if row.items:
-                self._preparing.wait_for(lambda: self._closed or self._has_ready_room())
+                self._await_turn(self._preparing, lambda: self._closed or self._has_ready_room())
             else:
                 weight += row.chunk.row_bytes + row.download
             row.left += 1
@@ -319,6 +330,8 @@ class Flow:
                 if batch := self._take():
                     self._calls += 1
                     batch.work.calls += 1
+                    seconds = batch.items * (self._seconds_per_item or 0)
+                    self._quiet_until = self._meter.since + pace.quiet_seconds(seconds, self.shape.slots)
                     return batch
             return None
 

@@ -35,6 +35,11 @@ def items_ahead(batch: int, slots: int, seconds_per_item: float | None, *, sorts
     return max(least, int(min(AHEAD_SECONDS * slots / max(seconds_per_item, 1e-9), MOST_AHEAD)))
 
 
+def quiet_seconds(call_seconds: float, slots: int) -> float:
+    """A call begins by launching kernels, which needs the GIL. With a batch in reserve, refilling can wait for that."""
+    return min(call_seconds / 10, 0.1) if slots == 1 and call_seconds > 0.01 else 0
+
+
 @dataclass
 class Meter:
     """Seconds of an average slot: in the handler's call, or waiting for one thing or another."""
