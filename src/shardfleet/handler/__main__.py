@@ -46,6 +46,8 @@ def _outlast_sigterm(tell: int) -> None:
 
 def _work(link: Link, recipe: wire.Recipe) -> None:
     os.chdir(recipe.base_dir)
+    if recipe.rows:  # Arrow's own allocator keeps tens of megabytes for each thread that has used it
+        os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
     with ExitStack() as stack:
         try:
             if recipe.import_only:

@@ -16,7 +16,7 @@ from shardfleet.handler.rows.faults import RowFault, fault_from
 from shardfleet.handler.rows.feeding import start_thread
 from shardfleet.handler.rows.flow import Flow
 from shardfleet.handler.rows.results import results_of, weight_of
-from shardfleet.handler.rows.work import Batch, Items
+from shardfleet.handler.rows.work import Batch, Items, fresh
 from shardfleet.model.run import Run
 
 _MOST_NOTICES = 20
@@ -28,17 +28,14 @@ def backoff(tries: int) -> float:
 
 def _record_batch(parts: Sequence[Items]) -> pa.RecordBatch:
     if any(type(part.values) is list for part in parts):
-        rows = [row for part in parts for row in _listed(part.values)]
-        return pa.RecordBatch.from_struct_array(pa.array(rows))
+        return pa.RecordBatch.from_struct_array(pa.array(_items_of(parts)))
     return parts[0].values if len(parts) == 1 else pa.concat_batches([part.values for part in parts])
 
 
-def _listed(values: Any) -> list[Any]:
-    return values if type(values) is list else list(values.to_pylist())
-
-
-def _item_at(batch: Batch, position: int) -> Any:
-    return [value for part in batch.parts for value in _listed(part.values)][position]
+def _items_of(parts: Sequence[Items]) -> list[Any]:
+    return (
+        fresh(parts[0].values) if len(parts) == 1 else [item for part in parts for item in fresh(part.values)]
+    )
 
 
 class Caller:
@@ -48,12 +45,9 @@ class Caller:
         self._told: set[str] = set()
 
     def _given(self, batch: Batch) -> Any:
-        """Dicts are copied, since a batch that fails is given again, in halves."""
         if self._as_arrow:
             return _record_batch(batch.parts)
-        values = [
-            value.copy() if type(value) is dict else value for part in batch.parts for value in part.values
-        ]
+        values = _items_of(batch.parts)
         return values if self._each == "batch" else values[0]
 
     def _returned(self, batch: Batch, returned: Any, began: float) -> None:
@@ -65,7 +59,7 @@ class Caller:
             )
         results = results_of(returned, batch.items, self._each)
         faults = {
-            position: fault_from(error, "call", _item_at(batch, position))
+            position: fault_from(error, "call", _items_of(batch.parts)[position])
             for position, error in results.exceptions.items()
             if error is not None
         }
@@ -75,7 +69,7 @@ class Caller:
         if isinstance(error, CallError):
             fault = RowFault(str(error), error.kind)
         else:
-            fault = fault_from(error, "call", _item_at(batch, 0))
+            fault = fault_from(error, "call", _items_of(batch.parts[:1])[0])
         kind = f"{fault.cause} {type(error)}"
         if batch.items > 1 and fault.stage and kind not in self._told and len(self._told) < _MOST_NOTICES:
             self._told.add(kind)

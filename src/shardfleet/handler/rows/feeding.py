@@ -17,7 +17,7 @@ from shardfleet.handler.rows.faults import RowFault, fault_from
 from shardfleet.handler.rows.flow import Flow
 from shardfleet.handler.rows.results import Columns, weight_of
 from shardfleet.handler.rows.user_code import Code
-from shardfleet.handler.rows.work import Chunk, Work
+from shardfleet.handler.rows.work import Chunk, ColumnRows, Work
 from shardfleet.handler.rows.worker import PrepareError, yield_to_calls
 from shardfleet.inputs.rows.base import Block, ColumnError, RowFile, Unreadable
 from shardfleet.inputs.rows.named_files import NamedFiles
@@ -49,7 +49,7 @@ def _from_arrow(batch: pa.RecordBatch, rows: Rows) -> tuple[Any, Columns]:
         for field, column in zip(batch.schema, batch.columns, strict=True)
         if is_kept(rows, field.name, is_bytes_or_path=holds_bytes(field.type))
     }
-    return batch if rows.batch_as == "arrow" else batch.to_pylist(), kept
+    return batch if rows.batch_as == "arrow" else ColumnRows(batch.to_pydict(), 0, len(batch)), kept
 
 
 def _from_dicts(values: list[Any], names: list[str], rows: Rows, file: RowFile) -> Columns:
@@ -108,7 +108,7 @@ def _read(flow: Flow, reader: RowReader, settings: Rows, work: Work) -> None:
             continue
         chunk, values = _chunk_of(work, file, block, settings, reader.wanted)
         values = values[passed:]
-        parsed = enumerate(values if file.format != "parquet" else ())
+        parsed = enumerate(values if type(values) is list else ())
         unreadable = {at: RowFault(value.reason) for at, value in parsed if type(value) is Unreadable}
         if not flow.await_room(work):
             return
@@ -132,7 +132,7 @@ def fetch_files(flow: Flow, files: NamedFiles) -> None:
         began, fault = time.monotonic(), None
         try:
             if not row.chunk.work.dropped:
-                row.file, is_ours = files.fetch(row.values[0], row.chunk.path)
+                row.file, is_ours = files.fetch(row.given, row.chunk.path)
                 row.download = os.path.getsize(row.file) + 1 if is_ours else 0
         except FetchError as error:
             is_certain = error.kind == "refused"

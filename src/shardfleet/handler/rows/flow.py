@@ -21,7 +21,7 @@ from shardfleet.handler.rows.work import Batch, Chunk, Items, Strip, Work
 RAW_BYTES = 16 * 1024**2
 READY_BYTES = 64 * 1024**2
 UNWRITTEN_BYTES = 256 * 1024**2
-WRITE_BYTES = 2 * 1024**2
+WRITE_BYTES = 4 * 1024**2
 
 
 class Shape(NamedTuple):
@@ -346,9 +346,9 @@ class Flow:
             batch, *rest = batch.split(self._size.now)
             self._queue(rest, first=True)
         # A row's other items are not worth a call once one of them has failed.
-        if unwanted := [
-            one for one in batch.parts if work.dropped or (one.strip.faults and one.strip.count == 1)
-        ]:
+        if (work.dropped or self.shape.preparers) and (
+            unwanted := [one for one in batch.parts if work.dropped or one.strip.faults]
+        ):
             batch = batch.of([one for one in batch.parts if not any(one is other for other in unwanted)])
             for part in unwanted:
                 self._end_items(part.strip, part.number, len(part.values), None)

@@ -4,7 +4,8 @@ import threading
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from operator import itemgetter
+from itertools import repeat
+from operator import itemgetter, setitem
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,6 +24,37 @@ class Chunk(NamedTuple):
     kept: Columns
     row_bytes: int
     kept_bytes: int  # of a row
+
+
+class ColumnRows:
+    """Rows that are still columns. Their dicts are made when they are needed, and so need no copying."""
+
+    __slots__ = ("_columns", "_end", "_start")
+
+    def __init__(self, columns: dict[str, list[Any]], start: int, end: int) -> None:
+        self._columns, self._start, self._end = columns, start, end
+
+    def __len__(self) -> int:
+        return self._end - self._start
+
+    def __getitem__(self, part: slice) -> "ColumnRows":
+        start, end, _ = part.indices(self._end - self._start)
+        return ColumnRows(self._columns, self._start + start, self._start + end)
+
+    def to_pylist(self) -> list[dict[str, Any]]:
+        start, end = self._start, self._end
+        rows: list[dict[str, Any]] = [{} for _ in range(start, end)]
+        for name, column in self._columns.items():
+            any(map(setitem, rows, repeat(name), column[start:end]))  # the loop, in C
+        return rows
+
+
+def fresh(values: Any) -> list[Any]:
+    """The items, with dicts of their own, so that code which changes one can be given it again."""
+    if type(values) is list:
+        return [value.copy() if type(value) is dict else value for value in values]
+    rows: list[Any] = values.to_pylist()
+    return rows
 
 
 class Strip:
@@ -46,14 +78,15 @@ class Strip:
 
     @property
     def given(self) -> dict[str, Any]:
-        """A copy of its only row, so that code which changes that can be given it again."""
-        return dict(self.values[0]) if self.file is None else {**self.values[0], "file": self.file}
+        """Its only row."""
+        row: dict[str, Any] = fresh(self.values)[0]
+        return row if self.file is None else row | {"file": self.file}
 
     def name(self, row: int) -> str:
         chunk, place = self.chunk, self.chunk.places[self.at + row]
         if chunk.format in ("files", "tar"):
             return f"{chunk.path}, {place}" if chunk.format == "tar" else str(place)
-        value = self.values[row] if type(self.values) is list else None
+        value = None if self.values is None else fresh(self.values[row : row + 1])[0]
         own_id = value.get("id") if type(value) is dict else None
         note = f" (id {own_id!s:.80})" if isinstance(own_id, str | int) else ""
         return f"{chunk.path}, {'row' if chunk.format == 'parquet' else 'line'} {place}{note}"
@@ -76,7 +109,7 @@ class Items(NamedTuple):
 
     strip: Strip
     number: int  # of the first
-    values: Any  # a list, or a pyarrow.RecordBatch
+    values: Any  # a list, ColumnRows or a pyarrow.RecordBatch
     size: float = 0  # by the handler's `size`
 
 

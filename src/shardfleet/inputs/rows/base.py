@@ -13,7 +13,7 @@ from shardfleet.storage.base import Store
 
 MAX_ROW_BYTES = 256 * 1024**2  # of a tar's sample
 MAX_LINE_CHARACTERS = 64 * 1024**2
-BLOCK_ROWS = 1024
+BLOCK_ROWS = 4096
 BLOCK_BYTES = 2 * 1024**2
 _FORMATS: dict[str, Format] = {
     ".parquet": "parquet", ".jsonl": "jsonl", ".ndjson": "jsonl", ".csv": "csv", ".tsv": "tsv", ".tar": "tar",
