@@ -96,6 +96,17 @@ def test_a_handler_that_never_passes_blames_no_row_unless_it_is_sure(numbers):
     assert raised(fails(RuntimeError("CUDA error: device-side assert triggered")), numbers)[0] == "gpu_error"
 
 
+def test_rows_that_never_reached_the_call_do_not_vouch_for_it(numbers):
+    class Broken:
+        def prepare(self, row):
+            yield from [row] * (row["n"] >= 50)
+
+        def __call__(self, row):
+            raise RuntimeError("the engine is dead")
+
+    assert "No row has passed" in raised(Broken, numbers, max_failed_rows="100%")[1]
+
+
 def test_a_column_that_no_row_has_is_the_recipes_fault_and_one_that_some_lack_is_theirs(tmp_path):
     path = jsonl(tmp_path / "in.jsonl", [{"id": n} | ({"Text": "x"} if n >= 40 else {}) for n in range(99)])
     kind, text = raised(

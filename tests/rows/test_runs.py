@@ -176,17 +176,30 @@ def test_async_slots_stay_full_across_shards_and_a_lost_race_keeps_the_model(pro
     assert column(project, "m") == list(range(1000)) and len(project.notes("built")) == 1
 
 
-def test_a_call_that_hangs_is_a_stall_and_gets_a_new_process(project):
+@pytest.mark.parametrize("stage", ["prepare", "call"])
+def test_code_that_hangs_is_a_stall_and_gets_a_new_process(project, stage):
     source = """
-        def Model(batch):
-            note("call")
-            if len((HERE / "notes.jsonl").read_text().splitlines()) == 2:
-                gate("never")
-            return [{} for _ in batch]
+        class Model:
+            def __init__(self, stage):
+                note("built")
+                self.stage = stage
+
+            def step(self, stage, n):
+                if (stage, n) == (self.stage, 32) and not (HERE / "hung").exists():
+                    (HERE / "hung").touch()
+                    gate("never")
+
+            def prepare(self, row):
+                self.step("prepare", row["n"])
+                return row["n"]
+
+            def __call__(self, batch):
+                self.step("call", batch[0])
+                return [{} for _ in batch]
     """
-    set_up(project, source, 300, stall_timeout=1)
+    set_up(project, source, 100, stall_timeout=1, params={"stage": stage}, rows={"workers": 1})
     project.cli("run", "run.toml")
-    assert column(project) == list(range(300)) and len({call["pid"] for call in project.notes("call")}) == 2
+    assert column(project) == list(range(100)) and len(project.notes("built")) == 2
 
 
 SPARSE = """

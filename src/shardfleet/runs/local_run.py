@@ -99,7 +99,7 @@ def _only_resumes(plan: Plan, ledger: RunLedger) -> bool:
     records = plan.records
     has_news = plan.differs or records.stop() or records.failure_keys() or records.summary()
     with suppress(LedgerError):
-        return not has_news and ledger.state() not in ENDED and bool(plan.first_to_do(1))
+        return not has_news and ledger.state() not in ENDED
     return False
 
 

@@ -246,16 +246,22 @@ class Flow:
             self._await_turn(
                 self._preparing, lambda: self._closed or (self._to_prepare and self._has_ready_room())
             )
+            if self._closed:
+                return None
+            row = self._to_prepare.popleft()
             self._prepares += 1
+            row.chunk.work.in_user_code += 1
             self._fetching.notify()
-            return None if self._closed else self._to_prepare.popleft()
+            return row
 
     def add_item(self, row: Strip, value: Any, size: Any, weight: int) -> bool:
         """False once the row's further items are not wanted."""
         work = row.chunk.work
         with self._lock:
             if row.items:
-                self._await_turn(self._preparing, lambda: self._closed or self._has_ready_room())
+                self._await_turn(
+                    self._preparing, lambda: self._closed or work.dropped or self._has_ready_room()
+                )
             else:
                 weight += row.chunk.row_bytes + row.download
             row.left += 1
@@ -268,6 +274,7 @@ class Flow:
         with self._lock:
             if not fault and not row.chunk.work.dropped:
                 self.well_at["prepare"] = max(self.well_at["prepare"], began)
+            row.chunk.work.in_user_code -= 1
             self._end_preparing(row, fault)
             self._prepares -= 1
 
@@ -329,7 +336,7 @@ class Flow:
                 self._measure()
                 if batch := self._take():
                     self._calls += 1
-                    batch.work.calls += 1
+                    batch.work.in_user_code += 1
                     seconds = batch.items * (self._seconds_per_item or 0)
                     self._quiet_until = self._meter.since + pace.quiet_seconds(seconds, self.shape.slots)
                     return batch
@@ -399,7 +406,7 @@ class Flow:
     def _end_call(self, work: Work) -> None:
         self._measure()
         self._calls -= 1
-        work.calls -= 1
+        work.in_user_code -= 1
 
     def _learn_pace(self, work: Work, seconds: float) -> None:
         shape, before = self.shape, self._seconds_per_item or seconds

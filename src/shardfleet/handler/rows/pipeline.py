@@ -160,8 +160,8 @@ class RowHandler(Handler):
         finally:
             shard._listener.spent(flow.seconds_spent, at_once=True)
             flow.leave(work)
-            # A call that never ends must keep its shard from ending, so that the process is replaced.
-            while shard._listener.cancelled and work.calls and flow.serving:
+            # Code that never returns must keep its shard from ending, so that the process is replaced.
+            while shard._listener.cancelled and work.in_user_code and flow.serving:
                 work.wake.wait(0.05)
                 work.wake.clear()
         if spool.failed:

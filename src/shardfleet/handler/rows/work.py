@@ -160,7 +160,7 @@ class Work:
     unfinished: int = 0
     unwritten_bytes: int = 0
     fresh_bytes: int = 0  # finished since its thread was last woken
-    calls: int = 0  # under way
+    in_user_code: int = 0  # calls and prepares under way
     steps: int = 0
     batch_size: int | None = None  # the least that the card has forced
     faults: deque[RowFault] = field(default_factory=deque)  # that its thread has not seen yet

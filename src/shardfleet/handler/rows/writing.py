@@ -45,9 +45,9 @@ class ShardWriter:
         while not is_finished:
             self._await(work)
             is_finished = work.is_finished
-            if work.error:
-                raise work.error
             self._write_finished()
+            if work.error:  # looked at afterwards, since an error ends the rows that are left with no result
+                raise work.error
             wants_checkpoint = (
                 time.monotonic() >= self._checkpoint_at and self._spool.rows_in > self._checkpointed
             )
@@ -140,7 +140,9 @@ class ShardWriter:
         total = work.skip + work.rows if work.is_read else self._total or math.inf
         is_over = self._failed > rows.allowed_failures(total)
         self._doubts = doubts = faults.in_doubt(self._doubts, flow.well_at)
-        if doubts and flow.canary is None:
+        if doubts and (
+            flow.canary is None or any(flow.well_at[one.stage or "call"] == -math.inf for one in doubts)
+        ):
             if is_finished or len(doubts) >= faults.FAILURES_UNTIL_HOPELESS:
                 if error := faults.wrong_column(doubts, work.columns):
                     raise error
