@@ -366,6 +366,12 @@ def test_numbered_files_of_unknown_origin_are_not_adopted(project):
         project.publish()
 
 
+def test_a_run_that_drops_every_row_says_so_and_its_files_open(project):
+    set_up(project, "def Model(row):\n    row['m'] = 1", 8, "row")
+    assert "No row came out" in project.cli("run", "run.toml").stdout
+    assert column(project) == [] and len(project.outputs()) == 2
+
+
 def test_data_dir_holds_a_shard_handlers_outputs(project):
     shards = project.setup(2, data_dir="parts")
     project.cli("run", "run.toml")

@@ -197,6 +197,8 @@ def summary_lines(status: RunStatus, seconds: float | None = None) -> Iterator[s
         yield from _indented(status.reason, 60)
     if status.failures:
         yield from _failure_lines(status.failures, status.shards.failed)
+    if status.ended and status.counts.get("rows_in") and status.counts.get("rows_out") == 0:
+        yield "No row came out. A result of None drops its row, so check that the handler returns one."
     if left_out := int(status.counts.get("rows_failed", 0)) if "rows_in" in status.counts else 0:
         yield f"Left out {plural(left_out, 'failed row')}. `shardfleet failures` lists them."
         yield "`shardfleet redo --failed-rows` queues their shards again."
