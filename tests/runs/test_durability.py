@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from shardfleet.model.servers import ServerUrls
+from shardfleet.servers.folder import HostFolder
 from tests.support.waiting import wait_for
 
 TRIPWIRE = Path(__file__).parents[1] / "support/tripwire"
@@ -108,6 +109,9 @@ def test_losing_both_servers_costs_only_the_missing_shards(project_on, tmp_path)
     project.start("run", "run.toml")
     wait_for(lambda: project.out.exists() and len(project.outputs()) == 4, "four outputs", 120)
     project.kill_everything()
+    wait_for(
+        lambda: not HostFolder.in_home(tmp_path / "home").anything_runs(), "the abandoned servers to stop"
+    )
     shutil.rmtree(tmp_path / "home")
 
     project.open_gate()
