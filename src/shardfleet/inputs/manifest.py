@@ -11,7 +11,7 @@ from itertools import islice
 from typing import Any
 
 from shardfleet.inputs.dialect import BadLine
-from shardfleet.inputs.manifest_formats import Row, clean_name, rows_of
+from shardfleet.inputs.manifest_formats import Row, rows_of
 from shardfleet.inputs.manifest_lookup import Lookup
 from shardfleet.inputs.manifest_text import manifest_lines
 from shardfleet.inputs.own_output import OwnOutput
@@ -26,7 +26,7 @@ from shardfleet.model.job import (
     Source,
 )
 from shardfleet.model.rows import TableKeys, columns_in, fill_from
-from shardfleet.model.text import one_line, some_of
+from shardfleet.model.text import clean_name, one_line, some_of
 from shardfleet.storage.base import Entry
 
 _BATCH_ROWS = 500

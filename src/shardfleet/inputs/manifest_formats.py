@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from shardfleet.inputs.dialect import DELIMITERS, BadLine, Dialect, dialect_of, records_of
 from shardfleet.model.job import MAX_FIELDS, MAX_FIELDS_BYTES
 from shardfleet.model.rows import TableKeys
-from shardfleet.model.text import one_line, some_of
+from shardfleet.model.text import clean_name, one_line, some_of
 
 _KEYS = frozenset({"input", "id"})
 _NO_DELIMITER = "\x1f"
@@ -64,11 +64,6 @@ def _described_rows(lines: Iterator[str], dialect: Dialect) -> Iterator[Row]:
 
 def _clean(cell: str) -> str:
     return unicodedata.normalize("NFC", cell.strip(_BLANK))
-
-
-def clean_name(header: str) -> str:
-    """`Speaker ID ` becomes `speaker_id`."""
-    return "_".join(_clean(header).lower().split())
 
 
 def _cells(line: str, delimiter: str) -> list[str]:

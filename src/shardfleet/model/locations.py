@@ -1,9 +1,10 @@
-"""Locations: local paths and s3:// URLs, both kept as text."""
+"""Locations: local paths, s3:// URLs and web URLs, all kept as text."""
 
 import os
 import re
 
 S3 = "s3://"
+_WEB = re.compile("https?://", re.IGNORECASE)
 _WILDCARD = re.compile(r"[*?[]")
 
 
@@ -11,9 +12,13 @@ def is_remote(location: str) -> bool:
     return location.startswith(S3)
 
 
+def is_web(location: str) -> bool:
+    return _WEB.match(location) is not None
+
+
 def resolve(location: str, base: str) -> str:
     """`location` made absolute against the folder or prefix `base`."""
-    if is_remote(location):
+    if is_remote(location) or is_web(location):
         return location
     if is_remote(base) and not os.path.isabs(location):
         return S3 + os.path.normpath(f"{base.removeprefix(S3)}/{location}")

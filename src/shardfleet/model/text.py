@@ -3,8 +3,10 @@
 import difflib
 import json
 import re
+import unicodedata
 from collections.abc import Iterable, Sequence
 
+BLANKS = " \t\n\r\u00a0\u200b\ufeff"
 _BINARY_FORMATS = (
     (rb"\x1f\x8b", "compressed with gzip"),
     (rb"\x28\xb5\x2f\xfd", "compressed with zstd"),
@@ -38,6 +40,15 @@ def encoding_of(head: bytes) -> str:
 def binary_format(head: bytes) -> str | None:
     """Words to follow "it is", for a file whose first bytes show that it is not plain text."""
     return next((kind for magic, kind in _BINARY_FORMATS if re.match(magic, head)), None)
+
+
+def clean_value(cell: str) -> str:
+    return unicodedata.normalize("NFC", cell.strip(BLANKS))
+
+
+def clean_name(header: str) -> str:
+    """A column's name as a field: `Speaker ID ` becomes `speaker_id`."""
+    return "_".join(clean_value(header).lower().split())
 
 
 def printable(text: str) -> str:
