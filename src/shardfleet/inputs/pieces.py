@@ -65,11 +65,12 @@ def split_problem(name: str, head: bytes) -> tuple[str, str] | None:
     """What a file is and what to do about it, unless each of its lines stands alone."""
     suffix = posixpath.splitext(name)[1].lower()
     if kind := binary_format(head):
-        return kind, "Unpack it to JSON Lines or plain text"
+        is_packed = "compressed" in kind or "archive" in kind
+        return kind, "Unpack it to JSON Lines or plain text" if is_packed else "Give `input` only text files"
     if not (encoding := encoding_of(head)).startswith("utf-8"):
         return f"{encoding[:6].upper()} text", "Save it as UTF-8"
     if b"\0" in head:
-        return "not text", "Narrow `input` to the text files"
+        return "not text", "Give `input` only text files"
     if suffix in _TABLES:
         return "a table, whose later pieces would have no header", "Convert it to JSON Lines"
     if suffix in _DOCUMENTS or (suffix == ".json" and not _starts_json_lines(head)):

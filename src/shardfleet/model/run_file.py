@@ -7,7 +7,7 @@ from typing import Any, get_args
 from pydantic import BaseModel, ValidationError
 
 from shardfleet.model.errors import UsageError
-from shardfleet.model.text import encoding_of, one_line, suggestion
+from shardfleet.model.text import binary_format, encoding_of, one_line, suggestion
 
 MAX_RUN_FILE_BYTES = 1024 * 1024
 
@@ -21,6 +21,8 @@ def read_run_file(path: Path) -> dict[str, Any]:
             f"Cannot read the run file {path}: {error.strerror}.",
             "Give the path of a TOML run file, or use flags such as --handler, --input and --output.",
         ) from None
+    if kind := binary_format(data):
+        raise UsageError(f"{path} is {kind}.", "Give the path of a TOML run file.")
     if len(data) > MAX_RUN_FILE_BYTES:
         raise UsageError(f"{path} is over 1 MiB, too large for a run file.", "List shards in a `manifest`.")
     try:

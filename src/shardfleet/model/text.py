@@ -17,9 +17,21 @@ _BINARY_FORMATS = (
     (rb"\xd0\xcf\x11\xe0", "an Excel workbook or another Office file"),
     (rb"PAR1\x15", "a Parquet file"),
     (rb"%PDF-", "a PDF file"),
+    (rb"(?s)(RIFF|RF64).{4}WAVE", "a WAV file"),
+    (rb"fLaC[\x00\x80]", "a FLAC file"),
+    (rb"ID3[\x02-\x04]\x00|\xff[\xfb\xf3\xf2]", "an MP3 file"),
+    (rb"OggS\x00", "an Ogg file"),
+    (rb"(?s)\x00.{3}ftyp", "an MP4 file"),
+    (rb"\x89PNG", "a PNG image"),
+    (rb"\xff\xd8\xff", "a JPEG image"),
+    (rb"\x93NUMPY", "a NumPy array"),
     (rb"\{\\rtf", "rich text"),
     (rb"(?s).{257}ustar[\x00 ][0 ]", "a tar archive"),
 )
+_CONTROL = re.compile(
+    "[\x00\x02-\x08\x0e-\x19]"
+)  # those that no editor, terminal or delimiter leaves in text
+_NO_CHARACTER = re.compile("[\ue000-\uf8ff\ufffd-\uffff]")
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[mK]")
 _URL_PASSWORD = re.compile(r"(://[^:/@\s]*):[^\s,]*@")
@@ -39,7 +51,14 @@ def encoding_of(head: bytes) -> str:
 
 def binary_format(head: bytes) -> str | None:
     """Words to follow "it is", for a file whose first bytes show that it is not plain text."""
-    return next((kind for magic, kind in _BINARY_FORMATS if re.match(magic, head)), None)
+    if kind := next((kind for magic, kind in _BINARY_FORMATS if re.match(magic, head)), None):
+        return kind
+    encoding = encoding_of(head)
+    text = head[:4096].decode(encoding, "replace")
+    odd = len(_CONTROL.findall(text))
+    if not encoding.startswith("utf-8"):  # nearly any two bytes are some character in UTF-16
+        odd += len(_NO_CHARACTER.findall(text))
+    return "not text" if odd > max(len(text) / 50, 2) else None
 
 
 def clean_value(cell: str) -> str:
