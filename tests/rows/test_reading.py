@@ -94,6 +94,7 @@ def test_cutting_loses_and_changes_no_row(tmp_path_factory, texts, per_shard, en
     ("text", "words"),
     [
         ('p\ts\na\t"open\nb\tplain\nc\tclose"\n', "line 2: a quote joins 3 lines.*\n.*quoted = false"),
+        ('p\ts\na\t"Is it?"\nb\tIt is.\n', "line 2: the quotes around value 2.*\n.*quoted = false"),
         ('p,s\na,"open\nb,plain\n', "line 2: a quote is unclosed"),
         ("text\nhello, world\nso, there\nand, on\n", "header seems to be text.*\n.*`names`"),
         ("a,b,a\n1,2,3\n", "`a` is there twice"),

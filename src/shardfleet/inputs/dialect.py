@@ -1,86 +1,77 @@
-"""How a delimited table is written, judged from its first lines, and its records read that way. No I/O."""
+"""How a delimited table is written, judged from its first lines. No I/O."""
 
 import csv
+import json
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence, Set
 from contextlib import suppress
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
+from shardfleet.inputs.records import BadLine, Dialect, is_blank
 from shardfleet.model.rows import TableKeys
-from shardfleet.model.text import one_line, some_of
-
-if TYPE_CHECKING:
-    from _csv import Reader
+from shardfleet.model.text import clean_name, clean_value, one_line, some_of
 
 HEAD_LINES = 200
 DELIMITERS = ",\t;|"
-_UNQUOTED = "If quotes are ordinary characters in this file, set `quoted = false` in [table]."
+FILE_SUFFIX = re.compile(r"\.[A-Za-z]\w{1,6}$")
+_HEADER_WITHIN = 100
+_SPACES = 'Say what divides the columns, for example:\n[table]\ndelimiter = " "'
+_NO_DELIMITER = "\x1f"
 
 
-class BadLine(Exception):
-    def __init__(self, line: int, cause: str, fix: str) -> None:
-        super().__init__(line, cause, fix)
-        self.line, self.cause, self.fix = line, cause, fix
-
-
-class Dialect(NamedTuple):
-    delimiter: str
-    quoted: bool | None  # None: yes, unless that is in doubt
-    names: Sequence[str | None]  # None for a column with neither a name nor values
-    header: Sequence[str] | None = None
-    above: int = 0  # lines before the first row
-
-
-class _Record(NamedTuple):
+class Record(NamedTuple):
     end: int  # its last line
     cells: list[str]
     gap_after: bool
 
 
-def _reader(lines: Iterable[str], delimiter: str, quoted: bool | None, *, strict: bool) -> "Reader":
-    return csv.reader(
-        lines,
-        delimiter=delimiter,
-        quoting=csv.QUOTE_NONE if quoted is False else csv.QUOTE_MINIMAL,
-        strict=strict,
-    )
-
-
-def _is_blank(cells: Sequence[str]) -> bool:
-    return not "".join(cells).strip()
-
-
-def _sample(head: Sequence[str], delimiter: str, quoted: bool | None) -> list[_Record]:
-    reader, records = _reader(head, delimiter, quoted, strict=False), list[_Record]()
+def sample(head: Sequence[str], dialect: Dialect) -> list[Record]:
+    reader, records = dialect.reader(head, strict=False), list[Record]()
     with suppress(csv.Error):
         for cells in reader:
-            if not _is_blank(cells):
-                records.append(_Record(reader.line_num, cells, False))
+            if not is_blank(cells):
+                records.append(Record(reader.line_num, cells, False))
             elif records:
                 records[-1] = records[-1]._replace(gap_after=True)
     return records
 
 
-def _commonest_width(records: Sequence[_Record]) -> tuple[int, float]:
+def commonest_width(records: Sequence[Record]) -> tuple[int, float]:
     """And the share of the records that have it."""
     [(width, times)] = Counter(len(record.cells) for record in records).most_common(1) or [(0, 0)]
     return width, times / max(len(records), 1)
 
 
-def _delimiter_of(head: Sequence[str], keys: TableKeys, usual: str) -> str:
-    samples = {each: _sample(head, each, keys.quoted) for each in dict.fromkeys(usual + DELIMITERS)}
-    widths = {each: _commonest_width(records) for each, records in samples.items()}
+def stated_delimiter(head: Sequence[str], keys: TableKeys) -> tuple[Sequence[str], str | None]:
+    """`head` with a `sep=` line left blank, and the delimiter that the line or `keys` give."""
+    declared = re.fullmatch(r'"?sep=(.)"?[,;\t]*[\r\n]*', head[0], re.IGNORECASE) if head else None
+    return (["\n", *head[1:]], keys.delimiter or declared[1]) if declared else (head, keys.delimiter)
+
+
+def likely_delimiter(head: Sequence[str], keys: TableKeys, usual: str) -> str:
+    samples = {each: sample(head, Dialect(each, keys.quoted)) for each in dict.fromkeys(usual + DELIMITERS)}
+    widths = {each: commonest_width(records) for each, records in samples.items()}
     if keys.names:
-        fitting = [each for each, (width, _) in widths.items() if width == len(keys.names)]
-    elif samples[usual] and 1 < widths[usual][0] == len(samples[usual][0].cells):
+        return _delimiter_giving(len(keys.names), widths, usual)
+    if samples[usual] and 1 < widths[usual][0] == len(samples[usual][0].cells):
         return usual
-    else:
-        fitting = [each for each, (width, _) in widths.items() if width > 1]
+    fitting = [each for each, (width, _) in widths.items() if width > 1]
     return max(fitting, key=lambda each: widths[each][1], default=usual)
 
 
-def _is_title(record: _Record, below: Sequence[_Record], width: int) -> bool:
+def _delimiter_giving(columns: int, widths: dict[str, tuple[int, float]], usual: str) -> str:
+    shares = {each: share for each, (width, share) in widths.items() if width == columns}
+    best = [each for each, share in shares.items() if share == max(shares.values())]
+    if columns > 1 and best[1:] and best[0] != "\t":  # a tab is never punctuation
+        fix = f"Say which in [table], for example: delimiter = {json.dumps(best[-1])}"
+        raise BadLine(1, f"both {best[0]!r} and {best[-1]!r} give {columns} columns.", fix)
+    if not best and widths[usual] == (1, 1.0):
+        raise BadLine(1, f"it has one column, and `names` has {columns}.", _SPACES)
+    return best[0] if best else usual
+
+
+def _is_title(record: Record, below: Sequence[Record], width: int) -> bool:
     cells, filled = record.cells, [cell for cell in record.cells if cell.strip()]
     is_set_apart = record.gap_after and not all(other.gap_after for other in below[:3])
     if below and len(filled) == 1 and filled[0].startswith("# "):
@@ -96,24 +87,23 @@ def _is_title(record: _Record, below: Sequence[_Record], width: int) -> bool:
 
 def dialect_of(head: Sequence[str], keys: TableKeys, usual: str) -> Dialect:
     """`usual` is the delimiter that the file's suffix suggests. Raises BadLine if the header is in doubt."""
-    declared = re.fullmatch(r'"?sep=(.)"?[,;\t]*[\r\n]*', head[0], re.IGNORECASE) if head else None
-    head = ["\n", *head[1:]] if declared else head
-    delimiter = keys.delimiter or (declared[1] if declared else _delimiter_of(head, keys, usual))
-    records = _sample(head, delimiter, keys.quoted)
-    if keys.names:
-        has_title = bool(records) and len(records[0].cells) == 1 < len(keys.names)
-        above = records[0].end if has_title else int(bool(declared))
-        return Dialect(delimiter, keys.quoted, keys.names, keys.names, above)
+    head, stated = stated_delimiter(head, keys)
+    dialect = Dialect(stated or likely_delimiter(head, keys, usual), keys.quoted)
+    records = sample(head, dialect)
     if not records:
-        return Dialect(delimiter, keys.quoted, (), None, len(head))
+        return dialect._replace(names=keys.names or (), above=len(head))
+    if keys.names:
+        has_title = len(records[0].cells) == 1 < len(keys.names)
+        above = records[0].end if has_title else int(head[0] == "\n")
+        return dialect._replace(names=keys.names, header=keys.names if keys.names[1:] else None, above=above)
 
     if records[0].cells[0].startswith("```"):
         raise BadLine(records[0].end, "the table is inside a Markdown fence.", "Remove the ``` lines.")
-    width, _ = _commonest_width(records)
+    width, _ = commonest_width(records)
     while _is_title(records[0], records[1:], width):
         del records[0]
     (line, header, _), rows = records[0], records[1:]
-    too_wide = sum(not _is_blank(row.cells[len(header) :]) for row in rows)
+    too_wide = sum(not is_blank(row.cells[len(header) :]) for row in rows)
     if too_wide > max(len(rows) / 2, 1):
         raise BadLine(
             line,
@@ -121,7 +111,7 @@ def dialect_of(head: Sequence[str], keys: TableKeys, usual: str) -> Dialect:
             "If that line is a title, remove it. Otherwise set `delimiter` or `names` in [table].",
         )
     names = [
-        name if name.strip() or any(not _is_blank(row.cells[at : at + 1]) for row in rows) else None
+        name if name.strip() or any(not is_blank(row.cells[at : at + 1]) for row in rows) else None
         for at, name in enumerate(header)
     ]
     # Only a data frame's index, at the left, has values and no name.
@@ -131,57 +121,89 @@ def dialect_of(head: Sequence[str], keys: TableKeys, usual: str) -> Dialect:
             f"column {nameless[0] + 1} has values and no name.",
             "Give the table one header line that names every column.",
         )
+    refuse_twins(line, (name for name in names if name is not None))
+    dialect = dialect._replace(names=names, header=header if header[1:] else None, above=line)
+    return _quoted_as_header(dialect, head[line - 1])
+
+
+def marked_dialect(
+    head: Sequence[str], keys: TableKeys, marks: Set[str], *, surely_a_table: bool
+) -> Dialect | None:
+    """A tidy dialect, if a line that names one of the columns `marks` is the header. Above it is a title."""
+    head, stated = stated_delimiter(head, keys)
+    lone = None
+    for index, line in enumerate(head[:_HEADER_WITHIN]):
+        readings = [Dialect(each, keys.quoted, tidy=True) for each in stated or DELIMITERS]
+        splits = [(record.cells, each) for each in readings for record in sample([line], each)]
+        fitting = [split for split in splits if not marks.isdisjoint(map(clean_name, split[0]))]
+        if not fitting:
+            continue
+        cells, dialect = max(fitting, key=lambda split: len(split[0]))
+        if len(cells) == 1:
+            dialect = dialect._replace(delimiter=_NO_DELIMITER)
+        if _could_be_a_row(cells, head[index - 1] if index else "", head[index + 1 :], dialect, marks):
+            break
+        if _filled(cells) > 1:
+            return _headed(head, index, dialect)
+        # A lone `input` may be a title above the real header, or a file in a list of paths.
+        if lone is None and (surely_a_table or not clean_value("".join(head[:index]))):
+            lone = index, dialect
+    return _headed(head, *lone) if lone else None
+
+
+def _filled(cells: Sequence[str]) -> int:
+    return sum(bool(clean_value(cell)) for cell in cells)
+
+
+def shape_of(cell: str) -> str:
+    """`LJ900-0001` and `LJ901-0002` are both `A9-9`."""
+    return re.sub("[a-z]+", "a", re.sub("[A-Z]+", "A", re.sub(r"\d+", "9", cell.strip())))
+
+
+def share_a_suffix(cells: Sequence[str], others: Sequence[str]) -> bool:
+    """Whether some column holds the same kind of file in both."""
+    suffixes = [FILE_SUFFIX.search(cell.strip()) for cell in cells]
+    return any(s and other.strip().endswith(s[0]) for s, other in zip(suffixes, others, strict=False))
+
+
+def _could_be_a_row(
+    cells: Sequence[str], above: str, below: Sequence[str], dialect: Dialect, marks: Set[str]
+) -> bool:
+    """`b.wav,id` is a clip in Indonesian, and no header."""
+    places = [at for at, cell in enumerate(cells) if clean_name(cell) in marks]
+    if len(places) > 1:
+        return False
+    [at] = places
+    rows = [row.cells for row in sample(below, dialect) if row.cells != cells and row.cells[at:]]
+    peers = [row.cells for row in sample([above], dialect) if _filled(row.cells) >= _filled(cells)]
+    if (peers and not rows) or any(share_a_suffix(one, row) for one in [cells, *peers] for row in rows):
+        return True
+    shapes = {shape_of(row[at]) for row in rows}
+    if shape_of(cells[at]) not in shapes:
+        return False
+    # The name looks like the values under it. That alone is common, so it takes a second sign.
+    are_codes = len(cells) > 1 and all(len(row[at].strip()) == len(cells[at].strip()) for row in rows)
+    pairs = zip(cells if are_codes else cells[:at], rows[0], strict=False)
+    has_a_number = any(shape_of(cell) == shape_of(other) in ("9", "9.9") for cell, other in pairs)
+    return has_a_number or any(are_codes or shapes.intersection(map(shape_of, p[at : at + 1])) for p in peers)
+
+
+def _headed(head: Sequence[str], index: int, dialect: Dialect) -> Dialect:
+    record = sample(head[index:], dialect)[0]
+    header, line = [clean_value(cell) for cell in record.cells], index + record.end
+    # Unnamed columns at the left are a margin or a data frame's index. Elsewhere they must be empty.
+    names = [clean_name(cell) or (None if any(header[:at]) else "") for at, cell in enumerate(header)]
+    refuse_twins(line, filter(None, names))
+    return _quoted_as_header(dialect._replace(names=names, header=header, above=line, pads=True), head[index])
+
+
+def _quoted_as_header(dialect: Dialect, line: str) -> Dialect:
+    has_quotes = any(part.lstrip().startswith('"') for part in line.split(dialect.delimiter))
+    return dialect._replace(quoted=True) if has_quotes and dialect.quoted is None else dialect
+
+
+def refuse_twins(line: int, names: Iterable[str]) -> None:
     for name, times in Counter(names).items():
-        if times > 1 and name is not None:
-            raise BadLine(
-                line,
-                f"the column `{one_line(name[:80])}` is there twice.",
-                "Rename one. If the file has no header, give its columns as `names` in [table].",
-            )
-    return Dialect(delimiter, keys.quoted, names, header, line)
-
-
-def records_of(
-    lines: Iterable[str], dialect: Dialect, first: int
-) -> Iterator[tuple[int, dict[str, str] | BadLine]]:
-    """Each row with its line, counted from `first`. Raises BadLine where rows can no longer be told apart."""
-    delimiter, quoted, names, header, _ = dialect
-    reader, width = _reader(lines, delimiter, quoted, strict=True), len(names)
-    least = max((at + 1 for at, name in enumerate(names) if name is not None), default=0)
-    is_plain = None not in names
-    while True:
-        line = first + reader.line_num
-        try:
-            cells = next(reader, None)
-        except csv.Error:
-            bad = BadLine(line, "a quote is unclosed or out of place.", _UNQUOTED)
-            if first + reader.line_num > line + 1:
-                raise bad from None
-            yield line, bad
-            continue
-        if cells is None:
-            return
-        spanned = first + reader.line_num - line
-        if spanned > 1 and quoted is None and _could_be_rows(cells, spanned, dialect):
-            fix = f"{_UNQUOTED} If not, set `quoted = true`."
-            raise BadLine(line, f"a quote joins {spanned} lines, each of which could be a row.", fix)
-        # Joined files repeat their header, and spreadsheets leave rows of empty cells.
-        is_blank = not cells or (not cells[0].strip() and _is_blank(cells) and (width > 1 or cells != [""]))
-        if is_blank or (cells == header and width > 1):
-            continue
-        if len(cells) == width and is_plain:
-            yield line, dict(zip(names, cells, strict=True))  # type: ignore[arg-type]
-            continue
-        padded = [*names, *[None] * (len(cells) - width)]
-        pairs = list(zip(padded, cells, strict=False))
-        if len(cells) >= least and _is_blank([cell for name, cell in pairs if name is None]):
-            yield line, {name: cell for name, cell in pairs if name is not None}
-        else:
-            fix = f"Put quotes around a value that holds {delimiter!r}."
-            yield line, BadLine(line, f"it has {len(cells)} values for {least} columns.", fix)
-
-
-def _could_be_rows(cells: Sequence[str], spanned: int, dialect: Dialect) -> bool:
-    gaps = len(dialect.names) - 1
-    counts = [line.count(dialect.delimiter) for line in dialect.delimiter.join(cells).splitlines()]
-    return gaps > 0 and counts == [gaps] * spanned
+        if times > 1:
+            fix = "Rename one. If the file has no header, give its columns as `names` in [table]."
+            raise BadLine(line, f"the column `{one_line(name[:80])}` is there twice.", fix)

@@ -9,12 +9,13 @@ import unicodedata
 from collections.abc import Iterator, Mapping
 from itertools import islice
 from typing import Any
+from urllib.parse import unquote
 
-from shardfleet.inputs.dialect import BadLine
 from shardfleet.inputs.manifest_formats import Row, rows_of
 from shardfleet.inputs.manifest_lookup import Lookup
 from shardfleet.inputs.manifest_text import manifest_lines
 from shardfleet.inputs.own_output import OwnOutput
+from shardfleet.inputs.records import BadLine
 from shardfleet.model import locations
 from shardfleet.model.errors import UsageError
 from shardfleet.model.job import (
@@ -26,13 +27,15 @@ from shardfleet.model.job import (
     Source,
 )
 from shardfleet.model.rows import TableKeys, columns_in, fill_from
-from shardfleet.model.text import clean_name, one_line, some_of
+from shardfleet.model.text import clean_name, one_line, some_of, without_passwords
 from shardfleet.storage.base import Entry
 
 _BATCH_ROWS = 500
 _MAX_DEPTH = 32
 _MAX_PATH_BYTES = 4000
 _URL = re.compile(r"\w+://")
+_WHOLE_URL = re.compile(r"\w+://[^/?#\s]+(?P<path>/[^?#\0-\x1f]*)?([?#][^\0-\x1f]*)?")
+_QUERY = re.compile(r"(https?:/[^\s?]*)\?[^\s\"]*", re.IGNORECASE)  # may hold a signature or a token
 _encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 _SHRINK = "Keep large values in files, and list those files."
 
@@ -45,12 +48,14 @@ def manifest_jobs(location: str, keys: TableKeys, output: OwnOutput) -> Iterator
         rows = rows_of(manifest_lines(location), name, keys)
         while batch := [(_checked(row), _paths_of(row, keys.file)) for row in islice(rows, _BATCH_ROWS)]:
             empty = False
-            found = lookup.many([locations.resolve(path, root) for _, paths in batch for path in paths])
+            stored = [path for _, paths in batch for path in paths if not locations.is_web(path)]
+            found = lookup.many([locations.resolve(path, root) for path in stored])
             for row, paths in batch:
                 sources = tuple(_source(row, path, root, found, lookup, output) for path in paths)
                 yield Job(_id_of(row, sources, keys.id), sources, row.fields)
     except BadLine as bad:
-        raise UsageError(f"{one_line(location)}, line {bad.line}: {bad.cause}", bad.fix) from None
+        cause, fix = (without_passwords(_QUERY.sub(r"\1", text)) for text in (bad.cause, bad.fix))
+        raise UsageError(f"{one_line(location)}, line {bad.line}: {cause}", fix) from None
     if empty:
         raise UsageError(f"The manifest {one_line(location)} lists no shards.", "Add a row for each shard.")
 
@@ -94,7 +99,7 @@ def _filled(row: Row, key: str, template: str) -> str:
             cause = (
                 f"`table.{key}` names `{one_line(name)}`, and the row has {some_of(list(row.fields), 30)}."
             )
-            raise BadLine(row.line, cause, "Correct it. For a file with no header, set `names` in [table].")
+            raise BadLine(row.line, cause, "Correct the placeholder, or add the value to the line.")
         values[name] = row.fields[field]
     try:
         return fill_from(template, values)
@@ -115,6 +120,11 @@ def _paths_of(row: Row, template: str | None) -> list[str]:
 
 
 def _clean_path(row: Row, path: object) -> str:
+    if isinstance(path, str) and locations.is_web(path):
+        if not _WHOLE_URL.fullmatch(path):
+            fix = f"Write it as https://host/folder/file.\n{row.advice}".strip()
+            raise BadLine(row.line, "its URL is not well formed.", fix)
+        return path
     if not isinstance(path, str) or "\0" in path or len(path.encode()) > _MAX_PATH_BYTES:
         raise BadLine(row.line, f"its `input` is not a path: {path!r:.80}.", "Give a file's path, as text.")
     if locations.is_remote(path):
@@ -122,11 +132,11 @@ def _clean_path(row: Row, path: object) -> str:
         if not bucket or not key:
             raise BadLine(row.line, f"{one_line(path)} names no file.", "Write s3://bucket/folder/file.")
         return path
-    if _URL.match(path):
+    if scheme := _URL.match(path):
         raise BadLine(
             row.line,
-            "its `input` is a URL, and only local paths and s3:// URLs are fetched.",
-            "Call the column `url`, add an `id` column, and fetch shard.fields['url'] in the handler.",
+            f"its file is at {scheme[0]}, and only paths and s3://, http:// and https:// URLs are fetched.",
+            "Keep the URL as a field, give the row an `id`, and fetch it in the handler.",
         )
     return posixpath.normpath(os.path.expanduser(path) if path.startswith("~/") else path)
 
@@ -146,6 +156,8 @@ def spellings(path: str) -> list[str]:
 def _source(
     row: Row, path: str, root: str, found: Mapping[str, Entry], lookup: Lookup, output: OwnOutput
 ) -> Source:
+    if locations.is_web(path):
+        return Source(path, 0, "")  # a request for each row would make publishing as slow as the run
     location = locations.resolve(path, root)
     file = found.get(location)
     for spelling in () if file else spellings(path):
@@ -166,10 +178,25 @@ def _source(
 def _missing(row: Row, location: str) -> BadLine:
     if not locations.is_remote(location) and os.path.isdir(location):
         return BadLine(row.line, f"{one_line(location)} is a folder.", "List its files, one a row.")
-    fix = "Correct or remove the line. A relative path starts at the manifest's folder."
-    if row.may_be_header:
-        fix += " If the line is a header, it needs a column called `input` or `id`."
-    return BadLine(row.line, f"the input {one_line(location)} does not exist.", fix)
+    if not locations.is_remote(location) and os.path.islink(location):
+        return BadLine(
+            row.line,
+            f"{one_line(location)} is a link to {one_line(os.readlink(location))}, where there is no file.",
+            "Fetch its content (`git annex get`, `dvc pull`), or remove the line.",
+        )
+    fix = (
+        "Correct or remove the line. A relative path starts at the manifest's folder; "
+        'for files in another, write it into [table]: file = "clips/{path}".'
+    )
+    return BadLine(
+        row.line, f"the input {one_line(location)} does not exist.", f"{fix}\n{row.advice}".strip()
+    )
+
+
+def _file_name(path: str) -> str:
+    if locations.is_web(path) and (url := _WHOLE_URL.fullmatch(path)):
+        return unquote(posixpath.basename(url["path"] or ""))
+    return posixpath.basename(path)
 
 
 def _id_of(row: Row, sources: tuple[Source, ...], template: str | None) -> str:
@@ -177,7 +204,9 @@ def _id_of(row: Row, sources: tuple[Source, ...], template: str | None) -> str:
     if given is None or given == "":
         if len(sources) != 1:
             raise BadLine(row.line, "it has no `id`.", "Give it an `id`, or exactly one `input`.")
-        given = posixpath.basename(sources[0].path)
+        if not (given := _file_name(sources[0].path)):
+            fix = 'Give it an `id`, or name a column in [table]: id = "{name}".'
+            raise BadLine(row.line, "it has no `id`, and its URL ends in no file name.", fix)
     if isinstance(given, bool) or not isinstance(given, str | int):
         raise BadLine(row.line, f"its `id` is {given!r:.80}.", "Write an id as text, or as a whole number.")
     return unicodedata.normalize("NFC", str(given))

@@ -1,75 +1,67 @@
 """A manifest's bytes as lines of text, in whatever encoding it was saved."""
 
-import codecs
 import io
 import os
-from collections.abc import Iterator
-from typing import IO
+import re
+from collections.abc import Callable, Iterator
+from functools import partial
 
-from shardfleet.inputs.dialect import BadLine
+from shardfleet.inputs.records import BadLine
 from shardfleet.model import locations
 from shardfleet.model.errors import UsageError
 from shardfleet.model.job import MAX_FIELDS_BYTES
 from shardfleet.model.text import binary_format, encoding_of, one_line
 from shardfleet.storage import open_store
 
-_CHUNK = 256 * 1024
+MAX_MANIFEST_BYTES = 4 * 1024**3  # it is held in memory, since the only accent may be on the last line
 _MAX_LINE = 8 * MAX_FIELDS_BYTES  # leaves room for JSON's escapes
+_ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
+_STARTS_AS_UTF_8 = re.compile(rb"[\0-\x7f]*+([\xc2-\xdf]|[\xe0-\xf4][\x80-\xbf])[\x80-\xbf]")
 _SAVE_AS = "Save it as CSV or JSON Lines, in UTF-8."
 
 
-def manifest_lines(location: str) -> Iterator[str]:
-    """Stream the lines, each ending in a plain newline."""
+def manifest_lines(location: str) -> Callable[[], Iterator[str]]:
+    """A function that streams the lines, with their line ends."""
     folder, name = locations.split(location)
+    if locations.is_web(location):
+        raise UsageError("The manifest is a web URL.", "Download it, and give its path.")
+    subject = f"The manifest {one_line(location)}"
     if location.endswith("/") or folder == "s3:/" or os.path.isdir(location):
-        raise UsageError(
-            f"The manifest {one_line(location)} is a folder.", "To take every file in it, use `input`."
-        )
+        raise UsageError(f"{subject} is a folder.", "To take every file in it, use `input`.")
     store = open_store(folder)
-    if store.stat(name) is None:
-        raise UsageError(
-            f"The manifest {one_line(location)} does not exist.",
-            "Give the path of a file. A relative path in a run file starts at that file's folder.",
-        )
+    if (file := store.stat(name)) is None:
+        fix = "Give the path of a file. A relative path in a run file starts at that file's folder."
+        raise UsageError(f"{subject} does not exist.", fix)
+    if file.size > MAX_MANIFEST_BYTES:
+        raise UsageError(f"{subject} is over 4 GiB.", "Drop some columns, or divide it between runs.")
     with store.open(name) as stream:
-        encoding = _encoding(stream, location)
-    with store.open(name) as stream:
-        text = io.TextIOWrapper(stream, encoding, errors="surrogateescape" if encoding == "cp1252" else None)
-        number = 0
+        data = stream.read()
+    if kind := binary_format(data):
+        raise UsageError(f"{subject} is {kind}.", _SAVE_AS)
+    return partial(_lines, data, _encoding(data))
+
+
+def _encoding(data: bytes) -> str:
+    import chardet
+
+    found = chardet.detect(data, include_encodings=_ENCODINGS, max_bytes=len(data) + 1, compat_names=False)
+    if found["encoding"] == "cp1252" and _STARTS_AS_UTF_8.match(data):
+        return "utf-8"  # with a stray byte, which is then refused: Windows-1252 would garble every accent
+    # chardet takes `BMW.wav` for a bitmap, and some short UTF-16 for ASCII.
+    return encoding_of(data) if found["encoding"] in (None, "ascii") else str(found["encoding"])
+
+
+def _lines(data: bytes, encoding: str) -> Iterator[str]:
+    text, number = io.TextIOWrapper(io.BytesIO(data), encoding, newline=""), 1
+    try:
         while line := text.readline(_MAX_LINE):
-            number += 1
             if len(line) == _MAX_LINE:
                 raise BadLine(number, f"it is over {_MAX_LINE:,} characters long.", "Write one shard a line.")
-            if "\0" in line or (encoding == "cp1252" and _has_stray_byte(line)):
+            if "\0" in line:
                 raise BadLine(number, "it holds bytes that are not text.", _SAVE_AS)
             # Joined files have a byte-order mark in the middle, and DOS tools end a file with Ctrl-Z.
-            yield line.lstrip("\ufeff").rstrip("\n\x1a") + "\n"
-
-
-def _has_stray_byte(line: str) -> bool:
-    return not line.isascii() and any("\udc80" <= character <= "\udcff" for character in line)
-
-
-def _encoding(stream: IO[bytes], location: str) -> str:
-    """Reads to the end, since the only accent may be on the last line."""
-    chunk = stream.read(_CHUNK)
-    if kind := binary_format(chunk):
-        raise UsageError(f"The manifest {one_line(location)} is {kind}.", _SAVE_AS)
-    encoding = encoding_of(chunk)
-    decoder = codecs.getincrementaldecoder(encoding)()
-    line, plain_so_far = 1, True
-    while True:
-        try:
-            text = decoder.decode(chunk, final=not chunk)
-        except UnicodeDecodeError as error:
-            before = error.object[: error.start]
-            if encoding == "utf-8" and plain_so_far and before.isascii():
-                return "cp1252"  # what Excel writes in western Europe and the Americas
-            line += before.count(b"\n")
-            raise BadLine(
-                line, f"it is not {encoding[:6].strip('-').upper()} like the rest.", _SAVE_AS
-            ) from None
-        if not chunk:
-            return encoding
-        line, plain_so_far = line + text.count("\n"), plain_so_far and text.isascii()
-        chunk = stream.read(_CHUNK)
+            yield line.lstrip("\ufeff").rstrip("\x1a")
+            number += 1
+    except UnicodeDecodeError as error:
+        cause = f"it is not {encoding[:6].strip('-').upper()} like the rest."
+        raise BadLine(number + error.object.count(b"\n", 0, error.start), cause, _SAVE_AS) from None

@@ -10,7 +10,8 @@ from contextlib import contextmanager
 from itertools import islice
 from typing import Any
 
-from shardfleet.inputs.dialect import HEAD_LINES, BadLine, dialect_of, records_of
+from shardfleet.inputs.dialect import HEAD_LINES, dialect_of
+from shardfleet.inputs.records import BadLine, records_of, with_quoting
 from shardfleet.inputs.rows import base
 from shardfleet.inputs.rows.base import Block, RowFile, Span, Unreadable
 from shardfleet.model.errors import UsageError
@@ -70,7 +71,7 @@ class TextTable:
             head = stream.read(_HEAD_BYTES)
         if kind := binary_format(head):
             raise UsageError(
-                f"{one_line(file.path)} is {kind}, and not {file.format.upper()} text.",
+                f"{one_line(file.path)} cannot be read as {file.format.upper()}: it is {kind}.",
                 "Give it the suffix of what it is, or convert it to Parquet, JSON Lines or CSV.",
             )
         self._codec = _codec_of(head, is_table=file.format != "jsonl")
@@ -81,7 +82,8 @@ class TextTable:
             lines = list(islice(io.StringIO(text, newline=""), HEAD_LINES))
             whole = lines[:-1] if len(head) == _HEAD_BYTES and len(lines) > 1 else lines
             with self._naming_the_file():
-                self._dialect = dialect_of(whole, keys, "\t" if file.format == "tsv" else ",")
+                dialect = dialect_of(whole, keys, "\t" if file.format == "tsv" else ",")
+                self._dialect = with_quoting(whole, dialect)
         elif re.match(r"\s*(\[|\{\s*[\r\n])", text) and not re.search(r"^\{.*\}\s*$", text, re.MULTILINE):
             raise UsageError(
                 f"{one_line(file.path)} does not have one JSON object on each line.",
