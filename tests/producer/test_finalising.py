@@ -16,7 +16,7 @@ from shardfleet.outputs.checkpoints import Checkpoints
 from shardfleet.outputs.records import Records, key_of
 from shardfleet.producer import revise
 from shardfleet.producer.reconcile import Reconciler, reconcile
-from shardfleet.runs import publishing
+from shardfleet.runs import redoing
 from shardfleet.runs.sites import site_of
 from shardfleet.servers.access import variables_for
 from shardfleet.storage.base import Staged
@@ -58,7 +58,7 @@ class Stage:
             Reconciler(site).poll()
 
     def redo(self):
-        publishing.redo(self.project.run, [FIRST], changed=False, consumer=None, code_hash=None)
+        redoing.redo(self.project.run, redoing.Selection([FIRST]))
 
     def queued(self):
         with site_of(self.project.records) as site:

@@ -17,6 +17,7 @@ from shardfleet import Run
 from shardfleet.host.processes import is_alive
 from shardfleet.ledger.client import Ledger
 from shardfleet.ledger.run_ledger import RunLedger
+from shardfleet.model.choices import Choices
 from shardfleet.model.servers import ServerUrls
 from shardfleet.runs.inspection import status_of
 from shardfleet.runs.publishing import checked_plan, publish_plan
@@ -160,10 +161,10 @@ class Project:
     def consume(self, *words, **options):
         return self.start("consume", "run.toml", *words, **options)
 
-    def publish(self, **options):
+    def publish(self, **choices):
         """In this process, which spares an interpreter's start."""
-        with checked_plan(self.run, import_handler=False) as plan:
-            return publish_plan(plan, self.urls, **options)
+        with checked_plan(self.run, Choices(**choices), import_handler=False) as plan:
+            return publish_plan(plan, self.urls)
 
     # Looking
 

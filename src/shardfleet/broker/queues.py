@@ -7,6 +7,8 @@ from typing import Any
 DELAYS = (0.25, 1.0, 5.0, 30.0)
 _TEN_YEARS_MS = 10 * 365 * 86400 * 1000
 _ONE_WEEK_MS = 7 * 86400 * 1000
+# Having no consumers, they look unused in a live run too. One that expires there is declared again.
+_DELAYS_KEPT_MS = 5 * _ONE_WEEK_MS
 
 # Attempts and time limits are the ledger's job, so the broker's are set out of the way. The values that look like
 # "no limit" (0, -1) expire or drop at once on some versions.
@@ -44,9 +46,11 @@ class Queues:
             "x-overflow": "reject-publish",
         }
         return {
-            self.work: _QUORUM | {"x-consumer-timeout": _TEN_YEARS_MS},
+            self.work: _QUORUM | {"x-consumer-timeout": _TEN_YEARS_MS, "x-expires": _ONE_WEEK_MS},
             self.dead: _QUORUM | {"x-expires": _ONE_WEEK_MS},
         } | {
-            name: _QUORUM | back_to_work | {"x-message-ttl": round(delay * 1000)}
+            name: _QUORUM
+            | back_to_work
+            | {"x-message-ttl": round(delay * 1000), "x-expires": _DELAYS_KEPT_MS}
             for delay, name in self.delayed.items()
         }

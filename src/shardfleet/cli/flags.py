@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from shardfleet.cli import invocation
 from shardfleet.model.errors import UsageError
 
 if TYPE_CHECKING:
@@ -30,7 +31,7 @@ _KEYS = {
     "handler": ("FILE:NAME", "The function or class, such as embed.py:Embed."),
     "command": ("TEXT", "A program in place of a handler, such as 'cp {input} {output}'."),
     "each": ("WHAT", "What one call takes: a shard (the default), a row, or a batch of rows."),
-    "input": ("GLOB", "A glob or folder, local or s3://. Quote a glob."),
+    "input": ("GLOB", "A glob or folder, local or s3://. Quote a glob. Repeatable."),
     "manifest": ("FILE", "A CSV, TSV, JSON Lines or plain list of shards."),
     "num_shards": ("N", "This many shards, with no input files."),
     "output": ("FOLDER", "A folder or s3:// prefix."),
@@ -51,7 +52,7 @@ _KEYS = {
     "oom_patience": ("TIME", "Wait per shard for a shared GPU. Default: 3h."),
     "outage_patience": ("TIME", "Wait for a server or a disk to come back. Default: 1h."),
     "max_memory": ("SIZE", "Replace a handler process that has grown past this."),
-    "recipe_version": ("TEXT", "Change it to declare older outputs outdated."),
+    "recipe_version": ("TEXT", "Part of the recipe: change it, and the old outputs are refused."),
 }
 _REPEATED = {
     "params": (["--param", "--params"], "NAME=VALUE", "An argument that decides the result."),
@@ -65,7 +66,7 @@ _REPEATED = {
     "fleet": (["--fleet"], "NAME=VALUE", "A key of the fleet table."),
     "after": (["--after"], "RUN", "A run file that must be complete first."),
 }
-_PATHS = ("input", "manifest", "output")
+_SOURCES = ("input", "manifest")  # keeping only the last of several would drop data
 
 
 def _parameters(hidden: bool) -> list[inspect.Parameter]:
@@ -73,7 +74,9 @@ def _parameters(hidden: bool) -> list[inspect.Parameter]:
         return Annotated[kind | None, typer.Option(*names, hidden=hidden, show_default=False, **settings)]
 
     options = {
-        key: option(str, f"--{key.replace('_', '-')}", metavar=shape, help=text)
+        key: option(
+            list[str] if key in _SOURCES else str, f"--{key.replace('_', '-')}", metavar=shape, help=text
+        )
         for key, (shape, text) in _KEYS.items()
     }
     options |= {
@@ -97,6 +100,9 @@ def takes_run_keys(*, hidden: bool = False) -> Callable[[Callable[..., None]], C
             given = {
                 name.removeprefix("key_"): value for name, value in flags.items() if value not in (None, [])
             }
+            invocation.current.flags = [
+                word for key, value in given.items() for word in _as_typed(key, value)
+            ]
             command(keys={key: _parse(key, value) for key, value in given.items()}, **arguments)
 
         own = [
@@ -110,6 +116,13 @@ def takes_run_keys(*, hidden: bool = False) -> Callable[[Callable[..., None]], C
         return with_keys
 
     return decorate
+
+
+def _as_typed(key: str, value: Any) -> list[str]:
+    flag = _REPEATED[key][0][0] if key in _REPEATED else f"--{key.replace('_', '-')}"
+    if isinstance(value, bool):
+        return [flag if value else f"--no-{key}"]
+    return [word for one in (value if isinstance(value, list) else [value]) for word in (flag, one)]
 
 
 def typed(text: str) -> Any:
@@ -132,6 +145,12 @@ def _parse(key: str, value: Any) -> Any:
             raise UsageError(
                 f"Cannot split --command into arguments: {error}.", "Check its quotes."
             ) from None
+    if key == "manifest":
+        if len(set(value)) > 1:
+            raise UsageError(
+                "--manifest was given more than once.", "Join the manifests, or make a run of each."
+            )
+        return value[0]
     if key not in _REPEATED or key == "after":
         return value
     table = {}
@@ -152,9 +171,8 @@ def _from_here(keys: Keys) -> Keys:
     def absolute(path: str) -> str:
         return path if "://" in path or not path else os.path.abspath(os.path.expanduser(path))
 
-    keys = keys | {key: absolute(keys[key]) for key in _PATHS if key in keys}
-    if "after" in keys:
-        keys["after"] = list(map(absolute, keys["after"]))
+    keys = keys | {key: absolute(keys[key]) for key in ("manifest", "output") if key in keys}
+    keys |= {key: list(map(absolute, keys[key])) for key in ("input", "after") if key in keys}
     if keys.get("handler", "").rpartition(":")[0].endswith(".py"):
         keys["handler"] = absolute(keys["handler"])
     return keys
@@ -163,6 +181,7 @@ def _from_here(keys: Keys) -> Keys:
 def load_run(path: str | None, keys: Keys) -> "Run":
     from shardfleet.model.run import Run
 
+    invocation.current.stage, invocation.current.has_handler = path, True
     if path is None and not keys:
         raise UsageError("No run was given.", "Give a run file, or --handler, --input and --output.")
     if path is None:
@@ -184,4 +203,5 @@ def load_target(path: str | None, keys: Keys) -> "Run | str":
         return str(keys["output"])
     if path is None or os.path.isfile(path) or path.endswith(".toml"):
         return load_run(path, keys)
+    invocation.current.stage = path
     return path

@@ -7,10 +7,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from shardfleet.cli.fleet_report import fleet_lines
+from shardfleet.cli.invocation import suggested
 from shardfleet.model.failure import Failure
 from shardfleet.model.gpu import Gpu
-from shardfleet.model.status import ConsumerState, ConsumerStatus, RunState, RunStatus
-from shardfleet.model.text import one_line
+from shardfleet.model.status import MOST_NAMED, Caveats, ConsumerState, ConsumerStatus, RunState, RunStatus
+from shardfleet.model.text import one_line, some_of
 from shardfleet.model.units import plural, show_amount, show_duration, show_size
 
 if TYPE_CHECKING:
@@ -20,14 +21,17 @@ _CONSUMERS_LISTED = 24
 _FAILURES_LISTED = 10
 _TRACEBACKS_SHOWN = 4
 _FAR_BEYOND_MEDIAN = 5
-_NEXT_STEPS: dict[str, str] = {
-    RunState.FAILED: "Mend the cause, then `shardfleet retry` and run again.",
-    RunState.BLOCKED: "Mend the cause and run again; no attempt stays charged.",
-    RunState.CANCELLED: "`shardfleet resume` reopens it.",
-    RunState.PAUSED: "`shardfleet resume` lets it go on.",
-    RunState.PARTIAL: "Publish with no --limit to queue the rest.",
-    RunState.INCOMPLETE: "The servers do not have it; `shardfleet run` or `publish` resumes it.",
-    RunState.UNPUBLISHED: "`shardfleet run` or `publish` starts it.",
+_NEXT_STEPS: dict[str, tuple[str, str]] = {
+    RunState.FAILED: (
+        "Mend the cause. Then `shardfleet retry` queues them again; or, in one step",
+        "run RUN --retry-failed",
+    ),
+    RunState.BLOCKED: ("Mend the cause and run again; no attempt stays charged", "run RUN"),
+    RunState.CANCELLED: ("To reopen it", "resume RUN"),
+    RunState.PAUSED: ("To let it go on", "resume RUN"),
+    RunState.PARTIAL: ("For the rest, run or publish with no --limit", "run RUN"),
+    RunState.INCOMPLETE: ("Nothing is working on it. To resume it, publish or run it", "run RUN"),
+    RunState.UNPUBLISHED: ("To start it, publish or run it", "run RUN"),
 }
 _WAITS = {
     "prepare": (
@@ -200,10 +204,35 @@ def summary_lines(status: RunStatus, seconds: float | None = None) -> Iterator[s
     if status.ended and status.counts.get("rows_in") and status.counts.get("rows_out") == 0:
         yield "No row came out. A result of None drops its row, so check that the handler returns one."
     if left_out := int(status.counts.get("rows_failed", 0)) if "rows_in" in status.counts else 0:
-        yield f"Left out {plural(left_out, 'failed row')}. `shardfleet failures` lists them."
-        yield "`shardfleet redo --failed-rows` queues their shards again."
+        yield f"Left out {plural(left_out, 'failed row')}. `shardfleet failures` lists them. To try their shards again:"
+        yield suggested("redo RUN --failed-rows")
+    yield from _caveat_lines(status.caveats)
     if status.state in _NEXT_STEPS:
-        yield _NEXT_STEPS[status.state]
+        advice, command = _NEXT_STEPS[status.state]
+        yield from (f"{advice}:", suggested(command))
+
+
+def _caveat_lines(caveats: Caveats) -> Iterator[str]:
+    if caveats.dropped:
+        yield f"Dropped {plural(caveats.dropped, 'unfinished shard')} whose input has gone."
+    if caveats.kept_changed:
+        yield f"Kept {plural(caveats.kept_changed, 'output')} made from an input that has changed since."
+    if caveats.adopted:
+        yield f"Took {plural(caveats.adopted, 'file')} that shardfleet did not make as finished outputs."
+    if caveats.strays:
+        yield f"Discarded {plural(caveats.strays, 'file')} that the handler wrote beside shard.output."
+    if caveats.orphans:
+        more = caveats.orphans - len(caveats.orphan_ids)
+        named = some_of(caveats.orphan_ids, MOST_NAMED) + (f" and {more:,} more" if more else "")
+        yield f"Kept {plural(caveats.orphans, 'output')} whose inputs are gone: {named}. To delete them:"
+        yield suggested("redo RUN --orphans")
+    if caveats.old_code:
+        yield f"Kept {plural(caveats.old_code, 'output')} made by other code than today's. To queue them again:"
+    elif caveats.old_code is None and caveats.code_versions > 1:
+        yield f"The outputs were made by {caveats.code_versions} versions of the code. To queue the older ones again:"
+    else:
+        return
+    yield suggested("redo RUN --old-code")
 
 
 def status_lines(status: RunStatus) -> Iterator[str]:

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from shardfleet.cli.flags import Keys, TargetArgument, load_target, takes_run_keys
+from shardfleet.cli.invocation import suggested
 from shardfleet.cli.terminal import show
 from shardfleet.model.units import plural
 
@@ -19,7 +20,7 @@ def _report(status: "RunStatus", *first: str) -> None:
 
     show([*first, f"{one_line(status.name)}: {status.state}, {tally_line(status)}"])
     if status.state == RunState.RUNNING and not status.consumers:
-        show(["No consumer is working on it; start `shardfleet run` or `shardfleet consume`."])
+        show(["No consumer is working on it; start `shardfleet consume`, or:", suggested("run RUN")])
 
 
 @takes_run_keys(hidden=True)
@@ -42,7 +43,12 @@ def redo(
     target: TargetArgument = None,
     ids: Annotated[list[str] | None, typer.Argument(metavar="ID", help="Shard ids or output names.")] = None,
     shard: Annotated[list[str] | None, typer.Option(metavar="ID", help="The same. Repeatable.")] = None,
+    everything: Annotated[bool, typer.Option("--all", help="All that can be remade.")] = False,
     changed: Annotated[bool, typer.Option("--changed", help="Those whose inputs have changed.")] = False,
+    old_code: Annotated[
+        bool, typer.Option("--old-code", help="Those made by other code than today's.")
+    ] = False,
+    orphans: Annotated[bool, typer.Option("--orphans", help="Delete those whose inputs are gone.")] = False,
     consumer: Annotated[
         str | None, typer.Option(metavar="ID", help="Those made by a consumer or host.")
     ] = None,
@@ -56,20 +62,17 @@ def redo(
       shardfleet redo embed.toml en/part-007.jsonl
       shardfleet redo embed.toml --changed
     """
-    from shardfleet.runs import publishing
+    from shardfleet.runs import redoing
 
     chosen = [*(ids or ()), *(shard or ())]
     if target and "output" in keys and not target.endswith(".toml"):  # the flags name the run
         target, chosen = None, [target, *chosen]
-    count, status = publishing.redo(
-        load_target(target, keys),
-        chosen,
-        changed=changed,
-        consumer=consumer,
-        code_hash=code_hash,
-        failed_rows=failed_rows,
+    wanted = redoing.Selection(
+        chosen, consumer, code_hash, failed_rows, everything, changed, old_code, orphans
     )
-    _report(status, f"Requeued {plural(count, 'shard')}.")
+    requeued, deleted, status = redoing.redo(load_target(target, keys), wanted)
+    lines = [f"Deleted {plural(deleted, 'output')} whose inputs are gone."] if orphans else []
+    _report(status, *lines, *([f"Requeued {plural(requeued, 'shard')}."] if requeued or not orphans else []))
 
 
 @takes_run_keys(hidden=True)

@@ -1,18 +1,22 @@
 """Commands that do a run's work."""
 
 import time
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from shardfleet.cli import invocation
 from shardfleet.cli.flags import GpusOption, Keys, RunArgument, load_run, takes_run_keys
 from shardfleet.cli.signals import TerminatedError
 from shardfleet.cli.terminal import show, tell
+from shardfleet.model.choices import Choices
 from shardfleet.model.errors import ExitStatus, ShardfleetError
 from shardfleet.model.units import plural, show_amount, show_duration, show_size
 
 if TYPE_CHECKING:
     from shardfleet.cli.progress import Progress
+    from shardfleet.model.run import Run
     from shardfleet.model.status import RunStatus
 
 KeepChanged = Annotated[bool, typer.Option("--keep-changed", help="Keep outputs whose inputs have changed.")]
@@ -44,7 +48,15 @@ def run(
         typer.Argument(metavar="RUN", help="Run files, done in order.", show_default=False),
     ] = None,
     gpus: GpusOption = None,
+    limit: Annotated[int | None, typer.Option(min=1, metavar="N", help="Do only N more shards.")] = None,
+    retry_failed: Annotated[bool, typer.Option("--retry-failed", help="Try failed shards again.")] = False,
+    redo_changed: Annotated[
+        bool, typer.Option("--redo-changed", help="Remake outputs whose inputs have changed.")
+    ] = False,
     keep_changed: KeepChanged = False,
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Delete what shardfleet made there, and start afresh.")
+    ] = False,
 ) -> None:
     """Do a whole run on this machine. Repeat the command to resume.
 
@@ -52,13 +64,25 @@ def run(
     Examples:
       shardfleet run --handler h.py:f --input 'in/*.txt' --output out
       shardfleet run embed.toml --gpus 0,1 --tuning batch_size=32
+      shardfleet run embed.toml --overwrite --limit 5
       shardfleet run clean.toml embed.toml
     """
-    runs = [load_run(file, keys) for file in files] if files else [load_run(None, keys)]
+    choices = Choices(limit, keep_changed, redo_changed, retry_failed, overwrite, runs_here=True)
+    stages = [(file, load_run(file, keys)) for file in files] if files else [(None, load_run(None, keys))]
+    invocation.current.files = files or ()
+
+    def each_stage() -> Iterator["Run"]:
+        for invocation.current.stage, stage in stages:
+            yield stage
 
     from shardfleet.runs.following import run_in_order
 
-    raise typer.Exit(run_in_order(runs, gpus, keep_changed, _progress, _conclude))
+    try:
+        raise typer.Exit(run_in_order(each_stage(), gpus, choices, _progress, _conclude))
+    except KeyboardInterrupt:
+        if overwrite:
+            tell("Leave out --overwrite to resume.")
+        raise
 
 
 @takes_run_keys()
@@ -131,7 +155,7 @@ def publish(
 
     follow = _progress if wait else None
     raise typer.Exit(
-        publish_and_follow(loaded, limit, keep_changed, import_handler, queued, follow, _conclude)
+        publish_and_follow(loaded, Choices(limit, keep_changed), import_handler, queued, follow, _conclude)
     )
 
 

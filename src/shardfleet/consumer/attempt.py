@@ -11,7 +11,8 @@ from shardfleet.handler.wire import Task
 from shardfleet.model.blame import Ruling
 from shardfleet.model.failure import Fault, History
 from shardfleet.model.job import Job
-from shardfleet.model.receipt import Counts, RowReport
+from shardfleet.model.receipt import CallReport, Counts
+from shardfleet.storage.base import Entry
 
 
 class Phase(IntEnum):
@@ -87,6 +88,7 @@ class Inputs(NamedTuple):
     copied: bool = False
     checkpointed: bool = False
     fault: Fault | None = None  # they cannot be had here
+    seen: Sequence[Entry | None] = ()  # as they were when they were fetched
 
 
 class Lease(NamedTuple):
@@ -118,7 +120,7 @@ class Call:
     overdue: bool = False
     seconds: float = 0
     log: str = ""
-    report: RowReport | None = None
+    report: CallReport | None = None
 
 
 @dataclass(slots=True)

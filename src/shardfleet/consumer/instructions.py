@@ -86,6 +86,7 @@ class Commit(NamedTuple):
 
     calls: Sequence[tuple[Attempt, Call]]
     gpu: str | None
+    gpu_model: str | None
 
 
 class Settlement(NamedTuple):

@@ -330,7 +330,9 @@ def _reported(state: State, process: Process, report: wire.Report, attempt: Atte
 def _commit(state: State) -> None:
     if state.phases[COMMITTING] and Commit not in state.asked:
         calls = [(one, one.call) for one in islice(state.phases[COMMITTING], _LOCAL_CHUNK) if one.call]
-        state.ask(Commit(calls, state.seat.name if state.seat and state.spec.gpus_each else None))
+        gpu = state.seat.name if state.seat and state.spec.gpus_each else None
+        models = dict.fromkeys(card.name for card in state.readings.cards if card.name)
+        state.ask(Commit(calls, gpu, ", ".join(models) or None))
 
 
 def _stored(state: State, event: events.Stored) -> None:

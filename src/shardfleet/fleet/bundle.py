@@ -47,7 +47,9 @@ def pack(run: Run, ca_pem: str | None, secrets: Mapping[str, str]) -> Bundle:
     folder, root, handler = _layout(run)
     # Defaults are left out, so that an image with an earlier release meets no key that it does not know.
     keys: dict[str, Any] = run.model_dump(exclude={"fleet", "base_dir", "after"}, exclude_defaults=True)
-    keys |= {key: run.locate(keys[key]) for key in ("input", "manifest", "output") if key in keys}
+    keys |= {key: run.locate(keys[key]) for key in ("manifest", "output") if key in keys}
+    if inputs := [run.locate(one) for one in run.input_patterns]:
+        keys["input"] = inputs if len(inputs) > 1 else inputs[0]  # an older image takes no list
     keys["handler"] = handler
     # The CA is public, but long: vendors limit the length of a variable.
     manifest = json.dumps({"format": FORMAT, "run": keys, "ca_pem": ca_pem}, sort_keys=True).encode()
@@ -114,7 +116,7 @@ def _layout(run: Run) -> tuple[Path | None, Path, str | None]:
 
 def _code_files(folder: Path, run: Run) -> list[Path]:
     assert run.fleet is not None
-    data = [run.output_location, *([locations.split_glob(run.locate(run.input))[0]] if run.input else [])]
+    data = [run.output_location, *(locations.split_glob(run.locate(one))[0] for one in run.input_patterns)]
     # Inputs that lie around the handler cannot be told from code.
     left_out = {Path(place) for place in data if not folder.is_relative_to(place)}
     sizes: dict[Path, int] = {}

@@ -88,14 +88,13 @@ def check_run(run: Run) -> None:
                 "Renting needs `shard_timeout`, or one stuck shard could bill for days.",
                 'Add it above the first [table], well over what a shard takes: shard_timeout = "2h".',
             )
-        for key in ("output", "input", "manifest"):
-            location = getattr(run, key)
-            if location and not locations.is_remote(location):
+        for key, location in run.data_locations:
+            if not locations.is_remote(location):
                 raise UsageError(
                     f"`{key}` is on this machine ({one_line(location)}), where rented ones cannot reach it.",
                     "Use an s3:// URL.",
                 )
-    if any(locations.is_remote(place or "") for place in (run.output, run.input, run.manifest)):
+    if any(locations.is_remote(place) for _, place in run.data_locations):
         _check_store_access(fleet, env)
 
 

@@ -11,7 +11,7 @@ from shardfleet.handler import wire
 from shardfleet.handler.command import CommandError
 from shardfleet.handler.link import PRINTING_FOR, Link
 from shardfleet.handler.loading import Handler, users_traceback
-from shardfleet.handler.output import CallError, cause_of, require_output
+from shardfleet.handler.output import CallError, Output, Strays, cause_of, seal
 from shardfleet.model.shard import Listener, Shard
 
 REPORT_INTERVAL = 0.1
@@ -21,9 +21,16 @@ class Call(Listener):
     """`with call as shard: ...` around the user's code, whether that is awaited or not."""
 
     def __init__(
-        self, link: Link, handler: Handler, recipe: wire.Recipe, task: wire.Task, cancelled: Container[int]
+        self,
+        link: Link,
+        handler: Handler,
+        recipe: wire.Recipe,
+        task: wire.Task,
+        cancelled: Container[int],
+        strays: Strays,
+        ends_batch: bool,
     ) -> None:
-        self._cancelled = cancelled
+        self._cancelled, self._strays, self._ends_batch = cancelled, strays, ends_batch
         self.succeeded = False
         self._link, self._handler, self._recipe, self._task = link, handler, recipe, task
         self._open = True  # a thread that the handler left running must not speak for a shard that has ended
@@ -40,6 +47,8 @@ class Call(Listener):
             listener=self, attempt=task.attempt, oom_count=task.oom_count, checkpoint=task.checkpoint,
             counts=task.counts, job=task.job,
         )  # fmt: skip
+        self._output = Output(task.output)
+        self._strays.begin(task.call)
         return self._shard
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> bool:
@@ -48,6 +57,7 @@ class Call(Listener):
             os._exit(code if isinstance(code, int) else int(code is not None))
         result = self._result() if error is None else self._failure(error)
         self._open, self.succeeded = False, isinstance(result, wire.Done)
+        self._strays.end(self._task.call, unswept=self.succeeded and not self._ends_batch)
         if self._recipe.concurrency > 1:
             PRINTING_FOR.set(None)
         os.fchdir(self._handler.folder)
@@ -60,12 +70,19 @@ class Call(Listener):
         seconds = round(time.monotonic() - self._started, 6)
         try:
             counts = self._shard._totals()
-            require_output(self._task.output, counts, self._recipe.checks)
+            self._output.finish(counts, self._recipe.checks)
+            seal(self._task.output)
+            # Once to a batch, since listing the folder would cost more than such short shards do.
+            if self._ends_batch and (
+                strays := self._strays.sweep(self._task.call, os.path.dirname(self._task.output))
+            ):
+                self._shard._report["strays"] = strays
         except Exception as error:
             return self._failure(error)
         return wire.Done(self._task.call, seconds, counts, report=self._shard._report or None)
 
     def _failure(self, error: BaseException) -> wire.Report:
+        self._output.abandon()
         # Looked at here and now, since a disk may be back by the time that the consumer looks.
         cause = cause_of(error) if os.path.isdir(os.path.dirname(self._task.output)) else "storage"
         if self._handler.sidecar and (trouble := self._handler.sidecar.trouble()):

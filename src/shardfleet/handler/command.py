@@ -2,7 +2,7 @@
 
 import contextvars
 import difflib
-import json
+import io
 import os
 import re
 import shlex
@@ -17,16 +17,24 @@ from typing import IO, Any
 
 from shardfleet.handler.link import PRINTING_FOR
 from shardfleet.model.errors import UsageError
+from shardfleet.model.placeholders import BUILT_IN, command_for, fill, placeholders
 from shardfleet.model.shard import Shard
+from shardfleet.model.text import one_line
 
-_PLACEHOLDER = re.compile(r"\{\{(\w+)\}\}|\{(\w+)\}")
-_BUILT_IN = ("input", "inputs", "output", "scratch", "id")
+_OPERATOR = re.compile(r"[12&]?>>?|<|\|\|?|&&")
+_REDIRECTION = re.compile(r"(?:^|\0)[1&]?>>?\0?\{output\}")
+_RUN_A_SHELL = frozenset({"sh", "bash", "dash", "zsh", "ssh", "parallel"})  # on the words that they are given
+_NO_SHELL = (
+    "A command runs with no shell. To redirect or pipe, start one: "
+    """["sh", "-c", 'sort "$0" > "$1"', "{input}", "{output}"]."""
+)
 _MAX_SCRIPT_BYTES = 1024 * 1024
 
 
 class CommandError(Exception):
     def __init__(self, words: Sequence[str], code: int) -> None:
-        super().__init__(f"{words[0]} {ending_of(code)}: {shlex.join(words)[:2000]}")
+        hint = f"\n{_NO_SHELL}" if any(map(_OPERATOR.fullmatch, words)) else ""
+        super().__init__(f"{words[0]} {ending_of(code)}: {shlex.join(words)[:2000]}{hint}")
         self.kind = "terminated" if code in (-signal.SIGTERM, 128 + signal.SIGTERM) else "exception"
 
 
@@ -38,24 +46,6 @@ def ending_of(code: int | None) -> str:
     name = next((number.name for number in signal.Signals if number == -code), f"signal {-code}")
     hint = " (often the kernel, when memory runs out)" if name == "SIGKILL" else ""
     return f"was killed by {name}{hint}"
-
-
-def placeholders(words: Sequence[str]) -> set[str]:
-    return {match[2] for word in words for match in _PLACEHOLDER.finditer(word) if match[2]}
-
-
-def fill(word: str, values: Mapping[str, Any], shard: Shard | None = None) -> str:
-    def value_of(match: re.Match[str]) -> str:
-        escaped, name = match.groups()
-        if escaped:
-            return f"{{{escaped}}}"
-        if shard is not None and name in ("input", "output", "scratch", "id"):
-            return str(getattr(shard, name))
-        if name not in values:
-            return match[0]
-        return values[name] if isinstance(values[name], str) else json.dumps(values[name])
-
-    return _PLACEHOLDER.sub(value_of, word)
 
 
 def check_words(
@@ -85,7 +75,9 @@ class Command:
         self.words = words
         self._arguments = arguments
         self._base_dir = base_dir
-        check_words("command", words, arguments, _BUILT_IN, base_dir)
+        check_words("command", words, arguments, BUILT_IN, base_dir)
+        if _REDIRECTION.search("\0".join(words)) and _RUN_A_SHELL.isdisjoint(map(os.path.basename, words)):
+            raise UsageError(f"`command` would pass `>` to {one_line(words[0])} as an argument.", _NO_SHELL)
         if "output" not in placeholders(words):
             raise UsageError("`command` never mentions {output}.", "Pass {output} as the file to write.")
         for name in sorted(arguments.keys() - placeholders(words) - set(optional)):
@@ -101,14 +93,11 @@ class Command:
         return [path for path in paths if os.path.isfile(path) and os.path.getsize(path) <= _MAX_SCRIPT_BYTES]
 
     def __call__(self, shard: Shard) -> None:
-        values = {**shard.fields, **self._arguments}
-        words: list[str] = []
-        for word in self.words:
-            words += map(str, shard.inputs) if word == "{inputs}" else [fill(word, values, shard)]
+        words = command_for(self.words, self._arguments, shard)
         # Beside other calls, what it prints has to pass through us to be known as this shard's.
         out, err = (None, None) if PRINTING_FOR.get() is None else (subprocess.PIPE, subprocess.STDOUT)
         process = subprocess.Popen(
-            words, stdin=subprocess.DEVNULL, stdout=out, stderr=err, cwd=self._base_dir, errors="replace"
+            words, stdin=subprocess.DEVNULL, stdout=out, stderr=err, cwd=self._base_dir
         )
         relay = threading.Thread(
             target=contextvars.copy_context().run, args=[_relay, process.stdout], daemon=True
@@ -129,7 +118,7 @@ class Command:
             raise CommandError(words, process.returncode)
 
 
-def _relay(stream: IO[str]) -> None:
-    with stream:
-        while line := stream.readline(65536):
+def _relay(stream: IO[bytes]) -> None:
+    with io.TextIOWrapper(stream, errors="replace", newline="") as text:  # a progress bar keeps its returns
+        while line := text.readline(65536):
             sys.stdout.write(line)

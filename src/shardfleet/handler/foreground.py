@@ -1,12 +1,14 @@
 """One shard in the calling process, for `try` and `shardfleet.testing`."""
 
+import os
 import shutil
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from shardfleet.handler.loading import Handler
-from shardfleet.handler.output import require_output
+from shardfleet.handler.output import Output, strays_notice
 from shardfleet.model.job import Job, Naming
 from shardfleet.model.shard import Listener, Shard
 
@@ -65,10 +67,14 @@ def run_in_foreground(
         checkpoint=str(checkpoint.path) if checkpoint else None,
         counts=checkpoint.counts if checkpoint else None,
     )
+    output = Output(str(result.output))
     try:
         handler.while_calling(lambda: handler(shard))
         result.counts, result.failed_rows = shard._totals(), shard._report.get("failed_rows", [])
-        require_output(str(result.output), result.counts, checks)
+        output.finish(result.counts, checks)
+        if strays := sorted(set(os.listdir(result.output.parent)) - {result.output.name}):
+            print(strays_notice(strays), file=sys.stderr)
     finally:
+        output.abandon()
         shutil.rmtree(folder / "scratch", ignore_errors=True)
     return result

@@ -13,9 +13,10 @@ from contextlib import ExitStack, closing, contextmanager
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
-from shardfleet.handler.command import Command, check_words, placeholders
+from shardfleet.handler.command import Command, check_words
 from shardfleet.handler.wire import Recipe, RowSetup
 from shardfleet.model.errors import UsageError
+from shardfleet.model.placeholders import placeholders
 from shardfleet.model.shard import Shard
 from shardfleet.model.text import suggestion
 
@@ -174,6 +175,12 @@ def resolve(handler: str, base_dir: str) -> tuple[Callable[..., Any], str]:
         raise UsageError(f"{handler} is not a function or a class.", "Name one that takes a shard.")
     imported = [loaded for key, loaded in list(sys.modules.items()) if key not in already_loaded]
     return target, _hash({module.__file__ or "", *_files_in(folder, imported)})
+
+
+def hash_if_alone(run: "Run") -> str | None:
+    """The hash of a handler's code if it imports none of the user's other files. This imports nothing."""
+    path = run.handler and handler_file(run.handler, run.base_dir)
+    return _hash([path]) if path else None
 
 
 def _files_in(folder: str, modules: Iterable[ModuleType]) -> Iterator[str]:

@@ -2,14 +2,27 @@
 
 import errno
 import os
+import re
 import shutil
 import stat
-from collections.abc import Mapping
+import sys
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import cache
 
 from shardfleet.handler.command import CommandError
+from shardfleet.handler.wire import SEALED
+from shardfleet.host import writers
 from shardfleet.host.gpu.faults import gpu_fault
 from shardfleet.model.checks import failed_check
 from shardfleet.model.errors import ExitStatus, PermanentError, ShardfleetError
+from shardfleet.model.text import some_of
+
+_WRITERS_PATIENCE = 5.0
+_TAR_BLOCK = 512
+_NUMBERED = re.compile(r"(0|[1-9]\d*)-")
+_CLOSE = "Open it in a `with` block, or call close() on whatever writes it, before returning."
+_collected = cache(writers.Collected)
 
 
 class CallError(ShardfleetError):
@@ -34,24 +47,135 @@ def cause_of(error: BaseException) -> str:
     return "exception"
 
 
-def require_output(
-    output: str, counts: Mapping[str, float], checks: Mapping[str, tuple[float, float]]
-) -> None:
-    try:
-        mode = os.lstat(output).st_mode
-    except FileNotFoundError:
-        raise CallError(
-            "no_output", "The handler returned without writing shard.output.", _near_miss(output)
-        ) from None
-    if stat.S_ISLNK(mode) and os.path.isfile(output):
-        # A link could dangle later, or on another host.
-        source = os.path.realpath(output)
-        os.unlink(output)
-        shutil.copyfile(source, output)
-    elif not stat.S_ISREG(mode):
-        raise CallError("no_output", "shard.output is not a file.", "Pack several files into a tar or zip.")
-    if problem := failed_check(checks, counts):
-        raise CallError("check", f"{problem}.")
+class Output:
+    """The file that one call writes. Make this just before the call, and `finish` or `abandon` it after."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self._since = writers.last_pid()
+        _collected().watch(path)
+
+    def abandon(self) -> None:
+        _collected().release(self.path)
+
+    def finish(self, counts: Mapping[str, float], checks: Mapping[str, tuple[float, float]]) -> None:
+        """Raises CallError unless the file is whole, is its bytes' only name, and passes the checks."""
+        path = self.path
+        try:
+            if others := self._other_writers():
+                self._await(others)
+        finally:
+            was_collected = _collected().release(path)
+        try:
+            found = os.lstat(path)
+        except FileNotFoundError:
+            raise CallError(
+                "no_output", "The handler returned without writing shard.output.", _near_miss(path)
+            ) from None
+        if not stat.S_ISREG(found.st_mode) and not os.path.isfile(path):
+            raise CallError(
+                "no_output", "shard.output is not a file.", "Pack several files into a tar or zip."
+            )
+        if found.st_nlink > 1 or stat.S_ISLNK(found.st_mode):
+            # What it is linked to could change or go later, or be absent on another host.
+            shutil.copyfile(path, f"{path}.copy")
+            os.replace(f"{path}.copy", path)
+            found = os.lstat(path)
+        if was_collected:
+            raise CallError(
+                "unclosed", "The handler never closed shard.output, so its last bytes were lost.", _CLOSE
+            )
+        if _is_unfinished_tar(path, found.st_size):
+            raise CallError("unclosed", "shard.output is a tar archive that was never closed.", _CLOSE)
+        if problem := failed_check(checks, counts):
+            raise CallError("check", f"{problem}.")
+
+    def _other_writers(self) -> list[int]:
+        try:
+            pids = writers.writing_to(self.path, self._since)
+        except FileNotFoundError:
+            pids = []
+        if os.getpid() in pids:
+            raise CallError(
+                "unclosed", "The handler returned with shard.output still open for writing.", _CLOSE
+            )
+        return pids + writers.told_of(self.path, self._since)
+
+    def _await(self, pids: list[int]) -> None:
+        """The end of a pipeline may need a moment more."""
+        from shardfleet.host.processes import wait_until
+
+        if not wait_until(lambda: not self._other_writers(), _WRITERS_PATIENCE):
+            raise CallError(
+                "unclosed",
+                f"The handler returned while a process ({writers.name_of(pids[0])}) could still write shard.output.",
+                "Wait for that process before returning. Start long-lived workers before opening the file.",
+            )
+
+
+def _is_unfinished_tar(path: str, size: int) -> bool:
+    """A tar that is dropped unclosed is flushed, but lacks the empty blocks that end it."""
+    if not size or size % _TAR_BLOCK:
+        return False
+    with open(path, "rb", buffering=0) as file:
+        if file.read(262)[257:] != b"ustar":
+            return False
+        file.seek(max(size - 2 * _TAR_BLOCK, 0))
+        return any(file.read())
+
+
+def seal(output: str) -> None:
+    """Move a finished file from under the name that the handler knows, so that nothing opens it again."""
+    os.rename(output, output + SEALED)
+
+
+class Strays:
+    """Files that calls leave beside their outputs. All calls share that folder, and each output's name begins
+    with its call's number."""
+
+    def __init__(self) -> None:
+        self._running: set[int] = set()
+        self._begun = 0
+        self._unswept: list[int] = []  # the earlier calls of a batch
+        self._warned = False
+
+    def begin(self, call: int) -> None:
+        self._running.add(call)
+        self._begun += 1
+
+    def end(self, call: int, *, unswept: bool) -> None:
+        self._running.discard(call)
+        if unswept:
+            self._unswept.append(call)
+
+    def sweep(self, call: int, folder: str) -> int:
+        """Remove them, and say how many there were. One with no number may be in use while another call runs."""
+        numbers, self._unswept = set(map(str, (call, *self._unswept))), []
+        begun, was_alone = self._begun, len(self._running) == 1
+        names = [name for name in os.listdir(folder) if not name.endswith(SEALED)]
+        is_alone = was_alone and begun == self._begun
+        strays = [
+            name for name in names if (owner[1] in numbers if (owner := _NUMBERED.match(name)) else is_alone)
+        ]
+        for name in strays:
+            remove(f"{folder}/{name}")
+        if strays and not self._warned:
+            self._warned = True
+            print(strays_notice(sorted(strays)), file=sys.stderr)
+        return len(strays)
+
+
+def strays_notice(names: Sequence[str]) -> str:
+    return (
+        f"The handler wrote {some_of(names)} beside shard.output, and only that one file is kept. "
+        "Pack several files into it, and put temporary ones in shard.scratch."
+    )
+
+
+def remove(path: str) -> None:
+    shutil.rmtree(path, ignore_errors=True)
+    with suppress(OSError):
+        os.unlink(path)
 
 
 def _near_miss(output: str) -> str:

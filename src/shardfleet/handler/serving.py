@@ -10,6 +10,7 @@ from shardfleet.handler import wire
 from shardfleet.handler.call import Call
 from shardfleet.handler.link import Link
 from shardfleet.handler.loading import Handler
+from shardfleet.handler.output import Strays
 
 _MOST_OVERLAPPING = 4096  # the row pipeline sets its own, lower limit
 
@@ -20,6 +21,7 @@ class Server:
     def __init__(self, link: Link, handler: Handler, recipe: wire.Recipe) -> None:
         self._link, self._handler, self._recipe = link, handler, recipe
         self._cancelled: set[int] = set()
+        self._strays = Strays()
 
     def serve(self) -> None:
         if self._recipe.concurrency > 1:
@@ -47,7 +49,12 @@ class Server:
             if position and time.monotonic() > start.deadline:
                 self._link.send(wire.Skipped(task.call))
                 return
-            yield (call := Call(self._link, self._handler, self._recipe, task, self._cancelled))
+            is_last = task is start.tasks[-1]
+            yield (
+                call := Call(
+                    self._link, self._handler, self._recipe, task, self._cancelled, self._strays, is_last
+                )
+            )
             if not call.succeeded:
                 return
 

@@ -9,8 +9,9 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from shardfleet.handler.command import ending_of, fill
+from shardfleet.handler.command import ending_of
 from shardfleet.host.processes import end_tree
+from shardfleet.model.placeholders import fill
 from shardfleet.servers.ports import LOOPBACK, free_port
 
 URL_VARIABLE = "SHARDFLEET_SIDECAR_URL"

@@ -6,13 +6,14 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, get_args
 
 from shardfleet.model.job import Job
-from shardfleet.model.receipt import RowReport
+from shardfleet.model.receipt import CallReport
 
 if TYPE_CHECKING:
     from shardfleet.model.rows import Survey
     from shardfleet.model.run import Run
 
 CHUNK = 256 * 1024
+SEALED = ".sealed"  # ends the name of an output once its call is done
 _LENGTH = struct.Struct("!I")
 
 
@@ -92,7 +93,7 @@ class Done(NamedTuple):
     seconds: float
     counts: dict[str, float]
     log: str = ""
-    report: RowReport | None = None
+    report: CallReport | None = None
 
 
 class Raised(NamedTuple):

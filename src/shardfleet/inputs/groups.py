@@ -1,6 +1,8 @@
 """`files_per_shard`: small files in groups that keep their members from one publish to the next."""
 
+import posixpath
 import sqlite3
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from itertools import chain, groupby, islice
@@ -20,6 +22,18 @@ def numbered_id(number: int) -> str:
 
 def number_of(shard_id: str) -> int:
     return int(shard_id.lstrip(f"{ascii_lowercase}_-"))
+
+
+def moves(gone: Iterable[Source], new: Iterable[Source]) -> dict[str, Source]:
+    """Files that now lie in another folder, by old path. They keep their shards, or would be there twice."""
+    paths: dict[tuple[str, int, str], list[str]] = defaultdict(list)
+    for source in sorted(gone, reverse=True):
+        paths[posixpath.basename(source.path), source.size, source.version].append(source.path)
+    return {
+        alike.pop(): source
+        for source in (new if paths else ())
+        if (alike := paths.get((posixpath.basename(source.path), source.size, source.version)))
+    }
 
 
 def grouped(
@@ -50,21 +64,32 @@ def _new_groups(sources: Iterator[Source], size: int, number: int, id_of: Namer)
 def _regrouped(
     database: sqlite3.Connection, files: Iterable[Entry], size: int, known: Iterable[Job], id_of: Namer
 ) -> Iterator[Job]:
-    database.execute("CREATE TABLE known (path TEXT PRIMARY KEY, number, position) WITHOUT ROWID")
+    database.execute(
+        "CREATE TABLE known (path TEXT PRIMARY KEY, size, version, number, position) WITHOUT ROWID"
+    )
     database.execute("CREATE TABLE found (path TEXT, size, version)")
     highest = -1
     for job in known:
         number = number_of(job.id)
         highest = max(highest, number)
-        members = ((source.path, number, position) for position, source in enumerate(job.inputs))
-        database.executemany("INSERT OR IGNORE INTO known VALUES (?, ?, ?)", members)
+        members = ((*source[:3], number, position) for position, source in enumerate(job.inputs))
+        database.executemany("INSERT OR IGNORE INTO known VALUES (?, ?, ?, ?, ?)", members)
     database.executemany("INSERT INTO found VALUES (?, ?, ?)", files)
 
+    def only_in(table: str, other: str) -> Iterator[Source]:
+        query = f"SELECT path, size, version FROM {table} WHERE path NOT IN (SELECT path FROM {other})"
+        return (
+            Source(*row) for row in database.execute(query + (" ORDER BY rowid" if table == "found" else ""))
+        )
+
+    moved = moves(only_in("known", "found"), only_in("found", "known"))
+    database.executemany(
+        "UPDATE known SET path = ? WHERE path = ?", ((new.path, old) for old, new in moved.items())
+    )
     kept = database.execute(
-        "SELECT number, path, size, version FROM found CROSS JOIN known USING (path)"
+        "SELECT number, path, found.size, found.version FROM found CROSS JOIN known USING (path)"
         " ORDER BY number, position"
     )
     for number, rows in groupby(kept, key=itemgetter(0)):
         yield Job(id_of(number), tuple(Source(*row[1:]) for row in rows), {})
-    added = database.execute("SELECT * FROM found WHERE path NOT IN (SELECT path FROM known) ORDER BY rowid")
-    yield from _new_groups((Source(*row) for row in added), size, highest + 1, id_of)
+    yield from _new_groups(only_in("found", "known"), size, highest + 1, id_of)

@@ -4,17 +4,19 @@ import os
 import posixpath
 import time
 from collections import Counter
-from collections.abc import Iterator
-from itertools import islice
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import islice, takewhile
 from typing import NamedTuple
 
-from shardfleet.inputs.globbing import Glob
+from shardfleet.inputs.globbing import ANY_DEPTH, Glob
 from shardfleet.inputs.own_output import OwnOutput
 from shardfleet.model import locations
 from shardfleet.model.errors import StoreError, UsageError
-from shardfleet.model.job import RESERVED_NAMES
+from shardfleet.model.job import PRIVATE, RESERVED_NAMES
 from shardfleet.model.run import Run
 from shardfleet.model.text import one_line, some_of, suggestion
+from shardfleet.model.units import plural
 from shardfleet.storage import open_store
 from shardfleet.storage.base import Entry, Store
 
@@ -28,11 +30,38 @@ class Scope(NamedTuple):
     file: str | None = None
 
 
-def scope_of(run: Run) -> Scope:
-    assert run.input is not None
-    fixed, pattern = locations.split_glob(run.input)
-    if locations.is_remote(run.input) and not fixed.removeprefix("s3:").strip("/"):
-        raise UsageError(f"{one_line(run.input)} names no single bucket.", "Write s3://bucket/folder/*.tar.")
+@dataclass
+class Oddities:
+    """What a listing met that may not be what the user meant."""
+
+    dangling: list[str] = field(default_factory=list)  # links that match, and lead nowhere
+    dead_ends: list[str] = field(default_factory=list)  # such links where a folder could be
+    other_runs: list[str] = field(default_factory=list)  # outputs whose files were taken in passing
+
+
+def scopes_of(run: Run) -> list[Scope]:
+    return [_scope_of(run, given) for given in run.input_patterns]
+
+
+def common_root(scopes: Sequence[Scope]) -> str:
+    """The folder that ids are relative to."""
+    roots = sorted({scope.root for scope in scopes})
+    if len(roots) == 1:
+        return roots[0]
+    columns = zip(*(root.split("/") for root in roots), strict=False)
+    shared = "/".join(parts[0] for parts in takewhile(lambda parts: len(set(parts)) == 1, columns))
+    if any(map(locations.is_remote, roots)) and not shared.removeprefix("s3:").strip("/"):
+        raise UsageError(
+            f"The inputs {one_line(roots[0])} and {one_line(roots[-1])} are not on one disk or in one bucket.",
+            "List their files in a `manifest`.",
+        )
+    return shared or "/"
+
+
+def _scope_of(run: Run, given: str) -> Scope:
+    fixed, pattern = locations.split_glob(given)
+    if locations.is_remote(given) and not fixed.removeprefix("s3:").strip("/"):
+        raise UsageError(f"{one_line(given)} names no single bucket.", "Write s3://bucket/folder/*.tar.")
     root = run.locate(fixed).rstrip("/") or "/"
     while pattern:
         name, _, rest = pattern.partition("/")
@@ -40,7 +69,7 @@ def scope_of(run: Run) -> Scope:
         if "*" in name or "?" in name or ("[" in name and not _exists(path)):
             return Scope(root, pattern)
         root, pattern = run.locate(path).rstrip("/"), rest
-    if not run.input.endswith("/") and _is_file(root):
+    if not given.endswith("/") and _is_file(root):
         folder, name = locations.split(root)
         return Scope(folder, file=name)
     return Scope(root)
@@ -59,25 +88,58 @@ def _exists(location: str) -> bool:
     return _is_file(location) or next(open_store(location).list(), None) is not None
 
 
-def find_files(store: Store, scope: Scope, output: OwnOutput) -> Iterator[Entry]:
-    """Stream the matching files, of which there must be at least one."""
-    glob = Glob(scope.pattern)
+def find_files(scopes: Sequence[Scope], output: OwnOutput, oddities: Oddities) -> Iterator[Entry]:
+    """Stream the matching files, each once, named from their common root. Every scope must have at least one."""
+    root, seen = common_root(scopes), set()
+    for scope in scopes:
+        prefix = f"{scope.root}/".removeprefix(root).lstrip("/")
+        for file in _files_in(scope, prefix, output, oddities):
+            if len(scopes) == 1:
+                yield file
+            elif (name := prefix + file.name) not in seen:
+                seen.add(name)
+                yield file._replace(name=name)
+
+
+def _files_in(scope: Scope, prefix: str, output: OwnOutput, oddities: Oddities) -> Iterator[Entry]:
+    store, glob, dangling_before = open_store(scope.root), Glob(scope.pattern), len(oddities.dangling)
+    runs: list[str] = []
+    folders: set[str] = set()
 
     def enter(folder: str) -> bool:
+        if folder.endswith(f"/{PRIVATE}") and (not scope.pattern or ANY_DEPTH in scope.pattern):
+            runs.append(posixpath.dirname(folder))
         return glob.may_match_below(folder) and not output.holds(f"{scope.root}/{folder}")
 
+    def dangling(name: str) -> None:
+        if glob.matches(name):
+            oddities.dangling.append(prefix + name)
+        elif glob.may_match_below(name) and not posixpath.splitext(name)[1]:
+            oddities.dead_ends.append(prefix + name)
+
     if scope.file is None:
-        files = (file for file in store.list(enter=enter) if glob.matches(file.name))
+        files = (file for file in store.list(enter=enter, dangling=dangling) if glob.matches(file.name))
     else:
         files = (file for file in [store.stat(scope.file)] if file and file.name not in RESERVED_NAMES)
-    found = False
     for file in files:
-        found = True
+        folders.add(file.name.rpartition("/")[0])
         file.name.encode()  # a name that is not UTF-8 could not travel in a message
         yield file
-    if not found:
+    oddities.other_runs += [
+        prefix + run for run in runs if any(f"{one}/".startswith(f"{run}/") for one in folders)
+    ]
+    if not folders and (links := oddities.dangling[dangling_before:]):
+        raise dangling_error(links)
+    if not folders:
         wanted = "/".join(filter(None, [scope.root, scope.file or scope.pattern]))
         raise UsageError(f"No input file matches {one_line(wanted)}.", _what_is_near(store, scope, output))
+
+
+def dangling_error(links: Sequence[str]) -> UsageError:
+    return UsageError(
+        f"`input` matches {plural(len(links), 'link')} to a file that is not there: {some_of(links)}.",
+        "Get the files (`git annex get`, `dvc pull`) or mount their disk. Or remove the links, or narrow `input`.",
+    )
 
 
 def _what_is_near(store: Store, scope: Scope, output: OwnOutput) -> str:
@@ -117,6 +179,8 @@ def _missing_folder(path: str) -> str:
     while not os.path.exists(parent):
         parent, name = os.path.split(parent)
     missing = os.path.join(parent, name)
+    if os.path.islink(missing) and not os.path.exists(missing):
+        return f"{one_line(missing)} is a link to something that is not there. Get that, or mount its disk."
     if os.path.exists(missing):
         return f"{one_line(missing)} is not a folder."
     try:

@@ -1,6 +1,8 @@
 """Downloads from URLs that are other people's data: no credentials, no cookies, and no link-local addresses."""
 
+import posixpath
 import random
+import re
 import socket
 import ssl
 import threading
@@ -13,7 +15,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 from weakref import WeakValueDictionary
 
-from shardfleet.model import addresses
+from shardfleet.model import addresses, locations
 from shardfleet.model.rows import Fetching
 from shardfleet.model.units import show_duration, show_size
 
@@ -40,6 +42,11 @@ class _Host:
     not_before: float = 0
 
 
+def local_name(path: str) -> str:
+    """Libraries choose a decoder by the suffix, so a copy ends as the original does."""
+    return re.sub(r"[^\w.-]", "_", posixpath.basename(path))[-60:].lstrip(".") or "file"
+
+
 class Web:
     def __init__(self, settings: Fetching) -> None:
         self._settings = settings
@@ -61,7 +68,8 @@ class Web:
         if "_client" in vars(self):
             self._client.close()
 
-    def download(self, url: str, target: Path) -> None:
+    def download(self, url: str, target: Path | None) -> None:
+        """With no `target`, only ask whether it could be had."""
         held: list[_Host] = []  # so that a pause which a host asked for is remembered until our next try
         for tries in range(self._settings.retries + 1):
             try:
@@ -69,12 +77,12 @@ class Web:
             except FetchError as error:
                 if error.kind != "unreachable" or tries == self._settings.retries:
                     raise FetchError(
-                        error.kind, f"Cannot fetch {addresses.shown(url)}: it {error}."
+                        error.kind, f"Cannot fetch {locations.shown(url)}: it {error}."
                     ) from None
             time.sleep(min(0.25 * 2**tries, 30) * random.uniform(0.5, 1))
         return None
 
-    def _follow(self, url: str, target: Path, held: list[_Host]) -> None:
+    def _follow(self, url: str, target: Path | None, held: list[_Host]) -> None:
         import httpx
 
         with self._lock:
@@ -109,7 +117,7 @@ class Web:
         with self._lock:
             return self._hosts.setdefault(name, _Host(threading.Semaphore(self._settings.per_host)))
 
-    def _save(self, response: "httpx.Response", target: Path, host: _Host) -> None:
+    def _save(self, response: "httpx.Response", target: Path | None, host: _Host) -> None:
         status, settings = response.status_code, self._settings
         if status != 200:
             may_pass = status in _WORTH_A_RETRY or status >= 500
@@ -127,6 +135,8 @@ class Web:
         too_large = FetchError("refused", f"is over `max_size` in [fetch] ({show_size(settings.max_size)})")
         if int(response.headers.get("Content-Length", 0)) > settings.max_size:
             raise too_large
+        if target is None:
+            return
         size, deadline = 0, time.monotonic() + settings.timeout
         with target.open("wb") as file:
             for chunk in response.iter_bytes():

@@ -37,7 +37,7 @@ class Witnesses:
         self._smallest = lru_cache(maxsize=1)(lambda _: min((job.size for job in shards()), default=0))
 
     def _sample_below(self, folder: str, _version: object) -> list[str]:
-        paths = (self._inputs.location(source) for job in self._shards() for source in job.inputs)
+        paths = (self._inputs.location(source.path) for job in self._shards() for source in job.inputs)
         return spread(path for path in paths if path.startswith(folder))
 
     def smallest_shard(self) -> int:
@@ -45,15 +45,18 @@ class Witnesses:
 
     def rule_out_outage(self, error: InputError) -> None:
         """Raises StoreError unless some other input can be reached."""
+        if error.certain:
+            return
         # A disk may be mounted anywhere, so a missing file is compared with those that would go with it.
         folder = _nearest_folder(error.location) if error.missing else ""
         if folder and _has_the_like_of(folder, error.location):  # spares reading a long list of shards
-            return None
+            return
         for scope in (f"{folder}/" if folder else "", ""):
             others = [path for path in self._below(scope, self._version()) if path != error.location]
             for other in others:
                 with suppress(InputError):
-                    return self._inputs.require(other)
+                    self._inputs.require(other)
+                    return
             if others and error.missing:
                 raise _gone_together(folder or self._inputs.root)
             if others:
@@ -64,7 +67,6 @@ class Witnesses:
             next(store.list(name.rpartition("/")[0]), None)
         elif error.missing and not (os.path.isdir(self._inputs.root) and os.listdir(folder)):
             raise _gone_together(folder)
-        return None
 
 
 def _nearest_folder(location: str) -> str:

@@ -91,6 +91,11 @@ class RunLedger:
         state: str | None = self.ledger.command("HGET", self.key("meta"), "state")
         return state
 
+    def output(self) -> str | None:
+        """Where it was last reconciled."""
+        location: str | None = self.ledger.command("HGET", self.key("meta"), "output")
+        return location
+
     def log(self, kind: Literal["shard", "consumer"], name: str) -> str | None:
         text: str | None = self.ledger.command("HGET", self.key("logs"), f"{kind}:{name}")
         return text
@@ -110,6 +115,14 @@ class RunLedger:
 
     def set_state(self, state: str, reason: str | None = None) -> None:
         self.script("set_state", state=state, reason=reason)
+
+    def arrive(self) -> None:
+        """A command takes the run up. If nobody was working on it, earlier events are no longer news."""
+        self.script("arrive")
+
+    def leave(self) -> None:
+        """A command that was to see the run through has been stopped."""
+        self.script("leave")
 
     def lift_quarantines(self) -> None:
         self.ledger.command("DEL", self.key("quarantine"), self.key("suspects"))

@@ -48,11 +48,12 @@ def status_from(run_id: str, raw: dict[str, Any]) -> RunStatus | None:
     slot_seconds = _under("phase:slot:", stats)
     phases = {name: seconds for name, seconds in _under("phase:", stats).items() if ":" not in name}
     busy, bottleneck = verdict(recent or slot_seconds)
+    is_left = "left" in meta and meta["state"] == RunState.RUNNING and not live
     return RunStatus(
         run_id=run_id,
         name=meta["name"],
         output=meta.get("output", ""),
-        state=meta["state"],
+        state=RunState.INCOMPLETE.value if is_left else meta["state"],
         reason=meta.get("reason"),
         shards=shards,
         counts={name: _amount(float(value)) for name, value in sorted(raw["counts"].items())},

@@ -42,13 +42,6 @@ def refusal(url: str, addresses: Iterable[str] = ()) -> str | None:
     return None
 
 
-def shown(url: str) -> str:
-    """Without its password and its query, which may be a signature."""
-    scheme, _, rest = url.partition("?")[0].partition("://")
-    host, slash, path = rest.partition("/")
-    return f"{scheme}://{host.rpartition('@')[2]}{slash}{path}"[:200]
-
-
 def retry_after(header: str | None, now: float) -> float | None:
     """Seconds, from a number or a date."""
     if header and header.strip().isdecimal():

@@ -17,7 +17,10 @@ def failed_check(checks: Mapping[str, tuple[float, float]], counts: Mapping[str,
         missing = [term for term in terms if term not in counts]
         if missing:
             counted = ", ".join(sorted(counts)) or "nothing"
-            return f"Check `{expression}` failed: `{missing[0]}` was never counted (the handler counted {counted})"
+            return (
+                f"Check `{expression}` failed: `{missing[0]}` was never counted (the handler counted {counted}). "
+                f"If none is a fair answer, begin the handler with shard.count({missing[0]}=0)"
+            )
         value = counts[terms[0]]
         if len(terms) == 2:
             if counts[terms[1]] == 0:

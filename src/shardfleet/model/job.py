@@ -3,7 +3,11 @@
 import posixpath
 from collections.abc import Mapping
 from typing import Any, NamedTuple
+from urllib.parse import urlsplit
 
+from shardfleet.model.locations import is_web, shown
+
+FORMAT = 2  # of the files in an output, unless they have a version of their own
 SUCCESS = "_SUCCESS"
 PRIVATE = "_shardfleet"
 RESERVED_NAMES = frozenset({SUCCESS, PRIVATE})
@@ -14,6 +18,16 @@ MAX_FIELDS = 1_000
 MAX_FIELDS_BYTES = 256 * 1024
 MAX_ID_BYTES = 900
 
+# Stored runs are named by this list, so it can change only with the format.
+_FILE_SUFFIXES = frozenset(
+    """.3gp .7z .aac .aif .aiff .arrow .avi .avif .bam .bin .bmp .bz2 .cif .csv .dcm .doc .docx .epub .exr .fa .fasta
+    .fastq .fits .flac .flv .gif .glb .gz .h5 .hdf5 .heic .htm .html .jp2 .jpeg .jpg .json .jsonl .jxl .log .m4a .m4v
+    .mat .md .mid .midi .mkv .mov .mp3 .mp4 .mpeg .mpg .nc .ndjson .nii .npy .npz .obj .oga .ogg .opus .parquet .pcm
+    .pdb .pdf .pkl .ply .png .ppt .pptx .pt .pth .py .raw .rst .rtf .safetensors .sph .srt .svg .tar .tex .tfrecord
+    .tgz .tif .tiff .toml .tsv .txt .vtt .warc .wav .webm .webp .wma .wmv .xls .xlsx .xml .xz .yaml .yml .zip
+    .zst""".split()  # noqa: SIM905
+)
+
 
 class Source(NamedTuple):
     """One input file, or one piece of it."""
@@ -23,18 +37,28 @@ class Source(NamedTuple):
     version: str  # differs once the content may have changed
     start: int | None = None
 
+    @property
+    def shown(self) -> str:
+        return shown(self.path) if is_web(self.path) else self.path
+
+    @property
+    def suffix(self) -> str:
+        return posixpath.splitext(urlsplit(self.path).path if is_web(self.path) else self.path)[1]
+
 
 class Naming(NamedTuple):
     """How a run names its outputs."""
 
     suffix: str | None = None
     folder: str = ""
+    free_ids: bool = False  # ids need not be file names, so a dot need not begin a suffix
 
     @classmethod
-    def of(cls, recipe: Mapping[str, Any]) -> "Naming":
+    def of(cls, recipe: Mapping[str, Any], format: int = FORMAT) -> "Naming":
         if "each" in recipe:
             return cls(recipe.get("suffix") or ".parquet", recipe.get("data_dir", "data"))
-        return cls(recipe.get("suffix"), recipe.get("data_dir", ""))
+        free_ids = format > 1 and recipe.get("shards_from") == "manifest"
+        return cls(recipe.get("suffix"), recipe.get("data_dir", ""), free_ids)
 
 
 class Job(NamedTuple):
@@ -48,11 +72,22 @@ class Job(NamedTuple):
         return sum(source.size for source in self.inputs)
 
     def output_name(self, naming: Naming) -> str:
-        suffix, folder = naming
+        suffix, folder, free_ids = naming
         if suffix is None and self.inputs:
-            suffix = posixpath.splitext(self.inputs[0].path)[1] or None
-        name = self.id if suffix is None else posixpath.splitext(self.id)[0] + suffix
+            suffix = self.inputs[0].suffix or None
+        name = self.id
+        if suffix is not None:
+            stem, old = posixpath.splitext(name)
+            name = (name if free_ids and not self._is_file_suffix(old, suffix) else stem) + suffix
         return f"{folder}/{name}" if folder else name
+
+    def _is_file_suffix(self, ending: str, new: str) -> bool:
+        own = (source.suffix.lower() for source in self.inputs)
+        return (
+            ending == new
+            or ending.lower() in _FILE_SUFFIXES
+            or (ending.lower() in own and not ending[1:].isdigit())
+        )
 
 
 def name_problem(name: str) -> str | None:

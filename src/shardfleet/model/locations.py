@@ -38,3 +38,10 @@ def split_glob(pattern: str) -> tuple[str, str]:
         return pattern, ""
     folder, start = split(pattern[: wildcard.start()])
     return folder, start + pattern[wildcard.start() :]
+
+
+def shown(url: str) -> str:
+    """Without its password and its query, which may be a signature."""
+    scheme, _, rest = url.partition("?")[0].partition("://")
+    host, slash, path = rest.partition("/")
+    return f"{scheme}://{host.rpartition('@')[2]}{slash}{path}"[:200]

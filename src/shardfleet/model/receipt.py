@@ -1,19 +1,21 @@
 """The record of how one output was made."""
 
 from collections.abc import Mapping
-from typing import NotRequired, TypedDict
+from dataclasses import dataclass, field
+from typing import Any, NotRequired, TypedDict
 
 Counts = dict[str, float]
 
 
-class RowReport(TypedDict):
-    """What a row handler's receipt adds."""
+class CallReport(TypedDict):
+    """What the handler process adds to a receipt, when there is something to say."""
 
     batch_size: NotRequired[int]  # lower than asked for, if that did not fit on the card
     failed_rows: NotRequired[list[tuple[str, str]]]  # where each is in the input, and its error
+    strays: NotRequired[int]  # files that were written beside the output, and not kept
 
 
-class Receipt(RowReport):
+class Receipt(CallReport):
     """A row of `receipts.jsonl`. An adopted output has None for everything about its origin."""
 
     id: str
@@ -27,6 +29,23 @@ class Receipt(RowReport):
     code_hash: str | None
     attempt: int | None
     generation: int | None
+    gpu_model: NotRequired[str | None]  # these two are absent from older receipts
+    tuning: NotRequired[Mapping[str, Any] | None]
+
+
+@dataclass
+class Origins:
+    """What a run's receipts say of where its outputs came from."""
+
+    by_code: dict[str, int] = field(default_factory=dict)  # by the hash of the code
+    adopted: int = 0
+    strays: int = 0
+
+    def add(self, receipt: Receipt) -> None:
+        if code := receipt["code_hash"]:
+            self.by_code[code] = self.by_code.get(code, 0) + 1
+        self.adopted += receipt["consumer"] is None
+        self.strays += receipt.get("strays", 0)
 
 
 def adopted(shard_id: str, output: str, size: int, sha256: str) -> Receipt:
@@ -42,6 +61,8 @@ def adopted(shard_id: str, output: str, size: int, sha256: str) -> Receipt:
         code_hash=None,
         attempt=None,
         generation=None,
+        gpu_model=None,
+        tuning=None,
     )
 
 

@@ -34,6 +34,13 @@ def _location(value: object) -> object:
     return os.path.expanduser(text)
 
 
+def _one_or_more_locations(value: object) -> object:
+    given = [_location(one) for one in (value if isinstance(value, list | tuple) else [value])]
+    if not given or not all(isinstance(one, str) for one in given):
+        raise ValueError("a path, a glob or a URL is needed, or a list of them")
+    return given if len(given) > 1 else given[0]
+
+
 def _handler_name(value: object) -> object:
     if not (inspect.isfunction(value) or inspect.isclass(value)):
         return value
@@ -81,7 +88,7 @@ class Run(Table):
     handler: Annotated[str, BeforeValidator(_handler_name)] | None = None
     command: list[str] | None = Field(default=None, min_length=1)
     each: Literal["shard", "row", "batch"] = "shard"
-    input: Location | None = None
+    input: Annotated[str | list[str], BeforeValidator(_one_or_more_locations)] | None = None
     manifest: Location | None = None
     num_shards: Whole | None = Field(default=None, ge=1, le=MAX_SHARDS)
     output: Location
@@ -209,8 +216,10 @@ class Run(Table):
         return self
 
     def _shard_problem(self) -> str | None:
-        if not self.rows.is_default or not self.fetch.is_default:
-            return '[rows] and [fetch] are for row handlers; add each = "row" or each = "batch" above the first [table]'
+        if not self.fetch.is_default and self.manifest is None:
+            return "[fetch] is for the URLs in a `manifest`, or in a row handler's table"
+        if not self.rows.is_default:
+            return '[rows] is for row handlers; add each = "row" or each = "batch" above the first [table]'
         if not self.table.is_default and self.manifest is None:
             return "[table] says how to read a `manifest`, or the `input` of a row handler (see `each`)"
         return None
@@ -251,10 +260,23 @@ class Run(Table):
 
     @cached_property
     def naming(self) -> Naming:
+        """For a run that begins today. One that has begun has its own, in its record."""
         return Naming.of(self.recipe)
 
     def locate(self, location: str) -> str:
         return locations.resolve(location, self.base_dir)
+
+    @property
+    def input_patterns(self) -> list[str]:
+        return [self.input] if isinstance(self.input, str) else self.input or []
+
+    @property
+    def data_locations(self) -> list[tuple[str, str]]:
+        """Each place that the run reads or writes, with the key that names it."""
+        read = [("input", one) for one in self.input_patterns] + (
+            [("manifest", self.manifest)] if self.manifest else []
+        )
+        return [("output", self.output_location), *((key, self.locate(place)) for key, place in read)]
 
     @property
     def output_location(self) -> str:

@@ -12,7 +12,7 @@ from typing import Any, SupportsFloat
 
 from shardfleet.model.errors import PermanentError
 from shardfleet.model.job import Job
-from shardfleet.model.receipt import RowReport
+from shardfleet.model.receipt import CallReport
 
 MAX_COUNT_NAMES = 32
 MAX_COUNT_NAME_LENGTH = 64
@@ -69,7 +69,7 @@ class Shard:
         self.attempt = attempt
         self.oom_count = oom_count
         self.checkpoint = Path(checkpoint) if checkpoint else None
-        self._job, self._report = job, RowReport()
+        self._job, self._report = job, CallReport()
         self._scratch = scratch
         self._scratch_used = False
         self._counts = dict(counts or {})

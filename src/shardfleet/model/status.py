@@ -19,7 +19,7 @@ class RunState(StrEnum):
     FAILED = auto()
     CANCELLED = auto()
     BLOCKED = auto()
-    INCOMPLETE = auto()  # unfinished, and not on the servers
+    INCOMPLETE = auto()  # unfinished, and interrupted or not on the servers
     UNPUBLISHED = auto()
 
 
@@ -44,6 +44,7 @@ ENDED: dict[str, ExitStatus] = {
 UNFIT_STATES = (ConsumerState.QUARANTINED, ConsumerState.DOWN)
 DURATION_BUCKETS = (0.01, 0.1, 0.5, 1, 2, 5, 10, 30, 60, 120, 300, 600, 1200, 1800, 3600, 7200, 14400, 43200)
 MAX_FAILURES_SHOWN = 100
+MOST_NAMED = 50  # shards, in a refusal or a summary
 
 Amounts = dict[str, int | float]
 
@@ -104,6 +105,20 @@ class MachineTally(BaseModel):
     counts: Amounts = {}
 
 
+class Caveats(BaseModel):
+    """How the output differs from what a fresh run would make."""
+
+    orphans: int = 0  # outputs whose inputs are gone
+    orphan_ids: list[str] = []  # at most MOST_NAMED
+    code_versions: int = 0
+    adopted: int = 0
+    strays: int = 0
+    # Only the command that published the run knows the rest.
+    old_code: int | None = None
+    dropped: int = 0
+    kept_changed: int = 0
+
+
 class RunStatus(BaseModel):
     run_id: str | None = None
     name: str
@@ -112,6 +127,7 @@ class RunStatus(BaseModel):
     reason: str | None = None
     shards: ShardTally = ShardTally()
     counts: Amounts = {}
+    caveats: Caveats = Caveats()
     rates: dict[str, float] = {}
     shards_per_second: float | None = None
     eta_seconds: float | None = None

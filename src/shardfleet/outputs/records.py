@@ -12,22 +12,24 @@ from pydantic import BaseModel, ValidationError
 
 from shardfleet.model.errors import StoreError, UsageError, newer_format
 from shardfleet.model.failure import Failure
-from shardfleet.model.job import PRIVATE, RESERVED_NAMES, SUCCESS, Job, Naming, Source
-from shardfleet.model.receipt import Receipt, adopted
+from shardfleet.model.job import FORMAT, PRIVATE, RESERVED_NAMES, SUCCESS, Job, Naming, Source
+from shardfleet.model.published import PublishedInputs
+from shardfleet.model.receipt import Origins, Receipt, adopted
 from shardfleet.model.rows import Survey
 from shardfleet.model.status import RunState
 from shardfleet.outputs.fence import fenced
 from shardfleet.storage.base import Entry, Store
 
-FORMAT = 2  # of every file in the folder, unless it has a version of its own
 _RUN = f"{PRIVATE}/run.json"
 _SHARDS = f"{PRIVATE}/shards.jsonl"
 _GENERATIONS = f"{PRIVATE}/generations.json"
+_INPUTS = f"{PRIVATE}/inputs.json"
 _RECEIPTS = f"{PRIVATE}/receipts.jsonl"
 _SUMMARY = f"{PRIVATE}/summary.json"
 _STOP = f"{PRIVATE}/stop.json"
 _LIMIT = f"{PRIVATE}/limit.json"
 _FAILURES = f"{PRIVATE}/failures"
+_WORK = ("failures", "checkpoints", "schema", "untyped", "journals", "long-receipts")
 
 _compact = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False).encode
 M = TypeVar("M", bound=BaseModel)
@@ -40,10 +42,13 @@ class RunRecord(BaseModel):
     stale_after: float = 30
     recipe: dict[str, Any]
     survey: Survey | None = None
+    home: str | None = (
+        None  # where it was last published, which tells a copy of the folder from the run itself
+    )
 
     @property
     def naming(self) -> Naming:
-        return Naming.of(self.recipe)
+        return Naming.of(self.recipe, self.format)
 
     def as_json(self) -> bytes:
         return self.model_dump_json(indent=2, exclude=None if self.survey else {"survey"}).encode()
@@ -58,6 +63,7 @@ class Summary(BaseModel):
     shards: int
     counts: dict[str, int | float]
     slot_seconds: dict[str, float] = {}
+    origins: Origins | None = None
 
 
 def key_of(shard_id: str) -> str:
@@ -74,6 +80,7 @@ class Records:
         self._store = store
         self._confirmed: tuple[str, Entry] | None = None
         self._generations: tuple[Entry | None, dict[str, int]] = (None, {})
+        self._inputs: tuple[Entry | None, PublishedInputs | None] = (None, None)
 
     @property
     def store(self) -> Store:
@@ -141,6 +148,12 @@ class Records:
     def update_run(self, record: RunRecord) -> None:
         self.store.write(_RUN, record.as_json())
 
+    def forget_work(self) -> None:
+        """All that belongs to the run's recipe, except `run.json`. Generations stay, to expose late writers."""
+        files = [entry.name for folder in _WORK for entry in self.store.list(f"{PRIVATE}/{folder}")]
+        self.store.delete([_RECEIPTS, _SUMMARY, _STOP, _LIMIT, *files])
+        self.store.delete([_SHARDS])
+
     def confirm(self, run_id: str) -> None:
         """Make sure that this is still the run's folder, and not an empty mount point or a newer run's."""
         entry = self.store.stat(_RUN)
@@ -178,6 +191,19 @@ class Records:
     def write_shards(self, lines: Iterable[bytes]) -> None:
         self._save_lines(_SHARDS, lines)
 
+    def published_inputs(self) -> PublishedInputs | None:
+        if (entry := self.store.stat(_INPUTS)) != self._inputs[0]:
+            self._inputs = (entry, self._load(_INPUTS, PublishedInputs))
+        return self._inputs[1]
+
+    def write_inputs(self, inputs: PublishedInputs) -> None:
+        self._grow(_INPUTS, inputs.model_dump_json().encode())
+
+    def _grow(self, name: str, content: bytes) -> None:
+        """Readers go by size and time, and a coarse clock may not tick between two writes."""
+        previous = self.store.stat(name)
+        self.store.write(name, content.ljust(previous.size + 1 if previous else 0))
+
     def generations(self) -> Mapping[str, int]:
         entry = self.store.stat(_GENERATIONS)
         if entry != self._generations[0]:
@@ -188,30 +214,54 @@ class Records:
         generations = dict(self._json(_GENERATIONS) or {})
         for shard_id in shard_ids:
             generations[shard_id] = generations.get(shard_id, 0) + 1
-        # Readers go by size and time, and a coarse clock may not tick between two writes: always grow.
-        previous = self.store.stat(_GENERATIONS)
-        self.store.write(
-            _GENERATIONS, _compact(generations).encode().ljust(previous.size + 1 if previous else 0)
-        )
+        self._grow(_GENERATIONS, _compact(generations).encode())
 
     # Outputs
 
-    def outputs(self) -> set[str]:
-        listing = self.store.list(enter=lambda folder: folder.rpartition("/")[2] not in RESERVED_NAMES)
-        return {entry.name for entry in listing if entry.name != SUCCESS}
+    def outputs(self, nested: list[str] | None = None) -> set[str]:
+        """`nested` is given the folders inside this one that are other runs' outputs."""
+
+        def enter(folder: str) -> bool:
+            above, _, name = folder.rpartition("/")
+            if nested is not None and above and name == PRIVATE:
+                nested.append(above)
+            return name not in RESERVED_NAMES
+
+        return {entry.name for entry in self.store.list(enter=enter) if entry.name != SUCCESS}
+
+    def has_outputs(self) -> bool:
+        naming, listed = self.require_run().naming, self.outputs()
+        return bool(listed) and any(job.output_name(naming) in listed for job in self.shards())
+
+    def made_here(self) -> set[str]:
+        """The files that shardfleet wrote as outputs, as against those that it adopted or never knew of."""
+        others = self.outputs()
+        made = {receipt["output"] for receipt in self.store.receipts(others)}
+        for receipt in self._listed_receipts(others):  # a copy to or from a bucket keeps only these
+            with suppress(FileNotFoundError):
+                if receipt["consumer"] and self.store.digest(receipt["output"])[1] == receipt["sha256"]:
+                    made.add(receipt["output"])
+        return made
+
+    def final_receipts(self) -> Iterator[Receipt]:
+        """As they were when the run was last complete."""
+        with suppress(FileNotFoundError), self.store.open(_RECEIPTS) as lines:
+            for line in lines:
+                with suppress(ValueError):
+                    yield json.loads(line)
+
+    def _listed_receipts(self, outputs: set[str]) -> Iterator[Receipt]:
+        for receipt in self.final_receipts() if outputs else ():
+            if receipt.get("output") in outputs:
+                outputs.remove(receipt["output"])
+                yield receipt
 
     def receipts(self, outputs: set[str], naming: Naming) -> Iterator[Receipt]:
         """The true receipt of each of `outputs`, adopting those that have none. Empties the set."""
         for _ in range(2):  # a folder that was away for a moment must not pass for one with no receipts
             if outputs:
                 yield from self.store.receipts(outputs)
-        if outputs:
-            with suppress(FileNotFoundError), self.store.open(_RECEIPTS) as lines:
-                for line in lines:
-                    with suppress(ValueError, KeyError):
-                        receipt: Receipt = json.loads(line)
-                        outputs.remove(receipt["output"])
-                        yield receipt
+        yield from self._listed_receipts(outputs)
         for job in self.shards() if outputs else ():
             name = job.output_name(naming)
             if name in outputs:

@@ -1,26 +1,36 @@
 """What a publish would change: today's inputs against the stored shard list. Planning writes nothing to the output."""
 
 import json
+import shlex
 import tempfile
 from collections.abc import Iterator
 from functools import cached_property
 from itertools import islice
 from typing import Self
 
+from shardfleet.host.machine import host_name
 from shardfleet.inputs.discovery import cutter_for, discover, input_root
+from shardfleet.inputs.fetching import InputFiles
+from shardfleet.inputs.listing import Oddities, dangling_error
+from shardfleet.inputs.versions import MOST_SAMPLES, take_samples
 from shardfleet.model import locations
+from shardfleet.model.choices import Choices
 from shardfleet.model.errors import StoppedError, UsageError
-from shardfleet.model.job import MAX_SHARDS, Job, Source, name_problem
+from shardfleet.model.job import MAX_SHARDS, Job, Source
+from shardfleet.model.published import PublishedInputs
 from shardfleet.model.run import Run
+from shardfleet.model.status import MOST_NAMED
 from shardfleet.model.text import one_line, some_of
 from shardfleet.model.units import plural
 from shardfleet.outputs.records import Records, shard_line
-from shardfleet.producer.recipe import require_same_recipe
+from shardfleet.producer.names import Names
+from shardfleet.producer.recipe import differences, require_same_recipe
 from shardfleet.storage import open_store
 
 MAX_SHARD_BYTES = 3 * 1024 * 1024  # of one shard's description, so that it fits in a message
 _OFFSET_BITS = 48
 _SEEN = -1  # never the value of hash()
+_NONE_MADE = Choices()
 
 
 def _fingerprint(job: Job) -> int:
@@ -38,32 +48,40 @@ def require_earlier_stages(run: Run) -> None:
         if Records(open_store(stage.output_location)).summary() is None:
             raise StoppedError(
                 f"{one_line(run.name)} comes after {path}, and {stage.output_location} has no _SUCCESS.",
-                "Finish that stage first; `shardfleet run` takes several run files, in order.",
+                f"Finish that stage first:\n  shardfleet run {shlex.quote(run.locate(path))}",
             )
 
 
 class Plan:
     """Shards are spooled to a temporary file, so that millions of them fit in little memory."""
 
-    def __init__(self, run: Run, records: Records) -> None:
-        self.run = run
-        self.records = records
-        self.record = records.run()
+    def __init__(self, run: Run, records: Records, choices: Choices = _NONE_MADE) -> None:
+        self.run, self.records, self.choices = run, records, choices
+        stored = records.run()
+        self.afresh = choices.overwrite or bool(
+            stored and differences(stored.recipe, run.recipe) and not records.has_outputs()
+        )
+        self.record = None if self.afresh else stored
+        self.replaced = stored if self.afresh else None
         if self.record is not None:
             require_same_recipe(run, self.record)
         require_earlier_stages(run)
-        self.based_on = records.shards_version()
+        self.naming = self.record.naming if self.record else run.naming
+        self.based_on = None if self.afresh else records.shards_version()
         self.cutter = cutter_for(run, self.record.survey if self.record else None)
+        self.oddities = Oddities()
         self.total = 0
         self.added = 0
         self.changed_done: list[str] = []  # their outputs were made from an older input
         self.changed_open: list[str] = []
         self.dropped: list[str] = []  # their inputs went before they had outputs
+        self.orphans: list[str] = []  # their inputs went afterwards
+        self.case_twins: tuple[str, str] | None = None
+        self._past_the_end: dict[str, int] = {}  # among `changed_done`: pieces that their file no longer has
+        self._obstacle: UsageError | None = None
         self._spool = tempfile.TemporaryFile(prefix="shardfleet-")  # noqa: SIM115
         self._spooled = 0
         self._order: list[int] = []  # size and offset in one number, which sorts largest first
-        self._names: set[int] = set()
-        self._folders: set[str] = set()
         try:
             self._compare()
         except BaseException:
@@ -84,42 +102,132 @@ class Plan:
     def differs(self) -> bool:
         return bool(self.added or self.changed_done or self.changed_open or self.dropped)
 
+    def is_outdated(self) -> bool:
+        """Another publish has changed the list since, or a shard that we would drop has been finished."""
+        records, dropped = self.records, set(self.dropped)
+        if records.shards_version() != self.based_on:
+            return True
+        names = (
+            {job.output_name(self.naming) for job in records.shards() if job.id in dropped}
+            if dropped
+            else None
+        )
+        return names is not None and not names.isdisjoint(records.outputs())
+
     def lines(self) -> Iterator[bytes]:
         """The new shard list, largest first."""
         self._order.sort()
-        for key in self._order:
-            self._spool.seek(key & ((1 << _OFFSET_BITS) - 1))
-            yield self._spool.readline()
+        return map(self._line_at, self._order)
+
+    def _line_at(self, key: int) -> bytes:
+        self._spool.seek(key & ((1 << _OFFSET_BITS) - 1))
+        return self._spool.readline()
 
     def first_to_do(self, count: int) -> list[Job]:
         """The shards that consumers will probably begin with."""
-        naming, outputs, generations = self.run.naming, self.records.outputs(), self.records.generations()
+        outputs, generations = self.records.outputs(), self.records.generations()
         jobs = (_job_from(line) for line in self.lines())
-        left = islice((job for job in jobs if job.output_name(naming) not in outputs), count)
+        left = islice((job for job in jobs if job.output_name(self.naming) not in outputs), count)
         return [job._replace(generation=generations.get(job.id, 0)) for job in left]
 
-    def refuse_changed_inputs(self) -> None:
-        if self.changed_done:
+    def inputs(self) -> PublishedInputs:
+        """For the record. It reads a few of them."""
+        jobs = map(_job_from, map(self._line_at, self._order[:: len(self._order) // MOST_SAMPLES + 1]))
+        sources = list({one.path: one for job in jobs for one in job.inputs if one.version}.values())
+        files, earlier = InputFiles(self.run), self.records.published_inputs()
+        samples = take_samples(
+            sources[:: len(sources) // (MOST_SAMPLES + 1) + 1], files.find, earlier.samples if earlier else ()
+        )
+        return PublishedInputs(
+            host=host_name(),
+            root=files.root,
+            output=self.records.store.location,
+            samples=samples,
+            orphans=self.all_orphans,
+        )
+
+    def require_publishable(self) -> None:
+        if self._obstacle and self.orphans:
             raise UsageError(
-                f"The input or manifest row of {plural(len(self.changed_done), 'finished shard')} has changed: "
-                f"{some_of(self.changed_done)}.",
-                "Remake them with `shardfleet redo RUN --changed`, or keep their outputs with --keep-changed.",
+                self._obstacle.cause,
+                f"{self._obstacle.fix}\nOr delete the outputs whose inputs are gone "
+                f"({some_of(self.orphans, MOST_NAMED)}):\n  shardfleet redo RUN --orphans",
             )
+        if self._obstacle:
+            raise self._obstacle
+        if not self.changed_done or self.choices.keep_changed or self.choices.redo_changed:
+            return
+        cause = (
+            f"The input or manifest row of {plural(len(self.changed_done), 'finished shard')} has changed: "
+            f"{some_of(self.changed_done, MOST_NAMED)}."
+        )
+        if self.orphans:
+            cause += (
+                f"\nThe inputs of {plural(len(self.orphans), 'output')} are gone: {some_of(self.orphans, MOST_NAMED)}. "
+                "Those stay until `shardfleet redo RUN --orphans`."
+            )
+        raise UsageError(
+            cause,
+            "--keep-changed keeps the changed shards' outputs"
+            + (
+                ", and `shardfleet redo RUN --changed` only queues them. "
+                "To remake them:\n  shardfleet run RUN --redo-changed"
+                if self.choices.runs_here
+                else ". To remake them:\n  shardfleet redo RUN --changed"
+            ),
+        )
+
+    def leave_out_vanished_pieces(self) -> None:
+        """Once their outputs have been deleted."""
+        keys = set(self._past_the_end.values())
+        self._order = [key for key in self._order if key not in keys]
+        self.total, self._past_the_end = len(self._order), {}
+
+    @property
+    def all_orphans(self) -> list[str]:
+        """As they will be once this plan is stored."""
+        return [*self.orphans, *self._past_the_end]
 
     @cached_property
+    def _going(self) -> set[str]:
+        return self.records.made_here() if self.afresh else set()
+
+    @cached_property
+    def _listing(self) -> tuple[set[str], list[str]]:
+        """The files that will stay in the output, and the folders there that are other runs'."""
+        nested: list[str] = []
+        outputs = self.records.outputs(nested)
+        outputs -= self._going
+        return outputs, nested
+
+    @property
     def _outputs(self) -> set[str]:
-        return self.records.outputs()
+        return self._listing[0]
+
+    def _known(self) -> Iterator[Job]:
+        return iter(()) if self.afresh else self.records.shards()
+
+    def _spooled_jobs(self) -> Iterator[Job]:
+        self._spool.seek(0)
+        try:
+            yield from map(_job_from, self._spool)
+        finally:
+            if not self._spool.closed:
+                self._spool.seek(self._spooled)
 
     def _compare(self) -> None:
-        run, records = self.run, self.records
-        known = {job.id: _fingerprint(job) for job in records.shards()}
-        unseen = len(known)
-        for job in discover(run, records.shards, self.cutter):
+        names = Names(self.naming, self._spooled_jobs, from_manifest=self.run.manifest is not None)
+        known = {job.id: _fingerprint(job) for job in self._known()}
+        unseen, split_files = len(known), {}
+        for job in discover(self.run, self._known, self.cutter, self.oddities):
             before = known.get(job.id)
-            name = self._add(job)
+            name = names.add(job)
+            self._add(job, name)
             if before == _SEEN:
                 raise UsageError(f"Two shards have the id `{one_line(job.id)}`.", "Give each row its own id.")
             known[job.id] = _SEEN
+            if self.run.split:
+                split_files[job.inputs[0].path] = job.inputs[0].version
             if before is None:
                 self.added += 1
                 if self.cutter and self.record is None:
@@ -128,26 +236,37 @@ class Plan:
             unseen -= 1
             if before != _fingerprint(job):
                 (self.changed_done if name in self._outputs else self.changed_open).append(job.id)
-        for job in records.shards() if unseen else ():
-            if known.get(job.id, _SEEN) == _SEEN:
-                continue
-            if job.output_name(run.naming) in self._outputs:
-                self._add(job)
-            else:
-                self.dropped.append(job.id)
-        self._check_folders()
-        self._names = set()
-        self.__dict__.pop("_outputs", None)
+        for job in self._known() if unseen else ():
+            if known.get(job.id, _SEEN) != _SEEN:
+                self._left_behind(job, names, split_files)
+        try:
+            self._check_surroundings(names)
+        except UsageError as error:
+            self._obstacle = self._obstacle or error
+        self.case_twins = names.case_twins
+        for listing in ("_listing", "_going"):
+            self.__dict__.pop(listing, None)
 
-    def _add(self, job: Job) -> str:
-        name = job.output_name(self.run.naming)
-        if flaw := name_problem(job.id) or (name != job.id and name_problem(name)):
-            raise UsageError(
-                f"The shard id `{one_line(job.id[:200])}` {flaw}.",
-                "Rename the input, or give it another `id` in a manifest.",
-            )
-        if hash(name) in self._names:
-            self._refuse_twin(job, name)
+    def _left_behind(self, job: Job, names: Names, split_files: dict[str, str]) -> None:
+        """A stored shard that today's inputs no longer give."""
+        if (name := job.output_name(self.naming)) not in self._outputs:
+            self.dropped.append(job.id)
+            return
+        try:
+            names.add(job)
+        except UsageError as error:  # `redo --orphans` must still be able to plan
+            self._obstacle = self._obstacle or error
+        source = job.inputs[0] if self.run.split else None
+        if source and (version := split_files.get(source.path, source.version)) != source.version:
+            # If it is kept, the file's new version makes it a plain orphan from then on.
+            self._add(job._replace(inputs=(source._replace(version=version),)), name)
+            self._past_the_end[job.id] = self._order[-1]
+            self.changed_done.append(job.id)
+        else:
+            self._add(job, name)
+            self.orphans.append(job.id)
+
+    def _add(self, job: Job, name: str) -> None:
         if self.run.manifest:
             self._refuse_own_input(job, name)
         self.total += 1
@@ -160,12 +279,19 @@ class Plan:
             raise UsageError(
                 f"The file names of `{one_line(job.id)}` take more than 3 MiB.", "Lower `files_per_shard`."
             )
-        self._names.add(hash(name))
-        self._folders.add(name.rpartition("/")[0])
         # Rows go in their order, in which a large row group is decoded only once.
         self._order.append(((0 if self.cutter else -job.size) << _OFFSET_BITS) | self._spooled)
         self._spooled += self._spool.write(line)
-        return name
+
+    def _check_surroundings(self, names: Names) -> None:
+        if dangling := set(self.oddities.dangling):
+            # Dropping a file's content once it has been dealt with is what such links are for.
+            finished = (job for job in self._known() if job.output_name(self.naming) in self._outputs)
+            if dangling := dangling - {source.path for job in finished for source in job.inputs}:
+                raise dangling_error(sorted(dangling))
+        names.require_room(self.records.store, lambda: self._outputs, self._going)
+        if self.added:
+            names.refuse_other_runs(self.records.store.location, self._listing[1])
 
     def _refuse_adoption(self, name: str) -> None:
         """A number says nothing of the rows that a file was made from."""
@@ -174,20 +300,6 @@ class Plan:
                 f"{one_line(self.run.output_location)} already holds {one_line(name)}, and no record of its rows.",
                 "Choose a new output, or remove those files.",
             )
-
-    def _refuse_twin(self, job: Job, name: str) -> None:
-        self._spool.seek(0)
-        for line in self._spool:
-            twin = _job_from(line)
-            if twin.output_name(self.run.naming) == name:
-                first, second = (
-                    one_line(each.inputs[0].path if twin.id == job.id and each.inputs else each.id)
-                    for each in (twin, job)
-                )
-                raise UsageError(
-                    f"Two shards, `{first}` and `{second}`, would both write `{one_line(name)}`.",
-                    "Rename one, narrow the glob, or give each its own `id` in a manifest.",
-                )
 
     @cached_property
     def _places(self) -> tuple[str, str]:
@@ -199,17 +311,3 @@ class Plan:
             raise UsageError(
                 f"The output of `{one_line(job.id)}` would be its own input.", "Choose another output folder."
             )
-
-    def _check_folders(self) -> None:
-        store = self.records.store
-        folders = {
-            folder.rsplit("/", up)[0]
-            for folder in self._folders - {""}
-            for up in range(folder.count("/") + 1)
-        }
-        for folder in folders:
-            if hash(folder) in self._names or (not store.remote and store.stat(folder)):
-                raise UsageError(
-                    f"`{one_line(folder)}` would be both a file and a folder in the output.",
-                    "Change one of the ids, or set a `suffix`.",
-                )

@@ -28,6 +28,6 @@ def require_same_recipe(run: Run, record: RunRecord) -> None:
     if changes := differences(record.recipe, run.recipe):
         raise UsageError(
             f"{run.output_location} was started with another recipe:\n  " + "\n  ".join(changes),
-            "Choose a new output, undo the change, or delete the output to start over. "
-            "Settings that do not affect results belong in [tuning].",
+            "Undo the change, or choose a new output. Settings that do not affect results belong in [tuning].\n"
+            "To delete its outputs and start afresh:\n  shardfleet run RUN --overwrite",
         )

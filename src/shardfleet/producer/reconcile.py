@@ -12,7 +12,7 @@ from shardfleet.broker.outgoing import Outgoing
 from shardfleet.ledger.run_ledger import BATCH, Finished, Mark
 from shardfleet.model.errors import StoreError
 from shardfleet.model.job import Job
-from shardfleet.model.receipt import Counts, Receipt, add_counts
+from shardfleet.model.receipt import Counts, Origins, Receipt, add_counts
 from shardfleet.model.status import ENDED, RunState
 from shardfleet.outputs.checkpoints import Checkpoints
 from shardfleet.outputs.fence import LockLostError
@@ -224,12 +224,13 @@ class _Pass:
         if summary := records.summary():
             return summary
         counts: Counts = {}
-        shards = 0
+        shards, origins = 0, Origins()
 
         def summed() -> Iterator[Receipt]:
             nonlocal shards
             for receipt in self._current({job.output_name(self._naming) for job in records.shards()}):
                 shards += 1
+                origins.add(receipt)
                 add_counts(counts, receipt["counts"])
                 yield receipt
 
@@ -243,7 +244,9 @@ class _Pass:
         records.release_only(None)
         records.store.tidy(lambda writer: True)
         live = self._site.ledger.status(failures=0, events=1)
-        summary = Summary(shards=shards, counts=counts, slot_seconds=live.slot_seconds if live else {})
+        summary = Summary(
+            shards=shards, counts=counts, origins=origins, slot_seconds=live.slot_seconds if live else {}
+        )
         records.mark_complete(summary)
         return summary
 

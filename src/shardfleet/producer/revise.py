@@ -1,15 +1,16 @@
 """Changes to a run's records. Each is made under the run's lock, and a reconcile follows."""
 
+import os
 import secrets
 from collections.abc import Collection, Sequence
 from itertools import islice
 
 from shardfleet.model.errors import UsageError
-from shardfleet.model.job import Job
+from shardfleet.model.job import PRIVATE, Job, Naming
 from shardfleet.model.status import RunState
 from shardfleet.model.text import one_line, suggestion
 from shardfleet.outputs.checkpoints import Checkpoints
-from shardfleet.outputs.records import Records, RunRecord, key_of
+from shardfleet.outputs.records import Records, RunRecord, key_of, shard_line
 from shardfleet.outputs.schema import SharedSchema
 from shardfleet.producer.plan import Plan
 from shardfleet.producer.recipe import require_same_recipe
@@ -20,36 +21,90 @@ def new_run_id() -> str:
     return secrets.token_hex(8)
 
 
+def _record_for(plan: Plan, run_id: str) -> RunRecord:
+    run = plan.run
+    return RunRecord(
+        format=2 if run.by_rows or run.naming != Naming(run.suffix) else 1,
+        run_id=run_id,
+        name=run.name,
+        stale_after=run.stale_after,
+        recipe=run.recipe,
+        survey=plan.cutter.survey if plan.cutter else None,
+        home=plan.records.store.location,
+    )
+
+
+def prepare(plan: Plan) -> None:
+    store = plan.records.store
+    store.prepare()
+    if plan.case_twins and not store.remote and os.path.isdir(f"{store.location}/{PRIVATE.upper()}"):
+        first, second = map(one_line, plan.case_twins)
+        raise UsageError(
+            f"{one_line(store.location)} ignores letter case, so `{first}` and `{second}` would be one file.",
+            "Change one of the ids, or choose an output on another disk.",
+        )
+
+
 def start_run(plan: Plan, run_id: str) -> RunRecord:
     """Create `run.json`. If another publish got there first, its id stands."""
-    run, records = plan.run, plan.records
-    records.store.prepare()
-    records.create_run(
-        RunRecord(
-            format=2 if run.by_rows or run.naming.folder else 1,
-            run_id=run_id,
-            name=run.name,
-            stale_after=run.stale_after,
-            recipe=run.recipe,
-            survey=plan.cutter.survey if plan.cutter else None,
-        )
-    )
+    records = plan.records
+    if plan.afresh and records.run() is None:  # its records were deleted by hand
+        _delete(records, records.made_here())
+    records.create_run(_record_for(plan, run_id))
     record = records.require_run()
-    require_same_recipe(run, record)
+    require_same_recipe(plan.run, record)
     return record
+
+
+def replace_run(site: Site, plan: Plan, run_id: str) -> None:
+    """Delete the run's work, and give its folder to the plan's recipe.
+
+    `run.json` changes last, so a kill on the way leaves the old run, with fewer outputs.
+    """
+    records = site.records
+    records.mark_incomplete()
+    site.ledger.set_state(RunState.CANCELLED, "Its output was given to a new run.")
+    records.raise_generations(job.id for job in records.shards())
+    records.store.tidy(lambda writer: True)  # so that a commit which has passed its checks fails too
+    _delete(records, records.made_here())
+    records.forget_work()
+    for queue in site.queues.arguments:
+        site.broker.delete(queue)
+    records.update_run(_record_for(plan, run_id))
+
+
+def _delete(records: Records, names: Collection[str]) -> None:
+    records.store.delete(names)
+    records.store.prune(names)
 
 
 def apply(plan: Plan) -> None:
     """Store the plan's shard list. Messages that describe older inputs stop being wanted."""
     records, run = plan.records, plan.run
     record = records.require_run()
-    if (record.name, record.stale_after) != (run.name, run.stale_after):
-        records.update_run(record.model_copy(update={"name": run.name, "stale_after": run.stale_after}))
+    labels = {"name": run.name, "stale_after": run.stale_after, "home": records.store.location}
+    if (updated := record.model_copy(update=labels)) != record:
+        records.update_run(updated)
+    if plan.choices.redo_changed and plan.changed_done:
+        discard_outputs(records, select(records, plan.changed_done, None, None))
+        plan.leave_out_vanished_pieces()
     if plan.added or plan.changed_open or plan.dropped:
         records.mark_incomplete()
     _outdate(records, plan.changed_open + plan.dropped)
+    if (inputs := plan.inputs()) != records.published_inputs():
+        records.write_inputs(inputs)
     if plan.differs:
         records.write_shards(plan.lines())
+
+
+def delete_orphans(records: Records, shard_ids: Collection[str]) -> None:
+    """Their outputs first: a kill then leaves shards that the next publish drops, and no file that nothing lists."""
+    if shard_ids:
+        discard_outputs(records, select(records, list(shard_ids), None, None))
+        gone = set(shard_ids)
+        records.write_shards(shard_line(job) for job in records.shards() if job.id not in gone)
+    if (inputs := records.published_inputs()) and inputs.orphans:
+        records.write_inputs(inputs.model_copy(update={"orphans": []}))
 
 
 def _outdate(records: Records, shard_ids: Collection[str]) -> None:
@@ -59,11 +114,15 @@ def _outdate(records: Records, shard_ids: Collection[str]) -> None:
         Checkpoints(records.store).drop(shard_ids)
 
 
-def limit_to(records: Records, count: int | None) -> None:
+def limit_to(site: Site, count: int | None) -> None:
     """Let only the first `count` shards with no output be queued; None lets all."""
+    records = site.records
     if count is None:
         records.release_only(None)
         return
+    site.ledger.distrust_queued()
+    for queue in (*site.queues.delayed.values(), site.queues.work):  # an earlier publish may have queued more
+        site.broker.purge(queue)
     naming, outputs, failures = records.require_run().naming, records.outputs(), records.failure_keys()
     unsettled = (
         job.id
@@ -127,10 +186,8 @@ def discard_outputs(records: Records, jobs: Sequence[Job]) -> None:
         naming = records.require_run().naming
         records.mark_incomplete()
         _outdate(records, {job.id for job in jobs})
-        records.store.delete(job.output_name(naming) for job in jobs)
-        if SharedSchema(records).latest()[1] and records.outputs().isdisjoint(
-            job.output_name(naming) for job in records.shards()
-        ):
+        _delete(records, [job.output_name(naming) for job in jobs])
+        if SharedSchema(records).latest()[1] and not records.has_outputs():
             # No file has the old column types any more, so new code may choose others.
             _outdate(records, {job.id for job in records.shards()})
             SharedSchema(records).drop()

@@ -7,7 +7,6 @@ from contextlib import suppress
 
 from shardfleet.handler.loading import handler_file
 from shardfleet.ledger.client import Ledger
-from shardfleet.ledger.run_ledger import RunLedger
 from shardfleet.model.backoff import delays, patiently
 from shardfleet.model.errors import ShardfleetError, StoreError, UnreachableError, UsageError
 from shardfleet.model.run import Run
@@ -17,7 +16,7 @@ from shardfleet.model.text import one_line
 from shardfleet.model.units import plural
 from shardfleet.outputs.records import Records, RunRecord
 from shardfleet.producer.recipe import require_same_recipe
-from shardfleet.runs.sites import WaitNotice, records_of, say
+from shardfleet.runs.sites import WaitNotice, own_ledger, records_of, say
 from shardfleet.servers.access import use_servers
 from shardfleet.supervisor.crew import Crew
 from shardfleet.supervisor.supervisor import Supervisor
@@ -75,7 +74,7 @@ def _serve(
     records = records_of(run)
     patiently(server.ping, patience, notice)
     record = patiently(lambda: _published(records), patience, notice)
-    ledger = RunLedger(server, record.run_id)
+    ledger = patiently(lambda: own_ledger(records, server), patience, notice)
     state = patiently(ledger.state, patience, notice)
     if records.summary() is not None or (
         state in ENDED and state != RunState.COMPLETE and _still_ended(state, records)
@@ -98,7 +97,7 @@ def _serve(
             time.sleep(0.05)
             if time.monotonic() - checked > _IDENTITY_INTERVAL and not records.store.remote:
                 checked = time.monotonic()
-                _require_same_run(records, record.run_id)
+                _require_same_run(records, ledger.run_id)
 
 
 def _still_ended(state: str | None, records: Records) -> bool:

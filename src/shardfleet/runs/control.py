@@ -2,7 +2,6 @@
 
 from typing import Literal
 
-from shardfleet.ledger.run_ledger import RunLedger
 from shardfleet.model.errors import UsageError
 from shardfleet.model.status import RunState, RunStatus
 from shardfleet.producer import revise
@@ -10,7 +9,7 @@ from shardfleet.producer.reconcile import reconcile
 from shardfleet.producer.site import Site
 from shardfleet.runs.inspection import status
 from shardfleet.runs.publishing import revise_run
-from shardfleet.runs.sites import Target, connected, records_of
+from shardfleet.runs.sites import Target, connected, own_ledger, records_of
 from shardfleet.servers.access import running_servers
 
 
@@ -28,18 +27,18 @@ def _stop(
     target: Target, state: Literal[RunState.PAUSED, RunState.CANCELLED], reason: str | None
 ) -> RunStatus:
     records = records_of(target)
-    run_id = records.require_run().run_id
+    records.require_run()
     if records.summary() is not None:
         return status(target)
     if state == RunState.PAUSED and (stop := records.stop()) and stop.state != RunState.PAUSED:
         raise UsageError(
-            f"The run is {stop.state}, so it cannot be paused.", "`shardfleet resume` reopens it."
+            f"The run is {stop.state}, so it cannot be paused.", "To reopen it:\n  shardfleet resume RUN"
         )
     records.set_stop(state, reason)
     with running_servers() as urls:
         if urls is not None:
             with connected(urls) as (ledger, broker):
-                site = Site(records, RunLedger(ledger, run_id), broker)
+                site = Site(records, own_ledger(records, ledger), broker)
                 site.ledger.set_state(state, reason)  # at once; a reconcile of a large run takes a while
                 with site.locked() as token:
                     reconcile(site, token)

@@ -25,7 +25,7 @@ from shardfleet.model.run import Run
 from shardfleet.model.text import one_line
 from shardfleet.model.units import plural
 from shardfleet.outputs.records import Records
-from shardfleet.runs.sites import Target, records_of
+from shardfleet.runs.sites import Target, own_run_id, records_of
 from shardfleet.servers.access import running_servers
 from shardfleet.storage import open_store
 
@@ -58,6 +58,8 @@ def fleet_down(target: Target) -> Down:
     store = records_of(target).store
     file, notes = StateFile(store), Notes(store)
     try:
+        if Records(store).run():
+            own_run_id(Records(store), None)
         record, state = Records(store).run(), file.read()
     except StoreError as error:
         raise StoreError(

@@ -18,6 +18,7 @@ from shardfleet.fleet.state import FleetState
 from shardfleet.fleet.state_file import StateFile, SupersededError
 from shardfleet.ledger.client import Ledger
 from shardfleet.ledger.run_ledger import RunLedger
+from shardfleet.model.choices import Choices
 from shardfleet.model.errors import ExitStatus, ShardfleetError, UsageError
 from shardfleet.model.run import Run
 from shardfleet.model.servers import ServerUrls
@@ -26,6 +27,7 @@ from shardfleet.model.units import plural
 from shardfleet.monitor.monitor import Monitor
 from shardfleet.outputs.records import Records
 from shardfleet.producer.plan import Plan
+from shardfleet.runs.caveats import with_caveats
 from shardfleet.runs.fleet_cleanup import require_confirmed
 from shardfleet.runs.fleet_view import LiveRun
 from shardfleet.runs.inspection import status_of, stored_status
@@ -66,7 +68,7 @@ def plan_fleet(run: Run) -> Quote:
     """Rents nothing, writes nothing and needs no server."""
     fleet = preflight.fleet_of(run)
     provider = open_provider(fleet.provider, run)
-    with checked_plan(run, keep_changed=True, import_handler=False) as plan:
+    with checked_plan(run, Choices(keep_changed=True), import_handler=False) as plan:
         return _quote(plan, provider, bundle.pack(run, None, preflight.secrets_at_hand(fleet)), strict=True)
 
 
@@ -79,9 +81,9 @@ def check_fleet(run: Run) -> None:
 def _quote(plan: Plan, provider: Provider, code: bundle.Bundle, *, strict: bool) -> Quote:
     run, records = plan.run, plan.records
     rules = preflight.rules_of(run)
-    state = StateFile(records.store).read() if plan.record else None
+    state = StateFile(records.store).read() if plan.record or plan.replaced else None
     outputs = records.outputs() if plan.record else set()
-    left = plan.total - sum(job.output_name(run.naming) in outputs for job in records.shards())
+    left = plan.total - sum(job.output_name(plan.naming) in outputs for job in records.shards())
     offers, problem = [], None
     try:
         banned = state.banned_hosts if state else set()
@@ -118,12 +120,15 @@ def fleet_up(
     fleet = preflight.fleet_of(run)
     check_fleet(run)
     provider = open_provider(fleet.provider, run)
-    with checked_plan(run, keep_changed=keep_changed, import_handler=False) as plan, use_servers(say) as urls:
+    with (
+        checked_plan(run, Choices(keep_changed=keep_changed), import_handler=False) as plan,
+        use_servers(say) as urls,
+    ):
         theirs = public_urls() or urls
         preflight.check_servers(fleet, theirs)
         code = bundle.pack(run, theirs.ca_pem, preflight.secrets_at_hand(fleet, urls, theirs))
         approve(_quote(plan, provider, code, strict=False))
-        run_id = publish_plan(plan, urls, keep_changed=keep_changed).run_id
+        run_id = publish_plan(plan, urls).run_id
         records, file = plan.records, StateFile(plan.records.store)
         state = file.claim(FleetState(run_id=run_id, provider=provider.name), preflight.rules_of(run).lease)
         try:
@@ -132,7 +137,7 @@ def fleet_up(
                 ledger = RunLedger(server, run_id)
                 with Monitor(urls, run_id=run_id):
                     ending = _control(run, state, provider, theirs, LiveRun(records, ledger, file, on_status))
-                return Outcome(_final_status(records, ledger), ending)
+                return Outcome(with_caveats(_final_status(records, ledger), plan, may_import=False), ending)
         finally:
             file.release(state)
 

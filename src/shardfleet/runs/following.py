@@ -1,12 +1,14 @@
 """`run` and `publish` while someone follows them. Each returns its command's exit status."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, ExitStack
 
+from shardfleet.model.choices import Choices
 from shardfleet.model.errors import ExitStatus
 from shardfleet.model.run import Run
 from shardfleet.model.status import RunState, RunStatus
+from shardfleet.runs.caveats import with_caveats
 from shardfleet.runs.publishing import checked_plan, publish_plan
 from shardfleet.runs.sites import say
 from shardfleet.servers.access import use_servers
@@ -16,18 +18,20 @@ Conclude = Callable[[RunStatus, float | None], None]  # with the seconds that it
 
 
 def run_in_order(
-    runs: Sequence[Run], gpus: str | None, keep_changed: bool, follow: Follow, conclude: Conclude
+    runs: Iterable[Run], gpus: str | None, choices: Choices, follow: Follow, conclude: Conclude
 ) -> int:
     """Stops at the first run that does not complete, since the next may read its outputs."""
     from shardfleet.runs.local_run import LocalRuns  # a plain `publish` need not load the supervisor
 
     with ExitStack() as servers:
-        local = LocalRuns(servers, gpus, keep_changed, echo=say)
+        local = LocalRuns(servers, gpus, choices, echo=say)
         for run in runs:
             started = time.monotonic()
             with follow() as local.on_status:
                 status = local.execute(run)
             conclude(status, time.monotonic() - started)
+            if choices.limit and status.state == RunState.PARTIAL:
+                return status.exit_status
             if status.state != RunState.COMPLETE:
                 return status.exit_status or ExitStatus.STOPPED
     return ExitStatus.OK
@@ -35,19 +39,15 @@ def run_in_order(
 
 def publish_and_follow(
     run: Run,
-    limit: int | None,
-    keep_changed: bool,
+    choices: Choices,
     import_handler: bool,
     on_queued: Callable[[int, str, RunStatus], None],
     follow: Follow | None,
     conclude: Conclude,
 ) -> int:
     """Without `follow`, it returns as soon as the shards are queued."""
-    with (
-        checked_plan(run, keep_changed=keep_changed, import_handler=import_handler) as plan,
-        use_servers(say) as urls,
-    ):
-        published = publish_plan(plan, urls, limit=limit, keep_changed=keep_changed)
+    with checked_plan(run, choices, import_handler=import_handler) as plan, use_servers(say) as urls:
+        published = publish_plan(plan, urls)
         status = published.status
         on_queued(published.tally.published, str(urls), status)
         if follow:
@@ -56,5 +56,5 @@ def publish_and_follow(
             with follow() as on_status:
                 status = wait_for_end(plan.records, published.run_id, urls, run.outage_patience, on_status)
     if follow or status.state != RunState.RUNNING:
-        conclude(status, None)
+        conclude(with_caveats(status, plan, may_import=import_handler), None)
     return status.exit_status if follow or status.ended else ExitStatus.OK

@@ -15,7 +15,8 @@ from shardfleet.model.status import MAX_FAILURES_SHOWN, RunState, RunStatus, Sha
 from shardfleet.model.text import one_line, some_of
 from shardfleet.outputs.records import Records, key_of
 from shardfleet.producer.reconcile import Tally, state_of
-from shardfleet.runs.sites import Target, records_of
+from shardfleet.runs.caveats import stored_caveats
+from shardfleet.runs.sites import Target, ledger_to_read, records_of
 from shardfleet.servers.access import running_servers
 
 log = logging.getLogger(__name__)
@@ -36,9 +37,9 @@ def status(run: Target) -> RunStatus:
     records = records_of(run)
     if isinstance(run, Run) and records.run() is None:
         return RunStatus(name=run.name, output=run.output_location, state=RunState.UNPUBLISHED)
-    run_id = records.require_run().run_id
-    with _ledger_if_up() as ledger:
-        return status_of(records, RunLedger(ledger, run_id) if ledger else None)
+    records.require_run()
+    with _ledger_if_up() as server:
+        return status_of(records, ledger_to_read(records, server))
 
 
 def all_statuses() -> list[RunStatus]:
@@ -60,7 +61,10 @@ def status_of(records: Records, ledger: RunLedger | None) -> RunStatus:
     if summary is not None and live.state != RunState.COMPLETE:  # the store is the truth
         live.state, live.counts, live.failures = RunState.COMPLETE.value, summary.counts, []
         live.shards, live.eta_seconds = ShardTally(total=summary.shards, done=summary.shards), 0
-    live.output = records.store.location
+    live.output, live.caveats = (
+        records.store.location,
+        stored_caveats(records, summary.origins if summary else None),
+    )
     return live
 
 
@@ -70,7 +74,9 @@ def stored_status(records: Records) -> RunStatus:
         run_id=record.run_id, name=record.name, output=records.store.location, state=RunState.COMPLETE
     )
     result.fleet = stored_report(records.store)
-    if summary := records.summary():
+    summary = records.summary()
+    result.caveats = stored_caveats(records, summary.origins if summary else None)
+    if summary:
         result.shards = ShardTally(total=summary.shards, done=summary.shards)
         result.counts, result.eta_seconds = summary.counts, 0
         result.busy, result.bottleneck = verdict(summary.slot_seconds)
@@ -109,11 +115,10 @@ def stored_status(records: Records) -> RunStatus:
 def logs(target: Target, name: str | None) -> dict[str, str]:
     """The last output of the shard or consumer with this id, or of every consumer, by heading."""
     records = records_of(target)
-    run_id = records.require_run().run_id
+    records.require_run()
     consumers: list[str] = []
     with _ledger_if_up() as server:
-        if server is not None:
-            ledger = RunLedger(server, run_id)
+        if ledger := ledger_to_read(records, server):
             consumers = ledger.consumers_with_logs()
             running = [one.id for one in ledger.consumers() if name in one.shards]
             chosen = running or [one for one in consumers if name in (None, one, one.rpartition("-")[0])]

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from shardfleet.ledger.client import Ledger
 from shardfleet.ledger.run_ledger import RunLedger
 from shardfleet.model.backoff import patiently
-from shardfleet.model.errors import LedgerError, StoppedError
+from shardfleet.model.choices import Choices
+from shardfleet.model.errors import LedgerError, ShardfleetError, StoppedError
 from shardfleet.model.run import Run
 from shardfleet.model.servers import ServerUrls
 from shardfleet.model.status import ENDED, UNFIT_STATES, ConsumerState, RunState, RunStatus
@@ -16,9 +17,10 @@ from shardfleet.monitor.monitor import Monitor
 from shardfleet.outputs.records import Records
 from shardfleet.producer.plan import Plan
 from shardfleet.producer.revise import new_run_id
+from shardfleet.runs.caveats import with_caveats
 from shardfleet.runs.inspection import status_of, stored_status
 from shardfleet.runs.publishing import checked_plan, publish_plan
-from shardfleet.runs.sites import WaitNotice, say
+from shardfleet.runs.sites import WaitNotice, own_ledger, say
 from shardfleet.servers.access import use_servers
 from shardfleet.supervisor.crew import Crew
 from shardfleet.supervisor.supervisor import Supervisor
@@ -29,13 +31,23 @@ _STATUS_INTERVAL = 0.25
 _UNFIT_PATIENCE = 5.0
 
 
-def execute(run: Run, *, gpus: str | None = None, keep_changed: bool = False) -> RunStatus:
+def execute(
+    run: Run,
+    *,
+    gpus: str | None = None,
+    keep_changed: bool = False,
+    limit: int | None = None,
+    retry_failed: bool = False,
+    redo_changed: bool = False,
+    overwrite: bool = False,
+) -> RunStatus:
     """Do whatever the run still lacks, on this machine, and return how it ended.
 
     Failed shards are no exception: look at the result's `state` and `failures`.
     """
     with ExitStack() as servers:
-        return LocalRuns(servers, gpus, keep_changed).execute(run)
+        choices = Choices(limit, keep_changed, redo_changed, retry_failed, overwrite, runs_here=True)
+        return LocalRuns(servers, gpus, choices).execute(run)
 
 
 @dataclass
@@ -43,61 +55,77 @@ class LocalRuns:
     """Runs, one after another, on servers that start when the first needs them and last as long as `stack`."""
 
     stack: ExitStack
-    gpus: str | None = None
-    keep_changed: bool = False
+    gpus: str | None
+    choices: Choices
     on_status: OnStatus = lambda status: None
     echo: Callable[[str], None] | None = None
     _urls: ServerUrls | None = None
 
     def execute(self, run: Run) -> RunStatus:
-        with checked_plan(run, keep_changed=self.keep_changed, import_handler=False) as plan:
+        with checked_plan(run, self.choices, import_handler=False) as plan:
             if _already_complete(plan):
-                return stored_status(plan.records)
+                return with_caveats(stored_status(plan.records), plan)
             crew = Crew.for_run(run, self.gpus)
             urls = self._urls = self._urls or self.stack.enter_context(use_servers(say, wait=False))
             with Ledger(urls) as server:
                 patiently(server.ping, urls.connect_timeout, WaitNotice())
                 ledger = self._work(plan, crew, urls, server)
-                return status_of(plan.records, ledger)
+                return with_caveats(status_of(plan.records, ledger), plan)
 
     def _work(self, plan: Plan, crew: Crew, urls: ServerUrls, server: Ledger) -> RunLedger:
-        run = plan.run
-        with ExitStack() as working:
-            ledger = RunLedger(server, plan.record.run_id if plan.record else new_run_id())
-            supervisor = None
-            if plan.record is None or _only_resumes(plan, ledger):  # the handler loads while RabbitMQ boots
-                first = plan.first_to_do(crew.consumers) if run.by_rows else []
-                supervisor = working.enter_context(Supervisor(run, crew, urls, ledger, self.echo, first))
-                if plan.record is None:  # a handler that cannot load must leave the output untouched
-                    _await_handler(supervisor, ledger)
-            published = publish_plan(
-                plan, urls, run_id=ledger.run_id, keep_changed=self.keep_changed, consumers=crew.consumers
-            )
-            self.on_status(published.status)
-            if published.run_id != ledger.run_id:
-                working.close()
-                ledger, supervisor = RunLedger(server, published.run_id), None
-            if not published.status.ended:
-                supervisor = supervisor or working.enter_context(
-                    Supervisor(run, crew, urls, ledger, self.echo)
-                )
-                with Monitor(urls, run_id=ledger.run_id):
-                    _follow(supervisor, ledger, self.on_status)
+        run, limit = plan.run, plan.choices.limit
+        ledger = own_ledger(plan.records, server) if plan.record else RunLedger(server, new_run_id())
+        try:
+            with ExitStack() as working:
+                supervisor = None
+                if plan.record is None or _only_resumes(
+                    plan, ledger
+                ):  # the handler loads while RabbitMQ boots
+                    with suppress(LedgerError):
+                        ledger.arrive()
+                    reads_ahead = run.by_rows and not plan.afresh
+                    first = plan.first_to_do(crew.consumers)[:limit] if reads_ahead else []
+                    supervisor = working.enter_context(Supervisor(run, crew, urls, ledger, self.echo, first))
+                    if plan.record is None:  # a handler that cannot load must leave the output untouched
+                        _await_handler(supervisor, ledger)
+                published = publish_plan(plan, urls, run_id=ledger.run_id, consumers=crew.consumers)
+                self.on_status(published.status)
+                if published.run_id != ledger.run_id:
+                    working.close()
+                    ledger, supervisor = RunLedger(server, published.run_id), None
+                if not _is_over(published.status, limit):
+                    supervisor = supervisor or working.enter_context(
+                        Supervisor(run, crew, urls, ledger, self.echo)
+                    )
+                    with Monitor(urls, run_id=ledger.run_id):
+                        _follow(supervisor, ledger, self.on_status, limit)
+        except BaseException:
+            with suppress(ShardfleetError):
+                ledger.leave()
+            raise
         return ledger
+
+
+def _is_over(status: RunStatus, limit: int | None) -> bool:
+    return status.ended or (limit is not None and status.state == RunState.PARTIAL)
 
 
 def _already_complete(plan: Plan) -> bool:
     records = plan.records
     if plan.differs or records.summary() is None:
         return False
-    outputs = records.outputs()
-    return all(job.output_name(plan.run.naming) in outputs for job in records.shards())
+    published, outputs = records.published_inputs(), records.outputs()
+    return (published.orphans if published else []) == plan.orphans and all(
+        job.output_name(plan.naming) in outputs for job in records.shards()
+    )
 
 
 def _only_resumes(plan: Plan, ledger: RunLedger) -> bool:
-    """So consumers that start before the publish will not find the run ended."""
+    """So consumers that start before the publish will neither find the run ended, nor take too many shards."""
     records = plan.records
-    has_news = plan.differs or records.stop() or records.failure_keys() or records.summary()
+    has_news = (
+        plan.differs or plan.choices.limit or records.stop() or records.failure_keys() or records.summary()
+    )
     with suppress(LedgerError):
         return not has_news and ledger.state() not in ENDED
     return False
@@ -119,7 +147,7 @@ def _await_handler(supervisor: Supervisor, ledger: RunLedger) -> None:
         time.sleep(_TICK)
 
 
-def _follow(supervisor: Supervisor, ledger: RunLedger, on_status: OnStatus) -> None:
+def _follow(supervisor: Supervisor, ledger: RunLedger, on_status: OnStatus, limit: int | None) -> None:
     next_status = fit_at = time.monotonic()
     while not supervisor.poll():
         time.sleep(_TICK)
@@ -133,7 +161,7 @@ def _follow(supervisor: Supervisor, ledger: RunLedger, on_status: OnStatus) -> N
         if status is None:
             continue
         on_status(status)
-        if status.ended:
+        if _is_over(status, limit):
             return
         if not status.consumers or any(consumer.state not in UNFIT_STATES for consumer in status.consumers):
             fit_at = time.monotonic()
@@ -141,7 +169,7 @@ def _follow(supervisor: Supervisor, ledger: RunLedger, on_status: OnStatus) -> N
             raise StoppedError(
                 "No consumer is fit to work:\n  "
                 + "\n  ".join(sorted({c.detail or c.state for c in status.consumers})),
-                "Mend the machine; `shardfleet resume` lifts quarantines. Then run again.",
+                "Mend the machine. Then lift any quarantine, and run again:\n  shardfleet resume RUN",
             )
 
 

@@ -2,32 +2,35 @@
 
 import logging
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from shardfleet.consumer.edges.handler_process import check_handler
+from shardfleet.fleet.state_file import StateFile
 from shardfleet.handler.loading import handler_file
-from shardfleet.ledger.run_ledger import RunLedger
+from shardfleet.inputs.listing import Oddities
 from shardfleet.model import locations
+from shardfleet.model.choices import Choices
 from shardfleet.model.errors import BrokerError, UsageError
 from shardfleet.model.run import Run
 from shardfleet.model.servers import ServerUrls
 from shardfleet.model.status import RunStatus
-from shardfleet.model.text import some_of
+from shardfleet.model.text import one_line, some_of
 from shardfleet.model.units import plural
 from shardfleet.producer import revise
 from shardfleet.producer.plan import Plan
+from shardfleet.producer.recipe import require_same_recipe
 from shardfleet.producer.reconcile import Tally, reconcile
 from shardfleet.producer.site import Site
-from shardfleet.runs.failures import receipts_with_failed_rows
 from shardfleet.runs.inspection import status_of
-from shardfleet.runs.sites import Target, connected, records_of, say, site_of
+from shardfleet.runs.sites import Target, connected, own_ledger, records_of, say, site_of
 from shardfleet.servers.access import use_servers
 
 log = logging.getLogger(__name__)
 
 _MANY_CONSUMERS = 64
+_AT_WORK = 3.0  # seconds since a heartbeat
 
 
 @dataclass(frozen=True)
@@ -39,23 +42,35 @@ class Published:
 
 def publish(run: Run, *, limit: int | None = None, keep_changed: bool = False) -> RunStatus:
     """Queue the shards that have no output yet. Safe to repeat at any time."""
-    with checked_plan(run, keep_changed=keep_changed) as plan, use_servers(say) as urls:
-        return publish_plan(plan, urls, limit=limit, keep_changed=keep_changed).status
+    with checked_plan(run, Choices(limit, keep_changed)) as plan, use_servers(say) as urls:
+        return publish_plan(plan, urls).status
 
 
-def checked_plan(run: Run, *, keep_changed: bool = False, import_handler: bool = True) -> Plan:
+def checked_plan(run: Run, choices: Choices | None = None, *, import_handler: bool = True) -> Plan:
     """Find everything that can be refused without touching the output or the servers."""
     _require_writable(run.output_location)
     if run.handler:
         handler_file(run.handler, run.base_dir)
     with ExitStack() as cleanup:
-        plan = cleanup.enter_context(Plan(run, records_of(run)))
-        if not keep_changed:
-            plan.refuse_changed_inputs()
+        plan = cleanup.enter_context(Plan(run, records_of(run), choices or Choices()))
+        plan.require_publishable()
+        _mention(plan.oddities)
         if import_handler:
             check_handler(run)
         cleanup.pop_all()
     return plan
+
+
+def _mention(oddities: Oddities) -> None:
+    if oddities.dead_ends:
+        log.warning(
+            "Skipping links that lead nowhere, and may be folders of inputs: %s.", some_of(oddities.dead_ends)
+        )
+    if oddities.other_runs:
+        log.warning(
+            "`input` takes in the outputs of another run, in %s. If that is not meant, narrow it.",
+            some_of(oddities.other_runs),
+        )
 
 
 def _require_writable(location: str) -> None:
@@ -73,16 +88,10 @@ def _require_writable(location: str) -> None:
 
 
 def publish_plan(
-    plan: Plan,
-    urls: ServerUrls,
-    *,
-    run_id: str | None = None,
-    limit: int | None = None,
-    keep_changed: bool = False,
-    consumers: int | None = None,
+    plan: Plan, urls: ServerUrls, *, run_id: str | None = None, consumers: int | None = None
 ) -> Published:
-    """`run_id` is used if this is the first publish. `consumers` is how many there will be, if that is known."""
-    run, records = plan.run, plan.records
+    """`run_id` is used if the run begins here. `consumers` is how many there will be, if that is known."""
+    run, records, choices = plan.run, plan.records, plan.choices
     if plan.cutter and plan.cutter.uncut and plan.total < (consumers or _MANY_CONSUMERS):
         log.warning(
             "A compressed file cannot be cut into shards (%s), so at most %s can work at once. "
@@ -91,22 +100,49 @@ def publish_plan(
         )  # fmt: skip
     run_id = run_id or revise.new_run_id()
     with connected(urls) as (ledger, broker):
-        record = revise.start_run(plan, run_id)
-        site = Site(records, RunLedger(ledger, record.run_id), broker)
+        revise.prepare(plan)
+        if plan.replaced:
+            _replace(Site(records, own_ledger(records, ledger), broker), plan, run_id)
+        revise.start_run(plan, run_id)
+        site = Site(records, own_ledger(records, ledger), broker)
         with site.locked() as token:
-            # Another publish may have changed the list while we waited.
-            with plan if records.shards_version() == plan.based_on else Plan(run, records) as current:
-                if not keep_changed:
-                    current.refuse_changed_inputs()
-                _apply(current)
+            records.confirm(site.run_id)
+            site.ledger.arrive()
+            with (
+                Plan(run, records, replace(choices, overwrite=False))
+                if plan.is_outdated()
+                else plan as current
+            ):
+                current.require_publishable()
+                apply_plan(current)
                 brand_new = current.based_on is None
+            if choices.retry_failed:
+                revise.retry(site)
             revise.unblock(site)
-            revise.limit_to(records, limit)
+            revise.limit_to(site, choices.limit)
             tally = _reconcile(site, token, brand_new=brand_new)
-        return Published(record.run_id, tally, status_of(records, site.ledger))
+        return Published(site.run_id, tally, status_of(records, site.ledger))
 
 
-def _apply(plan: Plan) -> None:
+def _replace(site: Site, plan: Plan, run_id: str) -> None:
+    records = site.records
+    if (fleet := StateFile(records.store).read()) and fleet.open:
+        raise UsageError(
+            f"The run in {one_line(records.store.location)} still has rented machines.",
+            "End them first:\n  shardfleet fleet down RUN",
+        )
+    with site.locked():
+        if (record := records.require_run()).run_id != site.run_id:  # another command has just replaced it
+            return
+        if not plan.choices.overwrite:
+            live = site.ledger.status(failures=0, events=1)
+            at_work = live and any(one.shards and one.heartbeat_age < _AT_WORK for one in live.consumers)
+            if at_work or records.has_outputs():
+                require_same_recipe(plan.run, record)
+        revise.replace_run(site, plan, run_id)
+
+
+def apply_plan(plan: Plan) -> None:
     if plan.dropped:
         log.warning(
             "Dropping %s whose input has gone: %s.", plural(len(plan.dropped), "shard"), some_of(plan.dropped)
@@ -130,6 +166,7 @@ def revise_run(target: Target, change: Callable[[Site], int]) -> tuple[int, RunS
     records = records_of(target)
     with site_of(records) as site:
         with site.locked() as token:
+            records.confirm(site.run_id)
             count = change(site)
             _reconcile(site, token)
         return count, status_of(records, site.ledger)
@@ -137,38 +174,3 @@ def revise_run(target: Target, change: Callable[[Site], int]) -> tuple[int, RunS
 
 def retry(target: Target) -> tuple[int, RunStatus]:
     return revise_run(target, revise.retry)
-
-
-def redo(
-    target: Target,
-    shard_ids: Sequence[str],
-    *,
-    changed: bool,
-    consumer: str | None,
-    code_hash: str | None,
-    failed_rows: bool = False,
-) -> tuple[int, RunStatus]:
-    if not (shard_ids or changed or consumer or code_hash or failed_rows):
-        raise UsageError(
-            "Nothing was chosen to redo.",
-            "Give shard ids, --changed, --failed-rows, --consumer or --code-hash.",
-        )
-    if changed and not isinstance(target, Run):
-        raise UsageError("--changed has to list the inputs.", "Give the run file in place of the output.")
-    records = records_of(target)
-    if failed_rows:
-        shard_ids = [*shard_ids, *(receipt["id"] for receipt in receipts_with_failed_rows(records))]
-    chosen = [job.id for job in revise.select(records, shard_ids, consumer, code_hash)]
-
-    def discard(site: Site) -> int:
-        with ExitStack() as cleanup:
-            plan = (
-                cleanup.enter_context(Plan(target, records)) if changed and isinstance(target, Run) else None
-            )
-            jobs = revise.select(records, chosen + (plan.changed_done if plan else []), None, None)
-            revise.discard_outputs(records, jobs)
-            if plan:
-                _apply(plan)
-        return len(jobs)
-
-    return revise_run(target, discard)

@@ -70,7 +70,7 @@ def _try(run: Run, job: Job, handler: loading.Handler) -> ShardResult:
             folder,
             job=job,
             naming=run.naming,
-            inputs=inputs.fetch(job, folder / "inputs" if inputs.needs_copy(job) else None),
+            inputs=inputs.fetch(job, folder / "inputs" if inputs.needs_copy(job) else None).paths,
             checks=run.checks,
         )
     except BaseException:

@@ -138,14 +138,12 @@ def _run_and_folders(folder: Path, choices: Choices, values: Mapping[str, str]) 
 def _require_visible(run: Run, file: Path, code: Path, data: Path) -> None:
     """Containers see two folders, at the paths that they have on the host."""
     handler_file = (run.handler or "").rpartition(":")[0]
-    needs = {
-        "run file": str(file),
-        "handler": run.locate(handler_file) if handler_file.endswith(".py") else None,
-        "input": run.input and run.locate(run.input),
-        "manifest": run.manifest and run.locate(run.manifest),
-        "output": run.output_location,
-    }
-    for what, location in needs.items():
+    needs = [
+        ("run file", str(file)),
+        ("handler", run.locate(handler_file) if handler_file.endswith(".py") else None),
+        *reversed(run.data_locations),
+    ]
+    for what, location in needs:
         if not location or locations.is_remote(location):
             continue
         mounts = [data] if what == "output" else [data, code]

@@ -9,6 +9,8 @@ from typing import IO, NamedTuple
 
 from shardfleet.model.receipt import Receipt
 
+OnName = Callable[[str], None]
+
 
 class Entry(NamedTuple):
     name: str  # below the store's location, with forward slashes
@@ -34,8 +36,13 @@ class Store(ABC):
     remote: bool
 
     @abstractmethod
-    def list(self, folder: str = "", enter: Callable[[str], bool] | None = None) -> Iterator[Entry]:
-        """Stream the files below `folder`, in a repeatable order. Folders that `enter` refuses are skipped."""
+    def list(
+        self, folder: str = "", enter: Callable[[str], bool] | None = None, dangling: OnName | None = None
+    ) -> Iterator[Entry]:
+        """Stream the files below `folder`, in a repeatable order.
+
+        Folders that `enter` refuses are skipped, and `dangling` is told of each link that leads nowhere.
+        """
 
     @abstractmethod
     def stat(self, name: str) -> Entry | None:
@@ -50,8 +57,11 @@ class Store(ABC):
         """A file to seek in, of which only what is asked for is fetched. Raises FileNotFoundError if it is absent."""
 
     @abstractmethod
-    def download(self, name: str, target: Path, span: tuple[int, int] | None = None) -> None:
-        """Copy a file, or its `(start, size)` span, to `target`. Raises FileNotFoundError if it is absent."""
+    def download(self, name: str, target: Path, span: tuple[int, int] | None = None) -> Entry:
+        """Copy a file, or its `(start, size)` span, to `target`, and say which version that was.
+
+        Raises FileNotFoundError if it is absent.
+        """
 
     @abstractmethod
     def write(self, name: str, content: bytes | Path) -> None:
@@ -87,6 +97,9 @@ class Store(ABC):
     @abstractmethod
     def tidy(self, abandoned: Callable[[str], bool], busy_outputs: Collection[str] = ()) -> None:
         """Remove what `abandoned` writers left half done. Uploads to `busy_outputs` are never touched."""
+
+    def prune(self, names: Iterable[str]) -> None:  # noqa: B027
+        """Remove the folders that deleting these files has left empty."""
 
     def make_durable(self, names: Iterable[str]) -> None:  # noqa: B027
         """Make sure that names which another writer has just made would outlast a power cut."""

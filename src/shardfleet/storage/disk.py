@@ -15,7 +15,7 @@ from shardfleet.model.errors import StoreError, UsageError
 from shardfleet.model.job import PRIVATE
 from shardfleet.model.receipt import Receipt
 from shardfleet.storage import journal
-from shardfleet.storage.base import Entry, Staged, Store
+from shardfleet.storage.base import Entry, OnName, Staged, Store
 from shardfleet.storage.durable import link_once, sync, sync_all
 
 _STAGING = f"{PRIVATE}/tmp"
@@ -40,17 +40,24 @@ class DiskStore(Store):
         except OSError as error:
             if absent_ok and isinstance(error, _ABSENT):
                 raise FileNotFoundError(errno.ENOENT, "No such file", error.filename) from None
+            # Of the two names in a link or a rename, the first is our own temporary file.
             raise StoreError(
-                f"Cannot {doing} {error.filename or self.location}: {error.strerror or error}.",
+                f"Cannot {doing} {error.filename2 or error.filename or self.location}: {error.strerror or error}.",
                 "Check that the disk is mounted, has room, and lets this user in.",
             ) from error
 
-    def list(self, folder: str = "", enter: Callable[[str], bool] | None = None) -> Iterator[Entry]:
+    def list(
+        self, folder: str = "", enter: Callable[[str], bool] | None = None, dangling: OnName | None = None
+    ) -> Iterator[Entry]:
         with self._faults("list"):
-            yield from self._walk(f"{folder.rstrip('/')}/" if folder else "", enter, ())
+            yield from self._walk(f"{folder.rstrip('/')}/" if folder else "", enter, dangling, ())
 
     def _walk(
-        self, prefix: str, enter: Callable[[str], bool] | None, above: tuple[tuple[int, int], ...]
+        self,
+        prefix: str,
+        enter: Callable[[str], bool] | None,
+        dangling: OnName | None,
+        above: tuple[tuple[int, int], ...],
     ) -> Iterator[Entry]:
         path = self._path(prefix)
         try:
@@ -65,13 +72,15 @@ class DiskStore(Store):
             try:
                 found = os.stat(path + name)
             except OSError as error:
-                if error.errno in (errno.ENOENT, errno.ELOOP):
-                    continue
-                raise
+                if error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP):
+                    raise
+                if dangling and os.path.islink(path + name):
+                    dangling(prefix + name)
+                continue
             if stat.S_ISREG(found.st_mode):
                 yield Entry(prefix + name, found.st_size, str(found.st_mtime_ns))
             elif stat.S_ISDIR(found.st_mode) and (enter is None or enter(prefix + name)):
-                yield from self._walk(f"{prefix}{name}/", enter, (*above, identity))
+                yield from self._walk(f"{prefix}{name}/", enter, dangling, (*above, identity))
 
     def stat(self, name: str) -> Entry | None:
         try:
@@ -92,7 +101,7 @@ class DiskStore(Store):
     def open_ranges(self, name: str) -> AbstractContextManager[IO[bytes]]:
         return self.open(name)
 
-    def download(self, name: str, target: Path, span: tuple[int, int] | None = None) -> None:
+    def download(self, name: str, target: Path, span: tuple[int, int] | None = None) -> Entry:
         start, left = span or (0, 0)
         # The inner guard keeps a fault at the target from passing for an absent source.
         with self.open(name, start) as source, self._faults("copy to"), target.open("wb") as copy:
@@ -100,8 +109,10 @@ class DiskStore(Store):
                 shutil.copyfileobj(source, copy)
             while chunk := source.read(min(left, 1024 * 1024)):
                 left -= copy.write(chunk)
+            found = os.fstat(source.fileno())
         if left:
             raise FileNotFoundError(errno.ENOENT, "The file now ends before this piece", self._path(name))
+        return Entry(name, found.st_size, str(found.st_mtime_ns))
 
     def write(self, name: str, content: bytes | Path) -> None:
         with self._faults("write"), self._draft(name, content) as draft:
@@ -149,6 +160,13 @@ class DiskStore(Store):
                     os.unlink(self._path(name))
                     folders.add(os.path.dirname(self._path(name)))
             sync_all(folders)
+
+    def prune(self, names: Iterable[str]) -> None:
+        for folder in {os.path.dirname(name) for name in names}:
+            with suppress(OSError):
+                while folder:
+                    os.rmdir(self._path(folder))
+                    folder = os.path.dirname(folder)
 
     def prepare(self) -> None:
         probe = f"{_STAGING}/probe-{secrets.token_hex(8)}"

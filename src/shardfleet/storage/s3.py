@@ -17,7 +17,7 @@ from shardfleet.model.job import PRIVATE
 from shardfleet.model.locations import S3
 from shardfleet.model.receipt import Receipt
 from shardfleet.storage import s3_download, s3_upload
-from shardfleet.storage.base import Entry, Staged, Store
+from shardfleet.storage.base import Entry, OnName, Staged, Store
 from shardfleet.storage.parallel import ordered_map
 from shardfleet.storage.s3_client import Bucket
 from shardfleet.storage.s3_upload import SENDER, Upload, metadata_of
@@ -42,7 +42,9 @@ class S3Store(Store):
         self._bucket = Bucket(name)
         self._prefix = f"{prefix}/" if prefix else ""
 
-    def list(self, folder: str = "", enter: Callable[[str], bool] | None = None) -> Iterator[Entry]:
+    def list(
+        self, folder: str = "", enter: Callable[[str], bool] | None = None, dangling: OnName | None = None
+    ) -> Iterator[Entry]:
         """One flat listing, which jumps over the rest of a refused folder."""
         top = folder.rstrip("/")
 
@@ -86,8 +88,8 @@ class S3Store(Store):
     def open_ranges(self, name: str) -> AbstractContextManager[IO[bytes]]:
         return cast(IO[bytes], s3_download.ObjectRanges(self._bucket, self._prefix + name))
 
-    def download(self, name: str, target: Path, span: tuple[int, int] | None = None) -> None:
-        s3_download.download(self._bucket, self._prefix + name, target, span)
+    def download(self, name: str, target: Path, span: tuple[int, int] | None = None) -> Entry:
+        return Entry(name, *s3_download.download(self._bucket, self._prefix + name, target, span))
 
     def _upload(self, name: str, content: bytes | Path) -> Upload:
         return Upload(self._bucket, self._prefix + name, content, f"{self._prefix}{_UPLOADS}/")

@@ -117,7 +117,8 @@ class ObjectRanges(io.RawIOBase):
         return data
 
 
-def download(bucket: Bucket, key: str, target: Path, span: tuple[int, int] | None) -> None:
+def download(bucket: Bucket, key: str, target: Path, span: tuple[int, int] | None) -> tuple[int, str]:
+    """Returns the size and the ETag of the whole object."""
     start, size = span or (0, RANGE_BYTES)
     first_end = start + max(1, min(size, RANGE_BYTES))
     with ObjectStream(bucket, key, start, first_end) as first:
@@ -143,3 +144,4 @@ def download(bucket: Bucket, key: str, target: Path, span: tuple[int, int] | Non
                 f"Cannot write {target}: {error.strerror or error}.",
                 "Make room there, or set SHARDFLEET_SCRATCH to a larger disk.",
             ) from error
+    return first.object_size, first.etag.strip('"')

@@ -4,6 +4,7 @@ import hashlib
 import os
 import shutil
 import socket
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -11,12 +12,16 @@ from shardfleet.consumer.attempt import AlreadyDone, Attempt, Call, Committed, D
 from shardfleet.consumer.edges.wiring import Wiring
 from shardfleet.consumer.events import CheckpointKept, Stored
 from shardfleet.consumer.instructions import Commit, KeepCheckpoint
+from shardfleet.handler.wire import SEALED
+from shardfleet.model import locations
 from shardfleet.model.errors import LedgerError, StoreError
 from shardfleet.model.failure import Fault, History
 from shardfleet.model.receipt import Receipt
 from shardfleet.storage.base import Staged
+from shardfleet.storage.parallel import ordered_map
 
 _CHUNK = 1024 * 1024
+_LATER = Deferred(0)
 
 
 def commit(wiring: Wiring, group: Commit) -> Stored:
@@ -26,13 +31,14 @@ def commit(wiring: Wiring, group: Commit) -> Stored:
     stored = wiring.persist(lambda: _commit(wiring, group))
     for _, call in group.calls:
         with suppress(OSError):
-            os.unlink(call.task.output)
+            os.unlink(call.task.output + SEALED)
     return stored
 
 
 def _commit(wiring: Wiring, group: Commit) -> Stored:
     wiring.confirm()
-    staged = [(attempt, call, _stage(wiring, attempt, call, group.gpu)) for attempt, call in group.calls]
+    spoilt = _spoilt(wiring, group.calls)
+    staged = [(one, call, _stage(wiring, one, call, group)) for one, call in group.calls if one not in spoilt]
     generations = wiring.records.generations()
     wanted = [
         (attempt, call, item)
@@ -41,14 +47,27 @@ def _commit(wiring: Wiring, group: Commit) -> Stored:
     ]
     won = wiring.store.commit(wiring.spec.id, [item for _, _, item in wanted])
     # The rest were redone meanwhile, or their files were taken away. Their next delivery sorts that out.
-    outcomes: dict[Attempt, Outcome] = {attempt: Deferred(0) for attempt, _ in group.calls}
+    outcomes: dict[Attempt, Outcome] = {attempt: spoilt.get(attempt, _LATER) for attempt, _ in group.calls}
     for (attempt, call, item), ours in zip(wanted, won, strict=True):
         outcomes[attempt] = Committed(call) if ours else _beaten(wiring, call, item.receipt["output"])
     if checkpointed := [
-        one.job.id for one, call, _ in wanted if call.checkpointed or one.inputs.checkpointed
+        one.job.id
+        for one, call in group.calls
+        if outcomes[one] is not _LATER and (call.checkpointed or one.inputs.checkpointed)
     ]:
         wiring.checkpoints.drop(checkpointed)
     return Stored(list(outcomes.items()), max((item.receipt["bytes"] for _, _, item in wanted), default=0))
+
+
+def _spoilt(wiring: Wiring, calls: Sequence[tuple[Attempt, Call]]) -> dict[Attempt, Outcome]:
+    """Those whose input changed under the handler. They get no retry, which could take the new file for a copy."""
+    threads = min(len(calls), 8) if locations.is_remote(wiring.inputs.root) else 1
+    changes = ordered_map(lambda one: wiring.inputs.change_in(one[0].job, one[0].inputs.seen), calls, threads)
+    return {
+        attempt: Failed(Fault(cause="input", error=str(change)), History(), call.task.attempt, None)
+        for (attempt, call), change in zip(calls, changes, strict=True)
+        if change
+    }
 
 
 def _beaten(wiring: Wiring, call: Call, name: str) -> Outcome:
@@ -57,15 +76,13 @@ def _beaten(wiring: Wiring, call: Call, name: str) -> Outcome:
     if not wiring.store.remote and os.path.lexists(path := f"{wiring.store.location}/{name}"):
         error = f"{path} is in the way, and is not a file. Remove it, then retry."
         return Failed(Fault(cause="storage", error=error), History(), call.task.attempt, None)
-    return Deferred(0)
+    return _LATER
 
 
-def _stage(wiring: Wiring, attempt: Attempt, call: Call, gpu: str | None) -> Staged | None:
-    size, hasher = 0, hashlib.sha256()
+def _stage(wiring: Wiring, attempt: Attempt, call: Call, group: Commit) -> Staged | None:
+    size, hasher, path = 0, hashlib.sha256(), call.task.output + SEALED
     try:
-        descriptor = os.open(
-            call.task.output, os.O_RDONLY
-        )  # a file object would cost more than a small output
+        descriptor = os.open(path, os.O_RDONLY)  # a file object would cost more than a small output
         try:
             while chunk := os.read(descriptor, _CHUNK if size else 65536):
                 size += len(chunk)
@@ -76,23 +93,25 @@ def _stage(wiring: Wiring, attempt: Attempt, call: Call, gpu: str | None) -> Sta
         wiring.confirm()
         return None
     except OSError as error:
-        raise StoreError(f"Cannot read {call.task.output}: {error.strerror}.") from None
+        raise StoreError(f"Cannot read {path}: {error.strerror}.") from None
     receipt = Receipt(
         id=attempt.job.id,
-        output=attempt.job.output_name(wiring.run.naming),
+        output=attempt.job.output_name(wiring.naming),
         bytes=size,
         sha256=hasher.hexdigest(),
         counts=call.counts or {},
         seconds=call.seconds,
         consumer=wiring.spec.id,
-        gpu=gpu,
+        gpu=group.gpu,
         code_hash=call.code_hash,
         attempt=call.task.attempt,
         generation=attempt.job.generation,
+        gpu_model=group.gpu_model,
+        tuning=wiring.run.tuning,
     )
     if call.report:
         receipt.update(call.report)  # type: ignore[typeddict-item]
-    return Staged(call.task.output, receipt)
+    return Staged(path, receipt)
 
 
 def keep_checkpoint(wiring: Wiring, keep: KeepCheckpoint) -> CheckpointKept:

@@ -110,7 +110,7 @@ class Examiner:
         wiring.post(RunChanged())
 
     def _spread_of_shards(self) -> list[Job]:
-        records, naming = self._wiring.records, self._wiring.run.naming
+        records, naming = self._wiring.records, self._wiring.naming
         released, outputs = records.released(), records.outputs()
         jobs = (job for job in records.shards() if released is None or job.id in released)
         sample = spread(job for job in jobs if job.output_name(naming) not in outputs)[::-1]

@@ -13,7 +13,7 @@ from shardfleet.consumer.edges.leasing import Leaser
 from shardfleet.consumer.edges.wiring import Wiring
 from shardfleet.consumer.events import Arrived, Fetched
 from shardfleet.consumer.instructions import Fetch
-from shardfleet.inputs.fetching import InputError, InputFiles, NoRoomError
+from shardfleet.inputs.fetching import Held, InputError, NoRoomError
 from shardfleet.inputs.witnesses import Witnesses
 from shardfleet.model.blame import DEFER_DELAY
 from shardfleet.model.errors import StoreError
@@ -33,7 +33,7 @@ def _each(action: Callable[[Attempt], T], attempts: Sequence[Attempt], parallel:
 
 class Fetcher:
     def __init__(self, wiring: Wiring, leaser: Leaser) -> None:
-        self.inputs = InputFiles(wiring.run)
+        self.inputs = wiring.inputs
         self.witnesses = Witnesses(self.inputs, wiring.records.shards, wiring.records.shards_version)
         self._wiring, self._leaser = wiring, leaser
 
@@ -56,7 +56,7 @@ class Fetcher:
         return Fetched([(attempt, results[attempt]) for attempt in fetch.attempts])
 
     def _prepare(self, fetch: Fetch, results: dict[Attempt, Inputs | Outcome]) -> None:
-        wiring, store, naming = self._wiring, self._wiring.store, self._wiring.run.naming
+        wiring, store = self._wiring, self._wiring.store
 
         def undecided() -> list[Attempt]:
             return [attempt for attempt in fetch.attempts if attempt not in results]
@@ -69,7 +69,7 @@ class Fetcher:
             if one.job.generation < generations.get(one.job.id, 0)
         }
         attempts = undecided()
-        entries = _each(lambda one: store.stat(one.job.output_name(naming)), attempts, store.remote)
+        entries = _each(lambda one: store.stat(one.job.output_name(wiring.naming)), attempts, store.remote)
         if done := {attempt: entry.name for attempt, entry in zip(attempts, entries, strict=True) if entry}:
             store.make_durable(done.values())
             results |= dict.fromkeys(done, AlreadyDone(True))
@@ -92,12 +92,13 @@ class Fetcher:
         folder = Path(attempt.folder) if self.inputs.needs_copy(job) else None
         try:
             try:
-                return Inputs(self._copy(job, folder), folder is not None, checkpointed)
+                held = self._copy(job, folder)
             except InputError as error:
+                if error.certain:
+                    raise
                 self.witnesses.rule_out_outage(error)
-            return Inputs(
-                self._copy(job, folder), folder is not None, checkpointed
-            )  # one may have just ended
+                held = self._copy(job, folder)  # one may have just ended
+            return Inputs(held.paths, folder is not None, checkpointed, seen=held.seen)
         except InputError as error:
             self.witnesses.rule_out_outage(error)
             fault: StoreError = error
@@ -107,7 +108,7 @@ class Fetcher:
             fault = error
         return Inputs(fault=Fault(cause="input", error=str(fault)))
 
-    def _copy(self, job: Job, folder: Path | None) -> list[str]:
+    def _copy(self, job: Job, folder: Path | None) -> Held:
         try:
             return self.inputs.fetch(job, folder)
         except StoreError:

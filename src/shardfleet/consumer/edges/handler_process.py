@@ -23,6 +23,7 @@ from shardfleet.host import processes
 from shardfleet.host.gpu.faults import gpu_fault_in_text
 from shardfleet.model.errors import UsageError
 from shardfleet.model.failure import Fault
+from shardfleet.model.redrawing import as_last_drawn
 from shardfleet.model.run import Run
 from shardfleet.model.text import one_line, printable, without_passwords
 
@@ -161,7 +162,7 @@ class HandlerProcess:
             self._pump.drain()
             text = self._output.since(self._log_start, _LOG_KEPT)
         else:
-            text = without_passwords(printable(self._printed.pop(call, "")))
+            text = without_passwords(printable(as_last_drawn(self._printed.pop(call, ""))))
         return text if text.endswith("\n") or not text else f"{text}\n"
 
     def _explained(self, raised: wire.Raised) -> wire.Raised:
@@ -211,8 +212,8 @@ class HandlerProcess:
                 os.close(descriptor)
 
 
-def check_handler(run: Run) -> None:
-    """Import the handler in a process of its own and check its params, without building it."""
+def check_handler(run: Run) -> str | None:
+    """Import the handler in a process of its own and check its params, without building it. Gives its code's hash."""
     events: SimpleQueue[Event] = SimpleQueue()
     process = HandlerProcess(run, f"check-{os.urandom(6).hex()}", {}, lambda text: None, events.put)
     try:
@@ -224,13 +225,14 @@ def check_handler(run: Run) -> None:
     if isinstance(event, Died):
         if event.code == -signal.SIGKILL:
             log.warning("The handler was not checked: its process %s.", ending_of(event.code))
-            return
+            return None
         cause = f"While loading, the handler process {ending_of(event.code)}:\n{event.log[-4000:]}".rstrip()
         raise UsageError(cause, "`shardfleet try` runs it in the foreground.")
     if isinstance(failure := event.reports[0], wire.LoadFailed):
         if load_trouble(failure, killed=False, card_shared=False) is not LoadTrouble.NETWORK:
             raise ends_as(LoadTrouble.RECIPE, failure)
         log.warning("The handler was not checked: it met a network error, which consumers will wait out.")
+    return loaded.code_hash if isinstance(loaded := event.reports[0], wire.Loaded) else None
 
 
 def _next(events: SimpleQueue[Event], timeout: float | None) -> Event:

@@ -95,8 +95,8 @@ class Leaser:
         if (attempt.inputs.checkpointed or lease.tried) and not 1 < wiring.run.max_attempts <= lease.number:
             folder = make_scratch(Path(attempt.folder, f".checkpoint-{number}"))
             checkpoint, counts = wiring.checkpoints.load(job, begin.code_hash, folder) or (None, {})
-        # Libraries choose a format by the naming, so the temporary name ends as the final one does.
-        output = f"{begin.staging}/{number}-{job.output_name(wiring.run.naming).rpartition('/')[2][-48:]}"
+        # Libraries choose a format by the suffix, so the temporary name ends as the final one does.
+        output = f"{begin.staging}/{number}-{job.output_name(wiring.naming).rpartition('/')[2][-48:]}"
         return Task(
             number, job.id, attempt.inputs.paths, output, f"{wiring.spec.scratch}/work-{number}", job.fields,
             lease.number, lease.history.ooms, str(checkpoint) if checkpoint else None, counts,

@@ -4,8 +4,11 @@ import codecs
 import os
 import select
 import threading
+import time
 from collections.abc import Callable
+from contextlib import suppress
 
+from shardfleet.model.redrawing import Redraws
 from shardfleet.model.text import printable, without_passwords
 
 KEPT = 16 * 1024
@@ -38,26 +41,26 @@ class Pump:
         self._descriptor: int | None = descriptor
         self._tail = tail
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._redraws = Redraws(time.monotonic())
         self._lock = threading.Lock()
         threading.Thread(target=self._follow, args=[descriptor], name="log", daemon=True).start()
 
     def _follow(self, descriptor: int) -> None:
         readable = select.poll()
         readable.register(descriptor, select.POLLIN)
-        while readable.poll() and self.drain():
+        while readable.poll() and self.drain(whole=False):
             pass
         with self._lock:
             self._descriptor = None
             os.close(descriptor)
 
-    def drain(self) -> bool:
-        """Take in what has been written so far. False once every writer has gone."""
+    def drain(self, *, whole: bool = True) -> bool:
+        """Take in what has been written so far, `whole` or but for a progress bar. False once every writer has gone."""
         with self._lock:
-            if self._descriptor is None:
-                return False
-            try:
-                data = os.read(self._descriptor, 1024 * 1024)
-            except BlockingIOError:
-                return True
-            self._tail.add(self._decoder.decode(data))
-            return bool(data)
+            data = None
+            with suppress(BlockingIOError):
+                data = b"" if self._descriptor is None else os.read(self._descriptor, 1024 * 1024)
+            text = self._redraws.take(self._decoder.decode(data), time.monotonic()) if data else ""
+            if text := text + (self._redraws.flush() if whole or data == b"" else ""):
+                self._tail.add(text)
+            return data != b""

@@ -17,6 +17,7 @@ from shardfleet.consumer.attempt import Deferred, Failed, HandedBack, Rejected
 from shardfleet.consumer.edges.wiring import Wiring
 from shardfleet.consumer.events import Settled
 from shardfleet.consumer.instructions import Settlement
+from shardfleet.handler.output import remove
 from shardfleet.handler.wire import Task
 from shardfleet.ledger.run_ledger import BATCH
 from shardfleet.model.backoff import delays
@@ -153,7 +154,4 @@ def discard(task: Task | None, folder: str | None = None) -> None:
     staging, name = os.path.split(task.output)
     with suppress(OSError):
         for entry in [entry for entry in os.scandir(staging) if entry.name.startswith(name)]:
-            if entry.is_dir(follow_symlinks=False):
-                shutil.rmtree(entry.path)
-            else:
-                os.unlink(entry.path)
+            remove(entry.path)

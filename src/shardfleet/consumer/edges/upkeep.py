@@ -63,6 +63,8 @@ def keep_up(wiring: Wiring, feed: Subscription) -> None:
         wiring.reconcile_due.clear()
         last = wiring.closing.is_set()
         try:
+            if not published:
+                wiring.confirm()  # the list may be that of a run which is about to be replaced
             if not (published := published or wiring.records.shards_version() is not None):
                 continue
             if isinstance(feed.error, MissingQueueError) and ledger.state() not in ENDED:

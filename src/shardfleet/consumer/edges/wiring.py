@@ -5,6 +5,7 @@ import math
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from queue import SimpleQueue
 from typing import Any, ParamSpec, TypeVar
@@ -12,11 +13,13 @@ from typing import Any, ParamSpec, TypeVar
 from shardfleet.broker.client import Broker
 from shardfleet.consumer.events import Broke, Event, Obstacle
 from shardfleet.consumer.spec import ConsumerSpec
+from shardfleet.inputs.fetching import InputFiles
 from shardfleet.ledger.client import Ledger
 from shardfleet.ledger.consumer_ledger import ConsumerLedger
 from shardfleet.ledger.run_ledger import RunLedger
 from shardfleet.model.backoff import patiently
 from shardfleet.model.errors import LedgerError, ShardfleetError
+from shardfleet.model.job import Naming
 from shardfleet.outputs.checkpoints import Checkpoints
 from shardfleet.outputs.records import Records
 from shardfleet.producer.site import Site
@@ -31,6 +34,7 @@ class Wiring:
         self.spec, self.run, self.post = spec, spec.run, post
         self.store = open_store(spec.run.output_location)
         self.records = Records(self.store)
+        self.inputs = InputFiles(spec.run, self.records.published_inputs)
         self.checkpoints = Checkpoints(self.store)
         self.site = Site(self.records, RunLedger(Ledger(spec.urls), spec.run_id), Broker(spec.urls))
         self.ledger = ConsumerLedger(self.site.ledger, spec.id)
@@ -40,6 +44,11 @@ class Wiring:
         self._numbers = itertools.count()
         self._lanes: dict[str, tuple[SimpleQueue[Any], threading.Thread]] = {}
         self._opening = threading.Lock()
+
+    @cached_property
+    def naming(self) -> Naming:
+        """That of the release which began the run. Ask only after `confirm`."""
+        return self.records.require_run().naming
 
     def number(self) -> int:
         return next(self._numbers)

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, count, islice, zip_longest
 from typing import Any
 
-from shardfleet.inputs.groups import grouped, number_of
+from shardfleet.inputs.groups import grouped, moves, number_of
 from shardfleet.inputs.rows.base import DamagedError, Span, require_columns, require_pyarrow
 from shardfleet.inputs.rows.reading import RowReader, close_table
 from shardfleet.inputs.rows.survey import SHARDS_WANTED, per_shard_for, survey_tables, unpacked_size
@@ -79,6 +79,12 @@ class Cutter:
         self.survey = self.survey or survey_tables(self._run, self._reader, files)
         numbers = count(max((number_of(job.id) for job in known), default=-1) + 1)
         sources = {file.name: Source(*file) for file in files}
+        before = {source.path: source for job in known for source in job.inputs}
+        moved = moves(
+            (source for path, source in before.items() if path not in sources),
+            (source for path, source in sources.items() if path not in before),
+        )
+        known = [job._replace(inputs=tuple(moved.get(one.path, one) for one in job.inputs)) for job in known]
         parts: dict[str, list[Job]] = defaultdict(list)
         for job in known:
             if len(job.inputs) == 1:

@@ -2,7 +2,6 @@
 
 import itertools
 import os
-import posixpath
 import re
 import shutil
 from collections.abc import Mapping
@@ -10,18 +9,13 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
-from shardfleet.inputs.web import FetchError, Web
+from shardfleet.inputs.web import FetchError, Web, local_name
 from shardfleet.model import locations
 from shardfleet.model.errors import NeedsUserError, StoreError
 from shardfleet.model.rows import fill_from
 from shardfleet.model.run import Run
 from shardfleet.model.units import show_size
 from shardfleet.storage import open_store
-
-
-def _local_name(path: str) -> str:
-    """Libraries choose a decoder by the suffix, so the copy ends as the original does."""
-    return re.sub(r"[^\w.-]", "_", posixpath.basename(path))[-60:].lstrip(".") or "file"
 
 
 class NamedFiles:
@@ -42,9 +36,9 @@ class NamedFiles:
         (folder := self._folder / str(next(self._numbers))).mkdir()
         try:
             if locations.is_remote(location):
-                self._from_bucket(location, target := folder / _local_name(location))
+                self._from_bucket(location, target := folder / local_name(location))
             else:
-                self._web.download(location, target := folder / _local_name(unquote(urlsplit(location).path)))
+                self._web.download(location, target := folder / local_name(unquote(urlsplit(location).path)))
         except BaseException:
             shutil.rmtree(folder, ignore_errors=True)
             raise

@@ -85,10 +85,10 @@ class RowReader:
         return self._last[1]
 
     def _require_unchanged(self, file: RowFile, source: Source) -> None:
-        """Hosts may hold their own copies, so a time proves nothing."""
+        """Early, to name the cause. The consumer compares versions, before the call and after it."""
         if (entry := file.store.stat(file.name)) is None:
             raise FileNotFoundError(f"{file.store.location}/{file.name}")
-        if entry.size != source.size or (file.store.remote and entry.version != source.version):
+        if entry.size != source.size:
             raise _changed(file)
 
 

@@ -7,7 +7,7 @@ set_meta('format', FORMAT)
 for field, value in pairs(A.meta) do set_meta(field, value) end
 drop_meta('dirty')
 set_meta('reconciling', now) -- stays if the reconcile dies, so that another follows
-age_keys()
+keep_alive()
 return cjson.encode({refunded = call('SMEMBERS', P .. 'refunded'), state = meta.state})
 
 --# register
@@ -102,6 +102,18 @@ return cjson.encode({
 --# request_reconcile
 if meta.state ~= 'complete' then set_meta('dirty', now) end
 age_keys()
+return 'null'
+
+--# arrive
+drop_meta('left')
+local attended = false
+for _, at in ipairs(call('HVALS', P .. 'beat_times')) do attended = attended or now - at < 3000 end
+if not attended then call('DEL', P .. 'events') end
+return 'null'
+
+--# leave
+if meta.state then set_meta('left', now) end
+age_keys(true)
 return 'null'
 
 --# note

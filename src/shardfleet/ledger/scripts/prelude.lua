@@ -151,12 +151,34 @@ local KEYS_OF_A_RUN = {
   'offers', 'claims', 'suspects', 'quarantine', 'refunds', 'refunded', 'events', 'logs', 'log_ages', 'machines',
 }
 
--- The keys of a run that has ended, or was never published, expire.
-local function age_keys()
-  if OPEN[meta.state] then return end
-  for _, key in ipairs(KEYS_OF_A_RUN) do call('PEXPIRE', P .. key, KEEP_MS) end
+local RUNS = 'shardfleet:runs'
+
+-- A run's keys expire a week after the last heartbeat or reconcile. New keys need telling, so this is repeated:
+-- once a second while the run is open, unless it is `urgent`.
+local function age_keys(urgent)
+  if OPEN[meta.state] and not urgent and now - tonumber(meta.aged or 0) < 1000 then return end
+  set_meta('aged', now)
+  if not meta.active then set_meta('active', now) end
+  local deadline = whole(tonumber(meta.active) + KEEP_MS)
+  for _, key in ipairs(KEYS_OF_A_RUN) do call('PEXPIREAT', P .. key, deadline) end
   for _, consumer in ipairs(call('ZRANGE', P .. 'beats', 0, -1)) do
-    call('PEXPIRE', P .. 'held:' .. consumer, KEEP_MS)
+    call('PEXPIREAT', P .. 'held:' .. consumer, deadline)
+  end
+  if meta.active == whole(now) then call('PEXPIRE', RUNS, KEEP_MS) end
+end
+
+local function keep_alive(urgent)
+  set_meta('active', now)
+  age_keys(urgent)
+end
+
+-- Keys that a run made in its last second before a crash were never told to expire.
+local function bury_abandoned_runs()
+  for _, run in ipairs(call('ZRANGEBYSCORE', RUNS, 'inf', 'inf')) do
+    if call('HEXISTS', 'shardfleet:' .. run .. ':meta', 'state') == 0 then
+      for _, key in ipairs(KEYS_OF_A_RUN) do call('UNLINK', 'shardfleet:' .. run .. ':' .. key) end
+      call('ZREM', RUNS, run)
+    end
   end
 end
 
@@ -168,12 +190,8 @@ local function set_state(state, reason)
   end
   set_meta('state', state)
   if reason then set_meta('reason', reason) else drop_meta('reason') end
-  local runs = 'shardfleet:runs'
-  call('ZREMRANGEBYSCORE', runs, 0, now)
-  call('ZADD', runs, OPEN[state] and 'inf' or whole(now + KEEP_MS), ARGV[1])
-  if call('ZCOUNT', runs, 'inf', 'inf') > 0 then call('PERSIST', runs) else call('PEXPIRE', runs, KEEP_MS) end
-  if OPEN[state] then
-    for _, key in ipairs(KEYS_OF_A_RUN) do call('PERSIST', P .. key) end
-  end
-  age_keys()
+  call('ZREMRANGEBYSCORE', RUNS, 0, now)
+  call('ZADD', RUNS, OPEN[state] and 'inf' or whole(now + KEEP_MS), ARGV[1])
+  bury_abandoned_runs()
+  keep_alive(true)
 end

@@ -65,7 +65,8 @@ end
 call('HSET', P .. 'spent', me, cjson.encode(spent))
 if A.log then call('HSET', P .. 'logs', 'consumer:' .. me, A.log) end
 call('ZADD', P .. 'log_ages', now, 'consumer:' .. me)
-age_keys()
+if meta.left then drop_meta('left') end
+keep_alive()
 return cjson.encode({
   state = meta.state, reconcile = needs_reconcile(), revoked = revoked, outranked = outranked,
   quarantine = quarantine,
@@ -118,7 +119,7 @@ if A.restart then
   stat('restarts')
   event('restart', A.restart, me)
 end
-age_keys()
+age_keys(true)
 return 'null'
 
 --# silent

@@ -1,0 +1,103 @@
+"""Is this file still the one that was published?
+
+Its size and version usually say. But a host may hold its own copies, whose versions all differ, and hashing every
+input would make publishing as slow as the run. So a publish hashes a few, and other versions are believed only on a
+host where one of those has another version and the same content.
+"""
+
+import hashlib
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from functools import lru_cache
+
+from shardfleet.host.machine import host_name
+from shardfleet.model import locations
+from shardfleet.model.errors import StoreError
+from shardfleet.model.job import Source
+from shardfleet.model.published import PublishedInputs, Sample
+from shardfleet.storage.base import Entry, Store
+from shardfleet.storage.parallel import ordered_map
+
+MOST_SAMPLES = 32
+_BLOCK = 256 * 1024
+_WHOLE_BELOW = 4 * _BLOCK  # of a larger file, only the start, the middle and the end are hashed
+
+Find = Callable[[str], tuple[Store, str]]  # a source's path to its store and its name there
+
+
+def _digest(store: Store, name: str, size: int) -> str:
+    hasher = hashlib.sha256()
+    blocks = [(0, size)] if size < _WHOLE_BELOW else [(at, _BLOCK) for at in (0, size // 2, size - _BLOCK)]
+    with store.open_ranges(name) as file:
+        for start, length in blocks:
+            file.seek(start)
+            hasher.update(file.read(length))
+    return hasher.hexdigest()[:32]
+
+
+def take_samples(sources: Iterable[Source], find: Find, earlier: Iterable[Sample]) -> list[Sample]:
+    """Of those that can be read, and have not changed since they were listed."""
+    known = {(sample.path, sample.version): sample for sample in earlier}
+
+    def sample_of(source: Source) -> Sample | None:
+        if sample := known.get((source.path, source.version)):
+            return sample
+        store, name = find(source.path)
+        with suppress(StoreError, FileNotFoundError):
+            if (found := store.stat(name)) and found.version == source.version:
+                digest = _digest(store, name, found.size)
+                return (
+                    Sample(source.path, found.size, found.version, digest)
+                    if store.stat(name) == found
+                    else None
+                )
+        return None
+
+    return [sample for sample in ordered_map(sample_of, sources, 8) if sample]
+
+
+class Versions:
+    def __init__(self, root: str, find: Find, published: Callable[[], PublishedInputs | None]) -> None:
+        self._root, self._find, self._published = root, find, published
+        self._digest = lru_cache(maxsize=2 * MOST_SAMPLES)(
+            lambda path, found: _digest(*find(path), found.size)
+        )
+        self._first_seen: dict[tuple[str, str], Entry] = {}
+        self._holds_copies = False
+
+    def is_published(self, source: Source, found: Entry, *, shared: bool) -> bool:
+        """`shared` says that other shards read the same file, so all must get the same version of it."""
+        if source.start is None and found.size != source.size:
+            return False
+        is_steady = (
+            not shared or self._first_seen.setdefault((source.path, source.version), found)[1:] == found[1:]
+        )
+        if found.version == source.version:
+            return True
+        if (published := self._published()) is None:  # by a release that took no samples
+            return is_steady
+        for sample in published.samples:
+            if (sample.path, sample.version) == (source.path, source.version):
+                if not self._matches(sample, found):
+                    return False
+                if sample.size < _WHOLE_BELOW:
+                    return True
+        self._holds_copies = self._holds_copies or any(
+            self._is_copy(one, published) for one in published.samples
+        )
+        return is_steady and self._holds_copies
+
+    def _matches(self, sample: Sample, found: Entry) -> bool:
+        with suppress(FileNotFoundError):
+            return found.size == sample.size and self._digest(sample.path, found) == sample.digest
+        return False
+
+    def _is_copy(self, sample: Sample, published: PublishedInputs) -> bool:
+        is_same_place = published.root == self._root and (
+            locations.is_remote(self._root) or published.host == host_name()
+        )
+        if is_same_place and sample.size >= _WHOLE_BELOW:  # more likely an edit between the hashed parts
+            return False
+        store, name = self._find(sample.path)
+        found = store.stat(name)
+        return found is not None and found.version != sample.version and self._matches(sample, found)

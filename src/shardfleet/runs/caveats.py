@@ -1,0 +1,62 @@
+"""Counting what a summary must own up to: outputs that a fresh run would not make, and things left out."""
+
+from collections.abc import Collection
+from contextlib import suppress
+
+from shardfleet.consumer.edges.handler_process import check_handler
+from shardfleet.handler.loading import hash_if_alone
+from shardfleet.model.errors import ShardfleetError
+from shardfleet.model.receipt import Origins
+from shardfleet.model.run import Run
+from shardfleet.model.status import MOST_NAMED, Caveats, RunStatus
+from shardfleet.outputs.records import Records
+from shardfleet.producer.plan import Plan
+
+_MOST_RECEIPTS_READ = 20_000  # of an unfinished run; in a bucket each is a request
+
+
+def stored_caveats(records: Records, origins: Origins | None) -> Caveats:
+    inputs, origins = records.published_inputs(), origins or Origins()
+    orphans = inputs.orphans if inputs else []
+    return Caveats(
+        orphans=len(orphans),
+        orphan_ids=orphans[:MOST_NAMED],
+        code_versions=len(origins.by_code),
+        adopted=origins.adopted,
+        strays=origins.strays,
+    )
+
+
+def with_caveats(status: RunStatus, plan: Plan, *, may_import: bool = True) -> RunStatus:
+    """Add what the plan and today's code show. It may import the handler, in a process of its own."""
+    origins = _origins(plan, status)
+    status.caveats = caveats = stored_caveats(plan.records, origins)
+    caveats.dropped = len(plan.dropped)
+    caveats.kept_changed = len(plan.changed_done) if plan.choices.keep_changed else 0
+    if plan.record is None and len(origins.by_code) == 1:  # they have all just been made
+        caveats.old_code = 0
+    elif origins.by_code and (today := _code_hash(plan.run, origins.by_code, may_import)):
+        caveats.old_code = sum(origins.by_code.values()) - origins.by_code.get(today, 0)
+    return status
+
+
+def _origins(plan: Plan, status: RunStatus) -> Origins:
+    records, origins = plan.records, Origins()
+    if (summary := records.summary()) and summary.origins:
+        return summary.origins
+    if summary or 0 < status.shards.done <= _MOST_RECEIPTS_READ:
+        for receipt in (
+            records.final_receipts() if summary else records.receipts(records.outputs(), plan.naming)
+        ):
+            origins.add(receipt)
+    return origins
+
+
+def _code_hash(run: Run, likely: Collection[str], may_import: bool) -> str | None:
+    with suppress(
+        ShardfleetError, OSError
+    ):  # a handler that does not load here takes nothing from a finished run
+        if (alone := hash_if_alone(run)) in likely:
+            return alone
+        return check_handler(run) if may_import else None
+    return None
