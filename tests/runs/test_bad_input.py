@@ -124,10 +124,10 @@ def test_a_handler_that_crashes_on_import(offline):
 
 
 def test_a_changed_recipe_is_refused_by_producer_and_consumer(project):
-    project.inputs(1)
+    project.inputs(2)
     project.module("def f(shard, model, batch=1): finish(shard)")
     project.configure(params={"model": "a"})
-    project.publish()
+    project.cli("run", "run.toml", "--limit", "1")
     before = sorted(project.records.store.list())
     for command in ("publish", "consume"):
         text = project.cli(command, "run.toml", "--param", "model=b", expect=2).stderr

@@ -2,8 +2,6 @@
 
 import shutil
 
-import pytest
-
 from shardfleet.storage import open_store
 from tests.support.proxy import Proxy
 from tests.support.waiting import wait_for
@@ -31,9 +29,8 @@ def resumed_at(project):
     return [row["at_unit"] for row in project.notes("resume")]
 
 
-@pytest.mark.parametrize("place", ["disk", "s3"])
-def test_another_consumer_resumes_from_the_last_checkpoint(project, place, request):
-    project.setup(1, UNITS, output="out" if place == "disk" else f"{request.getfixturevalue('bucket')}/out")
+def test_another_consumer_resumes_from_the_last_checkpoint(project, place):
+    project.setup(1, UNITS, output=f"{place}/out")
     project.publish()
     project.consume(env={"DOOMED": "1", "SHARDFLEET_SCRATCH": str(project.folder / "its-disk")})
     wait_for(lambda: project.notes("doomed"), "unit 73")

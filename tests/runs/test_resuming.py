@@ -101,6 +101,7 @@ def test_a_moved_output_is_the_same_run(project):
     project.cli("run", "run.toml")
     run_id = project.run_id
     shutil.copytree(project.out, project.folder / "moved", copy_function=shutil.copyfile)
+    shutil.rmtree(project.out)
     (project.folder / "moved/s000.txt").unlink()
     project.configure(output="moved")
     project.cli("run", "run.toml")

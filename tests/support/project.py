@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import signal
 import subprocess
 import sys
@@ -136,8 +137,14 @@ class Project:
 
     def start(self, *words, env=None, prefix=(), cwd=None):
         """In the background. Its stdout and stderr are in `.text`."""
+        return self._start([*prefix, sys.executable, "-P", "-m", "shardfleet", *words], env, cwd)
+
+    def script(self, source, *words):
+        return self._start([sys.executable, "-P", "-c", source, *words])
+
+    def _start(self, words, env=None, cwd=None):
         command = Command(
-            [*prefix, sys.executable, "-P", "-m", "shardfleet", *map(str, words)],
+            list(map(str, words)),
             self.folder / f"command-{len(self._commands)}.log",
             cwd=cwd or self.folder,
             env=self.environment(env),
@@ -157,6 +164,12 @@ class Project:
         )
         assert result.returncode == expect, f"exit {result.returncode}\n{result.stdout}\n{result.stderr}"
         return result
+
+    def follow(self, text, expect=0):
+        """Paste the command with which a message ends."""
+        program, *words = shlex.split(text.strip().splitlines()[-1])
+        assert program == "shardfleet", text
+        return self.cli(*words, expect=expect)
 
     def consume(self, *words, **options):
         return self.start("consume", "run.toml", *words, **options)
@@ -210,6 +223,9 @@ class Project:
 
     def outputs(self):
         return sorted(self.records.outputs())
+
+    def contents(self):
+        return {name: self.records.store.read(name).decode() for name in self.outputs()}
 
     def receipts(self):
         lines = self.records.store.read("_shardfleet/receipts.jsonl").splitlines()
@@ -271,3 +287,9 @@ def project_on(tmp_path):
 @pytest.fixture
 def project(project_on, servers):
     return project_on(servers)
+
+
+@pytest.fixture(params=["disk", "s3"])
+def place(request, project):
+    """Where a test keeps its data: the project's folder, or a bucket."""
+    return str(project.folder) if request.param == "disk" else request.getfixturevalue("bucket")
