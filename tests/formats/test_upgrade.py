@@ -111,3 +111,14 @@ def test_the_release_and_today_share_a_run(project, release, publisher):
     assert sorted(attempts_by(project, release) + attempts_by(project, TODAY)) == [(one, 1) for one in shards]
     assert len({receipt["consumer"] for receipt in project.receipts().values()}) == 2
     assert_sound(project, shards)
+
+
+def test_a_manifest_that_the_release_began_keeps_its_naming_rule(project, release):
+    project.setup(0, input=None, manifest="rows.csv", suffix=".json")
+    project.write("rows.csv", "id\ntalk.v1.2\n")
+    project.cli("run", "run.toml", env=release)
+    project.write("rows.csv", "id\ntalk.v1.2\nsong.v3.4\n")
+    project.cli("run", "run.toml")
+    assert project.outputs() == ["song.v3.json", "talk.v1.json"] and set(project.starts().values()) == {1}
+    project.cli("run", "run.toml", "--overwrite")
+    assert project.outputs() == ["song.v3.4.json", "talk.v1.2.json"]

@@ -65,7 +65,8 @@ def test_an_output_that_is_still_being_written_fails_and_a_linked_one_is_copied(
     store = project.records.store
     assert project.outputs() == ["closed_tar", "hard_link", "slow_child"]
     assert (store.read("hard_link"), store.read("slow_child")) == (b"as it was", b"one\ntwo\n")
-    assert tarfile.open(fileobj=io.BytesIO(store.read("closed_tar"))).getnames() == ["a.txt"]
+    with tarfile.open(fileobj=io.BytesIO(store.read("closed_tar"))) as tar:
+        assert tar.getnames() == ["a.txt"]
 
 
 def test_a_handlers_own_tests_meet_the_same_check():

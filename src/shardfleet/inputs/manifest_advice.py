@@ -55,11 +55,13 @@ def lacking_header(head: Sequence[str], keys: TableKeys, usual: str) -> BadLine 
         guess["file"] = posixpath.join(top[0].strip(), guess["file"])  # fairseq's first line is the root
     told = {} if stated or delimiter == "," or width == 1 else {"delimiter": delimiter}
     lines = {"names": names} | told | {key: value for key, value in guess.items() if value != "{id}"}
+    has_no_file = not keys.file and "file" not in guess
+    hint = '\n# If each row stands for a file, say where: file = "wavs/{id}.wav"' if has_no_file else ""
     if _is_data(first, rest) or not {"id", "input"}.isdisjoint(map(clean_name, first)):
         return BadLine(
             whole[0].end,
             f"the file seems to have no header; this line has {some_of([cell[:40] for cell in first], 12)}.",
-            f"Name its columns in the run file, for example:\n{_toml(lines)}",
+            f"Name its columns in the run file, for example:\n{_toml(lines)}{hint}",
         )
     named = [{name: cell for name, cell in zip(first, row, strict=True) if name} for row in rest or [first]]
     bad = lacking_columns(whole[0].end, named, keys)

@@ -61,7 +61,7 @@ def type_error(name: str, problem: str, kind: object = "string") -> CallError:
     return CallError(
         "recipe",
         f"The column `{one_line(name)}` {problem}.",
-        f'Add types = {{{json.dumps(name)} = "{kind}"}} to [rows], with a new `output`; or mend the handler.',
+        f'Add types = {{{json.dumps(name)} = "{kind}"}} to [rows] and run with --overwrite; or mend the handler.',
     )
 
 

@@ -109,7 +109,7 @@ class Encoder:
             raise CallError(
                 "recipe",
                 f"The column `{name}` does not fit {declared}, its type in `rows.types`: {str(error)[:200]}.",
-                "Give it a wider type in `types`, with a new `output`; or mend the handler.",
+                "Give it a wider type in `types` and run with --overwrite; or mend the handler.",
             ) from None
 
 
