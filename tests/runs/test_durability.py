@@ -95,7 +95,7 @@ def test_system_calls_come_in_the_order_fsync_link_folder_fsync_ack(project):
     def returned(n):
         return first(rf"^{lines[n].split()[0]} .*= 0$", n)
 
-    file_synced = returned(first(r"fsync\(\d+<.*/tmp/.*s000\.txt\.sealed>"))
+    file_synced = returned(first(r"fsync\(\d+<.*/tmp/.*s000\.txt(\.sealed)?>"))
     receipt_synced = returned(first(r"fsync\(\d+<.*/journals/.*\.jsonl>"))
     linked = first(r'link(at)?\(.*/out/s000\.txt"')
     folder_synced = returned(first(r"fsync\(\d+<.*/out>", returned(linked)))

@@ -121,6 +121,7 @@ class Call:
     seconds: float = 0
     log: str = ""
     report: CallReport | None = None
+    output: str = ""  # where the finished file is
 
 
 @dataclass(slots=True)

@@ -11,7 +11,7 @@ from shardfleet.handler import wire
 from shardfleet.handler.command import CommandError
 from shardfleet.handler.link import PRINTING_FOR, Link
 from shardfleet.handler.loading import Handler, users_traceback
-from shardfleet.handler.output import CallError, Output, Strays, cause_of, seal
+from shardfleet.handler.output import CallError, Output, Strays, cause_of
 from shardfleet.model.shard import Listener, Shard
 
 REPORT_INTERVAL = 0.1
@@ -57,7 +57,9 @@ class Call(Listener):
             os._exit(code if isinstance(code, int) else int(code is not None))
         result = self._result() if error is None else self._failure(error)
         self._open, self.succeeded = False, isinstance(result, wire.Done)
-        self._strays.end(self._task.call, unswept=self.succeeded and not self._ends_batch)
+        self._strays.end(
+            self._task.call, self._task.output if self.succeeded and not self._ends_batch else None
+        )
         if self._recipe.concurrency > 1:
             PRINTING_FOR.set(None)
         os.fchdir(self._handler.folder)
@@ -71,15 +73,13 @@ class Call(Listener):
         try:
             counts = self._shard._totals()
             self._output.finish(counts, self._recipe.checks)
-            seal(self._task.output)
+            sealed = self._output.seal()
             # Once to a batch, since listing the folder would cost more than such short shards do.
-            if self._ends_batch and (
-                strays := self._strays.sweep(self._task.call, os.path.dirname(self._task.output))
-            ):
+            if self._ends_batch and (strays := self._strays.sweep(self._task.output)):
                 self._shard._report["strays"] = strays
         except Exception as error:
             return self._failure(error)
-        return wire.Done(self._task.call, seconds, counts, report=self._shard._report or None)
+        return wire.Done(self._task.call, seconds, counts, "", self._shard._report or None, sealed)
 
     def _failure(self, error: BaseException) -> wire.Report:
         self._output.abandon()

@@ -6,7 +6,8 @@ import re
 import shutil
 import stat
 import sys
-from collections.abc import Mapping, Sequence
+import threading
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
 
@@ -50,9 +51,13 @@ def cause_of(error: BaseException) -> str:
 class Output:
     """The file that one call writes. Make this just before the call, and `finish` or `abandon` it after."""
 
+    # As the last call ended. While no thread or process begins on the host, neither needs asking again.
+    _newest_pid = 0
+    _was_alone = False
+
     def __init__(self, path: str) -> None:
         self.path = path
-        self._since = writers.last_pid()
+        self._since = Output._newest_pid or writers.last_pid()
         _collected().watch(path)
 
     def abandon(self) -> None:
@@ -60,73 +65,89 @@ class Output:
 
     def finish(self, counts: Mapping[str, float], checks: Mapping[str, tuple[float, float]]) -> None:
         """Raises CallError unless the file is whole, is its bytes' only name, and passes the checks."""
-        path = self.path
+        Output._newest_pid = writers.last_pid()
+        any_begun = Output._newest_pid != self._since
+        Output._was_alone &= not any_begun
         try:
-            if others := self._other_writers():
-                self._await(others)
+            if any_begun:
+                _outwait(lambda: writers.told_of(self.path, self._since))
+            self._require_whole(self.path)
         finally:
-            was_collected = _collected().release(path)
-        try:
-            found = os.lstat(path)
-        except FileNotFoundError:
-            raise CallError(
-                "no_output", "The handler returned without writing shard.output.", _near_miss(path)
-            ) from None
-        if not stat.S_ISREG(found.st_mode) and not os.path.isfile(path):
-            raise CallError(
-                "no_output", "shard.output is not a file.", "Pack several files into a tar or zip."
-            )
-        if found.st_nlink > 1 or stat.S_ISLNK(found.st_mode):
-            # What it is linked to could change or go later, or be absent on another host.
-            shutil.copyfile(path, f"{path}.copy")
-            os.replace(f"{path}.copy", path)
-            found = os.lstat(path)
+            was_collected = _collected().release(self.path)
         if was_collected:
             raise CallError(
                 "unclosed", "The handler never closed shard.output, so its last bytes were lost.", _CLOSE
             )
-        if _is_unfinished_tar(path, found.st_size):
-            raise CallError("unclosed", "shard.output is a tar archive that was never closed.", _CLOSE)
-        if problem := failed_check(checks, counts):
+        if checks and (problem := failed_check(checks, counts)):
             raise CallError("check", f"{problem}.")
 
-    def _other_writers(self) -> list[int]:
+    def seal(self) -> bool:
+        """Move it from under the name that the handler knows, unless nothing is running that could open it again."""
+        if not Output._was_alone:
+            Output._was_alone = threading.active_count() == 1 and not writers.has_children()
+        if is_needed := not Output._was_alone:
+            os.rename(self.path, self.path + SEALED)
+        return is_needed
+
+    def _require_whole(self, path: str) -> None:
         try:
-            pids = writers.writing_to(self.path, self._since)
+            descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
         except FileNotFoundError:
-            pids = []
-        if os.getpid() in pids:
             raise CallError(
-                "unclosed", "The handler returned with shard.output still open for writing.", _CLOSE
-            )
-        return pids + writers.told_of(self.path, self._since)
+                "no_output", "The handler returned without writing shard.output.", _near_miss(path)
+            ) from None
+        except OSError:
+            if not os.path.islink(path):
+                raise
+            if not os.path.isfile(path):
+                raise _not_a_file() from None
+            _unshare(path)
+            return self._require_whole(path)
+        try:
+            if writers.writing_to(path, descriptor, self._since):
+                _outwait(lambda: writers.writing_to(path, descriptor, self._since))
+            if not stat.S_ISREG((found := os.fstat(descriptor)).st_mode):
+                raise _not_a_file()
+            if _is_unfinished_tar(descriptor, found.st_size):
+                raise CallError("unclosed", "shard.output is a tar archive that was never closed.", _CLOSE)
+        finally:
+            os.close(descriptor)
+        if found.st_nlink > 1:
+            _unshare(path)
+        return None
 
-    def _await(self, pids: list[int]) -> None:
-        """The end of a pipeline may need a moment more."""
-        from shardfleet.host.processes import wait_until
 
-        if not wait_until(lambda: not self._other_writers(), _WRITERS_PATIENCE):
-            raise CallError(
-                "unclosed",
-                f"The handler returned while a process ({writers.name_of(pids[0])}) could still write shard.output.",
-                "Wait for that process before returning. Start long-lived workers before opening the file.",
-            )
+def _not_a_file() -> CallError:
+    return CallError("no_output", "shard.output is not a file.", "Pack several files into a tar or zip.")
 
 
-def _is_unfinished_tar(path: str, size: int) -> bool:
+def _unshare(link: str) -> None:
+    """What it is linked to could change or go later, or be absent on another host."""
+    shutil.copyfile(link, f"{link}.copy")
+    os.replace(f"{link}.copy", link)
+
+
+def _outwait(writing: Callable[[], list[int]]) -> None:
+    """The end of a pipeline may need a moment more."""
+    if not (pids := writing()):
+        return
+    if os.getpid() in pids:
+        raise CallError("unclosed", "The handler returned with shard.output still open for writing.", _CLOSE)
+    from shardfleet.host.processes import wait_until
+
+    if not wait_until(lambda: not writing(), _WRITERS_PATIENCE):
+        raise CallError(
+            "unclosed",
+            f"The handler returned while a process ({writers.name_of(pids[0])}) could still write shard.output.",
+            "Wait for that process before returning. Start long-lived workers before opening the file.",
+        )
+
+
+def _is_unfinished_tar(descriptor: int, size: int) -> bool:
     """A tar that is dropped unclosed is flushed, but lacks the empty blocks that end it."""
-    if not size or size % _TAR_BLOCK:
+    if not size or size % _TAR_BLOCK or os.pread(descriptor, 5, 257) != b"ustar":
         return False
-    with open(path, "rb", buffering=0) as file:
-        if file.read(262)[257:] != b"ustar":
-            return False
-        file.seek(max(size - 2 * _TAR_BLOCK, 0))
-        return any(file.read())
-
-
-def seal(output: str) -> None:
-    """Move a finished file from under the name that the handler knows, so that nothing opens it again."""
-    os.rename(output, output + SEALED)
+    return any(os.pread(descriptor, 2 * _TAR_BLOCK, max(size - 2 * _TAR_BLOCK, 0)))
 
 
 class Strays:
@@ -136,23 +157,25 @@ class Strays:
     def __init__(self) -> None:
         self._running: set[int] = set()
         self._begun = 0
-        self._unswept: list[int] = []  # the earlier calls of a batch
+        self._unswept: list[str] = []  # the outputs of the earlier calls of a batch
         self._warned = False
 
     def begin(self, call: int) -> None:
         self._running.add(call)
         self._begun += 1
 
-    def end(self, call: int, *, unswept: bool) -> None:
+    def end(self, call: int, unswept: str | None) -> None:
         self._running.discard(call)
         if unswept:
-            self._unswept.append(call)
+            self._unswept.append(unswept)
 
-    def sweep(self, call: int, folder: str) -> int:
+    def sweep(self, output: str) -> int:
         """Remove them, and say how many there were. One with no number may be in use while another call runs."""
-        numbers, self._unswept = set(map(str, (call, *self._unswept))), []
+        folder = os.path.dirname(output)
+        outputs, self._unswept = {path[len(folder) + 1 :] for path in (output, *self._unswept)}, []
+        numbers = {name.partition("-")[0] for name in outputs}
         begun, was_alone = self._begun, len(self._running) == 1
-        names = [name for name in os.listdir(folder) if not name.endswith(SEALED)]
+        names = [name for name in os.listdir(folder) if name not in outputs and not name.endswith(SEALED)]
         is_alone = was_alone and begun == self._begun
         strays = [
             name for name in names if (owner[1] in numbers if (owner := _NUMBERED.match(name)) else is_alone)

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from shardfleet.model.run import Run
 
 CHUNK = 256 * 1024
-SEALED = ".sealed"  # ends the name of an output once its call is done
+SEALED = ".sealed"  # ends the name of a finished output that had to be moved out of reach
 _LENGTH = struct.Struct("!I")
 
 
@@ -94,6 +94,7 @@ class Done(NamedTuple):
     counts: dict[str, float]
     log: str = ""
     report: CallReport | None = None
+    sealed: bool = False
 
 
 class Raised(NamedTuple):

@@ -40,18 +40,24 @@ def told_of(path: str, since: int) -> list[int]:
     return found
 
 
-def writing_to(path: str, since: int) -> list[int]:
-    """This process, its descendants and any newer than `since`, if they have the file open for writing."""
-    if _has_no_writer(path):
-        return []
-    file = os.stat(path)
-    pids = {os.getpid(), *_begun_since(since)}
-    with suppress(ChildProcessError):  # with no child, spare the search of every process
+def has_children() -> bool:
+    try:
         os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    except ChildProcessError:
+        return False
+    return True
+
+
+def writing_to(path: str, descriptor: int, since: int) -> list[int]:
+    """This process, its descendants and any newer than `since`, if they have the file open for writing."""
+    if _has_no_writer(descriptor):
+        return []
+    pids = {os.getpid(), *_begun_since(since)}
+    if has_children():  # or else spare the search of every process
         import psutil  # which would add a third to a handler process's start
 
         pids |= {child.pid for child in psutil.Process().children(recursive=True)}
-    return [pid for pid in pids if _holds(pid, file, os.path.realpath(path))]
+    return [pid for pid in pids if _holds(pid, os.fstat(descriptor), os.path.realpath(path))]
 
 
 def name_of(pid: int) -> str:
@@ -60,17 +66,14 @@ def name_of(pid: int) -> str:
     return f"pid {pid}"
 
 
-def _has_no_writer(path: str) -> bool:
+def _has_no_writer(descriptor: int) -> bool:
     """Linux grants a read lease only then. A refusal proves nothing: NFS and sandboxes refuse them all."""
-    descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
     try:
         fcntl.fcntl(descriptor, fcntl.F_SETSIG, signal.SIGURG)  # the default, SIGIO, would end us
         fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_RDLCK)
         fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_UNLCK)  # a fork may be sharing the descriptor
     except OSError:
         return False
-    finally:
-        os.close(descriptor)
     return True
 
 

@@ -1,6 +1,7 @@
 """What a folder and a bucket both do."""
 
 import hashlib
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
@@ -23,6 +24,7 @@ class Staged(NamedTuple):
 
     path: str
     receipt: Receipt
+    found: os.stat_result | None = None  # if it has been looked at already
 
 
 class Store(ABC):

@@ -17,7 +17,7 @@ def _stamp(found: os.stat_result) -> Stamp:
 
 
 def append(path: str, batch: Sequence[Staged]) -> None:
-    rows = [[staged.receipt, _stamp(os.stat(staged.path))] for staged in batch]
+    rows = [[staged.receipt, _stamp(staged.found or os.stat(staged.path))] for staged in batch]
     with open(path, "ab") as file:
         # The leading newline ends a line that a full disk or a crash cut short.
         file.write(b"\n" + json.dumps(rows, separators=(",", ":")).encode())

@@ -12,7 +12,6 @@ from shardfleet.consumer.attempt import AlreadyDone, Attempt, Call, Committed, D
 from shardfleet.consumer.edges.wiring import Wiring
 from shardfleet.consumer.events import CheckpointKept, Stored
 from shardfleet.consumer.instructions import Commit, KeepCheckpoint
-from shardfleet.handler.wire import SEALED
 from shardfleet.model import locations
 from shardfleet.model.errors import LedgerError, StoreError
 from shardfleet.model.failure import Fault, History
@@ -31,7 +30,7 @@ def commit(wiring: Wiring, group: Commit) -> Stored:
     stored = wiring.persist(lambda: _commit(wiring, group))
     for _, call in group.calls:
         with suppress(OSError):
-            os.unlink(call.task.output + SEALED)
+            os.unlink(call.output)
     return stored
 
 
@@ -61,6 +60,7 @@ def _commit(wiring: Wiring, group: Commit) -> Stored:
 
 def _spoilt(wiring: Wiring, calls: Sequence[tuple[Attempt, Call]]) -> dict[Attempt, Outcome]:
     """Those whose input changed under the handler. They get no retry, which could take the new file for a copy."""
+    calls = [(attempt, call) for attempt, call in calls if attempt.inputs.seen]
     threads = min(len(calls), 8) if locations.is_remote(wiring.inputs.root) else 1
     changes = ordered_map(lambda one: wiring.inputs.change_in(one[0].job, one[0].inputs.seen), calls, threads)
     return {
@@ -80,11 +80,12 @@ def _beaten(wiring: Wiring, call: Call, name: str) -> Outcome:
 
 
 def _stage(wiring: Wiring, attempt: Attempt, call: Call, group: Commit) -> Staged | None:
-    size, hasher, path = 0, hashlib.sha256(), call.task.output + SEALED
+    size, hasher, path = 0, hashlib.sha256(), call.output
     try:
         descriptor = os.open(path, os.O_RDONLY)  # a file object would cost more than a small output
         try:
-            while chunk := os.read(descriptor, _CHUNK if size else 65536):
+            found = os.fstat(descriptor)
+            while size < found.st_size and (chunk := os.read(descriptor, min(found.st_size, _CHUNK))):
                 size += len(chunk)
                 hasher.update(chunk)
         finally:
@@ -111,7 +112,7 @@ def _stage(wiring: Wiring, attempt: Attempt, call: Call, group: Commit) -> Stage
     )
     if call.report:
         receipt.update(call.report)  # type: ignore[typeddict-item]
-    return Staged(path, receipt)
+    return Staged(path, receipt, found)
 
 
 def keep_checkpoint(wiring: Wiring, keep: KeepCheckpoint) -> CheckpointKept:
