@@ -12,7 +12,8 @@ import pytest
 
 from shardfleet.model.servers import ServerUrls
 from shardfleet.servers.local import LocalServers
-from tests.support.servers import Minio, RabbitNode, RedisServer
+from tests.support.servers import Minio, RabbitNode, RedisServer, Sftp
+from tests.support.web import WebServer
 
 pytest_plugins = ["tests.support.project"]
 
@@ -73,6 +74,18 @@ def bucket(minio: Minio, monkeypatch: pytest.MonkeyPatch) -> str:
     for name, value in minio.env.items():
         monkeypatch.setenv(name, value)
     return minio.new_bucket()
+
+
+@pytest.fixture(scope="session")
+def sftp(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Sftp]:
+    with Sftp(tmp_path_factory.mktemp("sftp")) as server:
+        yield server
+
+
+@pytest.fixture
+def site() -> Iterator[WebServer]:
+    with WebServer() as server:
+        yield server
 
 
 @pytest.fixture(scope="session")

@@ -29,6 +29,7 @@ def run_shard(
     checks: Mapping[str, tuple[float, float]] | None = None,
     checkpoint: SavedCheckpoint | None = None,
     each: str = "shard",
+    writes: str = "file",
     **keys: Any,
 ) -> ShardResult:
     """Run a function, a class or a "file.py:name" on one shard. Its exceptions reach the caller.
@@ -41,12 +42,16 @@ def run_shard(
     paths: list[str]
     given = [input] if isinstance(input, str | os.PathLike) else input or []
     if each != "shard":
-        job, rows = _shard_of_rows(handler, given, each=each, suffix=suffix, **keys)
+        job, rows = _shard_of_rows(handler, given, each=each, suffix=suffix, writes=writes, **keys)
         paths, naming = [], rows.run.naming
     elif keys:
         raise TypeError(f"run_shard() takes `{next(iter(keys))}` only with each='row' or each='batch'.")
     else:
-        paths, naming, rows = [os.path.abspath(path) for path in given], Naming(suffix), None
+        paths, naming, rows = (
+            [os.path.abspath(path) for path in given],
+            Naming.of({"suffix": suffix, "writes": writes}),
+            None,
+        )
         shard_id = os.path.basename(paths[0]) if len(paths) == 1 else "shard_00000"
         job = Job(shard_id, tuple(Source(path, 0, "") for path in paths), dict(fields or {}))
     target = loading.resolve(handler, os.getcwd())[0] if isinstance(handler, str) else handler
@@ -69,7 +74,7 @@ def _shard_of_rows(
     handler: str | Callable[..., Any], inputs: Sequence[_Path], **keys: Any
 ) -> tuple[Job, RowSetup]:
     from shardfleet.host.machine import free_cores
-    from shardfleet.inputs.discovery import cutter_for, discover, input_root
+    from shardfleet.inputs.discovery import cutter_for, discover, sources_of
     from shardfleet.model.run import Run
 
     if len(inputs) != 1:
@@ -84,4 +89,4 @@ def _shard_of_rows(
     jobs = list(discover(run, list, cutter))
     sources = tuple(dict.fromkeys(source for job in jobs for source in job.inputs))
     whole = Job(jobs[0].id, sources, {"about": sum(job.fields["about"] for job in jobs)})
-    return whole, RowSetup(run, input_root(run), free_cores(), survey=cutter.survey)
+    return whole, RowSetup(run, sources_of(run).layout, free_cores(), survey=cutter.survey)

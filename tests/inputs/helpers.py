@@ -2,7 +2,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from shardfleet import Run
-from shardfleet.inputs.discovery import cutter_for, discover
+from shardfleet.inputs.discovery import cutter_for, discover, sources_of
 from shardfleet.model.job import Job
 
 
@@ -23,3 +23,7 @@ def jobs_in(folder: Path, known: Iterable[Job] = (), **keys: object) -> list[Job
 
 def ids_in(folder: Path, **keys: object) -> list[str]:
     return [job.id for job in jobs_in(folder, **keys)]
+
+
+def input_root(run: Run) -> str:
+    return sources_of(run).layout.root

@@ -2,10 +2,9 @@ import os
 
 import pytest
 
-from shardfleet.inputs.discovery import input_root
 from shardfleet.inputs.globbing import Glob
 from shardfleet.model.errors import UsageError
-from tests.inputs.helpers import ids_in, jobs_in, make_files, run_in
+from tests.inputs.helpers import ids_in, input_root, jobs_in, make_files, run_in
 
 TREE = ["a.txt", "b.wav", ".dot.txt", "en/c.txt", "en/x/d.txt", "fr/e.txt", ".git/f.txt", "_notes.txt"]
 OTHER_RUN = ["_SUCCESS", "_shardfleet/run.txt", "en/_SUCCESS"]

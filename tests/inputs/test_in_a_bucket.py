@@ -1,10 +1,9 @@
 import pytest
 
-from shardfleet.inputs.discovery import input_root
 from shardfleet.model.errors import UsageError
 from shardfleet.storage import open_store
 from shardfleet.storage.parallel import ordered_map
-from tests.inputs.helpers import ids_in, jobs_in, run_in
+from tests.inputs.helpers import ids_in, input_root, jobs_in, run_in
 from tests.storage.http_proxy import HttpProxy
 
 

@@ -13,7 +13,9 @@ from hypothesis import strategies as st
 from shardfleet import ShardfleetError
 from shardfleet.inputs.rows import base
 from shardfleet.inputs.rows.reading import RowReader
+from shardfleet.inputs.sources import folder_at
 from shardfleet.model.rows import Rows, TableKeys
+from shardfleet.storage.readers import Readers
 from tests.inputs.helpers import jobs_in
 from tests.rows.helpers import jsonl, parquet, tar, through, unchanged
 
@@ -34,7 +36,7 @@ def written(rows, **dialect):
 def shard_rows(path, per_shard, **table):
     """The rows of each shard, with their places."""
     keys = {"each": "row", "input": path.name, "rows": {"per_shard": per_shard}, "table": table}
-    reader = RowReader(str(path.parent), Rows(), TableKeys(**table))
+    reader = RowReader(folder_at(str(path.parent), Readers()), Rows(), TableKeys(**table))
     return [
         [
             pair

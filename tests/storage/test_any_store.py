@@ -1,6 +1,5 @@
 """What a folder and a bucket must both do."""
 
-import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -44,37 +43,6 @@ def test_listing_spans_pages_and_skips_refused_folders(store):
     kept = [entry.name for entry in store.list(enter=lambda folder: folder not in ("b", "a/deep"))]
     assert kept == ["a/1", "a/2", "b0", "c/1"]
     assert list(store.list("absent")) == []
-
-
-def test_streams_read_by_count_and_by_line(store):
-    data = b"".join(b"line %d\n" % number for number in range(30_000))
-    store.write("lines", data)
-    with store.open("lines", 7) as stream:
-        assert stream.read(7) == b"line 1\n"
-        assert list(stream) == data.splitlines(True)[2:]
-    with store.open("lines", len(data)) as stream:
-        assert stream.read() == b""
-    with pytest.raises(FileNotFoundError), store.open("absent"):
-        pass
-
-
-def test_downloads_are_exact(store, tmp_path):
-    data, target = os.urandom(350_000), tmp_path / "copy"
-    (tmp_path / "source").write_bytes(data)
-    store.write("big", tmp_path / "source")
-    store.write("empty", b"")
-    for name, span, expected in [
-        ("big", None, data),
-        ("big", (99_999, 200_002), data[99_999:300_001]),
-        ("big", (5, 0), b""),
-        ("empty", None, b""),
-        ("empty", (0, 0), b""),
-    ]:
-        store.download(name, target, span)
-        assert target.read_bytes() == expected
-    for name, span in [("absent", None), ("big", (349_000, 2000)), ("big", (400_000, 1))]:
-        with pytest.raises(FileNotFoundError):
-            store.download(name, target, span)
 
 
 @pytest.mark.parametrize("size", [1, PART + 1])

@@ -4,6 +4,7 @@ import http.client
 import json
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import uuid
@@ -319,3 +320,23 @@ class Minio(_Server):
         }
         argv = [str(program), "server", "--address", f"{LOOPBACK}:{self.port}", launch.DATA]
         return Launch(argv, env, self.folder, self.folder / launch.LOG)
+
+
+class Sftp(_Server):
+    """rclone, serving `files`."""
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__(folder)
+        self.files, self.password = folder / "files", uuid.uuid4().hex
+        self.files.mkdir()
+        self.url = f"sftp://me:{self.password}@{LOOPBACK}:{self.port}"
+
+    def answers(self) -> bool:
+        with socket.socket() as probe:
+            return probe.connect_ex((LOOPBACK, self.port)) == 0
+
+    def _prepare(self) -> Launch:
+        program = ensure_installed("rclone", ["rclone"], _say) / "bin/rclone"
+        argv = [str(program), "serve", "sftp", str(self.files), "--addr", f"{LOOPBACK}:{self.port}"]
+        argv += ["--user", "me", "--pass", self.password, "--dir-cache-time", "0", "--read-only"]
+        return Launch(argv, {"HOME": str(self.folder)}, self.folder, self.folder / launch.LOG)

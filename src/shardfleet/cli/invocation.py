@@ -5,6 +5,8 @@ import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from shardfleet.model.text import without_passwords
+
 _SUGGESTION = re.compile(r"(shardfleet ([a-z]+(?: down)?)) RUN\b")
 
 
@@ -20,7 +22,7 @@ class Invocation:
 
         def in_full(match: re.Match[str]) -> str:
             files = self.files if match[2] == "run" and self.files else filter(None, [self.stage])
-            words = shlex.join([*files, *self.flags])
+            words = without_passwords(shlex.join([*files, *self.flags]))
             rest = text[match.end() :]
             needs_handler = match[2] in ("run", "publish") or rest.startswith(
                 (" --changed", " --orphans", " --old-")

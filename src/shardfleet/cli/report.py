@@ -26,6 +26,10 @@ _NEXT_STEPS: dict[str, tuple[str, str]] = {
         "Mend the cause. Then `shardfleet retry` queues them again; or, in one step",
         "run RUN --retry-failed",
     ),
+    RunState.COMPLETE_WITH_FAILURES: (
+        "The failed shards are within `max_failed`. They have no output, so there is no _SUCCESS. To try them again",
+        "run RUN --retry-failed",
+    ),
     RunState.BLOCKED: ("Mend the cause and run again; no attempt stays charged", "run RUN"),
     RunState.CANCELLED: ("To reopen it", "resume RUN"),
     RunState.PAUSED: ("To let it go on", "resume RUN"),
@@ -218,7 +222,7 @@ def _caveat_lines(caveats: Caveats) -> Iterator[str]:
     if caveats.kept_changed:
         yield f"Kept {plural(caveats.kept_changed, 'output')} made from an input that has changed since."
     if caveats.adopted:
-        yield f"Took {plural(caveats.adopted, 'file')} that shardfleet did not make as finished outputs."
+        yield f"Adopted {plural(caveats.adopted, 'output')} that shardfleet did not make."
     if caveats.strays:
         yield f"Discarded {plural(caveats.strays, 'file')} that the handler wrote beside shard.output."
     if caveats.orphans:

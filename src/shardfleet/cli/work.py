@@ -101,8 +101,9 @@ def try_(
       shardfleet try embed.toml --shard en/part-007.jsonl --pdb
     """
     from shardfleet.cli.report import row_lines
+    from shardfleet.handler.command import size_of
     from shardfleet.handler.loading import users_traceback
-    from shardfleet.handler.output import CallError
+    from shardfleet.model.errors import CallError
     from shardfleet.runs.trial import first_rows, try_shard
 
     loaded, started = load_run(file, keys), time.monotonic()
@@ -118,7 +119,7 @@ def try_(
         if debug:
             _debug(error)
         raise typer.Exit(ExitStatus.FAILED) from None
-    size, took = show_size(result.output.stat().st_size), show_duration(time.monotonic() - started)
+    size, took = show_size(size_of(result.output)), show_duration(time.monotonic() - started)
     counts = (f"  {name} {show_amount(amount)}" for name, amount in result.counts.items())
     show([f"Wrote {size} in {took}, uncommitted: {result.output}", *counts])
     if loaded.by_rows:

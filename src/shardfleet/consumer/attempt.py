@@ -10,7 +10,7 @@ from shardfleet.broker.subscription import Delivery
 from shardfleet.handler.wire import Task
 from shardfleet.model.blame import Ruling
 from shardfleet.model.failure import Fault, History
-from shardfleet.model.job import Job
+from shardfleet.model.job import Job, Source
 from shardfleet.model.receipt import CallReport, Counts
 from shardfleet.storage.base import Entry
 
@@ -88,7 +88,7 @@ class Inputs(NamedTuple):
     copied: bool = False
     checkpointed: bool = False
     fault: Fault | None = None  # they cannot be had here
-    seen: Sequence[Entry | None] = ()  # as they were when they were fetched
+    seen: Sequence[tuple[Source, Entry | None]] = ()  # as they were when they were fetched
 
 
 class Lease(NamedTuple):

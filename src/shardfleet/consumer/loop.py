@@ -136,7 +136,7 @@ class Consumer:
             spec.run, spec.id, load.variables, self._tail.add, self.post, load.process
         )
         first = spec.first if load.process == 1 else None
-        rows = RowSetup(spec.run, self._fetcher.inputs.root, spec.cores, str(spec.scratch), first)
+        rows = RowSetup(spec.run, self._fetcher.inputs.sources.layout, spec.cores, str(spec.scratch), first)
         self._process.send(recipe_of(spec.run, rows=rows))
 
     def _unload(self, patience: float) -> Unloaded:

@@ -11,7 +11,7 @@ from shardfleet.fleet.providers.base import Launch
 from shardfleet.fleet.providers.registry import VENDORS
 from shardfleet.fleet.redaction import secrets_in
 from shardfleet.fleet.view import Rules
-from shardfleet.inputs.discovery import input_root
+from shardfleet.inputs.discovery import sources_of
 from shardfleet.model import locations
 from shardfleet.model.errors import UsageError
 from shardfleet.model.fleet import PROVIDER_KEYS, Fleet
@@ -68,7 +68,10 @@ def forwarded(fleet: Fleet) -> dict[str, str]:
 def secrets_at_hand(fleet: Fleet, *servers: ServerUrls) -> dict[str, str]:
     """The values that must not reach the store, with their names."""
     found = secrets_in(
-        {name: os.environ.get(name, "") for name in (*PROVIDER_KEYS, *_STORE_KEYS, *fleet.env)}
+        {
+            name: os.environ.get(name, "")
+            for name in (*PROVIDER_KEYS, *_STORE_KEYS, *_for_inputs(), *fleet.env)
+        }
     )
     for urls in servers:
         found |= secrets_in({"SHARDFLEET_AMQP_URL": urls.amqp, "SHARDFLEET_REDIS_URL": urls.redis})
@@ -92,24 +95,31 @@ def check_run(run: Run) -> None:
             if not locations.is_remote(location):
                 raise UsageError(
                     f"`{key}` is on this machine ({one_line(location)}), where rented ones cannot reach it.",
-                    "Use an s3:// URL.",
+                    "Use an s3:// URL." if key == "output" else "Use an s3:// URL, or another.",
                 )
-    if any(locations.is_remote(place) for _, place in run.data_locations):
+    if _for_inputs() or any(locations.is_s3(place) for _, place in run.data_locations):
         _check_store_access(fleet, env)
+
+
+def _for_inputs() -> list[str]:
+    return sorted(name for name in os.environ if name.startswith(locations.INPUT_AWS))
 
 
 def _check_store_access(fleet: Fleet, env: Mapping[str, str]) -> None:
     # A free machine may have other ways in, such as this host's ~/.aws.
     needed = [name for name in (*_STORE_KEYS, *_STORE_ADDRESSES, "AWS_SESSION_TOKEN") if os.environ.get(name)]
     if missing := [
-        name for name in dict.fromkeys([*(_STORE_KEYS if fleet.paid else ()), *needed]) if name not in env
+        name
+        for name in dict.fromkeys([*(_STORE_KEYS if fleet.paid else ()), *needed, *_for_inputs()])
+        if name not in env
     ]:
         raise UsageError(
             f"The machines need {', '.join(missing)} to reach the bucket.",
             "Name each in `env` in [fleet]. Hosts can read them, so use a key that opens only this run's buckets.",
         )
-    for name in _STORE_ADDRESSES if fleet.paid and not _vendor_is_on_loopback(fleet) else ():
-        if name in env and (is_loopback(env[name]) or not env[name].startswith("https://")):
+    endpoints = [*_STORE_ADDRESSES, *(name.replace("AWS_", locations.INPUT_AWS) for name in _STORE_ADDRESSES)]
+    for name in endpoints if fleet.paid and not _vendor_is_on_loopback(fleet) else ():
+        if env.get(name) and (is_loopback(env[name]) or not env[name].startswith("https://")):
             raise UsageError(
                 f"{name} is on loopback or is not https://, so rented machines cannot safely use it.",
                 "Use a bucket that the internet reaches over TLS.",
@@ -151,7 +161,7 @@ def launcher(run: Run, urls: ServerUrls, bundle_sha256: str) -> Callable[[str], 
     if vendor := VENDORS.get(fleet.provider):
         env |= {name: os.environ[name] for name in (vendor.url_variable, PACE_VARIABLE) if name in os.environ}
     python = sys.executable if fleet.provider == "local" else fleet.python
-    reads = [input_root(run)] if run.num_shards is None else []
+    reads = sources_of(run).layout.roots if run.num_shards is None else []
 
     def launch(label: str) -> Launch:
         return Launch(

@@ -11,7 +11,8 @@ from shardfleet.handler import wire
 from shardfleet.handler.command import CommandError
 from shardfleet.handler.link import PRINTING_FOR, Link
 from shardfleet.handler.loading import Handler, users_traceback
-from shardfleet.handler.output import CallError, Output, Strays, cause_of
+from shardfleet.handler.output import Output, Strays, cause_of
+from shardfleet.model.errors import CallError
 from shardfleet.model.shard import Listener, Shard
 
 REPORT_INTERVAL = 0.1
@@ -47,7 +48,7 @@ class Call(Listener):
             listener=self, attempt=task.attempt, oom_count=task.oom_count, checkpoint=task.checkpoint,
             counts=task.counts, job=task.job,
         )  # fmt: skip
-        self._output = Output(task.output)
+        self._output = Output(task.output, is_folder=self._recipe.writes == "folder")
         self._strays.begin(task.call)
         return self._shard
 

@@ -2,6 +2,7 @@
 
 import contextvars
 import difflib
+import errno
 import io
 import os
 import re
@@ -11,12 +12,14 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Collection, Mapping, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
+from pathlib import Path
 from typing import IO, Any
 
 from shardfleet.handler.link import PRINTING_FOR
-from shardfleet.model.errors import UsageError
+from shardfleet.model.errors import PermanentError, UsageError
 from shardfleet.model.placeholders import BUILT_IN, command_for, fill, placeholders
 from shardfleet.model.shard import Shard
 from shardfleet.model.text import one_line
@@ -25,7 +28,7 @@ _OPERATOR = re.compile(r"[12&]?>>?|<|\|\|?|&&")
 _REDIRECTION = re.compile(r"(?:^|\0)[1&]?>>?\0?\{output\}")
 _RUN_A_SHELL = frozenset({"sh", "bash", "dash", "zsh", "ssh", "parallel"})  # on the words that they are given
 _NO_SHELL = (
-    "A command runs with no shell. To redirect or pipe, start one: "
+    'A command runs with no shell. To keep what it prints, set writes = "stdout". To pipe, start one: '
     """["sh", "-c", 'sort "$0" > "$1"', "{input}", "{output}"]."""
 )
 _MAX_SCRIPT_BYTES = 1024 * 1024
@@ -70,16 +73,27 @@ def check_words(
 
 class Command:
     def __init__(
-        self, words: Sequence[str], arguments: Mapping[str, Any], base_dir: str, optional: Collection[str]
+        self,
+        words: Sequence[str],
+        arguments: Mapping[str, Any],
+        base_dir: str,
+        optional: Collection[str],
+        writes: str = "file",
     ) -> None:
         self.words = words
         self._arguments = arguments
         self._base_dir = base_dir
+        self._prints = writes == "stdout"
         check_words("command", words, arguments, BUILT_IN, base_dir)
         if _REDIRECTION.search("\0".join(words)) and _RUN_A_SHELL.isdisjoint(map(os.path.basename, words)):
             raise UsageError(f"`command` would pass `>` to {one_line(words[0])} as an argument.", _NO_SHELL)
-        if "output" not in placeholders(words):
-            raise UsageError("`command` never mentions {output}.", "Pass {output} as the file to write.")
+        if self._prints and "output" in placeholders(words):
+            raise UsageError('`command` has {output}, and writes = "stdout".', "Keep one.")
+        if not self._prints and "output" not in placeholders(words):
+            raise UsageError(
+                "`command` never mentions {output}.",
+                f'Pass {{output}} as the {writes} to write. If it prints its result, set writes = "stdout".',
+            )
         for name in sorted(arguments.keys() - placeholders(words) - set(optional)):
             raise UsageError(
                 f"`{name}` is in [params] or [tuning], and `command` never uses it.",
@@ -95,27 +109,53 @@ class Command:
     def __call__(self, shard: Shard) -> None:
         words = command_for(self.words, self._arguments, shard)
         # Beside other calls, what it prints has to pass through us to be known as this shard's.
-        out, err = (None, None) if PRINTING_FOR.get() is None else (subprocess.PIPE, subprocess.STDOUT)
-        process = subprocess.Popen(
-            words, stdin=subprocess.DEVNULL, stdout=out, stderr=err, cwd=self._base_dir
-        )
-        relay = threading.Thread(
-            target=contextvars.copy_context().run, args=[_relay, process.stdout], daemon=True
-        )
-        if process.stdout:
+        piped = None if PRINTING_FOR.get() is None else subprocess.PIPE
+        with open(shard.output, "wb") if self._prints else nullcontext(piped) as out:
+            process = self._start(words, out, piped and (piped if self._prints else subprocess.STDOUT))
+        said = process.stderr or process.stdout
+        relay = threading.Thread(target=contextvars.copy_context().run, args=[_relay, said], daemon=True)
+        if said:
             relay.start()
-        size = 0
-        while process.returncode is None:
-            with suppress(subprocess.TimeoutExpired):
-                process.wait(0.2)
-            with suppress(OSError):
-                if (grown := shard.output.stat().st_size) > size:
-                    size = grown
-                    shard.progress(size)
-        if process.stdout:
+        size, pause = 0, 0.2
+        while not _ends_within(process, pause):
+            began = time.monotonic()
+            if (grown := size_of(shard.output)) > size:
+                shard.progress(size := grown)
+            pause = max(0.2, 20 * (time.monotonic() - began))  # a folder may hold many files
+        if said:
             relay.join(1)  # a child that it left behind may keep the pipe open
         if process.returncode:
             raise CommandError(words, process.returncode)
+
+    def _start(
+        self, words: Sequence[str], out: IO[bytes] | int | None, err: int | None
+    ) -> "subprocess.Popen[bytes]":
+        try:
+            return subprocess.Popen(
+                words, stdin=subprocess.DEVNULL, stdout=out, stderr=err, cwd=self._base_dir
+            )
+        except OSError as error:
+            if error.errno != errno.E2BIG:
+                raise
+            raise PermanentError(
+                f"The command's {len(words):,} arguments are more than Linux takes. "
+                "Loop over shard.inputs in a Python `handler`, or lower `files_per_shard`."
+            ) from None
+
+
+def _ends_within(process: "subprocess.Popen[bytes]", seconds: float) -> bool:
+    with suppress(subprocess.TimeoutExpired):
+        process.wait(seconds)
+    return process.returncode is not None
+
+
+def size_of(output: Path) -> int:
+    """Of a file or a folder, which may be changing."""
+    size = 0
+    for path in [output, *(Path(folder, name) for folder, _, names in os.walk(output) for name in names)]:
+        with suppress(OSError):
+            size += path.stat().st_size if path.is_file() else 0
+    return size
 
 
 def _relay(stream: IO[bytes]) -> None:

@@ -67,7 +67,7 @@ def run_in_foreground(
         checkpoint=str(checkpoint.path) if checkpoint else None,
         counts=checkpoint.counts if checkpoint else None,
     )
-    output = Output(str(result.output))
+    output = Output(str(result.output), is_folder=naming.of_folders)
     try:
         handler.while_calling(lambda: handler(shard))
         result.counts, result.failed_rows = shard._totals(), shard._report.get("failed_rows", [])

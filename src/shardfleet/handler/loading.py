@@ -74,7 +74,7 @@ def recipe_of(run: "Run", *, import_only: bool = False, rows: RowSetup | None = 
     sidecar = (run.sidecar.command, run.sidecar.ready) if run.sidecar else None
     return Recipe(
         run.handler, run.command, run.arguments, run.base_dir, run.checks, sidecar, run.shard_slots,
-        run.requires.needs_gpu, import_only, (rows or RowSetup(run)) if run.by_rows else None,
+        run.requires.needs_gpu, import_only, (rows or RowSetup(run)) if run.by_rows else None, run.writes,
     )  # fmt: skip
 
 
@@ -124,7 +124,7 @@ def check(recipe: Recipe) -> Found:
     if recipe.handler is not None:
         target, code_hash = resolve(recipe.handler, recipe.base_dir)
         return examine(target, recipe.arguments, recipe.rows, optional, code_hash)
-    program = Command(recipe.command or (), recipe.arguments, recipe.base_dir, optional)
+    program = Command(recipe.command or (), recipe.arguments, recipe.base_dir, optional, recipe.writes)
     return Found(program, {}, _hash(program.scripts, program.words))
 
 

@@ -12,11 +12,12 @@ from contextlib import suppress
 from functools import cache
 
 from shardfleet.handler.command import CommandError
+from shardfleet.handler.folder import files_in
 from shardfleet.handler.wire import SEALED
 from shardfleet.host import writers
 from shardfleet.host.gpu.faults import gpu_fault
 from shardfleet.model.checks import failed_check
-from shardfleet.model.errors import ExitStatus, PermanentError, ShardfleetError
+from shardfleet.model.errors import CallError, PermanentError
 from shardfleet.model.text import some_of
 
 _WRITERS_PATIENCE = 5.0
@@ -24,16 +25,6 @@ _TAR_BLOCK = 512
 _NUMBERED = re.compile(r"(0|[1-9]\d*)-")
 _CLOSE = "Open it in a `with` block, or call close() on whatever writes it, before returning."
 _collected = cache(writers.Collected)
-
-
-class CallError(ShardfleetError):
-    """A failed call, in our own words. `kind` is its `Cause`."""
-
-    exit_status = ExitStatus.FAILED
-
-    def __init__(self, kind: str, cause: str, fix: str = "") -> None:
-        super().__init__(cause, fix)
-        self.kind = kind
 
 
 def cause_of(error: BaseException) -> str:
@@ -49,14 +40,17 @@ def cause_of(error: BaseException) -> str:
 
 
 class Output:
-    """The file that one call writes. Make this just before the call, and `finish` or `abandon` it after."""
+    """The file or folder that one call writes. Make this just before the call, and `finish` or `abandon` it after."""
 
     # As the last call ended. While no thread or process begins on the host, neither needs asking again.
     _newest_pid = 0
     _was_alone = False
 
-    def __init__(self, path: str) -> None:
-        self.path = path
+    def __init__(self, path: str, *, is_folder: bool = False) -> None:
+        self.path, self._is_folder = path, is_folder
+        if is_folder:
+            with suppress(OSError):  # the call then fails, and the disk is looked at
+                os.mkdir(path)
         self._since = Output._newest_pid or writers.last_pid()
         _collected().watch(path)
 
@@ -71,7 +65,8 @@ class Output:
         try:
             if any_begun:
                 _outwait(lambda: writers.told_of(self.path, self._since))
-            self._require_whole(self.path)
+            for path in files_in(self.path) if self._is_folder else [self.path]:
+                self._require_whole(path)
         finally:
             was_collected = _collected().release(self.path)
         if was_collected:
@@ -101,7 +96,7 @@ class Output:
                 raise
             if not os.path.isfile(path):
                 raise _not_a_file() from None
-            _unshare(path)
+            self._unshare(path)
             return self._require_whole(path)
         try:
             if writers.writing_to(path, descriptor, self._since):
@@ -109,22 +104,24 @@ class Output:
             if not stat.S_ISREG((found := os.fstat(descriptor)).st_mode):
                 raise _not_a_file()
             if _is_unfinished_tar(descriptor, found.st_size):
-                raise CallError("unclosed", "shard.output is a tar archive that was never closed.", _CLOSE)
+                name = f"shard.output{path.removeprefix(self.path)}"
+                raise CallError("unclosed", f"{name} is a tar archive that was never closed.", _CLOSE)
         finally:
             os.close(descriptor)
         if found.st_nlink > 1:
-            _unshare(path)
+            self._unshare(path)
         return None
+
+    def _unshare(self, link: str) -> None:
+        """What it is linked to could change or go later, or be absent on another host."""
+        shutil.copyfile(link, f"{self.path}.copy")
+        os.replace(f"{self.path}.copy", link)
 
 
 def _not_a_file() -> CallError:
-    return CallError("no_output", "shard.output is not a file.", "Pack several files into a tar or zip.")
-
-
-def _unshare(link: str) -> None:
-    """What it is linked to could change or go later, or be absent on another host."""
-    shutil.copyfile(link, f"{link}.copy")
-    os.replace(f"{link}.copy", link)
+    return CallError(
+        "no_output", "shard.output is not a file.", 'To keep several files, set writes = "folder".'
+    )
 
 
 def _outwait(writing: Callable[[], list[int]]) -> None:
@@ -191,14 +188,15 @@ class Strays:
 def strays_notice(names: Sequence[str]) -> str:
     return (
         f"The handler wrote {some_of(names)} beside shard.output, and only that one file is kept. "
-        "Pack several files into it, and put temporary ones in shard.scratch."
+        'To keep several, set writes = "folder". Put temporary ones in shard.scratch.'
     )
 
 
 def remove(path: str) -> None:
-    shutil.rmtree(path, ignore_errors=True)
-    with suppress(OSError):
+    try:
         os.unlink(path)
+    except OSError:
+        shutil.rmtree(path, ignore_errors=True)
 
 
 def _near_miss(output: str) -> str:

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, get_args
 
 from shardfleet.model.job import Job
+from shardfleet.model.layout import Layout
 from shardfleet.model.receipt import CallReport
 
 if TYPE_CHECKING:
@@ -19,7 +20,7 @@ _LENGTH = struct.Struct("!I")
 
 class RowSetup(NamedTuple):
     run: "Run"
-    root: str = ""  # of the inputs
+    layout: Layout = Layout()
     cores: int = 1
     scratch: str | None = None
     first: Job | None = None  # to read while the model loads
@@ -43,6 +44,7 @@ class Recipe(NamedTuple):
     needs_gpu: bool
     import_only: bool
     rows: RowSetup | None = None
+    writes: str = "file"
 
 
 class Task(NamedTuple):

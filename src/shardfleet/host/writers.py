@@ -106,7 +106,7 @@ class Collected:
     def match(self, warning: str) -> None:
         if self._collecting:
             for path, heard in list(self._warnings.items()):
-                if f"name={path!r}" in warning:
+                if f"name={path!r}"[:-1] in warning:  # or a file in that folder
                     heard.append(warning)
 
     def watch(self, path: str) -> None:

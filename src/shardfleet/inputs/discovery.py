@@ -2,21 +2,25 @@
 
 import sys
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from shardfleet.inputs.groups import grouped, numbered_id
-from shardfleet.inputs.listing import Oddities, common_root, find_files, scopes_of
+from shardfleet.inputs.listing import Oddities, find_files
 from shardfleet.inputs.manifest import manifest_jobs
 from shardfleet.inputs.own_output import OwnOutput
 from shardfleet.inputs.pieces import pieces
+from shardfleet.inputs.probing import Earlier, probed
+from shardfleet.inputs.scopes import layout_of, scopes_of
+from shardfleet.inputs.sources import Sources, readers_for
 from shardfleet.model import locations
-from shardfleet.model.errors import StoreError, UsageError
+from shardfleet.model.errors import DeadUrlError, StoreError, UsageError
 from shardfleet.model.job import Job, Source
+from shardfleet.model.layout import Layout
 from shardfleet.model.placeholders import columns_wanted, field_for, misspelt
 from shardfleet.model.rows import Survey
 from shardfleet.model.run import Run
 from shardfleet.model.text import one_line
-from shardfleet.storage import open_store
 
 if TYPE_CHECKING:
     from shardfleet.inputs.rows.cutting import Cutter
@@ -24,13 +28,12 @@ if TYPE_CHECKING:
 _RENAME = "Rename it (`convmv` does whole folders), or leave it out of `input`."
 
 
-def input_root(run: Run) -> str:
-    """The folder or prefix that `Source.path` is relative to."""
+def sources_of(run: Run) -> Sources:
+    readers = readers_for(run)
     if run.input is not None:
-        return common_root(scopes_of(run))
-    if run.manifest is not None:
-        return locations.split(run.locate(run.manifest))[0]
-    return run.base_dir
+        return Sources(layout_of(scopes_of(run, readers))[0], readers)
+    root = locations.split(run.locate(run.manifest))[0] if run.manifest else run.base_dir
+    return Sources(Layout(root, is_open=run.manifest is not None), readers)
 
 
 def cutter_for(run: Run, survey: Survey | None) -> "Cutter | None":
@@ -38,7 +41,8 @@ def cutter_for(run: Run, survey: Survey | None) -> "Cutter | None":
         return None
     from shardfleet.inputs.rows.cutting import Cutter
 
-    return Cutter(run, input_root(run), survey)
+    with _blaming_the_user():
+        return Cutter(run, sources_of(run), survey)
 
 
 def discover(
@@ -52,8 +56,16 @@ def discover(
         for index in range(run.num_shards):
             yield Job(numbered_id(index), (), {"index": index, "num_shards": run.num_shards})
         return
-    try:
+    with _blaming_the_user():
         yield from _from_files(run, known, cutter, oddities or Oddities())
+
+
+@contextmanager
+def _blaming_the_user() -> Iterator[None]:
+    try:
+        yield
+    except DeadUrlError as error:
+        raise UsageError(error.cause, error.fix) from None
     except StoreError as error:
         if isinstance(error.__cause__, PermissionError):  # waiting would not help
             raise UsageError(error.cause, "Let this user read it, or leave it out of the inputs.") from None
@@ -69,22 +81,29 @@ def discover(
 def _from_files(
     run: Run, known: Callable[[], Iterable[Job]], cutter: "Cutter | None", oddities: Oddities
 ) -> Iterator[Job]:
-    output = OwnOutput(run.output_location)
+    output, readers, earlier = OwnOutput(run.output_location), readers_for(run), Earlier(known)
     if run.manifest is not None:
-        output.refuse_to_hold(input_root(run), "the manifest's folder")
-        jobs = manifest_jobs(run.locate(run.manifest), run.table, output)
+        location = run.locate(run.manifest)
+        output.refuse_to_hold(locations.split(location)[0], "the manifest's folder")
+        jobs = manifest_jobs(location, run.table, readers, output, earlier)
         wanted = columns_wanted(run.command or (), run.arguments)
         return _with_columns(jobs, wanted) if wanted else jobs
-    scopes = scopes_of(run)
-    for scope in scopes:
-        output.refuse_to_hold(scope.root, "the input folder")
-    files = find_files(scopes, output, oddities)
+    scopes = scopes_of(run, readers)
+    for root in {scope.root for scope in scopes}:
+        output.refuse_to_hold(root, "the input folder")
+    files, sources = find_files(scopes, readers, output, oddities), Sources(layout_of(scopes)[0], readers)
+    if any(scope.url for scope in scopes):
+        files = probed(
+            files, sources, earlier, oddities, cutter.is_table if cutter else lambda _: bool(run.split)
+        )
     if cutter:
         return cutter.shards(files, known())
+    if run.files_per_shard == "all":
+        return iter([Job(numbered_id(0), tuple(Source(*file) for file in files), {})])
     if run.files_per_shard:
         return grouped(files, run.files_per_shard, known())
     if run.split:
-        return pieces(open_store(common_root(scopes)), files, run.split)
+        return pieces(sources, files, run.split)
     return (Job(file.name, (Source(*file),), {}) for file in files)
 
 

@@ -6,13 +6,14 @@ import unicodedata
 from collections.abc import Callable
 from functools import lru_cache
 
+from shardfleet.inputs.braces import expanded
 from shardfleet.model.job import RESERVED_NAMES
 
 ANY_DEPTH = "**"
 
 
 class Glob:
-    """`*`, `?` and `[..]` stay within one name, and `**` is any number of folders.
+    """`*`, `?`, `[..]` and braces stay within one name, and `**` is any number of folders.
 
     A pattern that ends in `**` or a slash takes every file below. As in a shell, a name that starts with a
     dot matches only a part that does.
@@ -54,13 +55,15 @@ class Glob:
 
 def _matcher(part: str) -> Callable[[str], bool]:
     part = unicodedata.normalize("NFC", part)
-    match = re.compile(fnmatch.translate(part)).match
+    spelt = {part, *expanded(part)}  # `take[1].wav` also means itself
+    patterns = [fnmatch.translate(one) for one in spelt if re.search(r"[*?[]", one)]
+    match = re.compile("|".join(patterns) or "(?!)").match
     wants_hidden = part.startswith(".")
 
     def matches(name: str) -> bool:
         if name in RESERVED_NAMES or (name.startswith(".") and not wants_hidden):
             return False
         name = unicodedata.normalize("NFC", name)
-        return match(name) is not None or name == part  # `take[1].wav` also means itself
+        return match(name) is not None or name in spelt
 
     return matches

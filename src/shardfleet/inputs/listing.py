@@ -2,32 +2,27 @@
 
 import os
 import posixpath
+import re
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import islice, takewhile
-from typing import NamedTuple
 
+from shardfleet.inputs.braces import expanded
 from shardfleet.inputs.globbing import ANY_DEPTH, Glob
 from shardfleet.inputs.own_output import OwnOutput
-from shardfleet.model import locations
+from shardfleet.inputs.scopes import Scope, layout_of
+from shardfleet.inputs.sources import folder_at
 from shardfleet.model.errors import StoreError, UsageError
 from shardfleet.model.job import PRIVATE, RESERVED_NAMES
-from shardfleet.model.run import Run
 from shardfleet.model.text import one_line, some_of, suggestion
 from shardfleet.model.units import plural
-from shardfleet.storage import open_store
-from shardfleet.storage.base import Entry, Store
+from shardfleet.storage.base import Entry, Reader
+from shardfleet.storage.readers import Readers
 
 _HINT_FILES = 2000
 _HINT_SECONDS = 2.0
-
-
-class Scope(NamedTuple):
-    root: str
-    pattern: str = ""  # empty for everything below the root
-    file: str | None = None
 
 
 @dataclass
@@ -35,65 +30,23 @@ class Oddities:
     """What a listing met that may not be what the user meant."""
 
     dangling: list[str] = field(default_factory=list)  # links that match, and lead nowhere
+    absent: list[str] = field(default_factory=list)  # names that braces spell out, and no file has
+    dead_urls: set[str] = field(default_factory=set)  # by name: their server says that they are not there
     dead_ends: list[str] = field(default_factory=list)  # such links where a folder could be
     other_runs: list[str] = field(default_factory=list)  # outputs whose files were taken in passing
 
 
-def scopes_of(run: Run) -> list[Scope]:
-    return [_scope_of(run, given) for given in run.input_patterns]
+def find_files(
+    scopes: Sequence[Scope], readers: Readers, output: OwnOutput, oddities: Oddities
+) -> Iterator[Entry]:
+    """Stream the matching files, each once, by their names in the run. Every scope must have at least one.
 
-
-def common_root(scopes: Sequence[Scope]) -> str:
-    """The folder that ids are relative to."""
-    roots = sorted({scope.root for scope in scopes})
-    if len(roots) == 1:
-        return roots[0]
-    columns = zip(*(root.split("/") for root in roots), strict=False)
-    shared = "/".join(parts[0] for parts in takewhile(lambda parts: len(set(parts)) == 1, columns))
-    if any(map(locations.is_remote, roots)) and not shared.removeprefix("s3:").strip("/"):
-        raise UsageError(
-            f"The inputs {one_line(roots[0])} and {one_line(roots[-1])} are not on one disk or in one bucket.",
-            "List their files in a `manifest`.",
-        )
-    return shared or "/"
-
-
-def _scope_of(run: Run, given: str) -> Scope:
-    fixed, pattern = locations.split_glob(given)
-    if locations.is_remote(given) and not fixed.removeprefix("s3:").strip("/"):
-        raise UsageError(f"{one_line(given)} names no single bucket.", "Write s3://bucket/folder/*.tar.")
-    root = run.locate(fixed).rstrip("/") or "/"
-    while pattern:
-        name, _, rest = pattern.partition("/")
-        path = f"{root.rstrip('/')}/{name}"
-        if "*" in name or "?" in name or ("[" in name and not _exists(path)):
-            return Scope(root, pattern)
-        root, pattern = run.locate(path).rstrip("/"), rest
-    if not given.endswith("/") and _is_file(root):
-        folder, name = locations.split(root)
-        return Scope(folder, file=name)
-    return Scope(root)
-
-
-def _is_file(location: str) -> bool:
-    if not locations.is_remote(location):
-        return os.path.isfile(location)
-    folder, name = locations.split(location)
-    return locations.is_remote(folder) and open_store(folder).stat(name) is not None
-
-
-def _exists(location: str) -> bool:
-    if not locations.is_remote(location):
-        return os.path.exists(location)
-    return _is_file(location) or next(open_store(location).list(), None) is not None
-
-
-def find_files(scopes: Sequence[Scope], output: OwnOutput, oddities: Oddities) -> Iterator[Entry]:
-    """Stream the matching files, each once, named from their common root. Every scope must have at least one."""
-    root, seen = common_root(scopes), set()
+    Nothing is asked of a web server here, so its files have no size and no version.
+    """
+    prefixes, seen = layout_of(scopes)[1], set()
     for scope in scopes:
-        prefix = f"{scope.root}/".removeprefix(root).lstrip("/")
-        for file in _files_in(scope, prefix, output, oddities):
+        prefix = prefixes[scope.root]
+        for file in _files_in(scope, prefix, folder_at(scope.root, readers), output, oddities):
             if len(scopes) == 1:
                 yield file
             elif (name := prefix + file.name) not in seen:
@@ -101,8 +54,16 @@ def find_files(scopes: Sequence[Scope], output: OwnOutput, oddities: Oddities) -
                 yield file._replace(name=name)
 
 
-def _files_in(scope: Scope, prefix: str, output: OwnOutput, oddities: Oddities) -> Iterator[Entry]:
-    store, glob, dangling_before = open_store(scope.root), Glob(scope.pattern), len(oddities.dangling)
+def _files_in(
+    scope: Scope, prefix: str, store: Reader, output: OwnOutput, oddities: Oddities
+) -> Iterator[Entry]:
+    if scope.url and scope.file:
+        yield Entry(scope.file, 0, "")
+        return
+    glob, dangling_before = Glob(scope.pattern), len(oddities.dangling)
+    # What braces spell out, before any wildcard, is asked for by name.
+    spelt = [*takewhile(lambda part: not re.search(r"[*?[]", part), scope.pattern.rstrip("/").split("/"))]
+    unseen = dict.fromkeys(expanded("/".join(spelt)) if "{" in "".join(spelt) else ())
     runs: list[str] = []
     folders: set[str] = set()
 
@@ -123,6 +84,8 @@ def _files_in(scope: Scope, prefix: str, output: OwnOutput, oddities: Oddities) 
         files = (file for file in [store.stat(scope.file)] if file and file.name not in RESERVED_NAMES)
     for file in files:
         folders.add(file.name.rpartition("/")[0])
+        if unseen:
+            unseen.pop("/".join(file.name.split("/")[: len(spelt)]), None)
         file.name.encode()  # a name that is not UTF-8 could not travel in a message
         yield file
     oddities.other_runs += [
@@ -131,8 +94,9 @@ def _files_in(scope: Scope, prefix: str, output: OwnOutput, oddities: Oddities) 
     if not folders and (links := oddities.dangling[dangling_before:]):
         raise dangling_error(links)
     if not folders:
-        wanted = "/".join(filter(None, [scope.root, scope.file or scope.pattern]))
+        wanted = "/".join(filter(None, [store.location, scope.file or scope.pattern]))
         raise UsageError(f"No input file matches {one_line(wanted)}.", _what_is_near(store, scope, output))
+    oddities.absent += [prefix + name for name in unseen]
 
 
 def dangling_error(links: Sequence[str]) -> UsageError:
@@ -142,10 +106,15 @@ def dangling_error(links: Sequence[str]) -> UsageError:
     )
 
 
-def _what_is_near(store: Store, scope: Scope, output: OwnOutput) -> str:
-    root = one_line(scope.root)
-    if "{" in scope.root + scope.pattern:
-        return "Braces are not expanded; the wildcards are *, ?, [..] and **."
+def absent_error(names: Sequence[str]) -> UsageError:
+    return UsageError(
+        f"The braces in `input` give {plural(len(names), 'name')} with no file: {some_of(names)}.",
+        "Get the files, or correct the braces. A wildcard takes just those that are there.",
+    )
+
+
+def _what_is_near(store: Reader, scope: Scope, output: OwnOutput) -> str:
+    root = one_line(store.location)
     if "\\" in scope.root + scope.pattern:
         return "Write paths with forward slashes."
     if not store.remote and not os.path.isdir(scope.root):

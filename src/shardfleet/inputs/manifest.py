@@ -11,10 +11,11 @@ from itertools import islice
 from typing import Any
 from urllib.parse import unquote
 
-from shardfleet.inputs.manifest_formats import Row, rows_of
-from shardfleet.inputs.manifest_lookup import Lookup
-from shardfleet.inputs.manifest_text import manifest_lines
+from shardfleet.inputs.lookup import Lookup
+from shardfleet.inputs.manifest_file import manifest_rows
+from shardfleet.inputs.manifest_formats import Row
 from shardfleet.inputs.own_output import OwnOutput
+from shardfleet.inputs.probing import Earlier
 from shardfleet.inputs.records import BadLine
 from shardfleet.model import locations
 from shardfleet.model.errors import UsageError
@@ -29,35 +30,40 @@ from shardfleet.model.job import (
 from shardfleet.model.rows import TableKeys, columns_in, fill_from
 from shardfleet.model.text import clean_name, one_line, some_of, without_passwords
 from shardfleet.storage.base import Entry
+from shardfleet.storage.readers import Readers
 
 _BATCH_ROWS = 500
 _MAX_DEPTH = 32
 _MAX_PATH_BYTES = 4000
-_URL = re.compile(r"\w+://")
 _WHOLE_URL = re.compile(r"\w+://[^/?#\s]+(?P<path>/[^?#\0-\x1f]*)?([?#][^\0-\x1f]*)?")
-_QUERY = re.compile(r"(https?:/[^\s?]*)\?[^\s\"]*", re.IGNORECASE)  # may hold a signature or a token
 _encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 _SHRINK = "Keep large values in files, and list those files."
 
 
-def manifest_jobs(location: str, keys: TableKeys, output: OwnOutput) -> Iterator[Job]:
-    root, name = locations.split(location)
-    lookup = Lookup()
-    empty = True
+def manifest_jobs(
+    location: str, keys: TableKeys, readers: Readers, output: OwnOutput, earlier: Earlier
+) -> Iterator[Job]:
+    root, lookup, empty = locations.split(location)[0], Lookup(readers), True
     try:
-        rows = rows_of(manifest_lines(location), name, keys)
-        while batch := [(_checked(row), _paths_of(row, keys.file)) for row in islice(rows, _BATCH_ROWS)]:
+        rows = manifest_rows(location, keys, readers)
+        while batch := [
+            (_checked(row), _paths_of(row, keys.file, root)) for row in islice(rows, _BATCH_ROWS)
+        ]:
             empty = False
-            stored = [path for _, paths in batch for path in paths if not locations.is_web(path)]
-            found = lookup.many([locations.resolve(path, root) for path in stored])
+            places = (locations.resolve(path, root) for _, paths in batch for path in paths)
+            # A request for each web URL would make publishing as slow as the run.
+            found = lookup.many([place for place in places if not locations.is_web(place)])
             for row, paths in batch:
-                sources = tuple(_source(row, path, root, found, lookup, output) for path in paths)
+                sources = tuple(_source(row, path, root, found, lookup, output, earlier) for path in paths)
                 yield Job(_id_of(row, sources, keys.id), sources, row.fields)
     except BadLine as bad:
-        cause, fix = (without_passwords(_QUERY.sub(r"\1", text)) for text in (bad.cause, bad.fix))
-        raise UsageError(f"{one_line(location)}, line {bad.line}: {cause}", fix) from None
+        cause, fix = (without_passwords(text) for text in (bad.cause, bad.fix))
+        raise UsageError(f"{one_line(locations.shown(location))}, line {bad.line}: {cause}", fix) from None
     if empty:
-        raise UsageError(f"The manifest {one_line(location)} lists no shards.", "Add a row for each shard.")
+        raise UsageError(
+            f"The manifest {one_line(locations.shown(location))} lists no shards.",
+            "Add a row for each shard.",
+        )
 
 
 def _checked(row: Row) -> Row:
@@ -107,7 +113,7 @@ def _filled(row: Row, key: str, template: str) -> str:
         raise BadLine(row.line, f"{error}.", "Fill it in, or remove the line.") from None
 
 
-def _paths_of(row: Row, template: str | None) -> list[str]:
+def _paths_of(row: Row, template: str | None, root: str) -> list[str]:
     if not template and "input" not in row.fields:
         return []
     given = _filled(row, "file", template) if template else row.fields["input"]
@@ -116,7 +122,18 @@ def _paths_of(row: Row, template: str | None) -> list[str]:
         raise BadLine(row.line, "its `input` is empty.", "Fill it in, or remove the line.")
     if len(paths) > MAX_FILES_PER_SHARD:
         raise BadLine(row.line, f"it has over {MAX_FILES_PER_SHARD:,} inputs.", "Spread them over more rows.")
-    return [_clean_path(row, path) for path in paths]
+    paths = [_clean_path(row, path) for path in paths]
+    for path in paths if locations.is_remote(root) else ():
+        is_released = locations.is_s3(root) and not locations.is_remote(
+            path
+        )  # a bucket's may name local files
+        if not is_released and not locations.may_name(root, locations.resolve(path, root)):
+            raise BadLine(
+                row.line,
+                f"a manifest from a URL cannot name {one_line(locations.shown(path))[:200]}.",
+                "If you trust it, download it and give its path.",
+            )
+    return paths
 
 
 def _clean_path(row: Row, path: object) -> str:
@@ -127,17 +144,12 @@ def _clean_path(row: Row, path: object) -> str:
         return path
     if not isinstance(path, str) or "\0" in path or len(path.encode()) > _MAX_PATH_BYTES:
         raise BadLine(row.line, f"its `input` is not a path: {path!r:.80}.", "Give a file's path, as text.")
-    if locations.is_remote(path):
-        bucket, _, key = path.removeprefix(locations.S3).partition("/")
-        if not bucket or not key:
-            raise BadLine(row.line, f"{one_line(path)} names no file.", "Write s3://bucket/folder/file.")
+    if scheme := locations.scheme_of(path):
+        if not path.removeprefix(locations.origin_of(path)).strip("/"):
+            raise BadLine(
+                row.line, f"{one_line(path)} names no file.", f"Write {scheme}://bucket/folder/file."
+            )
         return path
-    if scheme := _URL.match(path):
-        raise BadLine(
-            row.line,
-            f"its file is at {scheme[0]}, and only paths and s3://, http:// and https:// URLs are fetched.",
-            "Keep the URL as a field, give the row an `id`, and fetch it in the handler.",
-        )
     return posixpath.normpath(os.path.expanduser(path) if path.startswith("~/") else path)
 
 
@@ -154,11 +166,21 @@ def spellings(path: str) -> list[str]:
 
 
 def _source(
-    row: Row, path: str, root: str, found: Mapping[str, Entry], lookup: Lookup, output: OwnOutput
+    row: Row,
+    path: str,
+    root: str,
+    found: Mapping[str, Entry],
+    lookup: Lookup,
+    output: OwnOutput,
+    earlier: Earlier,
 ) -> Source:
-    if locations.is_web(path):
-        return Source(path, 0, "")  # a request for each row would make publishing as slow as the run
     location = locations.resolve(path, root)
+    if locations.is_web(location):
+        return Source(path, 0, "")
+    if locations.is_foreign(location):  # if it is dead, its shard fails
+        return earlier.settled(
+            Source(path, *found[location][1:]) if location in found else Source(path, 0, "")
+        )
     file = found.get(location)
     for spelling in () if file else spellings(path):
         if file := lookup.one(locations.resolve(spelling, root)):

@@ -4,7 +4,7 @@ import csv
 import json
 import posixpath
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Set
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
@@ -31,9 +31,9 @@ def rows_of(lines: Callable[[], Iterator[str]], name: str, keys: TableKeys) -> I
     """`lines` starts again at each call."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_FIELDS_BYTES))
     suffix, head = posixpath.splitext(name)[1].lower(), list(islice(lines(), HEAD_LINES))
-    marks = {clean_name(name) for name in columns_in(f"{keys.file}{keys.id}")} or _KEYS
+    marks = _marks(keys)
     if suffix in _JSON or re.match(r'\[?\s*\{\s*"', "".join(head).lstrip(BLANKS)):
-        return _with_columns(_json_rows(lines()), marks, keys)
+        return typed_rows(_json_objects(lines()), keys)
     usual, is_described = _TABLES.get(suffix, ","), not keys.is_default
     if keys.names:
         dialect = dialect_of(head, keys, usual)._replace(tidy=True, names=list(map(clean_name, keys.names)))
@@ -45,6 +45,14 @@ def rows_of(lines: Callable[[], Iterator[str]], name: str, keys: TableKeys) -> I
     if bad and (keys.file or keys.id or keys.delimiter or (suffix in _TABLES and _has_columns(head))):
         raise bad
     return _path_rows(lines(), f"If this is no list of paths: {bad.cause} {bad.fix}" if bad else "")
+
+
+def typed_rows(objects: Iterable[tuple[int, dict[str, Any]]], keys: TableKeys) -> Iterator[Row]:
+    return _with_columns((_typed_row(*one) for one in objects), _marks(keys), keys)
+
+
+def _marks(keys: TableKeys) -> Set[str]:
+    return {clean_name(name) for name in columns_in(f"{keys.file}{keys.id}")} or _KEYS
 
 
 def _has_columns(head: list[str]) -> bool:
@@ -73,7 +81,7 @@ def _table_rows(lines: Callable[[], Iterator[str]], dialect: Dialect) -> Iterato
             yield Row(number, record)
 
 
-def _json_rows(lines: Iterable[str]) -> Iterator[Row]:
+def _json_objects(lines: Iterable[str]) -> Iterator[tuple[int, dict[str, Any]]]:
     for number, line in enumerate(lines, 1):
         if not (line := line.strip(BLANKS)):
             continue
@@ -86,15 +94,19 @@ def _json_rows(lines: Iterable[str]) -> Iterator[Row]:
             raise BadLine(number, "it is not a line of JSON (too large).", _ONE_OBJECT) from None
         if not isinstance(value, dict):
             raise BadLine(number, "it is not a JSON object.", _ONE_OBJECT)
-        # Programs write JSON and read it back by the same keys, so only our own two are tidied.
-        names = [tidy if (tidy := key.strip().lower()) in _KEYS else key for key in value]
-        fields = dict(zip(names, value.values(), strict=True))
-        if len(fields) < len(names):
-            refuse_twins(number, names)
-        for key in _KEYS:
-            if isinstance(fields.get(key), str):
-                fields[key] = clean_value(fields[key])
-        yield Row(number, fields)
+        yield number, value
+
+
+def _typed_row(number: int, value: dict[str, Any]) -> Row:
+    """Programs write these and read them back by the same keys, so only our own two are tidied."""
+    names = [tidy if (tidy := key.strip().lower()) in _KEYS else key for key in value]
+    fields = dict(zip(names, value.values(), strict=True))
+    if len(fields) < len(names):
+        refuse_twins(number, names)
+    for key in _KEYS:
+        if isinstance(fields.get(key), str):
+            fields[key] = clean_value(fields[key])
+    return Row(number, fields)
 
 
 def _path_rows(lines: Iterable[str], advice: str) -> Iterator[Row]:

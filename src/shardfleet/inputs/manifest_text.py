@@ -1,41 +1,23 @@
 """A manifest's bytes as lines of text, in whatever encoding it was saved."""
 
 import io
-import os
 import re
 from collections.abc import Callable, Iterator
 from functools import partial
 
 from shardfleet.inputs.records import BadLine
-from shardfleet.model import locations
 from shardfleet.model.errors import UsageError
 from shardfleet.model.job import MAX_FIELDS_BYTES
-from shardfleet.model.text import binary_format, encoding_of, one_line
-from shardfleet.storage import open_store
+from shardfleet.model.text import binary_format, encoding_of
 
-MAX_MANIFEST_BYTES = 4 * 1024**3  # it is held in memory, since the only accent may be on the last line
 _MAX_LINE = 8 * MAX_FIELDS_BYTES  # leaves room for JSON's escapes
 _ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
 _STARTS_AS_UTF_8 = re.compile(rb"[\0-\x7f]*+([\xc2-\xdf]|[\xe0-\xf4][\x80-\xbf])[\x80-\xbf]")
 _SAVE_AS = "Save it as CSV or JSON Lines, in UTF-8."
 
 
-def manifest_lines(location: str) -> Callable[[], Iterator[str]]:
+def lines_in(data: bytes, subject: str) -> Callable[[], Iterator[str]]:
     """A function that streams the lines, with their line ends."""
-    folder, name = locations.split(location)
-    if locations.is_web(location):
-        raise UsageError("The manifest is a web URL.", "Download it, and give its path.")
-    subject = f"The manifest {one_line(location)}"
-    if location.endswith("/") or folder == "s3:/" or os.path.isdir(location):
-        raise UsageError(f"{subject} is a folder.", "To take every file in it, use `input`.")
-    store = open_store(folder)
-    if (file := store.stat(name)) is None:
-        fix = "Give the path of a file. A relative path in a run file starts at that file's folder."
-        raise UsageError(f"{subject} does not exist.", fix)
-    if file.size > MAX_MANIFEST_BYTES:
-        raise UsageError(f"{subject} is over 4 GiB.", "Drop some columns, or divide it between runs.")
-    with store.open(name) as stream:
-        data = stream.read()
     if kind := binary_format(data):
         raise UsageError(f"{subject} is {kind}.", _SAVE_AS)
     return partial(_lines, data, _encoding(data))

@@ -4,7 +4,7 @@ import os
 from functools import lru_cache
 
 from shardfleet.model.errors import UsageError
-from shardfleet.model.locations import is_remote
+from shardfleet.model.locations import INPUT_AWS, is_remote
 from shardfleet.model.text import one_line
 
 
@@ -16,7 +16,10 @@ class OwnOutput:
     def __init__(self, location: str) -> None:
         self.location = location
         real = _real(location)
-        self.holds = lru_cache(maxsize=1024)(lambda folder: _real(folder).startswith(real))
+        # On another server, a bucket of the same name is another bucket.
+        here = os.environ.get("AWS_ENDPOINT_URL", "")
+        is_apart = is_remote(location) and os.environ.get(f"{INPUT_AWS}ENDPOINT_URL", here) != here
+        self.holds = lru_cache(maxsize=1024)(lambda folder: not is_apart and _real(folder).startswith(real))
 
     def refuse_to_hold(self, folder: str, what: str) -> None:
         if self.holds(folder):

@@ -9,7 +9,7 @@ from itertools import chain
 from shardfleet.model.errors import StoreError, UsageError
 from shardfleet.model.job import Job, Source
 from shardfleet.model.text import binary_format, encoding_of, one_line
-from shardfleet.storage.base import Entry, Store
+from shardfleet.storage.base import Entry, Reader
 from shardfleet.storage.parallel import ordered_map
 
 _READ_BYTES = 16 * 1024
@@ -18,7 +18,7 @@ _TABLES = (".csv", ".tsv")
 _DOCUMENTS = (".xml", ".html", ".htm", ".yaml", ".yml", ".toml")
 
 
-def pieces(store: Store, files: Iterable[Entry], size: int) -> Iterator[Job]:
+def pieces(store: Reader, files: Iterable[Entry], size: int) -> Iterator[Job]:
     """Cuts follow the multiples of `size`, so each is found alone and appending to a file moves none."""
     threads = _REMOTE_THREADS if store.remote else 1
     try:
@@ -38,7 +38,7 @@ def pieces(store: Store, files: Iterable[Entry], size: int) -> Iterator[Job]:
         ) from None
 
 
-def _cut_within(store: Store, file: Entry, size: int, mark: int) -> int | None:
+def _cut_within(store: Reader, file: Entry, size: int, mark: int) -> int | None:
     """The first start of a line in the `size` bytes from `mark`, if one is there."""
     position, limit = mark - 1, min(mark + size, file.size) - 1
     with store.open(file.name, position) as stream:
@@ -49,7 +49,12 @@ def _cut_within(store: Store, file: Entry, size: int, mark: int) -> int | None:
     return None
 
 
-def _checked(store: Store, file: Entry) -> Entry:
+def _checked(store: Reader, file: Entry) -> Entry:
+    if not file.version:
+        raise UsageError(
+            f"`split` cannot cut {one_line(file.name)}: its server has no such file, or does not say its length.",
+            "Correct the URL, or remove `split` to make each file one shard.",
+        )
     with store.open(file.name) as stream:
         head = stream.read(_READ_BYTES)
     if problem := split_problem(file.name, head):

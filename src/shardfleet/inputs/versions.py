@@ -11,21 +11,18 @@ from contextlib import suppress
 from functools import lru_cache
 
 from shardfleet.host.machine import host_name
-from shardfleet.model import locations
 from shardfleet.model.errors import StoreError
 from shardfleet.model.job import Source
 from shardfleet.model.published import PublishedInputs, Sample
-from shardfleet.storage.base import Entry, Store
+from shardfleet.storage.base import Entry, Reader
 from shardfleet.storage.parallel import ordered_map
 
 MOST_SAMPLES = 32
 _BLOCK = 256 * 1024
 _WHOLE_BELOW = 4 * _BLOCK  # of a larger file, only the start, the middle and the end are hashed
 
-Find = Callable[[str], tuple[Store, str]]  # a source's path to its store and its name there
 
-
-def _digest(store: Store, name: str, size: int) -> str:
+def _digest(store: Reader, name: str, size: int) -> str:
     hasher = hashlib.sha256()
     blocks = [(0, size)] if size < _WHOLE_BELOW else [(at, _BLOCK) for at in (0, size // 2, size - _BLOCK)]
     with store.open_ranges(name) as file:
@@ -35,14 +32,14 @@ def _digest(store: Store, name: str, size: int) -> str:
     return hasher.hexdigest()[:32]
 
 
-def take_samples(sources: Iterable[Source], find: Find, earlier: Iterable[Sample]) -> list[Sample]:
+def take_samples(sources: Iterable[Source], store: Reader, earlier: Iterable[Sample]) -> list[Sample]:
     """Of those that can be read, and have not changed since they were listed."""
     known = {(sample.path, sample.version): sample for sample in earlier}
 
     def sample_of(source: Source) -> Sample | None:
         if sample := known.get((source.path, source.version)):
             return sample
-        store, name = find(source.path)
+        name = source.path
         with suppress(StoreError, FileNotFoundError):
             if (found := store.stat(name)) and found.version == source.version:
                 digest = _digest(store, name, found.size)
@@ -57,10 +54,10 @@ def take_samples(sources: Iterable[Source], find: Find, earlier: Iterable[Sample
 
 
 class Versions:
-    def __init__(self, root: str, find: Find, published: Callable[[], PublishedInputs | None]) -> None:
-        self._root, self._find, self._published = root, find, published
+    def __init__(self, store: Reader, published: Callable[[], PublishedInputs | None]) -> None:
+        self._store, self._published = store, published
         self._digest = lru_cache(maxsize=2 * MOST_SAMPLES)(
-            lambda path, found: _digest(*find(path), found.size)
+            lambda path, found: _digest(store, path, found.size)
         )
         self._first_seen: dict[tuple[str, str], Entry] = {}
         self._holds_copies = False
@@ -93,11 +90,10 @@ class Versions:
         return False
 
     def _is_copy(self, sample: Sample, published: PublishedInputs) -> bool:
-        is_same_place = published.root == self._root and (
-            locations.is_remote(self._root) or published.host == host_name()
+        is_same_place = published.root == self._store.location and (
+            self._store.remote or published.host == host_name()
         )
         if is_same_place and sample.size >= _WHOLE_BELOW:  # more likely an edit between the hashed parts
             return False
-        store, name = self._find(sample.path)
-        found = store.stat(name)
+        found = self._store.stat(sample.path)
         return found is not None and found.version != sample.version and self._matches(sample, found)

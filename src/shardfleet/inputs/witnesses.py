@@ -4,28 +4,12 @@ import os
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import lru_cache
-from typing import TypeVar
 
 from shardfleet.inputs.fetching import InputError, InputFiles
 from shardfleet.model import locations
-from shardfleet.model.errors import StoreError
+from shardfleet.model.errors import DeadUrlError, StoreError
 from shardfleet.model.job import Job
-
-T = TypeVar("T")
-_SAMPLE = 16
-
-
-def spread(items: Iterable[T], least: int = _SAMPLE) -> list[T]:
-    """From `least` to twice as many, evenly spaced and ending with the last, of a stream of any length."""
-    sample: list[T] = []
-    stride, tail = 1, []
-    for position, item in enumerate(items):
-        tail = [item] if position % stride else []
-        if not tail:
-            sample.append(item)
-        if len(sample) > 2 * least:
-            sample, stride = sample[::2], stride * 2
-    return sample + tail
+from shardfleet.model.sampling import spread
 
 
 class Witnesses:
@@ -58,14 +42,19 @@ class Witnesses:
                     self._inputs.require(other)
                     return
             if others and error.missing:
-                raise _gone_together(folder or self._inputs.root)
+                raise _gone_together(folder or self._inputs.sources.location)
             if others:
                 raise StoreError(error.cause, error.fix)
         # It is the run's only input.
         if locations.is_remote(error.location):
-            store, name = self._inputs.store_of(error.location)
-            next(store.list(name.rpartition("/")[0]), None)
-        elif error.missing and not (os.path.isdir(self._inputs.root) and os.listdir(folder)):
+            reader, name = self._inputs.sources.readers.find(error.location)
+            with suppress(DeadUrlError):
+                reader.stat(name) if locations.is_foreign(error.location) else next(
+                    reader.list(name.rpartition("/")[0]), None
+                )
+        elif error.missing and not (
+            os.path.isdir(self._inputs.sources.layout.root or folder) and os.listdir(folder)
+        ):
             raise _gone_together(folder)
 
 

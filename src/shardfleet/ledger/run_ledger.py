@@ -199,12 +199,13 @@ class RunLedger:
         held: int,
         counts: Mapping[str, float] | None,
         rest: float,
+        allowed: int | None = None,
     ) -> Literal["closed", "again", "lost"]:
-        """End a reconcile; the next unforced one waits `rest` seconds."""
+        """End a reconcile; the next unforced one waits `rest` seconds. Past `allowed` failures, no shard starts."""
         exact = None if counts is None else {name: repr(amount) for name, amount in counts.items()}
         outcome: Literal["closed", "again", "lost"] = self.script(
             "close", token=token, state=state, reason=reason, total=total, held=held, counts=exact,
-            rest_ms=round(rest * 1000),
+            rest_ms=round(rest * 1000), allowed=allowed,
         )  # fmt: skip
         return outcome
 

@@ -48,6 +48,10 @@ class NeedsUserError(StoreError):
     """The store answered, with a fault that waiting will not mend."""
 
 
+class DeadUrlError(NeedsUserError):
+    """The fault is this URL's own, whatever becomes of others."""
+
+
 class BrokerError(UnreachableError):
     """RabbitMQ is away, or is not accepting messages."""
 
@@ -70,6 +74,16 @@ class StoppedError(ShardfleetError):
     """The run cannot go on until someone acts."""
 
     exit_status = ExitStatus.STOPPED
+
+
+class CallError(ShardfleetError):
+    """A failed call, in our own words. `kind` is its `Cause`."""
+
+    exit_status = ExitStatus.FAILED
+
+    def __init__(self, kind: str, cause: str, fix: str = "") -> None:
+        super().__init__(cause, fix)
+        self.kind = kind
 
 
 def newer_format(what: str, found: object, known: int) -> UsageError:

@@ -1,5 +1,6 @@
 """Building blocks for the tables of a run file."""
 
+import re
 from typing import Annotated
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict
@@ -13,6 +14,16 @@ def _refuse_bool(value: object) -> object:
     return value
 
 
+def _a_number_or_a_share(most: object) -> int | str:
+    text = str(most).replace(" ", "")
+    if text.isascii() and text.isdecimal():
+        return int(text)
+    if re.fullmatch(r"\d*\.?\d+%", text) and float(text[:-1]) <= 100:
+        return text
+    raise ValueError(f'{most!r:.40} should be a number, such as 10, or a share, such as "1%"')
+
+
+Tolerance = Annotated[int | str, BeforeValidator(_a_number_or_a_share)]
 Duration = Annotated[float, BeforeValidator(parse_duration)]
 Size = Annotated[int, BeforeValidator(parse_size)]
 Whole = Annotated[int, BeforeValidator(_refuse_bool)]

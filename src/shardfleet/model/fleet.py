@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, Field, field_validator, model_validator
 
 from shardfleet.model.fields import Duration, Size, Table, Whole
+from shardfleet.model.locations import INPUT_AWS
 
 ProviderName = Literal["local", "docker", "vast", "runpod"]
 Dollars = Annotated[float, Field(gt=0, allow_inf_nan=False, strict=True)]
@@ -71,7 +72,7 @@ class Fleet(Table):
                 raise ValueError(f"entry {position} is not a variable's name; export the value in your shell")
             if name in PROVIDER_KEYS:
                 raise ValueError(f"{name} controls your whole account and never goes to a machine; remove it")
-            if name.startswith("SHARDFLEET_") and name != "SHARDFLEET_SCRATCH":
+            if name.startswith("SHARDFLEET_") and not name.startswith(("SHARDFLEET_SCRATCH", INPUT_AWS)):
                 raise ValueError(f"shardfleet sets its own variables on each machine; remove {name}")
         return list(dict.fromkeys(names))
 

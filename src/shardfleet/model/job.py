@@ -14,6 +14,7 @@ RESERVED_NAMES = frozenset({SUCCESS, PRIVATE})
 
 MAX_SHARDS = 10_000_000
 MAX_FILES_PER_SHARD = 10_000
+MAX_FILES_PER_FOLDER = 100_000
 MAX_FIELDS = 1_000
 MAX_FIELDS_BYTES = 256 * 1024
 MAX_ID_BYTES = 900
@@ -32,14 +33,14 @@ _FILE_SUFFIXES = frozenset(
 class Source(NamedTuple):
     """One input file, or one piece of it."""
 
-    path: str  # below the run's input root; a manifest may also give an absolute path or an s3:// URL
+    path: str  # below the run's input root; a manifest may also give an absolute path or a URL
     size: int  # of the piece, when `start` is set
-    version: str  # differs once the content may have changed
+    version: str  # differs once the content may have changed; empty, like the size, for a URL of which neither is known
     start: int | None = None
 
     @property
     def shown(self) -> str:
-        return shown(self.path) if is_web(self.path) else self.path
+        return shown(self.path)
 
     @property
     def suffix(self) -> str:
@@ -52,12 +53,15 @@ class Naming(NamedTuple):
     suffix: str | None = None
     folder: str = ""
     free_ids: bool = False  # ids need not be file names, so a dot need not begin a suffix
+    of_folders: bool = False  # each output is a folder
 
     @classmethod
     def of(cls, recipe: Mapping[str, Any], format: int = FORMAT) -> "Naming":
         if "each" in recipe:
             return cls(recipe.get("suffix") or ".parquet", recipe.get("data_dir", "data"))
         free_ids = format > 1 and recipe.get("shards_from") == "manifest"
+        if recipe.get("writes") == "folder":
+            return cls(recipe.get("suffix") or "", recipe.get("data_dir", ""), free_ids, of_folders=True)
         return cls(recipe.get("suffix"), recipe.get("data_dir", ""), free_ids)
 
 
@@ -72,7 +76,7 @@ class Job(NamedTuple):
         return sum(source.size for source in self.inputs)
 
     def output_name(self, naming: Naming) -> str:
-        suffix, folder, free_ids = naming
+        suffix, folder, free_ids, _ = naming
         if suffix is None and self.inputs:
             suffix = self.inputs[0].suffix or None
         name = self.id
@@ -80,6 +84,10 @@ class Job(NamedTuple):
             stem, old = posixpath.splitext(name)
             name = (name if free_ids and not self._is_file_suffix(old, suffix) else stem) + suffix
         return f"{folder}/{name}" if folder else name
+
+    def in_brief(self, recipe: Mapping[str, Any]) -> "Job":
+        """For a message. All of a merge's inputs would not fit, so its consumer reads them from the shard list."""
+        return self._replace(inputs=self.inputs[:1]) if recipe.get("files_per_shard") == "all" else self
 
     def _is_file_suffix(self, ending: str, new: str) -> bool:
         own = (source.suffix.lower() for source in self.inputs)

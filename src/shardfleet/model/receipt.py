@@ -1,6 +1,7 @@
 """The record of how one output was made."""
 
-from collections.abc import Mapping
+import hashlib
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NotRequired, TypedDict
 
@@ -15,13 +16,32 @@ class CallReport(TypedDict):
     strays: NotRequired[int]  # files that were written beside the output, and not kept
 
 
-class Receipt(CallReport):
+class FolderFile(TypedDict):
+    name: str  # below the folder
+    bytes: int
+    sha256: str
+
+
+class Content(TypedDict):
+    bytes: int
+    sha256: str
+    files: NotRequired[list[FolderFile]]  # of an output that is a folder
+
+
+def folder_content(files: Iterable[FolderFile]) -> Content:
+    """Its hash is that of a line for each file, by name, in the form that `sha256sum` prints."""
+    files = sorted(files, key=lambda file: file["name"])
+    lines = "".join(f"{file['sha256']}  {file['name']}\n" for file in files).encode(errors="surrogateescape")
+    return Content(
+        bytes=sum(file["bytes"] for file in files), sha256=hashlib.sha256(lines).hexdigest(), files=files
+    )
+
+
+class Receipt(CallReport, Content):
     """A row of `receipts.jsonl`. An adopted output has None for everything about its origin."""
 
     id: str
     output: str
-    bytes: int
-    sha256: str
     counts: Counts
     seconds: float | None
     consumer: str | None
@@ -48,12 +68,12 @@ class Origins:
         self.strays += receipt.get("strays", 0)
 
 
-def adopted(shard_id: str, output: str, size: int, sha256: str) -> Receipt:
-    return Receipt(
+def adopted(shard_id: str, output: str, content: Content) -> Receipt:
+    receipt = Receipt(
         id=shard_id,
         output=output,
-        bytes=size,
-        sha256=sha256,
+        bytes=content["bytes"],
+        sha256=content["sha256"],
         counts={},
         seconds=None,
         consumer=None,
@@ -64,6 +84,9 @@ def adopted(shard_id: str, output: str, size: int, sha256: str) -> Receipt:
         gpu_model=None,
         tuning=None,
     )
+    if "files" in content:
+        receipt["files"] = content["files"]
+    return receipt
 
 
 def add_counts(totals: Counts, counts: Mapping[str, float]) -> None:

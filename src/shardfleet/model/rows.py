@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, Field, field_validator
 
-from shardfleet.model.fields import Duration, Size, Table, Whole
+from shardfleet.model.fields import Duration, Size, Table, Tolerance, Whole
 from shardfleet.model.shard import MAX_COUNT_NAME_LENGTH, MAX_COUNT_NAMES
 
 Format = Literal["parquet", "jsonl", "csv", "tsv", "tar", "files"]
@@ -34,20 +34,10 @@ class Rows(Table):
     count: Names = Field(default_factory=list, max_length=MAX_COUNT_NAMES - len(ALWAYS_COUNTED))
     retries: Whole = Field(default=0, ge=0, le=100)
     timeout: Duration | None = Field(default=None, gt=0)
-    max_failed_rows: int | str = 0
+    max_failed_rows: Tolerance = 0
     per_shard: Whole | None = Field(default=None, ge=1, le=10**12)
     checkpoint_every: Duration = 60.0
     format: Format | None = None
-
-    @field_validator("max_failed_rows", mode="before")
-    @classmethod
-    def _a_number_or_a_share(cls, most: object) -> int | str:
-        text = str(most).replace(" ", "")
-        if text.isdecimal():
-            return int(text)
-        if re.fullmatch(r"\d*\.?\d+%", text) and float(text[:-1]) <= 100:
-            return text
-        raise ValueError(f'{most!r:.40} should be a number of rows, such as 10, or a share, such as "1%"')
 
     @field_validator("count")
     @classmethod
@@ -106,7 +96,7 @@ class TableKeys(Table):
 
 
 class Fetching(Table):
-    """`[fetch]`: the downloads of the files that rows name."""
+    """`[fetch]`: the downloads of URLs."""
 
     parallel: Whole = Field(default=16, ge=1, le=1024)
     per_host: Whole = Field(default=8, ge=1, le=1024)

@@ -5,16 +5,18 @@ import json
 import os
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
+from urllib.parse import unquote
 
-from pydantic import BeforeValidator, Field, ValidationError, field_validator, model_validator
+from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError, field_validator, model_validator
 
 from shardfleet.model import locations
 from shardfleet.model.checks import terms_of
 from shardfleet.model.errors import UsageError
-from shardfleet.model.fields import Duration, Size, Table, Whole
+from shardfleet.model.fields import Duration, Size, Table, Tolerance, Whole
 from shardfleet.model.fleet import Fleet
 from shardfleet.model.job import MAX_FILES_PER_SHARD, MAX_SHARDS, Naming, name_problem
 from shardfleet.model.rows import Fetching, Rows, TableKeys
@@ -26,12 +28,8 @@ def _location(value: object) -> object:
     if not isinstance(text, str):
         return text
     if not text.strip() or "\0" in text:
-        raise ValueError("a path or an s3:// URL is needed")
-    if re.match(r"\w+://", text) and not locations.is_remote(text):
-        raise ValueError(
-            "only local paths and s3:// URLs are supported (for R2 or MinIO, set AWS_ENDPOINT_URL)"
-        )
-    return os.path.expanduser(text)
+        raise ValueError("a path or a URL is needed")
+    return os.path.expanduser(unquote(text.removeprefix("file://")) if text.startswith("file:///") else text)
 
 
 def _one_or_more_locations(value: object) -> object:
@@ -49,6 +47,15 @@ def _handler_name(value: object) -> object:
         raise ValueError("it runs in another process, so define it at the top level of a .py file")
     in_package = "." in value.__module__
     return f"{value.__module__ if in_package else os.path.abspath(file)}:{value.__qualname__}"
+
+
+def _group_size(value: object) -> int | str:
+    if (text := str(value).strip().lower()) == "all":
+        return text
+    with suppress(ValidationError):
+        if 1 <= (size := TypeAdapter(Whole).validate_python(value)) <= MAX_FILES_PER_SHARD:
+            return int(size)
+    raise ValueError(f'{value!r:.40} should be from 1 to {MAX_FILES_PER_SHARD}, or "all"')
 
 
 Location = Annotated[str, BeforeValidator(_location)]
@@ -93,6 +100,7 @@ class Run(Table):
     num_shards: Whole | None = Field(default=None, ge=1, le=MAX_SHARDS)
     output: Location
     suffix: str | None = Field(default=None, max_length=64)
+    writes: Literal["file", "folder", "stdout"] = "file"
     data_dir: str | None = None
     name: str = Field(default="", max_length=200)
 
@@ -108,9 +116,10 @@ class Run(Table):
 
     consumers: Whole | None = Field(default=None, ge=1, le=1024)
     concurrency: Whole = Field(default=1, ge=1, le=1024)
-    files_per_shard: Whole | None = Field(default=None, ge=1, le=MAX_FILES_PER_SHARD)
+    files_per_shard: Annotated[int | Literal["all"], BeforeValidator(_group_size)] | None = None
     split: Size | None = Field(default=None, ge=1)
     after: list[Location] = Field(default_factory=list)
+    max_failed: Tolerance | None = None
     max_attempts: Whole = Field(default=3, ge=1, le=100)
     retry_delay: Duration = 5.0
     stale_after: Duration = Field(default=30.0, ge=1)
@@ -154,6 +163,13 @@ class Run(Table):
         if handler is not None and not re.fullmatch(r"[^\0]+:[^\W\d][\w.]*", handler):
             raise ValueError(f'{handler!r} should look like "file.py:name" or "package.module:name"')
         return handler
+
+    @field_validator("output")
+    @classmethod
+    def _can_be_written(cls, output: str) -> str:
+        if locations.is_foreign(output):
+            raise ValueError("it must be a folder or an s3:// URL (for R2 or MinIO, set AWS_ENDPOINT_URL)")
+        return output
 
     @field_validator("suffix")
     @classmethod
@@ -216,8 +232,10 @@ class Run(Table):
         return self
 
     def _shard_problem(self) -> str | None:
-        if not self.fetch.is_default and self.manifest is None:
-            return "[fetch] is for the URLs in a `manifest`, or in a row handler's table"
+        if not self.fetch.is_default and self.num_shards:
+            return "[fetch] tunes downloads, and `num_shards` has none"
+        if self.writes == "stdout" and self.command is None:
+            return 'writes = "stdout" is for a `command`; a `handler` writes shard.output'
         if not self.rows.is_default:
             return '[rows] is for row handlers; add each = "row" or each = "batch" above the first [table]'
         if not self.table.is_default and self.manifest is None:
@@ -232,6 +250,8 @@ class Run(Table):
             return f"{each} takes its rows from `input`; give the table or the folder there"
         if self.files_per_shard or self.split:
             return f"{each} cuts and groups its inputs itself; use `rows.per_shard`, not `files_per_shard` or `split`"
+        if self.writes != "file":
+            return f"{each} writes its rows to one file for each shard; remove `writes`"
         if self.suffix not in (None, ".parquet", ".jsonl"):
             return f'{each} writes suffix = ".parquet" or ".jsonl", not {self.suffix!r}'
         if self.table.id:
@@ -294,8 +314,12 @@ class Run(Table):
         later: dict[str, Any] = {"each": self.each} if self.by_rows else {}
         if self.data_dir not in (None, Naming.of(later).folder):
             later["data_dir"] = self.data_dir
+        if self.writes != "file":
+            later["writes"] = self.writes
         later |= {f"rows.{key}": value for key, value in self.rows.recipe.items()}
         later |= {f"table.{key}": value for key, value in self.table.model_dump(exclude_none=True).items()}
+        if self.table.file:
+            later["table.file"] = locations.unsigned(self.table.file)
         return later | {
             "handler": self.handler and os.path.basename(self.handler),
             "command": self.command,

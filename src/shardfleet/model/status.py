@@ -16,6 +16,7 @@ class RunState(StrEnum):
     PAUSED = auto()
     PARTIAL = auto()  # all that `--limit` let through is settled
     COMPLETE = auto()
+    COMPLETE_WITH_FAILURES = auto()  # no more than `max_failed`
     FAILED = auto()
     CANCELLED = auto()
     BLOCKED = auto()
@@ -37,6 +38,7 @@ class ConsumerState(StrEnum):
 # Records hold their states as plain text, since a later release may have written one that is not listed here.
 ENDED: dict[str, ExitStatus] = {
     RunState.COMPLETE: ExitStatus.OK,
+    RunState.COMPLETE_WITH_FAILURES: ExitStatus.OK,
     RunState.FAILED: ExitStatus.FAILED,
     RunState.CANCELLED: ExitStatus.STOPPED,
     RunState.BLOCKED: ExitStatus.STOPPED,

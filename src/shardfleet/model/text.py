@@ -34,6 +34,9 @@ _CONTROL = re.compile(
 _NO_CHARACTER = re.compile("[\ue000-\uf8ff\ufffd-\uffff]")
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[mK]")
+_URL_QUERY = re.compile(
+    r"""(https?:/[^\s?'"]*)\?[^\s'"]*[^\s'".,:)]""", re.IGNORECASE
+)  # it may be a signature
 _URL_PASSWORD = re.compile(r"(://[^:/@\s]*):[^\s,]*@")
 
 
@@ -82,7 +85,8 @@ def one_line(text: str) -> str:
 
 
 def without_passwords(text: str) -> str:
-    return re.sub(r"(password=)[^&\s,]+", r"\1***", _URL_PASSWORD.sub(r"\1:***@", text))
+    text = _URL_QUERY.sub(r"\1?***", _URL_PASSWORD.sub(r"\1:***@", text))
+    return re.sub(r"(password=)[^&\s,]+", r"\1***", text)
 
 
 def suggestion(word: str, choices: Iterable[str]) -> str:

@@ -16,7 +16,6 @@ from shardfleet.model.errors import LedgerError
 from shardfleet.model.job import PRIVATE
 from shardfleet.storage.base import Store
 from shardfleet.storage.disk import DiskStore
-from shardfleet.storage.durable import sync_all
 
 STAGING = f"{PRIVATE}/tmp"
 HOLDER = "@"  # begins the name of a holder's folder, and of no consumer's
@@ -98,17 +97,6 @@ class _DiskFence(Fence, DiskStore):
             return [entry for entry in os.scandir(self._path(STAGING)) if entry.is_dir()]
         except FileNotFoundError:
             return []
-
-    def _remove(self, paths: Sequence[str]) -> None:
-        if not paths:
-            return
-        with self._own_folder() as folder:
-            for number, path in enumerate(paths):
-                try:
-                    os.rename(path, f"{folder}/{number}")
-                except FileNotFoundError:
-                    os.stat(folder)  # an absent file is fine, and an absent folder is not
-            sync_all({os.path.dirname(path) for path in paths})
 
     @contextmanager
     def _own_folder(self) -> Iterator[str]:

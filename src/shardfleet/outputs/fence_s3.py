@@ -10,10 +10,8 @@ from shardfleet.model.errors import LedgerError, StoreError
 from shardfleet.model.job import PRIVATE, SUCCESS
 from shardfleet.outputs.fence import HOLDER, STAGING, Fence, LockLostError
 from shardfleet.storage.parallel import ordered_map
-from shardfleet.storage.s3 import S3Store
-from shardfleet.storage.s3_client import Answered
+from shardfleet.storage.s3 import MOST_IN_ONE_REQUEST, S3Store
 
-_MOST_IN_ONE_COPY = 4 * 1024**3
 _THREADS = 16
 
 
@@ -24,7 +22,7 @@ class S3Fence(Fence, S3Store):
         )
 
     def write(self, name: str, content: bytes | Path) -> None:
-        if isinstance(content, Path) and os.path.getsize(content) > _MOST_IN_ONE_COPY:
+        if isinstance(content, Path) and os.path.getsize(content) > MOST_IN_ONE_REQUEST:
             self._require_lock()
             super().write(name, content)
             return
@@ -32,10 +30,8 @@ class S3Fence(Fence, S3Store):
         try:
             super().write(draft, content)
             self._require_lock()
-            source = {"Bucket": self._bucket.name, "Key": self._prefix + draft}
-            self._bucket.call("copy_object", ("NoSuchKey",), Key=self._prefix + name, CopySource=source)
-        except Answered:
-            raise LockLostError from None
+            if not self.copy(draft, name):
+                raise LockLostError
         finally:
             with suppress(StoreError):  # the next holder removes it
                 super().delete([draft])

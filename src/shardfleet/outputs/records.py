@@ -12,11 +12,13 @@ from pydantic import BaseModel, ValidationError
 
 from shardfleet.model.errors import StoreError, UsageError, newer_format
 from shardfleet.model.failure import Failure
-from shardfleet.model.job import FORMAT, PRIVATE, RESERVED_NAMES, SUCCESS, Job, Naming, Source
+from shardfleet.model.job import FORMAT, PRIVATE, SUCCESS, Job, Naming, Source
 from shardfleet.model.published import PublishedInputs
 from shardfleet.model.receipt import Origins, Receipt, adopted
 from shardfleet.model.rows import Survey
 from shardfleet.model.status import RunState
+from shardfleet.model.text import one_line
+from shardfleet.outputs.committed import DiskFolders, Files
 from shardfleet.outputs.fence import fenced
 from shardfleet.storage.base import Entry, Store
 
@@ -29,7 +31,7 @@ _SUMMARY = f"{PRIVATE}/summary.json"
 _STOP = f"{PRIVATE}/stop.json"
 _LIMIT = f"{PRIVATE}/limit.json"
 _FAILURES = f"{PRIVATE}/failures"
-_WORK = ("failures", "checkpoints", "schema", "untyped", "journals", "long-receipts")
+_WORK = ("failures", "checkpoints", "schema", "untyped", "journals", "long-receipts", "whole", "claims")
 
 _compact = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False).encode
 M = TypeVar("M", bound=BaseModel)
@@ -40,6 +42,7 @@ class RunRecord(BaseModel):
     run_id: str
     name: str
     stale_after: float = 30
+    max_failed: int | str | None = None
     recipe: dict[str, Any]
     survey: Survey | None = None
     home: str | None = (
@@ -50,8 +53,14 @@ class RunRecord(BaseModel):
     def naming(self) -> Naming:
         return Naming.of(self.recipe, self.format)
 
+    def allowed_failures(self, shards: int) -> int | None:
+        if isinstance(self.max_failed, str):
+            return int(round(float(self.max_failed[:-1]) * shards / 100, 6))
+        return self.max_failed
+
     def as_json(self) -> bytes:
-        return self.model_dump_json(indent=2, exclude=None if self.survey else {"survey"}).encode()
+        unset = {key for key in ("survey", "max_failed") if getattr(self, key) is None}
+        return self.model_dump_json(indent=2, exclude=unset).encode()
 
 
 class Stop(BaseModel):
@@ -218,16 +227,16 @@ class Records:
 
     # Outputs
 
+    def committed(self, naming: Naming | None = None) -> Files:
+        naming = naming or (record.naming if (record := self.run()) else Naming())
+        if not (naming.of_folders and self.store.remote):
+            return (DiskFolders if naming.of_folders else Files)(self.store, naming)
+        from shardfleet.outputs.bucket_folders import BucketFolders  # boto3 is optional
+
+        return BucketFolders(self.store, naming)
+
     def outputs(self, nested: list[str] | None = None) -> set[str]:
-        """`nested` is given the folders inside this one that are other runs' outputs."""
-
-        def enter(folder: str) -> bool:
-            above, _, name = folder.rpartition("/")
-            if nested is not None and above and name == PRIVATE:
-                nested.append(above)
-            return name not in RESERVED_NAMES
-
-        return {entry.name for entry in self.store.list(enter=enter) if entry.name != SUCCESS}
+        return self.committed().names(self.shards, nested)
 
     def has_outputs(self) -> bool:
         naming, listed = self.require_run().naming, self.outputs()
@@ -235,11 +244,23 @@ class Records:
 
     def made_here(self) -> set[str]:
         """The files that shardfleet wrote as outputs, as against those that it adopted or never knew of."""
-        others = self.outputs()
-        made = {receipt["output"] for receipt in self.store.receipts(others)}
+        others, committed, made = self.outputs(), self.committed(), set()
+        for receipt in committed.receipts(others):
+            made.add(name := receipt["output"])
+            ours = {f"{name}/{file['name']}" for file in receipt.get("files", ())}
+            for stranger in (
+                one.name for one in (self.store.list(name) if ours else ()) if one.name not in ours
+            ):
+                raise UsageError(
+                    f"shardfleet did not make {self.store.location}/{one_line(stranger)}, and its folder is to go.",
+                    "Move it out of that folder, or delete it.",
+                )
         for receipt in self._listed_receipts(others):  # a copy to or from a bucket keeps only these
             with suppress(FileNotFoundError):
-                if receipt["consumer"] and self.store.digest(receipt["output"])[1] == receipt["sha256"]:
+                if (
+                    receipt["consumer"]
+                    and committed.content(receipt["output"])["sha256"] == receipt["sha256"]
+                ):
                     made.add(receipt["output"])
         return made
 
@@ -258,15 +279,16 @@ class Records:
 
     def receipts(self, outputs: set[str], naming: Naming) -> Iterator[Receipt]:
         """The true receipt of each of `outputs`, adopting those that have none. Empties the set."""
+        committed = self.committed(naming)
         for _ in range(2):  # a folder that was away for a moment must not pass for one with no receipts
             if outputs:
-                yield from self.store.receipts(outputs)
+                yield from committed.receipts(outputs)
         yield from self._listed_receipts(outputs)
         for job in self.shards() if outputs else ():
             name = job.output_name(naming)
             if name in outputs:
                 with suppress(FileNotFoundError):
-                    yield adopted(job.id, name, *self.store.digest(name))
+                    yield adopted(job.id, name, committed.content(name))
                 outputs.remove(name)
 
     def write_receipts(self, receipts: Iterable[Receipt]) -> None:

@@ -79,7 +79,9 @@ class Names:
                 not store.remote and folder not in going and store.stat(folder)
             ):
                 raise UsageError(
-                    f"`{one_line(folder)}` would be both a file and a folder in the output.",
+                    f"The output `{one_line(folder)}` would hold another shard's."
+                    if self._naming.of_folders and hash(folder) in self._exact
+                    else f"`{one_line(folder)}` would be both a file and a folder in the output.",
                     "Change one of the ids, or set a `suffix`.",
                 )
         closed = {one for one in folders if not store.remote and _is_closed(f"{store.location}/{one}")}

@@ -6,12 +6,13 @@ import tempfile
 from collections.abc import Iterator
 from functools import cached_property
 from itertools import islice
+from pathlib import PurePosixPath
 from typing import Self
 
 from shardfleet.host.machine import host_name
-from shardfleet.inputs.discovery import cutter_for, discover, input_root
-from shardfleet.inputs.fetching import InputFiles
-from shardfleet.inputs.listing import Oddities, dangling_error
+from shardfleet.inputs.discovery import cutter_for, discover, sources_of
+from shardfleet.inputs.listing import Oddities, absent_error, dangling_error
+from shardfleet.inputs.sources import Sources
 from shardfleet.inputs.versions import MOST_SAMPLES, take_samples
 from shardfleet.model import locations
 from shardfleet.model.choices import Choices
@@ -19,12 +20,13 @@ from shardfleet.model.errors import StoppedError, UsageError
 from shardfleet.model.job import MAX_SHARDS, Job, Source
 from shardfleet.model.published import PublishedInputs
 from shardfleet.model.run import Run
-from shardfleet.model.status import MOST_NAMED
+from shardfleet.model.status import MOST_NAMED, RunState
 from shardfleet.model.text import one_line, some_of
 from shardfleet.model.units import plural
 from shardfleet.outputs.records import Records, shard_line
 from shardfleet.producer.names import Names
 from shardfleet.producer.recipe import differences, require_same_recipe
+from shardfleet.producer.tally import stored_tally
 from shardfleet.storage import open_store
 
 MAX_SHARD_BYTES = 3 * 1024 * 1024  # of one shard's description, so that it fits in a message
@@ -33,8 +35,14 @@ _SEEN = -1  # never the value of hash()
 _NONE_MADE = Choices()
 
 
-def _fingerprint(job: Job) -> int:
-    return hash((job.inputs, json.dumps(job.fields, sort_keys=True) if job.fields else ""))
+def _fingerprints(job: Job) -> tuple[int, int]:
+    """Of what its output depends on, and of all of it. They differ if it has a signed URL."""
+    fields = json.dumps(job.fields, sort_keys=True) if job.fields else ""
+    exact = hash((job.inputs, fields))
+    if not fields:  # only a manifest's row holds a whole URL
+        return exact, exact
+    inputs = tuple(source._replace(path=locations.unsigned(source.path)) for source in job.inputs)
+    return hash((inputs, locations.unsigned(fields))), exact
 
 
 def _job_from(line: bytes) -> Job:
@@ -45,7 +53,10 @@ def _job_from(line: bytes) -> Job:
 def require_earlier_stages(run: Run) -> None:
     for path in run.after:
         stage = Run.load(run.locate(path))
-        if Records(open_store(stage.output_location)).summary() is None:
+        records = Records(open_store(stage.output_location))
+        if records.summary() is None and not (
+            records.run() and stored_tally(records).state == RunState.COMPLETE_WITH_FAILURES
+        ):
             raise StoppedError(
                 f"{one_line(run.name)} comes after {path}, and {stage.output_location} has no _SUCCESS.",
                 f"Finish that stage first:\n  shardfleet run {shlex.quote(run.locate(path))}",
@@ -74,6 +85,7 @@ class Plan:
         self.added = 0
         self.changed_done: list[str] = []  # their outputs were made from an older input
         self.changed_open: list[str] = []
+        self.resigned: list[str] = []  # the same inputs, under URLs with a new signature
         self.dropped: list[str] = []  # their inputs went before they had outputs
         self.orphans: list[str] = []  # their inputs went afterwards
         self.case_twins: tuple[str, str] | None = None
@@ -100,7 +112,7 @@ class Plan:
 
     @property
     def differs(self) -> bool:
-        return bool(self.added or self.changed_done or self.changed_open or self.dropped)
+        return bool(self.added or self.changed_done or self.changed_open or self.dropped or self.resigned)
 
     def is_outdated(self) -> bool:
         """Another publish has changed the list since, or a shard that we would drop has been finished."""
@@ -133,14 +145,17 @@ class Plan:
     def inputs(self) -> PublishedInputs:
         """For the record. It reads a few of them."""
         jobs = map(_job_from, map(self._line_at, self._order[:: len(self._order) // MOST_SAMPLES + 1]))
-        sources = list({one.path: one for job in jobs for one in job.inputs if one.version}.values())
-        files, earlier = InputFiles(self.run), self.records.published_inputs()
-        samples = take_samples(
-            sources[:: len(sources) // (MOST_SAMPLES + 1) + 1], files.find, earlier.samples if earlier else ()
-        )
+        layout, earlier = self._sources.layout, self.records.published_inputs()
+        sources = [
+            one
+            for one in {one.path: one for job in jobs for one in job.inputs}.values()
+            if layout.allows(one.path) and not locations.is_foreign(layout.location(one.path))
+        ]
+        some = sources[:: len(sources) // (MOST_SAMPLES + 1) + 1]
+        samples = take_samples(some, self._sources, earlier.samples if earlier else ())
         return PublishedInputs(
             host=host_name(),
-            root=files.root,
+            root=locations.shown(layout.root),
             output=self.records.store.location,
             samples=samples,
             orphans=self.all_orphans,
@@ -161,6 +176,10 @@ class Plan:
             f"The input or manifest row of {plural(len(self.changed_done), 'finished shard')} has changed: "
             f"{some_of(self.changed_done, MOST_NAMED)}."
         )
+        if self.run.files_per_shard == "all":
+            cause = (
+                f"The merge in {one_line(self.records.store.location)} is stale: {self._since_the_merge()}."
+            )
         if self.orphans:
             cause += (
                 f"\nThe inputs of {plural(len(self.orphans), 'output')} are gone: {some_of(self.orphans, MOST_NAMED)}. "
@@ -176,6 +195,23 @@ class Plan:
                 else ". To remake them:\n  shardfleet redo RUN --changed"
             ),
         )
+
+    def _since_the_merge(self) -> str:
+        old, new = (
+            {one.path: one for job in jobs for one in job.inputs}
+            for jobs in (self._known(), self._spooled_jobs())
+        )
+        changes = {
+            "new": sorted(new.keys() - old.keys()),
+            "changed": [path for path, source in old.items() if new.get(path, source) != source],
+            "gone": sorted(old.keys() - new.keys()),
+        }
+        told = (
+            f"{plural(len(paths), 'input')} {how} ({some_of(paths)})"
+            for how, paths in changes.items()
+            if paths
+        )
+        return "; ".join(told) or "its inputs are in another order"
 
     def leave_out_vanished_pieces(self) -> None:
         """Once their outputs have been deleted."""
@@ -217,7 +253,11 @@ class Plan:
 
     def _compare(self) -> None:
         names = Names(self.naming, self._spooled_jobs, from_manifest=self.run.manifest is not None)
-        known = {job.id: _fingerprint(job) for job in self._known()}
+        known, signed = {}, {}
+        for job in self._known():
+            known[job.id], exact = _fingerprints(job)
+            if exact != known[job.id]:
+                signed[job.id] = exact
         unseen, split_files = len(known), {}
         for job in discover(self.run, self._known, self.cutter, self.oddities):
             before = known.get(job.id)
@@ -234,8 +274,13 @@ class Plan:
                     self._refuse_adoption(name)
                 continue
             unseen -= 1
-            if before != _fingerprint(job):
+            now, exact = _fingerprints(job)
+            if before != now:
                 (self.changed_done if name in self._outputs else self.changed_open).append(job.id)
+            elif exact != signed.get(job.id, now):
+                self.resigned.append(job.id)
+            elif (dead := self.oddities.dead_urls) and dead >= {one.path for one in job.inputs}:
+                self.orphans += [job.id] * (name in self._outputs)
         for job in self._known() if unseen else ():
             if known.get(job.id, _SEEN) != _SEEN:
                 self._left_behind(job, names, split_files)
@@ -275,7 +320,7 @@ class Plan:
                 f"The run has more than {MAX_SHARDS:,} shards.", "Group small files with `files_per_shard`."
             )
         line = shard_line(job)
-        if len(line) > MAX_SHARD_BYTES:
+        if len(line) > MAX_SHARD_BYTES and self.run.files_per_shard != "all":
             raise UsageError(
                 f"The file names of `{one_line(job.id)}` take more than 3 MiB.", "Lower `files_per_shard`."
             )
@@ -284,11 +329,15 @@ class Plan:
         self._spooled += self._spool.write(line)
 
     def _check_surroundings(self, names: Names) -> None:
-        if dangling := set(self.oddities.dangling):
+        if self.oddities.dangling or self.oddities.absent:
             # Dropping a file's content once it has been dealt with is what such links are for.
             finished = (job for job in self._known() if job.output_name(self.naming) in self._outputs)
-            if dangling := dangling - {source.path for job in finished for source in job.inputs}:
+            used = {source.path for job in finished for source in job.inputs}
+            if dangling := set(self.oddities.dangling) - used:
                 raise dangling_error(sorted(dangling))
+            used |= {str(folder) for path in used for folder in PurePosixPath(path).parents}
+            if absent := [name for name in self.oddities.absent if name not in used]:
+                raise absent_error(absent)
         names.require_room(self.records.store, lambda: self._outputs, self._going)
         if self.added:
             names.refuse_other_runs(self.records.store.location, self._listing[1])
@@ -302,12 +351,12 @@ class Plan:
             )
 
     @cached_property
-    def _places(self) -> tuple[str, str]:
-        return input_root(self.run), self.run.output_location
+    def _sources(self) -> Sources:
+        return sources_of(self.run)
 
     def _refuse_own_input(self, job: Job, name: str) -> None:
-        root, output = self._places
-        if any(locations.resolve(source.path, root) == f"{output}/{name}" for source in job.inputs):
+        output = f"{self.records.store.location}/{name}"
+        if any(self._sources.layout.location(source.path) == output for source in job.inputs):
             raise UsageError(
                 f"The output of `{one_line(job.id)}` would be its own input.", "Choose another output folder."
             )

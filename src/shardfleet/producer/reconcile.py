@@ -3,7 +3,6 @@
 import logging
 import time
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
 from itertools import islice
 from typing import TypeVar
 
@@ -16,36 +15,15 @@ from shardfleet.model.receipt import Counts, Origins, Receipt, add_counts
 from shardfleet.model.status import ENDED, RunState
 from shardfleet.outputs.checkpoints import Checkpoints
 from shardfleet.outputs.fence import LockLostError
-from shardfleet.outputs.records import Stop, Summary, key_of
+from shardfleet.outputs.records import Summary, key_of
 from shardfleet.outputs.schema import SharedSchema
 from shardfleet.producer.site import Site
+from shardfleet.producer.tally import Tally, reason_for, state_of, stored_tally
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 QUIET_SECONDS = 2.5  # longer than a heartbeat, so that "nobody holds anything" is not old news
-
-
-@dataclass
-class Tally:
-    total: int = 0
-    done: int = 0
-    failed: int = 0
-    held: int = 0
-    published: int = 0
-    state: RunState = RunState.RUNNING
-
-
-def state_of(tally: Tally, stop: Stop | None) -> RunState:
-    if tally.done == tally.total:
-        return RunState.COMPLETE
-    if stop is not None and stop.state != RunState.PAUSED:
-        return stop.state
-    if tally.done + tally.failed == tally.total:
-        return RunState.FAILED
-    if stop is not None:
-        return RunState.PAUSED
-    return RunState.PARTIAL if tally.done + tally.failed + tally.held == tally.total else RunState.RUNNING
 
 
 def reconcile(
@@ -81,6 +59,7 @@ class _Pass:
             raise StoreError(f"{records.store.location} has no shard list yet.", "Run `shardfleet publish`.")
         self._run = records.require_run()
         self._naming = self._run.naming
+        self._committed = records.committed(self._naming)
         self._stop = records.stop()
         self._released = records.released()
         self._missing_queues: list[str] = []
@@ -107,6 +86,9 @@ class _Pass:
         if not self.tally.total:
             raise StoreError(f"The shard list of {records.store.location} has gone.", "Publish again.")
         self._count_outputs()
+        self.tally.allowed = self._run.allowed_failures(self.tally.total)
+        if state_of(self.tally, self._stop) == RunState.COMPLETE_WITH_FAILURES:
+            records.write_receipts(self._current(stored_tally(records).outputs))
 
         complete = self.tally.done == self.tally.total
         summary = self._finalise() if complete and not self._outdated else None
@@ -120,15 +102,16 @@ class _Pass:
             self._remove_queues()
             if state != RunState.COMPLETE:
                 present = {consumer.id for consumer in site.ledger.consumers()}
-                records.store.tidy(lambda writer: writer not in present)
+                self._committed.tidy(lambda writer: writer not in present)
         else:
             self._reopen()
         outcome = site.ledger.close(
             self._token,
             state=state,
-            reason=stop.reason if stop and stop.state == state else None,
+            reason=reason_for(self.tally, stop),
             total=self.tally.total,
             held=self.tally.held,
+            allowed=self.tally.allowed,
             counts=summary.counts if summary else None,
             rest=max(0.5, 2 * (time.monotonic() - started)),
         )
@@ -137,11 +120,14 @@ class _Pass:
         return outcome == "closed"
 
     def _messages(self) -> Iterator[Outgoing]:
+        self._committed.mend(self._records.shards)
         outputs = self._records.outputs()
         failures = self._records.failure_keys()
         self._records.confirm(self._site.run_id)  # an empty listing must not come from an unmounted disk
         queue, run_id = self._site.queues.work, self._site.run_id
         halted = self._stop is not None and self._stop.state != RunState.PAUSED
+        if failures and self._run.max_failed is not None:
+            halted |= stored_tally(self._records).is_over_the_limit
         for jobs in batched(self._records.shards()):
             self.tally.total += len(jobs)
             self._site.require_lock(self._token)
@@ -156,13 +142,13 @@ class _Pass:
             if needed and not halted:
                 self._reopen()
                 for job in needed:
-                    yield Outgoing(queue, message.encode(run_id, job), job.id)
+                    yield Outgoing(queue, message.encode(run_id, job.in_brief(self._run.recipe)), job.id)
 
     def _needs_message(self, job: Job, mark: str, outputs: set[str], failures: set[str]) -> bool:
         name = job.output_name(self._naming)
         believed_done = mark in (Mark.DONE, Mark.UNCOUNTED)
         # The listing is older than the mark, so look again before contradicting the ledger.
-        if name in outputs or (believed_done and self._records.store.stat(name)):
+        if name in outputs or (believed_done and self._committed.has(name)):
             outputs.discard(name)
             self.tally.done += 1
             if mark != Mark.DONE:
@@ -215,7 +201,7 @@ class _Pass:
 
     def _remove_outdated(self) -> None:
         self._records.mark_incomplete()
-        self._records.store.delete(receipt["output"] for receipt in self._outdated)
+        self._committed.delete([receipt["output"] for receipt in self._outdated])
         self._site.ledger.forget([receipt["id"] for receipt in self._outdated])
 
     def _finalise(self) -> Summary | None:
@@ -242,7 +228,7 @@ class _Pass:
         records.clear_failures(records.failure_keys())
         records.clear_stop()
         records.release_only(None)
-        records.store.tidy(lambda writer: True)
+        self._committed.tidy(lambda writer: True)
         live = self._site.ledger.status(failures=0, events=1)
         summary = Summary(
             shards=shards, counts=counts, origins=origins, slot_seconds=live.slot_seconds if live else {}

@@ -28,6 +28,7 @@ def _record_for(plan: Plan, run_id: str) -> RunRecord:
         run_id=run_id,
         name=run.name,
         stale_after=run.stale_after,
+        max_failed=run.max_failed,
         recipe=run.recipe,
         survey=plan.cutter.survey if plan.cutter else None,
         home=plan.records.store.location,
@@ -49,7 +50,7 @@ def start_run(plan: Plan, run_id: str) -> RunRecord:
     """Create `run.json`. If another publish got there first, its id stands."""
     records = plan.records
     if plan.afresh and records.run() is None:  # its records were deleted by hand
-        _delete(records, records.made_here())
+        records.committed().delete(records.made_here())
     records.create_run(_record_for(plan, run_id))
     record = records.require_run()
     require_same_recipe(plan.run, record)
@@ -65,24 +66,24 @@ def replace_run(site: Site, plan: Plan, run_id: str) -> None:
     records.mark_incomplete()
     site.ledger.set_state(RunState.CANCELLED, "Its output was given to a new run.")
     records.raise_generations(job.id for job in records.shards())
-    records.store.tidy(lambda writer: True)  # so that a commit which has passed its checks fails too
-    _delete(records, records.made_here())
+    records.committed().stop_commits()
+    records.committed().delete(records.made_here())
     records.forget_work()
     for queue in site.queues.arguments:
         site.broker.delete(queue)
     records.update_run(_record_for(plan, run_id))
 
 
-def _delete(records: Records, names: Collection[str]) -> None:
-    records.store.delete(names)
-    records.store.prune(names)
-
-
-def apply(plan: Plan) -> None:
+def apply(site: Site, plan: Plan) -> None:
     """Store the plan's shard list. Messages that describe older inputs stop being wanted."""
     records, run = plan.records, plan.run
     record = records.require_run()
-    labels = {"name": run.name, "stale_after": run.stale_after, "home": records.store.location}
+    labels = {
+        "name": run.name,
+        "stale_after": run.stale_after,
+        "max_failed": run.max_failed,
+        "home": records.store.location,
+    }
     if (updated := record.model_copy(update=labels)) != record:
         records.update_run(updated)
     if plan.choices.redo_changed and plan.changed_done:
@@ -95,6 +96,15 @@ def apply(plan: Plan) -> None:
         records.write_inputs(inputs)
     if plan.differs:
         records.write_shards(plan.lines())
+    if plan.resigned:  # work under way is as good as ever, so only the messages are replaced
+        records.clear_failures(records.failure_keys() & set(map(key_of, plan.resigned)))
+        _unqueue(site)
+
+
+def _unqueue(site: Site) -> None:
+    site.ledger.distrust_queued()
+    for queue in (*site.queues.delayed.values(), site.queues.work):
+        site.broker.purge(queue)
 
 
 def delete_orphans(records: Records, shard_ids: Collection[str]) -> None:
@@ -120,9 +130,7 @@ def limit_to(site: Site, count: int | None) -> None:
     if count is None:
         records.release_only(None)
         return
-    site.ledger.distrust_queued()
-    for queue in (*site.queues.delayed.values(), site.queues.work):  # an earlier publish may have queued more
-        site.broker.purge(queue)
+    _unqueue(site)  # an earlier publish may have queued more
     naming, outputs, failures = records.require_run().naming, records.outputs(), records.failure_keys()
     unsettled = (
         job.id
@@ -186,7 +194,7 @@ def discard_outputs(records: Records, jobs: Sequence[Job]) -> None:
         naming = records.require_run().naming
         records.mark_incomplete()
         _outdate(records, {job.id for job in jobs})
-        _delete(records, [job.output_name(naming) for job in jobs])
+        records.committed().delete([job.output_name(naming) for job in jobs])
         if SharedSchema(records).latest()[1] and not records.has_outputs():
             # No file has the old column types any more, so new code may choose others.
             _outdate(records, {job.id for job in records.shards()})

@@ -1,9 +1,10 @@
 """Checking every output against its receipt."""
 
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
-from shardfleet.model.receipt import Receipt
+from shardfleet.model.receipt import Content, FolderFile, Receipt
 from shardfleet.outputs.records import Records
 from shardfleet.producer.reconcile import batched
 
@@ -14,6 +15,25 @@ class Verification:
     adopted: int = 0  # among the sound: shardfleet did not make them
     unfinished: int = 0
     problems: dict[str, str] = field(default_factory=dict)  # by shard id
+
+
+def _difference(name: str, found: Content | FolderFile, noted: Content | FolderFile) -> str | None:
+    if found["bytes"] != noted["bytes"]:
+        return f"{name} has {found['bytes']:,} bytes, and its receipt says {noted['bytes']:,}"
+    return f"{name} does not match the SHA-256 in its receipt" if found["sha256"] != noted["sha256"] else None
+
+
+def _differences(name: str, found: Content, noted: Content) -> Iterator[str | None]:
+    files = {file["name"]: file for file in found.get("files", ())}
+    for file in noted.get("files", ()):
+        path = f"{name}/{file['name']}"
+        yield (
+            _difference(path, files.pop(file["name"]), file)
+            if file["name"] in files
+            else f"{path} is missing"
+        )
+    yield from (f"{name}/{extra} is not in its receipt" for extra in files)
+    yield _difference(name, found, noted)
 
 
 def verify(records: Records) -> Verification:
@@ -34,13 +54,12 @@ def verify(records: Records) -> Verification:
     def problem_with(receipt: Receipt) -> str | None:
         name = receipt["output"]
         try:
-            size, sha256 = records.store.digest(name)
+            for difference in filter(
+                None, _differences(name, records.committed(naming).content(name), receipt)
+            ):
+                return difference
         except FileNotFoundError:
             return f"{name} is missing"
-        if size != receipt["bytes"]:
-            return f"{name} has {size:,} bytes, and its receipt says {receipt['bytes']:,}"
-        if sha256 != receipt["sha256"]:
-            return f"{name} does not match the SHA-256 in its receipt"
         if receipt["generation"] is not None and receipt["generation"] < generations.get(receipt["id"], 0):
             return f"{name} was made before the shard's last redo"
         return None

@@ -101,7 +101,8 @@ def _serve(
 
 
 def _still_ended(state: str | None, records: Records) -> bool:
-    return bool(records.failure_keys()) if state == RunState.FAILED else records.stop() is not None
+    has_failures = state in (RunState.FAILED, RunState.COMPLETE_WITH_FAILURES)
+    return bool(records.failure_keys()) if has_failures else records.stop() is not None
 
 
 def _require_same_run(records: Records, run_id: str) -> None:

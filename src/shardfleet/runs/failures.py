@@ -37,7 +37,7 @@ def failures_of(records: Records) -> Iterator[Failed]:
     naming, keys = records.require_run().naming, records.failure_keys()
     shards = {failure.shard: failure for failure in map(records.failure, keys) if failure}
     for job in records.shards() if shards else ():
-        if job.id in shards and not records.store.stat(job.output_name(naming)):
+        if job.id in shards and not records.committed(naming).has(job.output_name(naming)):
             yield Failed(job.id, None, shards[job.id].summary)
     for receipt in receipts_with_failed_rows(records):
         yield from (Failed(receipt["id"], row, error) for row, error in receipt["failed_rows"])

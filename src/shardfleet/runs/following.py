@@ -32,7 +32,7 @@ def run_in_order(
             conclude(status, time.monotonic() - started)
             if choices.limit and status.state == RunState.PARTIAL:
                 return status.exit_status
-            if status.state != RunState.COMPLETE:
+            if status.state not in (RunState.COMPLETE, RunState.COMPLETE_WITH_FAILURES):
                 return status.exit_status or ExitStatus.STOPPED
     return ExitStatus.OK
 

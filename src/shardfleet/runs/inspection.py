@@ -14,7 +14,7 @@ from shardfleet.model.run import Run
 from shardfleet.model.status import MAX_FAILURES_SHOWN, RunState, RunStatus, ShardTally
 from shardfleet.model.text import one_line, some_of
 from shardfleet.outputs.records import Records, key_of
-from shardfleet.producer.reconcile import Tally, state_of
+from shardfleet.producer.tally import reason_for, stored_tally
 from shardfleet.runs.caveats import stored_caveats
 from shardfleet.runs.sites import Target, ledger_to_read, records_of
 from shardfleet.servers.access import running_servers
@@ -83,26 +83,13 @@ def stored_status(records: Records) -> RunStatus:
         result.slot_seconds = summary.slot_seconds
         return result
 
-    naming, stop, released = record.naming, records.stop(), records.released()
-    listed, failure_keys, tally, present = records.outputs(), records.failure_keys(), Tally(), set()
-    for job in records.shards():
-        tally.total += 1
-        if (name := job.output_name(naming)) in listed:
-            listed.remove(name)
-            present.add(name)
-        elif failure_keys and key_of(job.id) in failure_keys:
-            tally.failed += 1
-            if len(result.failures) < MAX_FAILURES_SHOWN and (failure := records.failure(key_of(job.id))):
-                result.failures.append(failure)
-        elif released is not None and job.id not in released:
-            tally.held += 1
-    tally.done = len(present)
-    counts: Counts = {}
-    for receipt in records.store.receipts(present):
+    tally, counts = stored_tally(records), Counts()
+    result.failures = [*filter(None, map(records.failure, tally.failure_keys[:MAX_FAILURES_SHOWN]))]
+    for receipt in records.committed().receipts(tally.outputs):
         add_counts(counts, receipt["counts"])
-    state = state_of(tally, stop)
-    result.state = (RunState.INCOMPLETE if state in (RunState.RUNNING, RunState.COMPLETE) else state).value
-    result.reason = stop.reason if stop else None
+    is_open = tally.state in (RunState.RUNNING, RunState.COMPLETE)
+    result.state = (RunState.INCOMPLETE if is_open else tally.state).value
+    result.reason = reason_for(tally, records.stop())
     result.counts = counts
     queued = tally.total - tally.done - tally.failed - tally.held
     result.shards = ShardTally(

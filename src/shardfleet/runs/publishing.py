@@ -21,8 +21,9 @@ from shardfleet.model.units import plural
 from shardfleet.producer import revise
 from shardfleet.producer.plan import Plan
 from shardfleet.producer.recipe import require_same_recipe
-from shardfleet.producer.reconcile import Tally, reconcile
+from shardfleet.producer.reconcile import reconcile
 from shardfleet.producer.site import Site
+from shardfleet.producer.tally import Tally
 from shardfleet.runs.inspection import status_of
 from shardfleet.runs.sites import Target, connected, own_ledger, records_of, say, site_of
 from shardfleet.servers.access import use_servers
@@ -114,7 +115,7 @@ def publish_plan(
                 else plan as current
             ):
                 current.require_publishable()
-                apply_plan(current)
+                apply_plan(site, current)
                 brand_new = current.based_on is None
             if choices.retry_failed:
                 revise.retry(site)
@@ -142,12 +143,12 @@ def _replace(site: Site, plan: Plan, run_id: str) -> None:
         revise.replace_run(site, plan, run_id)
 
 
-def apply_plan(plan: Plan) -> None:
+def apply_plan(site: Site, plan: Plan) -> None:
     if plan.dropped:
         log.warning(
             "Dropping %s whose input has gone: %s.", plural(len(plan.dropped), "shard"), some_of(plan.dropped)
         )
-    revise.apply(plan)
+    revise.apply(site, plan)
 
 
 def _reconcile(site: Site, token: str, *, brand_new: bool = False) -> Tally:

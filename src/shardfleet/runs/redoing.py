@@ -9,12 +9,14 @@ from typing import NamedTuple
 
 from shardfleet.consumer.edges.handler_process import check_handler
 from shardfleet.host.machine import host_name
-from shardfleet.inputs.discovery import discover, input_root
-from shardfleet.inputs.manifest_lookup import Lookup
+from shardfleet.inputs.discovery import discover, sources_of
+from shardfleet.inputs.lookup import Lookup
+from shardfleet.inputs.sources import Sources
 from shardfleet.model import locations
 from shardfleet.model.choices import Choices
 from shardfleet.model.errors import UsageError
 from shardfleet.model.job import Job
+from shardfleet.model.layout import Layout
 from shardfleet.model.run import Run
 from shardfleet.model.status import RunStatus
 from shardfleet.model.text import some_of
@@ -28,6 +30,7 @@ from shardfleet.producer.site import Site
 from shardfleet.runs.failures import receipts_with_failed_rows
 from shardfleet.runs.publishing import apply_plan, revise_run
 from shardfleet.runs.sites import Target, records_of
+from shardfleet.storage.readers import Readers
 
 log = logging.getLogger(__name__)
 
@@ -82,7 +85,7 @@ def redo(target: Target, wanted: Selection) -> Redone:
                 revise.discard_outputs(
                     records, revise.select(records, [*redone.difference(plan.changed_done)], None, None)
                 )
-                apply_plan(plan)
+                apply_plan(site, plan)
                 return len(redone.union(plan.changed_done))
         revise.discard_outputs(records, revise.select(records, [*redone], None, None))
         return len(redone)
@@ -136,7 +139,8 @@ def _without_inputs(records: Records, run: Run | None, jobs: Sequence[Job], *, m
             lost = {job.id for job in jobs} - {job.id for job in discover(run, records.shards)}
     if not any(job.inputs for job in jobs):
         return lost
-    if (root := input_root(run) if run else _root_from_here(records)) is None:
+    root = None if run else _root_from_here(records)
+    if not run and not root:
         cause = (
             "The inputs cannot be found from the output alone, so it is not known whether they still exist."
         )
@@ -144,11 +148,11 @@ def _without_inputs(records: Records, run: Run | None, jobs: Sequence[Job], *, m
             raise UsageError(cause, "Give the run file in place of the output.")
         log.warning("%s", cause)
         return lost
-    lookup = Lookup()
-    for batch in batched(jobs):
-        needs = [
-            (job.id, locations.resolve(one.path, root)) for job in batch for one in job.inputs if one.version
-        ]
+    sources = sources_of(run) if run else Sources(Layout(root or "", is_open=True), Readers())
+    layout, lookup = sources.layout, Lookup(sources.readers)
+    lost |= {job.id for job in jobs if not all(layout.allows(one.path) for one in job.inputs)}
+    for batch in batched(job for job in jobs if job.id not in lost):
+        needs = [(job.id, layout.location(one.path)) for job in batch for one in job.inputs]
         found = lookup.many([location for _, location in needs])
         lost |= {shard for shard, location in needs if location not in found}
     return lost
@@ -159,8 +163,8 @@ def _root_from_here(records: Records) -> str | None:
     if (published := records.published_inputs()) is None:
         return None
     root, store = published.root, records.store
-    if locations.is_remote(root):
-        return root
+    if locations.is_remote(root) or not root:  # the secrets that another URL may need are not stored
+        return root if locations.is_s3(root) else None
     if not store.remote and not locations.is_remote(published.output):
         moved = locations.resolve(os.path.relpath(root, published.output), store.location)
         if os.path.isdir(moved):

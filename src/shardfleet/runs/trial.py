@@ -14,7 +14,7 @@ from shardfleet.handler.wire import RowSetup
 from shardfleet.host.gpu.probe import read_gpus
 from shardfleet.host.gpu.selection import pinning
 from shardfleet.host.machine import free_cores
-from shardfleet.inputs.discovery import cutter_for, discover, input_root
+from shardfleet.inputs.discovery import cutter_for, discover, sources_of
 from shardfleet.inputs.fetching import InputFiles
 from shardfleet.model.errors import UsageError
 from shardfleet.model.job import Job
@@ -47,7 +47,11 @@ def try_shard(run: Run, shard_id: str | None, gpus: str | None) -> ShardResult:
     record = records_of(run).run() if run.by_rows else None
     cutter = cutter_for(run, record.survey if record and record.recipe == run.recipe else None)
     job = _choose(run, shard_id, cutter)
-    rows = RowSetup(run, input_root(run), free_cores(), first=job, survey=cutter.survey) if cutter else None
+    rows = (
+        RowSetup(run, sources_of(run).layout, free_cores(), first=job, survey=cutter.survey)
+        if cutter
+        else None
+    )
     cards, each = cards_for(run, read_gpus(), gpus)
     if cards or run.requires.gpus == 0:
         for name, value in pinning(cards[:each], os.environ).items():

@@ -1,5 +1,6 @@
-"""What a folder and a bucket both do."""
+"""What any place does for the inputs that are read from it, and what more a folder or a bucket does for an output."""
 
+import errno
 import hashlib
 import os
 from abc import ABC, abstractmethod
@@ -8,7 +9,8 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import IO, NamedTuple
 
-from shardfleet.model.receipt import Receipt
+from shardfleet.model.receipt import Content, FolderFile, Receipt, folder_content
+from shardfleet.storage.parallel import ordered_map
 
 OnName = Callable[[str], None]
 
@@ -20,18 +22,18 @@ class Entry(NamedTuple):
 
 
 class Staged(NamedTuple):
-    """A finished local file, on its way to the name in its receipt."""
+    """A finished local file or folder, on its way to the name in its receipt."""
 
     path: str
     receipt: Receipt
     found: os.stat_result | None = None  # if it has been looked at already
 
 
-class Store(ABC):
+class Reader(ABC):
     """Every method is safe to call from several threads.
 
-    A fault that may pass raises StoreError. One that needs the user (wrong credentials, no such bucket) raises
-    StoreError too, except from `prepare`, where it is a UsageError.
+    A fault that may pass raises StoreError, and one that needs the user (wrong credentials, no such bucket) raises
+    NeedsUserError.
     """
 
     location: str
@@ -64,6 +66,33 @@ class Store(ABC):
 
         Raises FileNotFoundError if it is absent.
         """
+
+    def read(self, name: str) -> bytes | None:
+        try:
+            with self.open(name) as stream:
+                return stream.read()
+        except FileNotFoundError:
+            return None
+
+    def folder_content(self, folder: str) -> Content:
+        """Raises FileNotFoundError if it has no file."""
+
+        def read(entry: Entry) -> FolderFile:
+            size, sha256 = self.digest(entry.name)
+            return FolderFile(name=entry.name[len(folder) + 1 :], bytes=size, sha256=sha256)
+
+        if not (files := [*ordered_map(read, self.list(folder), 8 if self.remote else 1)]):
+            raise FileNotFoundError(errno.ENOENT, "No such folder", f"{self.location}/{folder}")
+        return folder_content(files)
+
+    def digest(self, name: str) -> tuple[int, str]:
+        """A file's size and SHA-256."""
+        with self.open(name) as stream:
+            return digest_of(stream)
+
+
+class Store(Reader):
+    """From `prepare`, a fault that needs the user is a UsageError."""
 
     @abstractmethod
     def write(self, name: str, content: bytes | Path) -> None:
@@ -100,23 +129,11 @@ class Store(ABC):
     def tidy(self, abandoned: Callable[[str], bool], busy_outputs: Collection[str] = ()) -> None:
         """Remove what `abandoned` writers left half done. Uploads to `busy_outputs` are never touched."""
 
-    def prune(self, names: Iterable[str]) -> None:  # noqa: B027
+    def prune(self, names: Iterable[str]) -> None:
         """Remove the folders that deleting these files has left empty."""
 
-    def make_durable(self, names: Iterable[str]) -> None:  # noqa: B027
+    def make_durable(self, names: Iterable[str]) -> None:
         """Make sure that names which another writer has just made would outlast a power cut."""
-
-    def read(self, name: str) -> bytes | None:
-        try:
-            with self.open(name) as stream:
-                return stream.read()
-        except FileNotFoundError:
-            return None
-
-    def digest(self, name: str) -> tuple[int, str]:
-        """A file's size and SHA-256."""
-        with self.open(name) as stream:
-            return digest_of(stream)
 
 
 def digest_of(stream: IO[bytes]) -> tuple[int, str]:

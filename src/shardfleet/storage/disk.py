@@ -5,10 +5,11 @@ import os
 import secrets
 import shutil
 import stat
+import tempfile
 import threading
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import IO
 
 from shardfleet.model.errors import StoreError, UsageError
@@ -16,7 +17,7 @@ from shardfleet.model.job import PRIVATE
 from shardfleet.model.receipt import Receipt
 from shardfleet.storage import journal
 from shardfleet.storage.base import Entry, OnName, Staged, Store
-from shardfleet.storage.durable import link_once, sync, sync_all
+from shardfleet.storage.durable import link_once, rename_once, sync, sync_all
 
 _STAGING = f"{PRIVATE}/tmp"
 _JOURNALS = f"{PRIVATE}/journals"
@@ -161,6 +162,33 @@ class DiskStore(Store):
                     folders.add(os.path.dirname(self._path(name)))
             sync_all(folders)
 
+    def has_folder(self, name: str) -> bool:
+        """One that holds something, and is not another run's output."""
+        with self._faults("read"), suppress(*_ABSENT), os.scandir(self._path(name)) as entries:
+            return any(entries) and not os.path.isdir(self._path(f"{name}/{PRIVATE}"))
+        return False
+
+    def delete_folders(self, names: Iterable[str]) -> None:
+        """Each goes at once, with all that it holds."""
+        with self._faults("delete"):
+            self._remove([self._path(name) for name in names if self.has_folder(name)])
+
+    def _remove(self, paths: Sequence[str]) -> None:
+        if not paths:
+            return
+        with self._own_folder() as folder:
+            for number, path in enumerate(paths):
+                try:
+                    os.rename(path, f"{folder}/{number}")
+                except FileNotFoundError:
+                    os.stat(folder)  # an absent file is fine, and an absent folder is not
+            sync_all({os.path.dirname(path) for path in paths})
+
+    def _own_folder(self) -> AbstractContextManager[str]:
+        return tempfile.TemporaryDirectory(
+            dir=self._make_folders(f"{_STAGING}/")[-1], ignore_cleanup_errors=True
+        )
+
     def prune(self, names: Iterable[str]) -> None:
         for folder in {os.path.dirname(name) for name in names}:
             with suppress(OSError):
@@ -196,13 +224,14 @@ class DiskStore(Store):
             with self._journal_lock:
                 new_folders = () if os.path.exists(journal_path) else self._make_folders(journal_name)
                 journal.append(journal_path, batch)
-            sync_all([*(staged.path for staged in batch), journal_path, *new_folders])
+            sync_all([*(path for staged in batch for path in _parts_of(staged)), journal_path, *new_folders])
 
             names = [staged.receipt["output"] for staged in batch]
             one_per_folder = {name.rpartition("/")[0]: name for name in names}.values()
             folders = {folder for name in one_per_folder for folder in self._make_folders(name)}
             won = [
-                link_once(staged.path, self._path(name)) for staged, name in zip(batch, names, strict=True)
+                (rename_once if "files" in staged.receipt else link_once)(staged.path, self._path(name))
+                for staged, name in zip(batch, names, strict=True)
             ]
             # A loser syncs too: it is about to ack on the strength of the winner's name.
             sync_all(folders)
@@ -215,10 +244,17 @@ class DiskStore(Store):
     def receipts(self, outputs: set[str]) -> Iterator[Receipt]:
         with self._faults("read"):
             journals = [self._path(entry.name) for entry in self.list(_JOURNALS)]
-            yield from journal.true_receipts(self.location, journals, outputs)
+            yield from journal.true_receipts(self, journals, outputs)
 
     def tidy(self, abandoned: Callable[[str], bool], busy_outputs: Collection[str] = ()) -> None:
         with suppress(OSError):
             for entry in os.scandir(self._path(_STAGING)):
                 if entry.is_dir() and abandoned(entry.name):
                     shutil.rmtree(entry.path, ignore_errors=True)
+
+
+def _parts_of(staged: Staged) -> Iterable[str]:
+    if "files" not in staged.receipt:
+        return [staged.path]
+    names = [PurePath(file["name"]) for file in staged.receipt["files"]]
+    return {f"{staged.path}/{part}" for name in names for part in (name, *name.parents)}

@@ -55,6 +55,17 @@ def link_once(source: str, target: str) -> bool:
     return True
 
 
+def rename_once(folder: str, target: str) -> bool:
+    """Move a folder to a name, unless a file or a folder with something in it has that name."""
+    try:
+        os.rename(folder, target)
+    except OSError as error:
+        if error.errno not in (errno.ENOTEMPTY, errno.EEXIST, errno.ENOTDIR):
+            raise
+        return False
+    return True
+
+
 def _rename_copy_once(source: str, target: str) -> bool:
     """For file systems with no hard links."""
     rename = getattr(ctypes.CDLL(None, use_errno=True), "renameat2", None)

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from shardfleet.model.receipt import Receipt
-from shardfleet.storage.base import Staged, digest_of
+from shardfleet.storage.base import Reader, Staged
 
 # Inode and modification time. A link keeps both, so they tell whose file won without reading it.
 Stamp = list[int]
@@ -33,35 +33,34 @@ def _rows(journals: Sequence[str]) -> Iterator[tuple[Receipt, Stamp]]:
                     continue
 
 
-def true_receipts(root: str, journals: Sequence[str], outputs: set[str]) -> Iterator[Receipt]:
+def true_receipts(store: Reader, journals: Sequence[str], outputs: set[str]) -> Iterator[Receipt]:
     unsure: dict[str, list[tuple[Receipt, Stamp]]] = defaultdict(list)
     for receipt, stamp in _rows(journals):
         name = receipt["output"]
         if name not in outputs:
             continue
         try:
-            found = os.stat(f"{root}/{name}")
+            found = os.stat(f"{store.location}/{name}")
         except FileNotFoundError:
             continue
-        if stamp == _stamp(found) and receipt["bytes"] == found.st_size:
+        if stamp == _stamp(found) and (receipt["bytes"] == found.st_size or "files" in receipt):
             outputs.remove(name)
             unsure.pop(name, None)
             yield receipt
         else:
             unsure[name].append((receipt, stamp))
     for name, rows in unsure.items():
-        if (match := _by_content(f"{root}/{name}", rows)) is not None:
+        if (match := _by_content(store, name, rows)) is not None:
             outputs.remove(name)
             yield match
 
 
-def _by_content(path: str, rows: list[tuple[Receipt, Stamp]]) -> Receipt | None:
+def _by_content(store: Reader, name: str, rows: list[tuple[Receipt, Stamp]]) -> Receipt | None:
     """The receipt of an output that was copied, touched or edited since its commit."""
-    found = os.stat(path)
-    if len(rows) == 1 and rows[0][0]["bytes"] == found.st_size:
+    found = os.stat(path := f"{store.location}/{name}")
+    if len(rows) == 1 and (rows[0][0]["bytes"] == found.st_size or "files" in rows[0][0]):
         return rows[0][0]  # spares reading every byte of a folder that was moved to another disk
-    with open(path, "rb") as file:
-        _, sha256 = digest_of(file)
+    sha256 = store.folder_content(name)["sha256"] if os.path.isdir(path) else store.digest(name)[1]
     rows.sort(key=lambda row: (row[0]["generation"], row[1][1]), reverse=True)
     matching = [receipt for receipt, _ in rows if receipt["sha256"] == sha256]
     # A file damaged in place keeps its receipt, so that `verify` reports it.

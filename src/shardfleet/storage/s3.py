@@ -6,11 +6,11 @@ import io
 import json
 import secrets
 import time
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import lru_cache, partial
 from pathlib import Path
-from typing import IO, cast
+from typing import IO, Any, cast
 
 from shardfleet.model.errors import NeedsUserError, StoreError, UsageError
 from shardfleet.model.job import PRIVATE
@@ -19,13 +19,13 @@ from shardfleet.model.receipt import Receipt
 from shardfleet.storage import s3_download, s3_upload
 from shardfleet.storage.base import Entry, OnName, Staged, Store
 from shardfleet.storage.parallel import ordered_map
-from shardfleet.storage.s3_client import Bucket
+from shardfleet.storage.s3_client import Answered, Bucket
 from shardfleet.storage.s3_upload import SENDER, Upload, metadata_of
 
 PAGE_KEYS = 1000
 _THREADS = 16
 _COMMIT_THREADS = 6
-_MOST_IN_ONE_PUT = 4 * 1024**3
+MOST_IN_ONE_REQUEST = 4 * 1024**3
 _UPLOADS = f"{PRIVATE}/uploads"
 _LONG_RECEIPTS = f"{PRIVATE}/long-receipts"
 _RECEIPT = "shardfleet-receipt"
@@ -36,10 +36,10 @@ _AFTER_EVERY_NAME = "\U0010ffff"
 class S3Store(Store):
     remote = True
 
-    def __init__(self, location: str) -> None:
+    def __init__(self, location: str, *, is_input: bool = False) -> None:
         self.location = location
         name, _, prefix = location.removeprefix(S3).rstrip("/").partition("/")
-        self._bucket = Bucket(name)
+        self._bucket = Bucket(name, is_input=is_input)
         self._prefix = f"{prefix}/" if prefix else ""
 
     def list(
@@ -86,7 +86,7 @@ class S3Store(Store):
             yield stream
 
     def open_ranges(self, name: str) -> AbstractContextManager[IO[bytes]]:
-        return cast(IO[bytes], s3_download.ObjectRanges(self._bucket, self._prefix + name))
+        return cast(IO[bytes], s3_download.ranges_of(self._bucket, self._prefix + name))
 
     def download(self, name: str, target: Path, span: tuple[int, int] | None = None) -> Entry:
         return Entry(name, *s3_download.download(self._bucket, self._prefix + name, target, span))
@@ -98,11 +98,53 @@ class S3Store(Store):
         upload = self._upload(name, content)
         with _local_faults():
             # No writer is named here, so `tidy` could not judge the leftovers of a multipart upload.
-            upload.multipart = upload.size > _MOST_IN_ONE_PUT
+            upload.multipart = upload.size > MOST_IN_ONE_REQUEST
             upload.replace()
 
     def create(self, name: str, content: bytes) -> bool:
         return self._upload(name, content).create()
+
+    def put(self, name: str, content: bytes | Path, writer: str, metadata: Mapping[str, str]) -> None:
+        """Like `write`, for what may be large: `tidy` can tell whose its leftovers are."""
+        upload = self._upload(name, content)
+        with _local_faults():
+            upload.writer, upload.metadata, upload.multipart = (
+                writer,
+                metadata,
+                upload.size > s3_upload.PART_BYTES,
+            )
+            upload.replace()
+
+    def copy(self, source: str, target: str, size: int = 0) -> bool:
+        """Inside the store, with its metadata. False if `source` is absent."""
+        arguments: dict[str, Any] = {
+            "CopySource": {"Bucket": self._bucket.name, "Key": self._prefix + source}, "Key": self._prefix + target,
+        }  # fmt: skip
+        if size > MOST_IN_ONE_REQUEST:
+            arguments["ExtraArgs"] = {"Metadata": self.metadata(source)}
+        try:
+            self._bucket.call(
+                "copy" if "ExtraArgs" in arguments else "copy_object", ("NoSuchKey", "404"), **arguments
+            )
+        except Answered:
+            return False
+        return True
+
+    def metadata(self, name: str) -> dict[str, str]:
+        return metadata_of(self._bucket.head(self._prefix + name) or {})
+
+    def folders_in(self, folder: str) -> Iterator[str]:
+        """Without listing their files."""
+        position: dict[str, str] = {}
+        prefix = self._prefix + (f"{folder}/" if folder else "")
+        while True:
+            page = self._bucket.call(
+                "list_objects_v2", Prefix=prefix, Delimiter="/", MaxKeys=PAGE_KEYS, **position
+            )
+            yield from (found["Prefix"][len(self._prefix) : -1] for found in page.get("CommonPrefixes", ()))
+            if not page.get("IsTruncated"):
+                return
+            position = {"ContinuationToken": page["NextContinuationToken"]}
 
     def delete(self, names: Iterable[str]) -> None:
         # One by one, since stores disagree about the checksum that a bulk delete must carry.
@@ -171,7 +213,7 @@ class S3Store(Store):
                 yield receipt
 
     def _receipt_of(self, name: str) -> Receipt | None:
-        metadata = metadata_of(self._bucket.head(self._prefix + name) or {})
+        metadata = self.metadata(name)
         if not metadata.get(SENDER, "").isalnum():
             return None
         try:

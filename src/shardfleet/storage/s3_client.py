@@ -7,11 +7,12 @@ from functools import lru_cache
 from typing import Any
 
 import boto3
+import botocore
 from botocore import exceptions as boto
 from botocore.config import Config
 
 from shardfleet.model.errors import NeedsUserError, StoreError
-from shardfleet.model.locations import S3
+from shardfleet.model.locations import INPUT_AWS, S3
 from shardfleet.model.text import one_line, without_passwords
 
 Reply = dict[str, Any]
@@ -49,6 +50,7 @@ _REFUSALS = {
     "InvalidObjectState": ("the file is archived", "Restore it first."),
     "NotImplemented": ("the store lacks a feature that is needed", "Use AWS S3, R2 or a recent MinIO."),
 }
+_KEY_NAMES = ("ACCESS_KEY_ID", "SECRET_ACCESS_KEY", "SESSION_TOKEN")
 _creating = threading.Lock()
 
 
@@ -61,15 +63,33 @@ class Answered(Exception):
 
 
 @lru_cache(maxsize=8)
-def _client(pid: int, settings: frozenset[tuple[str, str]]) -> Any:
+def _client(pid: int, settings: frozenset[tuple[str, str]], for_inputs: frozenset[tuple[str, str]]) -> Any:
     """A client takes a tenth of a second to build, so stores share one while the settings stay the same."""
-    return boto3.session.Session().client("s3", config=_CONFIG)
+    given, options = dict(for_inputs), {}
+    keys = {f"aws_{name.lower()}": given.get(name) or None for name in _KEY_NAMES}
+    region = given.get("REGION") or given.get("DEFAULT_REGION") or None
+    session = boto3.session.Session(profile_name=given.get("PROFILE") or None, region_name=region, **keys)
+    endpoint = given.get("ENDPOINT_URL_S3", given.get("ENDPOINT_URL"))
+    if endpoint is not None:  # an empty one means AWS itself
+        options["ignore_configured_endpoint_urls"] = True
+    if given.get("NO_SIGN_REQUEST", "").lower() in ("1", "y", "yes", "true", "on"):
+        options["signature_version"] = botocore.UNSIGNED
+    config = _CONFIG.merge(Config(**options))
+    return session.client(
+        "s3", config=config, endpoint_url=endpoint or None, verify=given.get("CA_BUNDLE") or None
+    )
 
 
 class Bucket:
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, *, is_input: bool = False) -> None:
         self.name = name
+        self._is_input = is_input
         self._client: Any = None
+
+    @property
+    def _for_inputs(self) -> dict[str, str]:
+        found = os.environ.items() if self._is_input else ()
+        return {name.removeprefix(INPUT_AWS): value for name, value in found if name.startswith(INPUT_AWS)}
 
     def url(self, key: str) -> str:
         return one_line(f"{S3}{self.name}/{key}")
@@ -87,6 +107,10 @@ class Bucket:
         except (boto.BotoCoreError, ValueError) as error:
             fault = _failure(error)
         kind, cause, fix = fault
+        if self._for_inputs:
+            fix = fix.replace("AWS_", INPUT_AWS)
+        if self._is_input and kind is NeedsUserError:
+            fix += f" For a public bucket, set {INPUT_AWS}NO_SIGN_REQUEST=yes."
         url = self.url(arguments.get("Key", arguments.get("Prefix", "")))
         verb = {"get": "read", "head": "read", "list": "list", "delete": "delete"}.get(
             operation.split("_")[0]
@@ -99,7 +123,7 @@ class Bucket:
         if self._client is None:
             settings = frozenset(item for item in os.environ.items() if item[0].startswith("AWS_"))
             with _creating:
-                self._client = _client(os.getpid(), settings)
+                self._client = _client(os.getpid(), settings, frozenset(self._for_inputs.items()))
         return self._client
 
     def head(self, key: str) -> Reply | None:

@@ -9,6 +9,7 @@ from botocore.exceptions import BotoCoreError
 
 from shardfleet.model.errors import StoreError
 from shardfleet.storage.parallel import ordered_map
+from shardfleet.storage.resuming import Ranges
 from shardfleet.storage.s3_client import Answered, Bucket
 
 RANGE_BYTES = 16 * 1024 * 1024
@@ -87,34 +88,15 @@ class ObjectStream(io.RawIOBase):
         super().close()
 
 
-class ObjectRanges(io.RawIOBase):
-    """An object to seek in. Each read is one request, for exactly those bytes."""
+def ranges_of(bucket: Bucket, key: str) -> Ranges:
+    if (head := bucket.head(key)) is None:
+        raise FileNotFoundError(errno.ENOENT, "No such file", bucket.url(key))
 
-    def __init__(self, bucket: Bucket, key: str) -> None:
-        if (head := bucket.head(key)) is None:
-            raise FileNotFoundError(errno.ENOENT, "No such file", bucket.url(key))
-        self._bucket, self._key, self._position = bucket, key, 0
-        self._size: int = head["ContentLength"]
-        self._etag: str = head["ETag"]
+    def fetch(start: int, end: int) -> bytes:
+        with ObjectStream(bucket, key, start, end, head["ETag"]) as stream:
+            return stream.readall()
 
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._size)[whence]
-        return self._position
-
-    def read(self, size: int = -1) -> bytes:
-        end = self._size if size < 0 else min(self._position + size, self._size)
-        if end <= self._position:
-            return b""
-        with ObjectStream(self._bucket, self._key, self._position, end, self._etag) as stream:
-            data = stream.readall()
-        self._position = end
-        return data
+    return Ranges(head["ContentLength"], fetch)
 
 
 def download(bucket: Bucket, key: str, target: Path, span: tuple[int, int] | None) -> tuple[int, str]:

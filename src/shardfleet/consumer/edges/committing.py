@@ -12,11 +12,12 @@ from shardfleet.consumer.attempt import AlreadyDone, Attempt, Call, Committed, D
 from shardfleet.consumer.edges.wiring import Wiring
 from shardfleet.consumer.events import CheckpointKept, Stored
 from shardfleet.consumer.instructions import Commit, KeepCheckpoint
-from shardfleet.model import locations
+from shardfleet.handler.output import remove
 from shardfleet.model.errors import LedgerError, StoreError
 from shardfleet.model.failure import Fault, History
-from shardfleet.model.receipt import Receipt
+from shardfleet.model.receipt import Content, Receipt
 from shardfleet.storage.base import Staged
+from shardfleet.storage.disk import DiskStore
 from shardfleet.storage.parallel import ordered_map
 
 _CHUNK = 1024 * 1024
@@ -29,8 +30,7 @@ def commit(wiring: Wiring, group: Commit) -> Stored:
             shutil.rmtree(attempt.folder, ignore_errors=True)
     stored = wiring.persist(lambda: _commit(wiring, group))
     for _, call in group.calls:
-        with suppress(OSError):
-            os.unlink(call.output)
+        remove(call.output)
     return stored
 
 
@@ -44,7 +44,7 @@ def _commit(wiring: Wiring, group: Commit) -> Stored:
         for attempt, call, item in staged
         if item and attempt.job.generation >= generations.get(attempt.job.id, 0)
     ]
-    won = wiring.store.commit(wiring.spec.id, [item for _, _, item in wanted])
+    won = wiring.committed.commit(wiring.spec.id, [item for _, _, item in wanted])
     # The rest were redone meanwhile, or their files were taken away. Their next delivery sorts that out.
     outcomes: dict[Attempt, Outcome] = {attempt: spoilt.get(attempt, _LATER) for attempt, _ in group.calls}
     for (attempt, call, item), ours in zip(wanted, won, strict=True):
@@ -61,7 +61,7 @@ def _commit(wiring: Wiring, group: Commit) -> Stored:
 def _spoilt(wiring: Wiring, calls: Sequence[tuple[Attempt, Call]]) -> dict[Attempt, Outcome]:
     """Those whose input changed under the handler. They get no retry, which could take the new file for a copy."""
     calls = [(attempt, call) for attempt, call in calls if attempt.inputs.seen]
-    threads = min(len(calls), 8) if locations.is_remote(wiring.inputs.root) else 1
+    threads = min(len(calls), 8) if wiring.inputs.sources.remote else 1
     changes = ordered_map(lambda one: wiring.inputs.change_in(one[0].job, one[0].inputs.seen), calls, threads)
     return {
         attempt: Failed(Fault(cause="input", error=str(change)), History(), call.task.attempt, None)
@@ -71,25 +71,35 @@ def _spoilt(wiring: Wiring, calls: Sequence[tuple[Attempt, Call]]) -> dict[Attem
 
 
 def _beaten(wiring: Wiring, call: Call, name: str) -> Outcome:
-    if wiring.store.stat(name):
+    if wiring.committed.has(name):
         return AlreadyDone(True)
     if not wiring.store.remote and os.path.lexists(path := f"{wiring.store.location}/{name}"):
-        error = f"{path} is in the way, and is not a file. Remove it, then retry."
+        error = f"{path} is in the way, and is not an output. Remove it, then retry."
         return Failed(Fault(cause="storage", error=error), History(), call.task.attempt, None)
     return _LATER
 
 
-def _stage(wiring: Wiring, attempt: Attempt, call: Call, group: Commit) -> Staged | None:
-    size, hasher, path = 0, hashlib.sha256(), call.output
+def _file_content(path: str) -> tuple[Content, os.stat_result]:
+    size, hasher = 0, hashlib.sha256()
+    descriptor = os.open(path, os.O_RDONLY)  # a file object would cost more than a small output
     try:
-        descriptor = os.open(path, os.O_RDONLY)  # a file object would cost more than a small output
-        try:
-            found = os.fstat(descriptor)
-            while size < found.st_size and (chunk := os.read(descriptor, min(found.st_size, _CHUNK))):
-                size += len(chunk)
-                hasher.update(chunk)
-        finally:
-            os.close(descriptor)
+        found = os.fstat(descriptor)
+        while size < found.st_size and (chunk := os.read(descriptor, min(found.st_size, _CHUNK))):
+            size += len(chunk)
+            hasher.update(chunk)
+    finally:
+        os.close(descriptor)
+    return {"bytes": size, "sha256": hasher.hexdigest()}, found
+
+
+def _stage(wiring: Wiring, attempt: Attempt, call: Call, group: Commit) -> Staged | None:
+    path = call.output
+    try:
+        content, found = (
+            (DiskStore("").folder_content(path[1:]), None)
+            if wiring.naming.of_folders
+            else _file_content(path)
+        )
     except FileNotFoundError:
         wiring.confirm()
         return None
@@ -98,8 +108,8 @@ def _stage(wiring: Wiring, attempt: Attempt, call: Call, group: Commit) -> Stage
     receipt = Receipt(
         id=attempt.job.id,
         output=attempt.job.output_name(wiring.naming),
-        bytes=size,
-        sha256=hasher.hexdigest(),
+        bytes=content["bytes"],
+        sha256=content["sha256"],
         counts=call.counts or {},
         seconds=call.seconds,
         consumer=wiring.spec.id,
@@ -110,6 +120,8 @@ def _stage(wiring: Wiring, attempt: Attempt, call: Call, group: Commit) -> Stage
         gpu_model=group.gpu_model,
         tuning=wiring.run.tuning,
     )
+    if "files" in content:
+        receipt["files"] = content["files"]
     if call.report:
         receipt.update(call.report)  # type: ignore[typeddict-item]
     return Staged(path, receipt, found)

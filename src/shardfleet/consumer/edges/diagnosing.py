@@ -14,11 +14,11 @@ from shardfleet.consumer.events import Diagnosed, Reviewed, RunChanged
 from shardfleet.consumer.instructions import Diagnose, Review
 from shardfleet.host.machine import disk_free
 from shardfleet.inputs.fetching import InputError
-from shardfleet.inputs.witnesses import spread
 from shardfleet.ledger.consumer_ledger import Evidence
 from shardfleet.model import blame
 from shardfleet.model.errors import StoreError, UnreachableError
 from shardfleet.model.job import Job
+from shardfleet.model.sampling import spread
 from shardfleet.model.status import RunState
 
 _FULL_BELOW = 64 * 1024
@@ -90,7 +90,7 @@ class Examiner:
         attempts = wiring.ledger.attempts_on([job.id for job in self._probes]) if self._probes else []
         for position, (job, charged) in enumerate(zip(self._probes, attempts, strict=True)):
             if max(charged, tried.get(job.id, 0)) < (1 if position else min(2, wiring.run.max_attempts)):
-                body = message.encode(wiring.spec.run_id, job)
+                body = message.encode(wiring.spec.run_id, job.in_brief(wiring.run.recipe))
                 return Attempt(job, body, None, wiring.new_folder(), "probe", care=Care.ALONE)
         shard, fault = asked.last
         reason = (

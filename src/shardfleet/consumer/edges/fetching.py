@@ -19,6 +19,7 @@ from shardfleet.model.blame import DEFER_DELAY
 from shardfleet.model.errors import StoreError
 from shardfleet.model.failure import Fault
 from shardfleet.model.job import Job
+from shardfleet.outputs.committed import UnmendedError
 from shardfleet.outputs.records import key_of
 from shardfleet.outputs.schema import SharedSchema
 from shardfleet.storage.parallel import ordered_map
@@ -69,10 +70,10 @@ class Fetcher:
             if one.job.generation < generations.get(one.job.id, 0)
         }
         attempts = undecided()
-        entries = _each(lambda one: store.stat(one.job.output_name(wiring.naming)), attempts, store.remote)
-        if done := {attempt: entry.name for attempt, entry in zip(attempts, entries, strict=True) if entry}:
-            store.make_durable(done.values())
-            results |= dict.fromkeys(done, AlreadyDone(True))
+        found = zip(attempts, _each(self._already_made, attempts, store.remote), strict=True)
+        if done := {attempt: outcome for attempt, outcome in found if outcome}:
+            store.make_durable(one.job.output_name(wiring.naming) for one in done)
+            results |= done
         if wiring.run.by_rows and (attempts := undecided()):
             waiting = SharedSchema(wiring.records).still_waiting([attempt.job for attempt in attempts])
             results |= {one: Deferred(DEFER_DELAY, last=True) for one in attempts if one.job.id in waiting}
@@ -86,9 +87,21 @@ class Fetcher:
             )
             results.update(zip(attempts, fetched, strict=True))
 
+    def _already_made(self, attempt: Attempt) -> Outcome | None:
+        wiring = self._wiring
+        try:
+            return (
+                AlreadyDone(True) if wiring.committed.finish(attempt.job.output_name(wiring.naming)) else None
+            )
+        except UnmendedError:
+            wiring.site.ledger.request_reconcile()
+            return Deferred(DEFER_DELAY)
+
     def _get(self, attempt: Attempt, checkpointed: bool) -> Inputs | Outcome:
         """Raises only for an outage."""
         job = attempt.job
+        if self._wiring.run.files_per_shard == "all":
+            job = next(self._wiring.records.shards(), job)
         folder = Path(attempt.folder) if self.inputs.needs_copy(job) else None
         try:
             try:

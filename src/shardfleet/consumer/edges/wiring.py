@@ -21,6 +21,7 @@ from shardfleet.model.backoff import patiently
 from shardfleet.model.errors import LedgerError, ShardfleetError
 from shardfleet.model.job import Naming
 from shardfleet.outputs.checkpoints import Checkpoints
+from shardfleet.outputs.committed import Files
 from shardfleet.outputs.records import Records
 from shardfleet.producer.site import Site
 from shardfleet.storage import open_store
@@ -49,6 +50,10 @@ class Wiring:
     def naming(self) -> Naming:
         """That of the release which began the run. Ask only after `confirm`."""
         return self.records.require_run().naming
+
+    @cached_property
+    def committed(self) -> Files:
+        return self.records.committed(self.naming)
 
     def number(self) -> int:
         return next(self._numbers)

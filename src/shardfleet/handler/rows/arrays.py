@@ -8,8 +8,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from shardfleet.handler.output import CallError
-from shardfleet.model.errors import UsageError
+from shardfleet.model.errors import CallError, UsageError
 from shardfleet.model.text import one_line
 
 Types = dict[str, pa.DataType]

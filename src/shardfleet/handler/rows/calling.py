@@ -11,12 +11,12 @@ from typing import Any
 
 import pyarrow as pa
 
-from shardfleet.handler.output import CallError
 from shardfleet.handler.rows.faults import RowFault, fault_from
 from shardfleet.handler.rows.feeding import start_thread
 from shardfleet.handler.rows.flow import Flow
 from shardfleet.handler.rows.results import results_of, weight_of
 from shardfleet.handler.rows.work import Batch, Items, fresh
+from shardfleet.model.errors import CallError
 from shardfleet.model.run import Run
 
 _MOST_NOTICES = 20

@@ -7,10 +7,10 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shardfleet.handler.output import CallError
 from shardfleet.handler.rows import arrays
 from shardfleet.handler.rows.arrays import UNFIT
 from shardfleet.handler.rows.results import Columns, Slice
+from shardfleet.model.errors import CallError
 from shardfleet.model.run import Run
 
 _to_json = json.JSONEncoder(

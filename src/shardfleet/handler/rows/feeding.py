@@ -11,7 +11,6 @@ from typing import Any
 
 import pyarrow as pa
 
-from shardfleet.handler.output import CallError
 from shardfleet.handler.rows.arrays import holds_bytes
 from shardfleet.handler.rows.faults import RowFault, fault_from
 from shardfleet.handler.rows.flow import Flow
@@ -20,10 +19,9 @@ from shardfleet.handler.rows.user_code import Code
 from shardfleet.handler.rows.work import Chunk, ColumnRows, Work
 from shardfleet.handler.rows.worker import PrepareError, yield_to_calls
 from shardfleet.inputs.rows.base import Block, ColumnError, RowFile, Unreadable
-from shardfleet.inputs.rows.named_files import NamedFiles
+from shardfleet.inputs.rows.named_files import FetchError, NamedFiles
 from shardfleet.inputs.rows.reading import ChangedError, RowReader
-from shardfleet.inputs.web import FetchError
-from shardfleet.model.errors import StoreError, UsageError
+from shardfleet.model.errors import CallError, DeadUrlError, StoreError, UsageError
 from shardfleet.model.rows import Rows
 
 _ROW_OVERHEAD = 400
@@ -121,7 +119,8 @@ def _reading_error(error: BaseException) -> BaseException:
             "input", f"The input {error.filename or error} is missing.", "Restore it, or publish again."
         )
     if isinstance(error, StoreError | ChangedError):
-        return CallError("storage" if isinstance(error, StoreError) else "input", error.cause, error.fix)
+        is_its_own = isinstance(error, ChangedError | DeadUrlError)
+        return CallError("input" if is_its_own else "storage", error.cause, error.fix)
     if isinstance(error, UsageError):
         return CallError("recipe" if isinstance(error, ColumnError) else "permanent", error.cause, error.fix)
     return error

@@ -14,7 +14,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardfleet.handler.loading import Found, Handler
-from shardfleet.handler.output import CallError
 from shardfleet.handler.rows import feeding, schema
 from shardfleet.handler.rows.arrays import Types
 from shardfleet.handler.rows.calling import Caller
@@ -30,8 +29,8 @@ from shardfleet.handler.wire import RowSetup
 from shardfleet.inputs.rows.base import ColumnError, require_columns
 from shardfleet.inputs.rows.named_files import NamedFiles
 from shardfleet.inputs.rows.reading import RowReader
-from shardfleet.model import locations
-from shardfleet.model.errors import StoreError
+from shardfleet.inputs.sources import Sources, readers_for
+from shardfleet.model.errors import CallError, StoreError
 from shardfleet.model.job import Job
 from shardfleet.model.rows import Survey
 from shardfleet.model.shard import Shard
@@ -55,8 +54,8 @@ class Pipeline:
         self._closing = stack = ExitStack()
         folder = Path(tempfile.mkdtemp(prefix="shardfleet-rows-", dir=setup.scratch))
         stack.callback(shutil.rmtree, folder, ignore_errors=True)
-        self._files = stack.enter_context(closing(NamedFiles(setup.root, run, folder)))
-        self._reader = RowReader(setup.root, rows, run.table)
+        sources = Sources(setup.layout, stack.enter_context(closing(readers_for(run))))
+        self._files, self._reader = NamedFiles(sources, run, folder), RowReader(sources, rows, run.table)
         workers = (rows.workers or setup.cores) if self.code.has_prepare else 0
         shape = Shape(
             batch_size=rows.batch_size if run.each == "batch" else 1,
@@ -82,7 +81,7 @@ class Pipeline:
         run, flow = self._setup.run, self.flow
         names_files = run.table.file or self._reader.file(work.job.inputs[0].path).format == "files"
         if names_files and not flow.shape.fetchers:
-            is_local = not run.table.file and not locations.is_remote(self._setup.root)
+            is_local = not run.table.file and not self._setup.layout.is_remote
             flow.add_fetchers(1 if is_local else run.fetch.parallel)
             for _ in range(flow.shape.fetchers):
                 start_thread("fetch", feeding.fetch_files, flow, self._files)

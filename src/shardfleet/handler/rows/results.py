@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from shardfleet.handler.output import CallError
 from shardfleet.handler.rows.arrays import from_numpy
+from shardfleet.model.errors import CallError
 from shardfleet.model.text import one_line
 
 Columns = dict[str, Any]  # each a list or a pyarrow.Array, all of one length

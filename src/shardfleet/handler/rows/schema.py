@@ -6,10 +6,10 @@ from contextlib import suppress
 
 import pyarrow as pa
 
-from shardfleet.handler.output import CallError
 from shardfleet.handler.rows import arrays
 from shardfleet.handler.rows.arrays import UNFIT, Types
 from shardfleet.handler.rows.feeding import is_kept
+from shardfleet.model.errors import CallError
 from shardfleet.model.rows import Rows, Survey
 from shardfleet.outputs.schema import Agreement, SharedSchema
 

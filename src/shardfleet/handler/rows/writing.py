@@ -5,13 +5,13 @@ import sys
 import time
 from collections.abc import Sequence
 
-from shardfleet.handler.output import CallError
 from shardfleet.handler.rows import faults
 from shardfleet.handler.rows.encoding import Encoder, UnwritableError
 from shardfleet.handler.rows.faults import RowFault
 from shardfleet.handler.rows.flow import WRITE_BYTES, Flow
 from shardfleet.handler.rows.spool import Spool
 from shardfleet.handler.rows.work import Strip, Work
+from shardfleet.model.errors import CallError
 from shardfleet.model.rows import ALWAYS_COUNTED, Rows
 from shardfleet.model.shard import Shard
 from shardfleet.model.text import one_line

@@ -9,7 +9,7 @@ from typing import IO, Any, NamedTuple
 from shardfleet.model.errors import UsageError
 from shardfleet.model.rows import Format
 from shardfleet.model.text import one_line, some_of, suggestion
-from shardfleet.storage.base import Store
+from shardfleet.storage.base import Reader
 
 MAX_ROW_BYTES = 256 * 1024**2  # of a tar's sample
 MAX_LINE_CHARACTERS = 64 * 1024**2
@@ -53,15 +53,14 @@ class Span(NamedTuple):
 
 
 class RowFile(NamedTuple):
-    store: Store
-    name: str  # in the store
-    path: str  # as users know it
+    store: Reader
+    path: str
     format: Format
 
     @property
     def compression(self) -> str | None:
         return (
-            _COMPRESSIONS.get(posixpath.splitext(self.name)[1].lower()) if self.format != "parquet" else None
+            _COMPRESSIONS.get(posixpath.splitext(self.path)[1].lower()) if self.format != "parquet" else None
         )
 
     def damaged(self, how: object) -> DamagedError:
@@ -72,7 +71,7 @@ class RowFile(NamedTuple):
 
     @contextmanager
     def stream(self, start: int = 0) -> Iterator[IO[bytes]]:
-        with self.store.open(self.name, start) as raw:
+        with self.store.open(self.path, start) as raw:
             if self.compression is None:
                 yield raw
                 return

@@ -10,6 +10,7 @@ from shardfleet.inputs.groups import grouped, moves, number_of
 from shardfleet.inputs.rows.base import DamagedError, Span, require_columns, require_pyarrow
 from shardfleet.inputs.rows.reading import RowReader, close_table
 from shardfleet.inputs.rows.survey import SHARDS_WANTED, per_shard_for, survey_tables, unpacked_size
+from shardfleet.inputs.sources import Sources
 from shardfleet.model.errors import StoreError, UsageError
 from shardfleet.model.job import MAX_FILES_PER_SHARD, MAX_SHARDS, Job, Source
 from shardfleet.model.rows import Survey
@@ -29,30 +30,32 @@ def part_id(number: int) -> str:
 class Cutter:
     """`survey` is that of the first publish; with none, `shards` makes it."""
 
-    def __init__(self, run: Run, root: str, survey: Survey | None) -> None:
+    def __init__(self, run: Run, sources: Sources, survey: Survey | None) -> None:
         require_pyarrow()
         self.survey = survey
         self.uncut: list[str] = []  # new files that hold rows enough for several shards, but are compressed
-        self._run, self._reader = run, RowReader(root, run.rows, run.table)
+        self._run, self._reader = run, RowReader(sources, run.rows, run.table)
+
+    def is_table(self, name: str) -> bool:
+        return self._reader.file(name).format != "files"
 
     def shards(self, files: Iterator[Entry], known: Iterable[Job]) -> Iterator[Job]:
         first = next(files)
         files = chain([first], (self._like(first, file) for file in files))
         try:
-            if self._reader.file(first.name).format == "files":
+            if not self.is_table(first.name):
                 yield from self._of_files(files, known)
             else:
                 yield from sorted(self._of_tables(list(files), list(known)), key=lambda job: job.id)
         except FileNotFoundError:
             raise StoreError(
-                f"A file in {self._reader.root} vanished while it was being read.",
+                f"A file in {self._reader.sources.location} vanished while it was being read.",
                 "Publish again once the inputs have stopped changing.",
             ) from None
 
     def _like(self, first: Entry, file: Entry) -> Entry:
-        is_plain = [self._reader.file(each.name).format == "files" for each in (first, file)]
-        if is_plain[0] != is_plain[1]:
-            table, plain = (one_line(each.name) for each in ((file, first) if is_plain[0] else (first, file)))
+        if self.is_table(first.name) != self.is_table(file.name):
+            plain, table = map(one_line, sorted((first.name, file.name), key=self.is_table))
             raise UsageError(
                 f"`input` has both tables, such as {table}, and other files, such as {plain}.",
                 'Narrow it with a glob. To make a row of every file, set format = "files" in [rows].',
@@ -108,7 +111,7 @@ class Cutter:
         """Small files that follow one another share a shard."""
         group: list[Source] = []
         rows = 0
-        threads = 16 if self._reader.file("").store.remote else 1
+        threads = 16 if self._reader.sources.remote else 1
         for source, parts in zip(sources, ordered_map(self._parts_of, sources, threads), strict=True):
             more = parts[0]["about"] if len(parts) == 1 else math.inf
             if group and (rows + more > per_shard or len(group) == MAX_FILES_PER_SHARD):
@@ -125,6 +128,8 @@ class Cutter:
         """`about` is a part's rows, counted or estimated."""
         survey, file = self.survey, self._reader.file(source.path)
         assert survey is not None
+        if not source.version:  # a URL that is dead, or does not say its length
+            return [{"about": survey.per_shard}]
         about = math.ceil(unpacked_size(file, source.size) / survey.row_bytes)
         is_small = self._run.rows.per_shard is None and (
             about <= survey.per_shard or source.size <= survey.whole_below

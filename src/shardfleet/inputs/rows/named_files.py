@@ -2,29 +2,32 @@
 
 import itertools
 import os
-import re
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
-from urllib.parse import unquote, urlsplit
+from typing import Any, Literal
+from urllib.parse import urlsplit
 
-from shardfleet.inputs.web import FetchError, Web, local_name
+from shardfleet.inputs.sources import Sources, local_name
 from shardfleet.model import locations
-from shardfleet.model.errors import NeedsUserError, StoreError
+from shardfleet.model.errors import DeadUrlError, NeedsUserError, StoreError, UsageError
 from shardfleet.model.rows import fill_from
 from shardfleet.model.run import Run
 from shardfleet.model.units import show_size
-from shardfleet.storage import open_store
+
+
+class FetchError(Exception):
+    """`refused` is the row's own fault. The others may be an outage, if they happen to every row."""
+
+    def __init__(self, kind: Literal["refused", "missing", "unreachable"], text: str) -> None:
+        super().__init__(text)
+        self.kind = kind
 
 
 class NamedFiles:
-    def __init__(self, root: str, run: Run, folder: Path) -> None:
-        self._root, self._template, self._most = root, run.table.file, run.fetch.max_size
-        self._folder, self._numbers, self._web = folder, itertools.count(), Web(run.fetch)
-
-    def close(self) -> None:
-        self._web.close()
+    def __init__(self, sources: Sources, run: Run, folder: Path) -> None:
+        self._sources, self._template, self._most = sources, run.table.file, run.fetch.max_size
+        self._folder, self._numbers = folder, itertools.count()
 
     def fetch(self, row: Mapping[str, Any], table: str) -> tuple[Path, bool]:
         """And whether it is a copy, for `discard`. Raises FetchError."""
@@ -35,10 +38,7 @@ class NamedFiles:
             return Path(location), False
         (folder := self._folder / str(next(self._numbers))).mkdir()
         try:
-            if locations.is_remote(location):
-                self._from_bucket(location, target := folder / local_name(location))
-            else:
-                self._web.download(location, target := folder / local_name(unquote(urlsplit(location).path)))
+            self._download(location, target := folder / local_name(location))
         except BaseException:
             shutil.rmtree(folder, ignore_errors=True)
             raise
@@ -50,29 +50,32 @@ class NamedFiles:
 
     def _location(self, row: Mapping[str, Any], table: str) -> str:
         if self._template is None:
-            return str(row["file"])
+            file: str = row["file"]
+            return file if file[0] == "/" or locations.is_s3(file) else self._sources.layout.location(file)
         try:
             named = fill_from(self._template, row).strip()
             urlsplit(named)
         except ValueError as error:
             raise FetchError("refused", f"It names no file: {error}.") from None
-        if re.match(r"\w+://", named):
-            return named
-        if "\0" in named or (named.startswith("/") and locations.is_remote(self._root)):
-            raise FetchError("refused", f"{named!r:.200} is no path beside the table.")
-        return locations.resolve(named, locations.split(locations.resolve(table, self._root))[0])
+        table = self._sources.layout.location(table)
+        location = locations.resolve(named, locations.split(table)[0])
+        if "\0" in named or not locations.may_name(table, location):
+            raise FetchError("refused", f"A table from a URL cannot name {locations.shown(named)!r:.200}.")
+        return location
 
-    def _from_bucket(self, location: str, target: Path) -> None:
-        bucket, _, name = location.removeprefix(locations.S3).partition("/")
+    def _download(self, location: str, target: Path) -> None:
         try:
-            store = open_store(locations.S3 + bucket)
-            if self._template and (entry := store.stat(name)) and entry.size > self._most:
-                raise FetchError(
-                    "refused", f"{location} is over `max_size` in [fetch] ({show_size(self._most)})."
-                )
-            store.download(name, target)
-        except FileNotFoundError:
-            raise FetchError("missing", f"The file {location} is missing.") from None
+            reader, name = self._sources.readers.find(location)
+            is_limited = self._template and locations.is_s3(location)  # other URLs always are
+            if is_limited and (entry := reader.stat(name)) and entry.size > self._most:
+                raise DeadUrlError(f"{location} is over `max_size` in [fetch] ({show_size(self._most)}).")
+            reader.download(name, target)
+        except FileNotFoundError as error:
+            if locations.is_web(location):
+                raise FetchError("refused", str(error.strerror)) from None
+            raise FetchError("missing", f"The file {locations.shown(location)} is missing.") from None
+        except (DeadUrlError, UsageError) as error:
+            raise FetchError("refused", " ".join(str(error).splitlines())) from None
         except StoreError as error:
             raise FetchError(
                 "missing" if isinstance(error, NeedsUserError) else "unreachable", error.cause

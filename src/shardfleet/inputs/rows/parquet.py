@@ -19,7 +19,7 @@ class ParquetTable:
         self._file, self._wanted, self._exact = file, wanted, exact
         self._open = ExitStack()
         with ExitStack() as stack:
-            source = stack.enter_context(file.store.open_ranges(file.name))
+            source = stack.enter_context(file.store.open_ranges(file.path))
             with self._damage():
                 # With either default, a whole row group would be in memory.
                 buffer = (4 if file.store.remote else 1) * 1024**2

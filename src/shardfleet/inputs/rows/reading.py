@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Any, Union
 from shardfleet.inputs.rows.base import BLOCK_ROWS, Block, RowFile, Span, format_of, require_columns
 from shardfleet.inputs.rows.tar import TarTable
 from shardfleet.inputs.rows.text import TextTable
+from shardfleet.inputs.sources import Sources
 from shardfleet.model import locations
 from shardfleet.model.errors import UsageError
 from shardfleet.model.job import Source
 from shardfleet.model.rows import Rows, TableKeys, columns_in
 from shardfleet.model.text import one_line
-from shardfleet.storage import open_store
 
 if TYPE_CHECKING:
     from shardfleet.inputs.rows.parquet import ParquetTable
@@ -22,9 +22,8 @@ Table = Union[TextTable, TarTable, "ParquetTable"]
 class RowReader:
     """It keeps the last table open, since the next shard is often the next part of it."""
 
-    def __init__(self, root: str, rows: Rows, keys: TableKeys) -> None:
-        self.root, self._rows, self._keys = root, rows, keys
-        self._store = open_store(root)
+    def __init__(self, sources: Sources, rows: Rows, keys: TableKeys) -> None:
+        self.sources, self._rows, self._keys = sources, rows, keys
         self._last: tuple[Source, Table] | None = None
         in_template = columns_in(keys.file or "")
         self.wanted = rows.columns and list(dict.fromkeys([*rows.columns, *in_template]))
@@ -40,7 +39,7 @@ class RowReader:
         }
 
     def file(self, path: str) -> RowFile:
-        return RowFile(self._store, path, path, self._rows.format or format_of(path))
+        return RowFile(self.sources, path, self._rows.format or format_of(path))
 
     def open(self, file: RowFile) -> Table:
         if file.format == "tar":
@@ -61,7 +60,7 @@ class RowReader:
         if sources and (file := self.file(sources[0].path)).format == "files":
             for start in range(0, len(sources), BLOCK_ROWS):
                 paths = [source.path for source in sources[start : start + BLOCK_ROWS]]
-                rows = [{"id": path, "file": locations.resolve(path, self.root)} for path in paths]
+                rows = [{"id": path, "file": self._unfetched(path)} for path in paths]
                 yield file, Block(rows, paths, 200 * len(rows))
             return
         span = Span(*fields.get("span", ()))
@@ -76,6 +75,10 @@ class RowReader:
             if span.rows not in (None, count):
                 raise _changed(file)
 
+    def _unfetched(self, path: str) -> str:
+        """A kept `file` column holds this, and a URL may hold a secret."""
+        return path if locations.is_foreign(location := self.sources.layout.location(path)) else location
+
     def _table(self, file: RowFile, source: Source) -> Table:
         if self._last is None or self._last[0] != source:
             self.close()
@@ -86,9 +89,9 @@ class RowReader:
 
     def _require_unchanged(self, file: RowFile, source: Source) -> None:
         """Early, to name the cause. The consumer compares versions, before the call and after it."""
-        if (entry := file.store.stat(file.name)) is None:
-            raise FileNotFoundError(f"{file.store.location}/{file.name}")
-        if entry.size != source.size:
+        if (entry := file.store.stat(file.path)) is None:
+            raise FileNotFoundError(locations.shown(self.sources.layout.location(file.path)))
+        if source.version and entry.size != source.size:
             raise _changed(file)
 
 

@@ -12,10 +12,10 @@ from shardfleet.inputs.rows.base import DamagedError, RowFile, Span, require_col
 from shardfleet.inputs.rows.reading import RowReader, close_table
 from shardfleet.inputs.rows.tar import TarTable
 from shardfleet.inputs.rows.text import TextTable
-from shardfleet.inputs.witnesses import spread
 from shardfleet.model.errors import UsageError
 from shardfleet.model.rows import Survey
 from shardfleet.model.run import Run
+from shardfleet.model.sampling import spread
 from shardfleet.model.text import one_line
 from shardfleet.storage.base import Entry
 from shardfleet.storage.parallel import ordered_map
@@ -108,8 +108,8 @@ def _sample(run: Run, reader: RowReader, shares: int, entry: Entry) -> _Sample:
 
 
 def survey_tables(run: Run, reader: RowReader, files: Sequence[Entry]) -> Survey:
-    chosen, example = spread(files), dict[str, Any]()
-    threads = 16 if reader.file("").store.remote else 1
+    chosen, example = spread([file for file in files if file.version] or files), dict[str, Any]()
+    threads = 16 if reader.sources.remote else 1
     samples = list(ordered_map(partial(_sample, run, reader, len(chosen)), chosen, threads))
     for sample in samples:
         _merge_into(example, sample.example, run, "the input")

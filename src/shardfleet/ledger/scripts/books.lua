@@ -81,6 +81,7 @@ if not OPEN[A.state] then
 end
 set_meta('total', A.total)
 set_meta('held', A.held)
+if A.allowed then set_meta('allowed', A.allowed) else drop_meta('allowed') end
 set_meta('synced', now)
 set_meta('next_reconcile', now + A.rest_ms)
 set_state(A.state, A.reason)

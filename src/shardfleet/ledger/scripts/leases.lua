@@ -3,7 +3,7 @@
 --# begin
 notice_amnesia()
 advance_clock()
-local working = meta.state == 'running' or meta.state == 'partial'
+local working = (meta.state == 'running' or meta.state == 'partial') and not too_many_failed()
 if not working or meta.amnesia or now < tonumber(meta.grants_after or 0) or not alive(A.consumer) then
   return cjson.encode({now = now})
 end

@@ -131,11 +131,15 @@ local function trim_logs()
   end
 end
 
+local function too_many_failed()
+  return meta.allowed ~= nil and call('HLEN', P .. 'failed') > tonumber(meta.allowed)
+end
+
 -- Reconciles list the whole store, so they rest in between, unless the run may have just ended.
 local function reconcile_wanted()
   if not meta.synced then return true end
   local settled = call('HLEN', P .. 'done') + call('HLEN', P .. 'failed')
-  local ending = OPEN[meta.state] and settled >= tonumber(meta.total)
+  local ending = OPEN[meta.state] and (settled >= tonumber(meta.total) or too_many_failed())
     or meta.state == 'running' and settled >= tonumber(meta.total) - tonumber(meta.held)
   if ending then return now - tonumber(meta.synced) > 50 end
   return (meta.dirty or meta.reconciling) ~= nil and now >= tonumber(meta.next_reconcile)

@@ -1,0 +1,53 @@
+"""From any location to what reads it."""
+
+import threading
+from typing import TYPE_CHECKING
+
+from shardfleet.model import locations
+from shardfleet.model.rows import Fetching
+from shardfleet.storage import open_store
+from shardfleet.storage.base import Reader
+from shardfleet.storage.disk import DiskStore
+
+if TYPE_CHECKING:
+    from shardfleet.storage.web import Web
+
+_DEFAULTS = Fetching()
+
+
+class Readers:
+    """`own_bucket` is read with the output's credentials, and all others with those for inputs."""
+
+    def __init__(self, settings: Fetching = _DEFAULTS, own_bucket: str = "") -> None:
+        self._settings, self._own_bucket = settings, own_bucket
+        self._by_origin: dict[str, Reader] = {"": DiskStore("")}
+        self._web: Web | None = None
+        self._lock = threading.Lock()
+
+    def find(self, location: str) -> tuple[Reader, str]:
+        """And the name of the file or folder there."""
+        if location.startswith("/"):
+            return self._by_origin[""], location[1:]
+        origin = locations.origin_of(location)
+        with self._lock:
+            if locations.is_web(location):
+                from shardfleet.storage.web import Web
+
+                self._web = self._web or Web(self._settings)
+                return self._web, location
+            if origin not in self._by_origin:
+                self._by_origin[origin] = self._open(origin)
+        return self._by_origin[origin], location[len(origin) + 1 :]
+
+    def _open(self, origin: str) -> Reader:
+        if locations.is_s3(origin):
+            return open_store(origin, is_input=origin != self._own_bucket)
+        from shardfleet.storage.drivers import Driver
+        from shardfleet.storage.hub import Hub
+
+        is_repository = locations.scheme_of(origin) == "hf" and origin != "hf://buckets"
+        return (Hub if is_repository else Driver)(origin, self._settings)
+
+    def close(self) -> None:
+        if self._web:
+            self._web.close()

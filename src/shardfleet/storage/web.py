@@ -1,0 +1,233 @@
+"""Web URLs, which may be other people's data: no stored credentials, no cookies, and no link-local addresses."""
+
+import errno
+import random
+import re
+import socket
+import ssl
+import threading
+import time
+import zlib
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass
+from http.cookiejar import CookieJar, DefaultCookiePolicy
+from pathlib import Path
+from typing import Any
+from weakref import WeakValueDictionary
+
+import httpx
+
+from shardfleet.model import addresses, locations
+from shardfleet.model.errors import DeadUrlError, NeedsUserError
+from shardfleet.model.rows import Fetching
+from shardfleet.model.units import show_duration
+from shardfleet.storage.base import Entry, OnName
+from shardfleet.storage.resuming import NO_VERSION, Answer, Interrupted, Resuming
+
+_MOST_REDIRECTS = 10
+_LONGEST_PAUSE = 300.0
+_WORTH_A_RETRY = (408, 425, 429)
+_ABSENT = (404, 410)
+_CONTENT_RANGE = re.compile(r"bytes (?:(\d+)-\d+|\*)/(\d+|\*)")
+_CHUNK = 1024 * 1024
+
+
+class _Refused(Exception):
+    pass
+
+
+@dataclass
+class _Host:
+    slots: threading.Semaphore
+    not_before: float = 0
+
+
+class Web(Resuming):
+    """Its names are whole URLs."""
+
+    def __init__(self, settings: Fetching) -> None:
+        super().__init__("", settings)
+        self._hosts = WeakValueDictionary[str, _Host]()
+        self._pausing = deque[_Host](maxlen=4096)  # so that a pause outlasts the requests that met it
+        self._lock = threading.Lock()
+        self._client = httpx.Client(
+            timeout=settings.timeout,
+            limits=httpx.Limits(max_connections=None, max_keepalive_connections=settings.parallel),
+            cookies=CookieJar(DefaultCookiePolicy(allowed_domains=[])),
+            headers={"User-Agent": "shardfleet", "Accept-Encoding": "identity"},
+        )
+
+    def close(self) -> None:
+        self._client.close()
+
+    def _url(self, name: str) -> str:
+        return name
+
+    def list(
+        self, folder: str = "", enter: Callable[[str], bool] | None = None, dangling: OnName | None = None
+    ) -> Iterator[Entry]:
+        raise NeedsUserError(
+            "A web server's folders cannot be listed.", "Name the files, with braces or a list."
+        )
+
+    def _host(self, url: str) -> _Host:
+        with self._lock:
+            new = _Host(threading.Semaphore(self._settings.per_host))
+            return self._hosts.setdefault(locations.origin_of(url), new)
+
+    def stat(self, name: str) -> Entry | None:
+        host = self._host(name)
+        with host.slots:
+            return super().stat(name)
+
+    def download(self, name: str, target: Path, span: tuple[int, int] | None = None) -> Entry:
+        host = self._host(name)
+        with host.slots:
+            return super().download(name, target, span)
+
+    def _stat(self, name: str) -> Entry | None:
+        try:
+            with suppress(DeadUrlError), self._response("HEAD", name, {}) as head:
+                head.read()
+                if head.status_code == 200 and _extent(head)[1] is not None:
+                    return _entry(name, head)
+        except FileNotFoundError:
+            pass  # some servers know a path only for GET, and a signature may be good only for that
+        with suppress(FileNotFoundError), self._response("GET", name, {"Range": "bytes=0-0"}) as response:
+            return _entry(name, response)
+        return None
+
+    @contextmanager
+    def _request(self, name: str, start: int, end: int | None) -> Iterator[Answer]:
+        wanted = f"bytes={start}-{'' if end is None else max(end - 1, start)}"
+        for headers in ({"Range": wanted} if start or end else {}, {}):
+            with self._response("GET", name, headers) as response:
+                if response.status_code != 200 and _is_packed(response):
+                    continue  # its ranges count the packed bytes
+                first, size = _extent(response)
+                if response.status_code == 416:
+                    yield Answer(size, "", start, iter(()))
+                    return
+                if size is None and not _is_packed(response) and "Transfer-Encoding" not in response.headers:
+                    # The body ends when the connection does, so a cut would not show.
+                    size = found.size if (found := self._stat(name)) and found.version else None
+                if first > start:
+                    raise _Refused("answers with another range than was asked for")
+                raw = response.iter_raw()
+                yield Answer(size, _version(response), first, _unpacked(raw) if _is_packed(response) else raw)
+                return
+        raise Interrupted("answers with a range where none was asked for")
+
+    @contextmanager
+    def _response(self, method: str, url: str, headers: dict[str, str]) -> Iterator[httpx.Response]:
+        host = self._host(url)
+        while (pause := host.not_before - time.monotonic()) > 0:
+            time.sleep(
+                pause + random.uniform(0, min(pause / 4, 5))
+            )  # so that a fleet does not return in step
+        try:
+            with closing(self._follow(self._client.build_request(method, url, headers=headers))) as response:
+                if response.status_code not in (200, 206, 416):
+                    raise self._complaint(url, response, host)
+                yield response
+        except _Refused as reason:
+            raise DeadUrlError(self._cannot(url, reason)) from None
+        except (httpx.InvalidURL, httpx.UnsupportedProtocol, httpx.LocalProtocolError, UnicodeError):
+            raise DeadUrlError(self._cannot(url, "is not a URL that can be fetched")) from None
+        except (httpx.HTTPError, ssl.SSLError, zlib.error) as error:
+            if "CERTIFICATE_VERIFY_FAILED" in str(error):
+                why, fix = "has a certificate that is not trusted", "For a private one, set SSL_CERT_FILE."
+                raise DeadUrlError(self._cannot(url, why), fix) from None
+            raise Interrupted(f"gave no whole answer ({type(error).__name__}: {error})") from None
+
+    def _follow(self, request: httpx.Request) -> httpx.Response:
+        for _ in range(_MOST_REDIRECTS + 1):
+            _refuse(str(request.url), _resolved(request.url.host))
+            request.extensions = {**request.extensions, "trace": _check_peer}
+            response = self._client.send(request, stream=True)
+            if response.next_request is None:
+                return response
+            response.close()
+            request = response.next_request
+        raise _Refused("redirects too often")
+
+    def _complaint(self, url: str, response: httpx.Response, host: _Host) -> Exception:
+        status = response.status_code
+        why = f"answers {status} {httpx.codes.get_reason_phrase(status)}".strip()
+        if status in _ABSENT:
+            return FileNotFoundError(errno.ENOENT, self._cannot(url, why), self.shown(url))
+        if status == 501 or not (status in _WORTH_A_RETRY or status >= 500):
+            fix = "If it is signed, it may have expired." if status in (401, 403) and "?" in url else ""
+            return DeadUrlError(self._cannot(url, why), fix)
+        if pause := addresses.retry_after(response.headers.get("Retry-After"), time.time()):
+            if pause > _LONGEST_PAUSE:
+                return NeedsUserError(
+                    self._cannot(url, f"{why}, and asks for a wait of {show_duration(pause)}")
+                )
+            host.not_before = max(host.not_before, time.monotonic() + pause)
+            self._pausing.append(host)
+        return Interrupted(why)
+
+
+def _is_packed(response: httpx.Response) -> bool:
+    """Some servers compress whatever is asked, and some say so of a file that is stored compressed."""
+    is_said = response.headers.get("Content-Encoding", "identity").lower() != "identity"
+    return is_said and not response.url.path.lower().endswith((".gz", ".tgz", ".zst"))
+
+
+def _unpacked(chunks: Iterator[bytes]) -> Iterator[bytes]:
+    """httpx's own decoder does not notice a stream that is cut short."""
+    decoder = zlib.decompressobj(zlib.MAX_WBITS | 32)
+    for chunk in chunks:
+        while chunk:
+            decoder = zlib.decompressobj(zlib.MAX_WBITS | 32) if decoder.eof else decoder
+            yield decoder.decompress(chunk, _CHUNK)
+            chunk = decoder.unused_data or decoder.unconsumed_tail
+    yield decoder.flush()
+    if not decoder.eof:
+        raise Interrupted("ends in the middle of its compressed data")
+
+
+def _extent(response: httpx.Response) -> tuple[int, int | None]:
+    """Where the body starts in the file, and the file's size."""
+    first, size = "0", response.headers.get("Content-Length", "")
+    if response.status_code != 200:
+        found = _CONTENT_RANGE.fullmatch(response.headers.get("Content-Range", ""))
+        first, size = (found[1] or "0", found[2]) if found else ("0", "")
+        if not found and response.status_code == 206:
+            raise _Refused("answers with a range, and does not say which")
+    return int(first), int(size) if size.isdecimal() and not _is_packed(response) else None
+
+
+def _version(response: httpx.Response) -> str:
+    said = response.headers.get("ETag") or response.headers.get("Last-Modified", "")
+    return said.removeprefix("W/").strip('"')[:200] or NO_VERSION
+
+
+def _entry(url: str, response: httpx.Response) -> Entry:
+    size = None if response.status_code == 416 else _extent(response)[1]
+    return Entry(url, 0, "") if size is None else Entry(url, size, _version(response))
+
+
+def _refuse(url: str, found: list[str]) -> None:
+    if reason := addresses.refusal(url, found):
+        raise _Refused(reason)
+
+
+def _resolved(host: str) -> list[str]:
+    with suppress(OSError):  # a proxy may know the name
+        return [str(info[4][0]) for info in socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)]
+    return []
+
+
+def _check_peer(event: str, details: dict[str, Any]) -> None:
+    """A name can resolve to something else the second time, so look again before anything is sent."""
+    if event == "connection.connect_tcp.complete":
+        stream = details["return_value"]
+        try:
+            _refuse("http://peer", [stream.get_extra_info("server_addr")[0]])
+        except _Refused:
+            stream.close()
+            raise
