@@ -19,6 +19,7 @@ from benchmarks.cases import (
     demo,
     feeding,
     kills,
+    large,
     padding,
     publishing,
     recovery,
@@ -46,6 +47,7 @@ ROW_CASES: dict[str, Callable[[Bench], results.Result]] = {
 CASES: dict[str, Callable[[Bench], results.Result]] = {
     **ROW_CASES,
     "s3": s3.measure,
+    "large": large.measure,
     "straggler": scheduling.measure_straggler,
     "latecomers": scheduling.measure_latecomers,
     "throughput": throughput.measure,

@@ -2,6 +2,7 @@
 
 import os
 import socket
+import ssl
 import time
 from contextlib import suppress
 from functools import partial
@@ -13,9 +14,12 @@ import boto3
 from benchmarks.bench import PATIENCE, Bench, configure, first_start
 from benchmarks.results import Result, Row
 from benchmarks.workload import compute
+from shardfleet.servers.certificates import issue_certificates
+from shardfleet.servers.config import CA_FILE, CERTIFICATE_FILE, KEY_FILE
 from tests.support.project import Project
 from tests.support.proxy import Proxy
 from tests.support.servers import Minio
+from tests.support.web import WebServer
 
 SHARD_BYTES = 1024 * 1024
 SHARD_SECONDS = 1.0
@@ -41,14 +45,27 @@ def measure(bench: Bench) -> Result:
         busy = bench.interleaved(
             {
                 "shardfleet": partial(_shardfleet, bench, minio, throttle.url, count),
+                "from HTTPS": partial(_from_https, bench, count),
                 "serial worker": partial(_serial, bench, minio, throttle.url, count),
             }
         )
+    https = busy.pop("from HTTPS")
     return Result(
         f"One consumer and {count} shards of 1 MiB in MinIO, behind a proxy that holds each download and upload "
         f"to {TRANSFER_SHARE:.0%} of the handler's time, measured from the first start to the last. Sleeping "
-        f"for {SHARD_SECONDS:g} s stands in for GPU time.",
-        [Row("Handler busy with slow S3 transfers, %", busy, "97 or more", median(busy["shardfleet"]) >= 97)],
+        f"for {SHARD_SECONDS:g} s stands in for GPU time. From HTTPS, each download takes "
+        f"{2 * TRANSFER_SHARE:.0%} and the output is local.",
+        [
+            Row(
+                "Handler busy with slow S3 transfers, %", busy, "97 or more", median(busy["shardfleet"]) >= 97
+            ),
+            Row(
+                "Handler busy with slow HTTPS downloads, %",
+                {"shardfleet": https},
+                "97 or more",
+                median(https) >= 97,
+            ),
+        ],
     )
 
 
@@ -72,6 +89,19 @@ def _shardfleet(bench: Bench, minio: Minio, endpoint: str, count: int) -> float:
         project.env["AWS_SESSION_TOKEN"] = ""
         configure(project, SHARD_SECONDS, input=f"s3://{bucket}/in", output=f"s3://{bucket}/out")
         project.cli("run", "run.toml", timeout=PATIENCE)
+        return _percent_busy(project)
+
+
+def _from_https(bench: Bench, count: int) -> float:
+    with bench.project() as project:
+        issue_certificates(project.folder, ["127.0.0.1"])
+        tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        tls.load_cert_chain(project.folder / CERTIFICATE_FILE, project.folder / KEY_FILE)
+        with WebServer(tls) as site, Throttle(site.url) as throttle:
+            site.files |= {f"{number}.bin": os.urandom(2 * SHARD_BYTES) for number in range(count)}
+            project.env["SSL_CERT_FILE"] = str(project.folder / CA_FILE)
+            configure(project, SHARD_SECONDS, input=f"{throttle.url}/{{0..{count - 1}}}.bin")
+            project.cli("run", "run.toml", timeout=PATIENCE)
         return _percent_busy(project)
 
 

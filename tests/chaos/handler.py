@@ -28,7 +28,11 @@ def _attempt(shard, folder, seconds, long_seconds, raise_once, raise_always):
     weight = secrets.randbelow(10**6)
     content = f"{shard.id} {weight} {secrets.token_hex(500)}\n".encode()
     shard.count(rows=1, weight=weight)
-    with open(shard.output, "wb", buffering=0) as output:
+    body, seal = shard.output, shard.output
+    if shard.output.is_dir():  # one name is every attempt's, and one its own
+        (shard.output / "seals").mkdir()
+        body, seal = shard.output / "body", shard.output / "seals" / secrets.token_hex(4)
+    with open(body, "ab", buffering=0) as output, open(seal, "ab", buffering=0) as ending:
         output.write(content)
         yield long_seconds.get(shard.id, seconds)
         if shard.id in raise_always:
@@ -36,7 +40,7 @@ def _attempt(shard, folder, seconds, long_seconds, raise_once, raise_always):
         if shard.id in raise_once and not (marker := Path(folder, f"raised-{shard.id}")).exists():
             marker.touch()
             raise ValueError("This shard raises once.")
-        output.write(hashlib.sha256(content).hexdigest().encode())
+        ending.write(hashlib.sha256(content).hexdigest().encode())
 
 
 def weight_in(name, data):
@@ -45,3 +49,9 @@ def weight_in(name, data):
     if hashlib.sha256(content).hexdigest().encode() != seal or content.split()[0] != name.encode():
         return None
     return int(content.split()[1])
+
+
+def bytes_of(path):
+    """A folder's are those of its files, so a mix of two attempts breaks the seal."""
+    files = sorted(filter(Path.is_file, path.rglob("*"))) if path.is_dir() else [path]
+    return b"".join(file.read_bytes() for file in files)

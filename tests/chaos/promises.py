@@ -2,14 +2,14 @@
 
 import hashlib
 
-from tests.chaos.handler import weight_in
+from tests.chaos.handler import bytes_of, weight_in
 from tests.chaos.schedule import LEDGER_LOSSES, MESSAGE_LOSSES
 
 REPAIR_OF_LOST_MESSAGES = "the queues are empty"
 
 
 def violations_of(stage):
-    outputs = {name: (stage.project.out / name).read_bytes() for name in stage.project.outputs()}
+    outputs = {name: bytes_of(stage.project.out / name) for name in stage.project.outputs()}
     status = stage.ledger.status()
     yield from one_whole_output_per_shard(stage, outputs)
     yield from ack_after_commit(stage)
@@ -100,8 +100,19 @@ def numbers_were_measured(stage, outputs, status):
         name: (row["bytes"], row["sha256"], row["counts"]) for name, row in stage.project.receipts().items()
     }
     true = {
-        name: (len(data), hashlib.sha256(data).hexdigest(), {"rows": 1, "weight": weights[name]})
+        name: (len(data), _sha256_of(stage.project.out / name), {"rows": 1, "weight": weights[name]})
         for name, data in outputs.items()
     }
     if wrong := [name for name in receipts | true if receipts.get(name) != true.get(name)]:
         yield "wrong receipt", wrong
+
+
+def _sha256_of(path):
+    if not path.is_dir():
+        return hashlib.sha256(path.read_bytes()).hexdigest()
+    lines = (
+        f"{_sha256_of(file)}  {file.relative_to(path)}\n"
+        for file in sorted(path.rglob("*"))
+        if file.is_file()
+    )
+    return hashlib.sha256("".join(lines).encode()).hexdigest()

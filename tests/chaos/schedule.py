@@ -42,6 +42,7 @@ class Schedule:
     stale_after: float = 3
     concurrency: int = 1
     as_tasks: bool = False
+    folders: bool = False
 
     @property
     def kinds(self):
@@ -67,6 +68,7 @@ class Schedule:
             "monitor_absent": not self.monitor,
             "raise_once": self.raise_once,
             "raise_always": self.raise_always,
+            "folders": self.folders,
             "threads": self.concurrency > 1 and not self.as_tasks,
             "tasks": self.concurrency > 1 and self.as_tasks,
         }
@@ -106,4 +108,7 @@ def schedule_for(seed):
     )
     concurrency = draw.choice((1, 1, 2, 4))
     more = 1 if tiny else concurrency  # so that the run lasts as long
-    return replace(schedule, shards=shards * more, concurrency=concurrency, as_tasks=draw.random() < 0.5)
+    as_tasks, folders = draw.random() < 0.5, draw.random() < 0.4
+    return replace(
+        schedule, shards=shards * more, concurrency=concurrency, as_tasks=as_tasks, folders=folders
+    )

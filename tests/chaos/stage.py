@@ -85,6 +85,8 @@ class Stage(ExitStack):
         project.configure(
             handler="h.py:handle_async" if schedule.as_tasks else "h.py:handle",
             concurrency=schedule.concurrency,
+            writes="folder" if schedule.folders else "file",
+            suffix=".txt",
             consumers=2 // schedule.hosts,
             requires={"gpus": 0},
             stale_after=schedule.stale_after,

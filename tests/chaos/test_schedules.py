@@ -27,6 +27,7 @@ SCHEDULES = {
         shards=12,
         raise_always=(7,),
         concurrency=2,
+        folders=True,
         stale_after=2,
     ),
     "both servers lost": Schedule(0, (Fault("total_loss", 0.4),), shards=10, hosts=1, monitor=False),

@@ -3,10 +3,11 @@
 import os
 import threading
 from contextlib import suppress
+from pathlib import Path
 
 from shardfleet.model.errors import LedgerError
 from shardfleet.model.job import RESERVED_NAMES, SUCCESS
-from tests.chaos.handler import weight_in
+from tests.chaos.handler import bytes_of, weight_in
 
 
 class Watcher:
@@ -53,8 +54,7 @@ class Watcher:
             for name, _ in self._inodes.items() - present.items():
                 self.violations.setdefault("replaced output" if name in present else "lost output", name)
             for name in present.keys() - self._inodes.keys():
-                with open(os.open(name, os.O_RDONLY, dir_fd=self._folder), "rb") as file:
-                    self.first_seen[name] = file.read()
+                self.first_seen[name] = bytes_of(Path(f"/proc/self/fd/{self._folder}", name))
                 self._inodes[name] = present[name]
                 if weight_in(name, self.first_seen[name]) is None:
                     self.violations.setdefault("partial output", name)

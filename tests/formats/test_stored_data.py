@@ -14,8 +14,10 @@ from shardfleet.ledger.client import FORMAT, Ledger
 from shardfleet.ledger.run_ledger import RunLedger
 from shardfleet.model.job import Job
 from shardfleet.model.servers import ServerUrls
+from shardfleet.outputs.records import Records
 from shardfleet.runs.failures import failures_of
 from shardfleet.runs.inspection import stored_status
+from shardfleet.storage import open_store
 
 V1 = Path(__file__).parent / "v1"
 V2 = Path(__file__).parent / "v2"
@@ -69,6 +71,22 @@ def test_version_2_opens_whole_and_resumes(project_on, servers, own_redis):
     rows = pq.read_table(project.out / "data").to_pylist()
     assert [(row["n"], row["mended"]) for row in rows] == [(n, n >= 15) for n in range(20) if n != 3]
     assert project.status().counts == {"rows_in": 20, "rows_out": 19, "rows_failed": 1}
+
+
+def test_version_2_with_folders_opens_whole_and_resumes(project, place):
+    """A manifest's run that ended within `max_failed`."""
+    sample, store = V2 / "folders", open_store(f"{place}/out")
+    shutil.copytree(sample, project.folder, dirs_exist_ok=True)
+    stored = open_store(str(sample / ("bucket" if store.remote else "disk")))
+    store.prepare()
+    for entry in stored.list():
+        store.write(entry.name, stored.read(entry.name))
+    status = stored_status(Records(store))
+    assert (status.state, status.counts) == ("complete_with_failures", {"rows": 1})
+
+    project.cli("run", "run.toml", "--output", store.location, "--retry-failed", env={"MENDED": "1"})
+    assert (store.read("talk.v1.2/text"), store.read("bad/text")) == (b"talk.v1.2", b"bad")
+    assert "2 outputs verified" in project.cli("verify", store.location).stdout
 
 
 def test_a_newer_ledger_is_refused(old_run):

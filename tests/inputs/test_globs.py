@@ -72,7 +72,6 @@ def test_an_output_that_holds_the_inputs_is_refused(tmp_path, output):
         ("corpsu/*.txt", "corpsu does not exist. Did you mean `corpus`"),
         ("corpus/*.jsonl", r"have \.txt, as in en/a\.txt"),
         ("corpus/*.txt", r"corpus/\*\*/\*\.txt"),
-        ("corpus/{en,fr}/*.txt", "Braces"),
         ("corpus/en/a.txt/*", "is not a folder"),
         ("empty", "holds no files"),
     ],

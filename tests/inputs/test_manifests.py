@@ -1,11 +1,11 @@
-import gzip
 import json
+import lzma
 import unicodedata
 
 import msgpack
 import pytest
 
-from shardfleet.inputs import manifest_text
+from shardfleet.inputs import manifest_file
 from shardfleet.model.errors import UsageError
 from shardfleet.model.job import MAX_FIELDS, MAX_FIELDS_BYTES, Source
 from tests.inputs.helpers import jobs_in, make_files
@@ -96,7 +96,7 @@ REFUSED = {
     "line 1: the input .*does not exist": ("m.txt", "x" * 300),
     "line 1: .*is a folder": ("m.txt", "clips"),
     "line 1: .*this run's output": ("m.txt", "out/old.wav"),
-    "line 1: its file is at ftp://,": ("m.txt", "ftp://example.org/a.wav"),
+    "No driver is known for fpt://": ("m.txt", "fpt://127.0.0.1/a.wav"),
     "line 1: its URL is not well formed": ("m.txt", "https:///a.wav"),
     "line 1: it has no `id`, and its URL ends in no file name": ("m.txt", "https://example.org/?a=b.wav"),
     "line 1: no column .* are path, label": ("m.csv", "path,label\nclips/id,x\n"),
@@ -108,7 +108,7 @@ REFUSED = {
     "line 4: it is not UTF-8": ("m.csv", CLEAN.encode() + "9,x,é\n".encode("cp1252")),
     "line 4: it is not UTF-8 like": ("m.csv", CLEAN.encode() + "9,é,and more\n".encode("cp1252")),
     "lists no shards": ("m.csv", "id,input\n"),
-    "compressed with gzip": ("m.csv", gzip.compress(b"id\n1\n")),
+    "compressed with xz": ("m.csv", lzma.compress(b"id\n1\n")),
     "a workbook": ("m.xlsx", b"PK\x03\x04rest"),
     "line 1: it is not a JSON object": ("m.json", '[{"id": "a"}]'),
     "line 2: it is not a line of JSON": ("m.jsonl", '{"id": "a"}\n{"id": \n'),
@@ -175,7 +175,7 @@ def test_text_that_the_detector_misjudges(read, tmp_path):
 
 
 def test_a_manifest_too_large_to_hold_is_refused(read, monkeypatch):
-    monkeypatch.setattr(manifest_text, "MAX_MANIFEST_BYTES", 10)
+    monkeypatch.setattr(manifest_file, "MAX_MANIFEST_BYTES", 10)
     with pytest.raises(UsageError, match="is over 4 GiB"):
         read(CLEAN)
 
@@ -193,7 +193,7 @@ def test_a_url_is_kept_as_written_and_named_by_its_path(read):
         ("m.txt", "utt1 {url}\n"),
         ("m.txt", "{url}\ta caption\n"),
         ("m.jsonl", '{{"id": ["{url}"]}}'),
-        ("m.txt", "ftp://example.org/a?sig=secret"),
+        ("m.txt", "ftp://127.0.0.1/a?sig=secret"),
     ],
 )
 def test_no_error_shows_a_query(read, name, text):

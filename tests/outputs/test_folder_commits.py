@@ -1,4 +1,4 @@
-"""A folder ends up as exactly one attempt's files, whoever races, dies or freezes. FOLDER_FILES=200 is the full size."""
+"""A folder ends up as exactly one attempt's files, whoever races, dies or freezes."""
 
 import os
 import threading
@@ -17,7 +17,7 @@ from shardfleet.storage import disk, open_store, s3
 from shardfleet.storage.base import Staged
 from shardfleet.storage.s3_client import Bucket
 
-FILES = int(os.environ.get("FOLDER_FILES", 2))
+FILES = int(os.environ.get("FOLDER_FILES", 2))  # 200 takes minutes
 NAMING = Naming.of({"writes": "folder"})
 
 
@@ -138,7 +138,8 @@ def test_a_commit_whose_staged_files_are_lost_is_cleared_by_a_reconcile(tmp_path
     with pytest.raises(UnmendedError):
         bench.folders.finish("clip")
     bench.folders.mend(lambda: [Job("clip", (), {})])
-    assert bench.commit(staged := bench.stage("clip", "b"))
+    staged = bench.stage("clip", "b")
+    assert bench.commit(staged)
     bench.assert_whole(staged)
 
 

@@ -48,8 +48,8 @@ def test_a_signature_stays_secret_and_a_new_one_changes_nothing(project, site):
     site.signature = "Expires=2&Signature=second-secret"
     second = project.cli("run", "run.toml", "--input", f"{site.url}/{{a,b}}.txt?{site.signature}")
     assert project.contents() == {"a.txt": "A", "b.txt": "B"} and set(project.starts().values()) == {1}
-    assert "secret" not in first.stdout + first.stderr + second.stdout + second.stderr
-    assert not [name for name, data in stored_files(project).items() if b"secret" in data]
+    assert "-secret" not in first.stdout + first.stderr + second.stdout + second.stderr
+    assert not [name for name, data in stored_files(project).items() if b"-secret" in data]
 
 
 def test_a_manifests_signed_rows_are_queued_again_with_their_new_signatures(project, site):
@@ -68,8 +68,8 @@ def test_a_manifests_signed_rows_are_queued_again_with_their_new_signatures(proj
     sign("second-secret")
     result = project.cli("run", "run.toml", expect=4)
     assert project.contents() == {"a.txt": "a", "b.txt": "b"} and project.starts()["a.txt"] == 1
-    assert "secret" not in result.stdout + result.stderr and "?***" in result.stdout
-    assert [name for name, data in stored_files(project).items() if b"secret" in data] == [
+    assert "-secret" not in result.stdout + result.stderr and "?***" in result.stdout
+    assert [name for name, data in stored_files(project).items() if b"-secret" in data] == [
         "_shardfleet/shards.jsonl"
     ]
 

@@ -1,7 +1,6 @@
 """Servers that misbehave, drivers that are missing, and the Hub."""
 
 import os
-import signal
 import sys
 
 import httpx
@@ -69,12 +68,12 @@ def test_a_signature_is_told_from_a_query_that_names_the_file():
 def test_a_driver_that_hangs_meets_the_deadline_and_then_reconnects(sftp, tmp_path):
     (sftp.files / "a").write_bytes(DATA)
     reader = folder_at(sftp.url, Readers(Fetching(timeout=0.3, retries=0)))
-    os.kill(sftp.process.pid, signal.SIGSTOP)
+    sftp.pause()
     try:
         with pytest.raises(StoreError, match="TimeoutError") as caught:
             reader.read("a")
     finally:
-        os.kill(sftp.process.pid, signal.SIGCONT)
+        sftp.resume()
     assert sftp.password not in str(caught.value) and fetched(f"{sftp.url}/a", tmp_path) == DATA
 
 

@@ -144,6 +144,10 @@ def _clean_path(row: Row, path: object) -> str:
         return path
     if not isinstance(path, str) or "\0" in path or len(path.encode()) > _MAX_PATH_BYTES:
         raise BadLine(row.line, f"its `input` is not a path: {path!r:.80}.", "Give a file's path, as text.")
+    if locations.has_stray_query(path):
+        raise BadLine(
+            row.line, "its URL has a query, as only a web URL may.", "Give the https:// form of it."
+        )
     if scheme := locations.scheme_of(path):
         if not path.removeprefix(locations.origin_of(path)).strip("/"):
             raise BadLine(

@@ -36,6 +36,11 @@ def is_foreign(location: str) -> bool:
     return is_remote(location) and not is_s3(location)
 
 
+def has_stray_query(location: str) -> bool:
+    """Only a web server is sent a query. Elsewhere it would be taken for part of a name, and shown."""
+    return is_foreign(location) and not is_web(location) and re.search(r"\?\w+=", location) is not None
+
+
 def origin_of(location: str) -> str:
     """The bucket or the host. Empty for a path."""
     return found[0] if (found := re.match(f"{_SCHEME.pattern}[^/?]*", location)) else ""

@@ -29,6 +29,10 @@ def _location(value: object) -> object:
         return text
     if not text.strip() or "\0" in text:
         raise ValueError("a path or a URL is needed")
+    if locations.has_stray_query(text):
+        raise ValueError(
+            "only an https:// URL may have a query; give a driver its credentials in its own variables"
+        )
     return os.path.expanduser(unquote(text.removeprefix("file://")) if text.startswith("file:///") else text)
 
 

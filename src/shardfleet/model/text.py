@@ -35,7 +35,7 @@ _NO_CHARACTER = re.compile("[\ue000-\uf8ff\ufffd-\uffff]")
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[mK]")
 _URL_QUERY = re.compile(
-    r"""(https?:/[^\s?'"]*)\?[^\s'"]*[^\s'".,:)]""", re.IGNORECASE
+    r"""(https?:/[^\s?'"]*|://[^\s?'"]*(?=\?\w+=))\?[^\s'"]*[^\s'".,:)]""", re.IGNORECASE
 )  # it may be a signature
 _URL_PASSWORD = re.compile(r"(://[^:/@\s]*):[^\s,]*@")
 

@@ -69,13 +69,15 @@ class Driver(Resuming):
     def _connect(self) -> Any:
         if "::" in self.location or addresses.is_forbidden(urlsplit(self.location).hostname or ""):
             raise DeadUrlError(self._cannot("", "is a chained URL or a link-local address"))
-        return fsspec.core.url_to_fs(f"{self.location}/", skip_instance_cache=True, use_listings_cache=False)[
-            0
-        ]
+        return fsspec.core.url_to_fs(f"{self.location}/", skip_instance_cache=True)[0]
 
     def _path(self, system: Any, name: str) -> str:
         """As the driver spells it."""
         return posixpath.join(system._strip_protocol(f"{self.location}/") or "/", name)
+
+    def _afresh(self, system: Any) -> Any:
+        system.invalidate_cache()
+        return system
 
     def _call(self, name: str, action: Callable[[], T], patience: float = 1) -> T:
         """Drivers have no common timeout, so one that hangs is left behind on its thread."""
@@ -119,12 +121,12 @@ class Driver(Resuming):
 
     def _stat(self, name: str) -> Entry | None:
         with suppress(FileNotFoundError), self._borrowed(name) as (system, path):
-            return _entry(name, self._call(name, lambda: system.info(path), _LISTING_PATIENCE))
+            return _entry(name, self._call(name, lambda: self._afresh(system).info(path), _LISTING_PATIENCE))
         return None
 
     def _children(self, folder: str) -> list[dict[str, Any]]:
         with suppress(FileNotFoundError), self._borrowed(folder) as (system, path):
-            found = self._call(folder, lambda: system.ls(path, detail=True), _LISTING_PATIENCE)
+            found = self._call(folder, lambda: self._afresh(system).ls(path, detail=True), _LISTING_PATIENCE)
             return [one for one in found if one["name"].strip("/") != path.strip("/")]
         return []
 
@@ -148,7 +150,9 @@ class Driver(Resuming):
         with self._borrowed(name) as (system, path):
 
             def look() -> Entry | None:
-                return _entry(name, self._call(name, lambda: system.info(path), _LISTING_PATIENCE))
+                return _entry(
+                    name, self._call(name, lambda: self._afresh(system).info(path), _LISTING_PATIENCE)
+                )
 
             if (found := look()) is None:
                 raise FileNotFoundError(errno.ENOENT, "No such file", self.shown(name))

@@ -25,8 +25,11 @@ class Hub(Driver):
     def _connect(self) -> Any:
         from huggingface_hub import HfFileSystem
 
-        self._shared = self._shared or HfFileSystem(skip_instance_cache=True)  # its listings are of commits
+        self._shared = self._shared or HfFileSystem(skip_instance_cache=True)
         return self._shared
+
+    def _afresh(self, system: Any) -> Any:
+        return system  # the listing of a commit never changes
 
     def _path(self, system: Any, name: str) -> str:
         path = self._url(name).removeprefix("hf://").rstrip("/")
