@@ -5,7 +5,7 @@ export HF_HUB_DISABLE_TELEMETRY := 1
 export AWS_EC2_METADATA_DISABLED := true
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint format chaos bench up down monitoring test-containers
+.PHONY: demo test test-slow lint format chaos bench up down monitoring test-containers
 
 demo: .venv/.embed
 	$(BIN)/python demo/make_shards.py
@@ -13,7 +13,10 @@ demo: .venv/.embed
 	$(BIN)/python demo/search.py
 
 test: .venv/.dev
-	$(BIN)/pytest -n 4 --dist worksteal $(ARGS)
+	$(BIN)/pytest -n 4 --dist worksteal -m 'not slow' $(ARGS)
+
+test-slow: .venv/.dev
+	$(BIN)/pytest -n 4 --dist worksteal -m slow $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -23,7 +23,7 @@ from tests.fleet.project import NEVER, RUNPOD, VAST, cli
 from tests.support.fake_vendor import lost_reply
 from tests.support.waiting import wait_for
 
-pytestmark = pytest.mark.usefixtures("tls_servers")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("tls_servers")]
 
 
 def everything_stored(output):

@@ -11,6 +11,8 @@ from shardfleet.broker.queues import Queues
 from tests.support.release import release_or_skip
 from tests.support.waiting import wait_for
 
+pytestmark = pytest.mark.slow
+
 TODAY = {"PYTHONPATH": str(Path(shardfleet.__file__).parents[1])}
 
 # A handler process is started by its consumer, so it has that consumer's code.

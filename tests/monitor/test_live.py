@@ -3,6 +3,8 @@
 import signal
 import time
 
+import pytest
+
 from shardfleet.ledger.client import Ledger
 from shardfleet.ledger.run_ledger import RunLedger
 from shardfleet.monitor.metrics import label_value
@@ -11,6 +13,8 @@ from tests.monitor.readings import HOSTILE, TERMINAL_CONTROLS, fleet
 from tests.support.cards import Cards
 from tests.support.prometheus import Prometheus, Scrape, get, prometheus_scraping, promtool
 from tests.support.waiting import wait_for
+
+pytestmark = pytest.mark.slow
 
 # One retry, four commits, and then two shards that wait at the gate.
 HANDLER = f"""

@@ -43,7 +43,7 @@ class Stage:
         generation = self.records.generations().get(shard, 0) if rows > 1 else 0
         file = self.store.staging("writer", self.project.folder) / f"{shard}-{rows}"
         file.write_bytes(content := b"x" * rows)
-        receipt = adopted(shard, shard, rows, hashlib.sha256(content).hexdigest())
+        receipt = adopted(shard, shard, {"bytes": rows, "sha256": hashlib.sha256(content).hexdigest()})
         receipt |= {"counts": {"rows": rows}, "generation": generation, "seconds": 1}
         assert self.store.commit("writer", [Staged(str(file), receipt)]) == [True]
 

@@ -254,7 +254,7 @@ def test_a_checkpoint_holds_whole_rows_and_their_failures(tmp_path, monkeypatch)
 @pytest.mark.parametrize(
     ("keys", "words"),
     [
-        ({"each": "shard", "rows": {"batch_size": 8}}, r"are for row handlers"),
+        ({"each": "shard", "rows": {"batch_size": 8}}, r"is for row handlers"),
         ({"split": "1MB"}, "per_shard"),
         ({"suffix": ".csv"}, '".parquet" or ".jsonl"'),
         ({"rows": {"max_failed_rows": 0.5}}, 'such as "1%"'),

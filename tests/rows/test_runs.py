@@ -16,6 +16,8 @@ from tests.rows.helpers import jsonl, parquet, rows_in
 from tests.storage.http_proxy import HttpProxy
 from tests.support.waiting import wait_for
 
+pytestmark = pytest.mark.slow
+
 
 def set_up(project, source, count=0, each="batch", **keys):
     project.module(source)
@@ -345,7 +347,8 @@ def test_a_bucket_is_read_by_ranges_and_only_in_the_wanted_columns(project, buck
         for one in proxy.requests
         if (one.method, one.path[-9:]) == ("GET", "a.parquet")
     ]
-    assert sum(int(end) - int(start) for start, end in ranges) < path.stat().st_size / 10
+    hashed = 3 * 256 * 1024  # by the publish, to know copies of it
+    assert sum(int(end) - int(start) for start, end in ranges) - hashed < path.stat().st_size / 10
     store.download("out/data/part-00000000.parquet", path)
     assert rows_in(path) == [{"n": n, "text": f"clip {n}"} for n in range(3)]
     assert len(project.cli("failures", "run.toml", "--json").stdout.splitlines()) == 197

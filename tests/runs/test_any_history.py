@@ -14,6 +14,8 @@ from shardfleet.runs.redoing import Selection, redo
 from shardfleet.servers.access import variables_for
 from tests.support.waiting import wait_for
 
+pytestmark = pytest.mark.slow
+
 # Each output says which versions it was made from, so the test needs none of the run's records to judge it.
 HANDLER = """
     if (HERE / "doomed").exists() and len((HERE / "notes.jsonl").read_text().splitlines()) > 1:

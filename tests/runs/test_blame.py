@@ -4,9 +4,12 @@ import os
 import signal
 
 import psutil
+import pytest
 
 from shardfleet.host.processes import is_running
 from tests.support.waiting import wait_for
+
+pytestmark = pytest.mark.slow
 
 
 def test_four_kinds_of_bad_shard_among_forty(project):

@@ -3,7 +3,11 @@
 import os
 import shutil
 
+import pytest
+
 from shardfleet.storage import open_store
+
+pytestmark = pytest.mark.slow
 
 COPY = "shard.output.write_bytes(shard.input.read_bytes()); return"
 

@@ -2,9 +2,13 @@
 
 import shutil
 
+import pytest
+
 from shardfleet.storage import open_store
 from tests.support.proxy import Proxy
 from tests.support.waiting import wait_for
+
+pytestmark = pytest.mark.slow
 
 UNITS = """
     units = json.loads(shard.checkpoint.read_text()) if shard.checkpoint else []

@@ -13,6 +13,8 @@ from shardfleet.model.servers import ServerUrls
 from shardfleet.servers.folder import HostFolder
 from tests.support.waiting import wait_for
 
+pytestmark = pytest.mark.slow
+
 TRIPWIRE = Path(__file__).parents[1] / "support/tripwire"
 STEPS = [
     "after shardfleet.ledger.consumer_ledger:ConsumerLedger.begin",

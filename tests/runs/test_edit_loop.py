@@ -9,6 +9,8 @@ from shardfleet.ledger.client import Ledger
 from shardfleet.ledger.run_ledger import RunLedger
 from shardfleet.storage import open_store
 
+pytestmark = pytest.mark.slow
+
 TAGGED = "def f(shard, tag, batch=1): shard.output.write_text(tag)"
 
 # Kills the command just before its nth change to the output.

@@ -11,6 +11,8 @@ from shardfleet.storage import open_store
 from shardfleet.testing import run_shard
 from tests.support.waiting import wait_for
 
+pytestmark = pytest.mark.slow
+
 FRAMES = """
     (shard.output / "frames").mkdir()
     for number in range(int(os.environ.get("FRAMES", 3))):

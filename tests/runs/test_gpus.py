@@ -5,6 +5,8 @@ import pytest
 from tests.support.cards import GIB, Cards
 from tests.support.waiting import wait_for
 
+pytestmark = pytest.mark.slow
+
 NOTE_CARDS = """
     note("cards", visible=os.environ["CUDA_VISIBLE_DEVICES"], order=os.environ["CUDA_DEVICE_ORDER"])
     gate()

@@ -1,7 +1,11 @@
 """No consumer idles while a shard waits, and stragglers are raced."""
 
+import pytest
+
 from shardfleet.host.processes import is_running
 from tests.support.waiting import wait_for
+
+pytestmark = pytest.mark.slow
 
 
 def test_late_consumers_take_the_shards_that_wait_behind_a_busy_one(project):

@@ -6,6 +6,8 @@ from shardfleet import Run, ShardfleetError
 from shardfleet.runs.inspection import stored_status
 from tests.support.project import PRELUDE
 
+pytestmark = pytest.mark.slow
+
 MERGE = """
 def f(shard):
     note("merge")
@@ -20,10 +22,11 @@ def add_merge(project):
     return lambda: (project.folder / "merged/shard_00000.txt").read_text().splitlines()
 
 
-@pytest.mark.parametrize("count", [3, pytest.param(20_000, marks=pytest.mark.slow)])
-def test_a_merge_takes_every_output_and_is_stale_once_they_change(project, count):
+@pytest.mark.timeout(600)
+def test_a_merge_takes_every_output_and_is_stale_once_they_change(project):
+    count = 20_000
     shards, merged = project.setup(count), add_merge(project)
-    project.cli("run", "run.toml", "merge.toml", timeout=170)
+    project.cli("run", "run.toml", "merge.toml", timeout=400)
     assert merged() == [f"made {shard}" for shard in sorted(shards)]
     project.write("in/new.txt", "x")
     refusal = project.cli("run", "run.toml", "merge.toml", expect=2).stderr

@@ -21,6 +21,8 @@ from tests.support.proxy import Proxy
 from tests.support.servers import RabbitCluster
 from tests.support.waiting import wait_for
 
+pytestmark = pytest.mark.slow
+
 FIRST_TWO_WAIT = 'if shard.id < "s002.txt": gate()'
 
 

@@ -7,9 +7,12 @@ import os
 
 import pyarrow as pa
 import pyarrow.parquet as pq
+import pytest
 
 from shardfleet.storage import open_store
 from tests.support.servers import Minio
+
+pytestmark = pytest.mark.slow
 
 HASH = "shard.output.write_text(__import__('hashlib').sha256(shard.input.read_bytes()).hexdigest()); return"
 COPY = "shard.output.write_bytes(shard.input.read_bytes()); return"

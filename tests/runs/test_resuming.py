@@ -3,7 +3,11 @@
 import json
 import shutil
 
+import pytest
+
 from tests.support.project import PRELUDE
+
+pytestmark = pytest.mark.slow
 
 
 def remade(project):

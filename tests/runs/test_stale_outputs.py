@@ -1,6 +1,10 @@
 """What a fresh run would not make is removed or owned up to, and what cannot be remade is kept."""
 
+import pytest
+
 from shardfleet.storage import open_store
+
+pytestmark = pytest.mark.slow
 
 COPY = 'shard.output.write_text("".join(path.read_text() for path in shard.inputs)); return'
 

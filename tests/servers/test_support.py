@@ -10,7 +10,7 @@ import redis
 
 from tests.support.proxy import Proxy
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*BlockingConnection:DeprecationWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*BlockingConnection:DeprecationWarning")]
 
 
 def channel_to(url):

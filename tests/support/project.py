@@ -174,10 +174,10 @@ class Project:
     def consume(self, *words, **options):
         return self.start("consume", "run.toml", *words, **options)
 
-    def publish(self, **choices):
+    def publish(self, consumers=None, **choices):
         """In this process, which spares an interpreter's start."""
         with checked_plan(self.run, Choices(**choices), import_handler=False) as plan:
-            return publish_plan(plan, self.urls)
+            return publish_plan(plan, self.urls, consumers=consumers)
 
     # Looking
 

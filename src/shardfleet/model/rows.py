@@ -47,6 +47,12 @@ class Rows(Table):
                 raise ValueError(f"{name!r:.80} is counted already, or is too long for a count's name")
         return names
 
+    def keeps(self, name: str, *, is_bytes_or_path: bool = False) -> bool:
+        """Whether an input column is copied to the output."""
+        if self.keep is not None:
+            return name in self.keep
+        return name in (self.columns or [name]) and not is_bytes_or_path
+
     def allowed_failures(self, rows: float) -> float:
         most = self.max_failed_rows
         if isinstance(most, int):

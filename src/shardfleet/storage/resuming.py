@@ -5,7 +5,7 @@ import io
 import time
 from abc import abstractmethod
 from collections.abc import Callable, Generator, Iterator
-from contextlib import AbstractContextManager, closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any, NamedTuple, TypeVar, cast
 
@@ -25,6 +25,10 @@ _BYTES_PER_BREAK = 64 * 1024  # on average, beyond the first hundred breaks
 
 class Interrupted(Exception):
     """Worth another try. Its text follows "it"."""
+
+
+class _ReplacedError(StoreError):
+    pass
 
 
 class Answer(NamedTuple):
@@ -78,7 +82,7 @@ class Resuming(Reader):
             try:
                 with self._request(name, position, end) as answer:
                     if not pin.holds(answer):
-                        raise StoreError(self._cannot(name, "was replaced meanwhile"), "Try again.")
+                        raise _ReplacedError(self._cannot(name, "was replaced meanwhile"), "Try again.")
                     yield b""
                     for piece in _between(answer, position, end, self._settings.timeout):
                         position += len(piece)
@@ -110,6 +114,12 @@ class Resuming(Reader):
         return cast(IO[bytes], ranges)
 
     def download(self, name: str, target: Path, span: tuple[int, int] | None = None) -> Entry:
+        for _ in range(self._settings.retries):
+            with suppress(_ReplacedError):  # unlike a stream, it can begin again
+                return self._download(name, target, span)
+        return self._download(name, target, span)
+
+    def _download(self, name: str, target: Path, span: tuple[int, int] | None) -> Entry:
         start, end = (span[0], sum(span)) if span else (0, None)
         size, pin, most = 0, _Pin(), self._settings.max_size
         with closing(self._chunks(name, start, end, pin)) as chunks:

@@ -33,19 +33,11 @@ def start_thread(name: str, target: Callable[..., object], *arguments: object) -
     return thread
 
 
-def is_kept(rows: Rows, name: str, *, is_bytes_or_path: bool) -> bool:
-    return (
-        name in rows.keep
-        if rows.keep is not None
-        else name in (rows.columns or [name]) and not is_bytes_or_path
-    )
-
-
 def _from_arrow(batch: pa.RecordBatch, rows: Rows) -> tuple[Any, Columns]:
     kept = {
         field.name: column
         for field, column in zip(batch.schema, batch.columns, strict=True)
-        if is_kept(rows, field.name, is_bytes_or_path=holds_bytes(field.type))
+        if rows.keeps(field.name, is_bytes_or_path=holds_bytes(field.type))
     }
     return batch if rows.batch_as == "arrow" else ColumnRows(batch.to_pydict(), 0, len(batch)), kept
 
@@ -55,7 +47,7 @@ def _from_dicts(values: list[Any], names: list[str], rows: Rows, file: RowFile) 
     for name in names:
         column = [value.get(name) if type(value) is dict else None for value in values]
         kinds = set(map(type, column))
-        if is_kept(rows, name, is_bytes_or_path=bytes in kinds or (file.format, name) == ("files", "file")):
+        if rows.keeps(name, is_bytes_or_path=bytes in kinds or (file.format, name) == ("files", "file")):
             # The handler may change a nested value in place.
             kept[name] = column if kinds.isdisjoint((dict, list)) else pickle.loads(pickle.dumps(column))
     return kept

@@ -8,7 +8,6 @@ import pyarrow as pa
 
 from shardfleet.handler.rows import arrays
 from shardfleet.handler.rows.arrays import UNFIT, Types
-from shardfleet.handler.rows.feeding import is_kept
 from shardfleet.model.errors import CallError
 from shardfleet.model.rows import Rows, Survey
 from shardfleet.outputs.schema import Agreement, SharedSchema
@@ -33,7 +32,7 @@ def input_types(survey: Survey, rows: Rows) -> Types:
         kept = {
             name: kind.value_type if pa.types.is_dictionary(kind) else kind
             for name, kind in more.items()
-            if is_kept(rows, name, is_bytes_or_path=arrays.holds_bytes(kind)) and name not in rows.types
+            if rows.keeps(name, is_bytes_or_path=arrays.holds_bytes(kind)) and name not in rows.types
         }
         types = arrays.merged(types, kept)
     return types

@@ -8,7 +8,7 @@ from typing import Any
 
 from shardfleet.inputs.groups import grouped, moves, number_of
 from shardfleet.inputs.rows.base import DamagedError, Span, require_columns, require_pyarrow
-from shardfleet.inputs.rows.reading import RowReader, close_table
+from shardfleet.inputs.rows.reading import RowReader
 from shardfleet.inputs.rows.survey import SHARDS_WANTED, per_shard_for, survey_tables, unpacked_size
 from shardfleet.inputs.sources import Sources
 from shardfleet.model.errors import StoreError, UsageError
@@ -142,7 +142,7 @@ class Cutter:
             table = self._reader.open(file)
         except DamagedError:
             return [{"about": survey.per_shard}]
-        close_table(table)
+        table.close()
         spans: list[Span] = list(islice(table.cut(survey.per_shard), MAX_SHARDS + 1))
         return [
             {"span": list(span), "about": survey.per_shard if span.rows is None else span.rows}

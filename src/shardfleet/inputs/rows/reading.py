@@ -53,7 +53,7 @@ class RowReader:
     def close(self) -> None:
         last, self._last = self._last, None
         if last:
-            close_table(last[1])
+            last[1].close()
 
     def blocks(self, sources: Sequence[Source], fields: Mapping[str, Any]) -> Iterator[tuple[RowFile, Block]]:
         """Raises UsageError for a file that is not what was published, or lacks a column."""
@@ -104,8 +104,3 @@ def _changed(file: RowFile) -> ChangedError:
         f"{one_line(file.path)} has changed since it was published.",
         "Publish again, with `run` or `publish`.",
     )
-
-
-def close_table(table: Table) -> None:
-    if not isinstance(table, TextTable | TarTable):
-        table.close()

@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from shardfleet.inputs.rows.base import DamagedError, RowFile, Span, require_columns
-from shardfleet.inputs.rows.reading import RowReader, close_table
+from shardfleet.inputs.rows.reading import RowReader
 from shardfleet.inputs.rows.tar import TarTable
 from shardfleet.inputs.rows.text import TextTable
 from shardfleet.model.errors import UsageError
@@ -79,8 +79,7 @@ def _merge_into(example: dict[str, Any], row: Mapping[str, Any], run: Run, where
             try:
                 example[name] = _merged(None if seen in (..., b"") else seen, value)
             except (_MixedError, RecursionError) as error:
-                is_kept = name in (run.rows.keep if run.rows.keep is not None else run.rows.columns or [name])
-                if is_kept and run.naming.suffix == ".parquet" and name not in run.rows.types:
+                if run.rows.keeps(name) and run.naming.suffix == ".parquet" and name not in run.rows.types:
                     raise UsageError(
                         f"The column `{one_line(name)}` of {one_line(where)} holds {error}; Parquet needs one.",
                         f'Add types = {{{json.dumps(name)} = "string"}} to [rows], or leave it out of `keep`.',
@@ -91,7 +90,7 @@ def _sample(run: Run, reader: RowReader, shares: int, entry: Entry) -> _Sample:
     file, rows, size, example = reader.file(entry.name), 0, 0, dict[str, Any]()
     with suppress(DamagedError):
         table = reader.open(file)
-        close_table(table)
+        table.close()
         if table.columns:
             require_columns(reader.named, table.columns, file.path)
         if not isinstance(table, TextTable | TarTable):

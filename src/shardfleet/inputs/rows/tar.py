@@ -47,6 +47,9 @@ class TarTable:
     def __init__(self, file: RowFile) -> None:
         self._file = file
 
+    def close(self) -> None:
+        """It holds nothing open between reads."""
+
     def cut(self, per_shard: int) -> Iterator[Span]:
         return base.cut_every(((end, 1) for _, _, end in self._samples(Span(), read=False)), per_shard)
 

@@ -119,6 +119,9 @@ class TextTable:
             lines.flaw = None
         return records_of(rest, self._dialect, lines.number)
 
+    def close(self) -> None:
+        """It holds nothing open between reads."""
+
     def cut(self, per_shard: int) -> Iterator[Span]:
         def ends() -> Iterator[tuple[int, int]]:
             with self._lines(Span()) as lines:
