@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from shardfleet.fleet import bundle
+from shardfleet.fleet import bundle, preflight
 from shardfleet.model.errors import UsageError
 from shardfleet.model.run import Run
 from shardfleet.storage import open_store
@@ -106,3 +106,18 @@ def test_a_secret_in_the_code_is_refused_without_being_shown(tmp_path):
     with pytest.raises(UsageError, match=r"setup\.sh holds the secret in VAST_API_KEY") as caught:
         bundle.pack(run_in(tmp_path), None, {"0123456789abcdef": "VAST_API_KEY"})
     assert "0123456789abcdef" not in str(caught.value)
+
+
+def test_the_credentials_for_inputs_are_forwarded_like_the_others(monkeypatch):
+    name, secret = "SHARDFLEET_INPUT_AWS_SECRET_ACCESS_KEY", "the-source-buckets"
+    monkeypatch.setenv(name, secret)
+
+    def run_with(env):
+        return Run(
+            handler="h.py:f", input="s3://source", output="out", fleet={"provider": "local", "env": env}
+        )
+
+    with pytest.raises(UsageError, match=f"The machines need .*{name}"):
+        preflight.check_run(run_with([]))
+    fleet = run_with([name]).fleet
+    assert preflight.forwarded(fleet) == {name: secret} and secret in preflight.secrets_at_hand(fleet)

@@ -46,9 +46,15 @@ def test_a_list_may_span_stores(tmp_path, site, sftp):
 
 @pytest.mark.parametrize(
     ("path", "advice"),
-    [("/*.tar", "cannot be searched"), ("/", "no single file"), ("/{a,b}.tar", "answers 404")],
+    [
+        ("/*.tar", "cannot be searched"),
+        ("/", "no single file"),
+        ("/{a,b}.tar", "answers 404"),
+        ("/folder", "is a folder"),
+    ],
 )
 def test_a_url_that_names_no_file_is_refused(tmp_path, site, path, advice):
+    site.files["folder/a.tar"] = b""
     with pytest.raises(UsageError, match=advice):
         ids_in(tmp_path, input=site.url + path)
 

@@ -7,7 +7,9 @@ import shutil
 import pytest
 
 from shardfleet import ShardfleetError
+from shardfleet.model.receipt import adopted
 from shardfleet.storage import open_store
+from shardfleet.storage.base import Staged
 from shardfleet.testing import run_shard
 from tests.support.waiting import wait_for
 
@@ -65,6 +67,19 @@ def test_a_deleted_folder_is_remade_and_anothers_is_adopted_and_kept(project, pl
     assert project.starts() == {"s000.txt": 2, "s001.txt": 1}
     project.cli("run", "run.toml", "--overwrite", env={"FRAMES": "1"})
     assert files_of(project) == ["s000/frames/0.txt", "s001/frames/0.txt", "s002/theirs.txt"]
+
+
+def test_a_folder_that_a_late_writer_puts_back_after_a_redo_is_replaced(project, place):
+    project.setup(1, FRAMES, writes="folder", output=f"{place}/out")
+    project.publish()
+    project.cli("redo", "run.toml", "s000.txt")
+    (late := project.records.store.staging("late", project.folder) / "0").mkdir()
+    (late / "old.txt").write_text("from before the redo")
+    receipt = adopted("s000.txt", "s000", open_store(str(late.parent)).folder_content("0"))
+    staged = Staged(str(late), receipt | {"consumer": "late", "generation": 0})
+    assert project.records.committed().commit("late", [staged]) == [True]
+    project.cli("run", "run.toml")
+    assert files_of(project) == [f"s000/frames/{number}.txt" for number in range(3)]
 
 
 def test_another_consumer_finishes_a_dead_winners_commit_without_the_handler(project, bucket):

@@ -10,6 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from shardfleet.storage import open_store
+from tests.support.proxy import Proxy
 from tests.support.servers import Minio
 
 pytestmark = pytest.mark.slow
@@ -127,3 +128,20 @@ def test_inputs_and_outputs_may_have_different_keys_or_none(project, bucket, tmp
         )
         project.cli("run", "run.toml", env=public)
         assert open_store(bucket).read("second/a.txt") == b"A"
+
+
+def test_a_server_that_is_away_is_an_outage_and_a_dead_url_leaves_an_orphan(project, site):
+    site.files = {f"{n}.txt": b"x" for n in range(3)}
+    with Proxy(site.url) as link:
+        project.setup(0, COPY, input=f"{link.url}/{{0..2}}.txt", fetch={"retries": 0}, max_attempts=1)
+        project.publish()
+        link.cut()
+        consumer = project.consume()
+        project.wait_status(lambda now: any(one.state == "waiting" for one in now.consumers), "the outage")
+        link.restore()
+        consumer.finish()
+        assert len(project.outputs()) == 3 and not project.status().retries
+
+        del site.files["1.txt"]
+        assert "inputs are gone: 1.txt" in project.cli("run", "run.toml").stdout
+        assert "could not be remade" in project.cli("redo", "run.toml", "1.txt", expect=2).stderr

@@ -37,6 +37,8 @@ class _Handler(BaseHTTPRequestHandler):
             return self._answer(403)
         if "busy" in faults:
             return self._answer(429, {"Retry-After": "1"})
+        if any(other.startswith(f"{name}/") for other in server.files):
+            return self._answer(301, {"Location": f"{url.path}/"})
         if (body := server.files.get(name)) is None:
             return self._answer(404)
         status, headers = 200, {"ETag": f'"{zlib.crc32(body):x}"'}

@@ -29,6 +29,8 @@ def files_in(folder: str) -> list[str]:
 
 
 def _walk(top: str, folder: str) -> Iterator[str]:
+    if (mode := os.stat(folder).st_mode) & 0o700 != 0o700:  # or it could be neither moved nor deleted
+        os.chmod(folder, mode | 0o700)
     for entry in list(os.scandir(folder)):
         name = entry.path[len(top) + 1 :]
         if flaw := name_problem(name.replace(SUCCESS, "_")):

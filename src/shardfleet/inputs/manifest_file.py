@@ -31,7 +31,7 @@ def manifest_rows(location: str, keys: TableKeys, readers: Readers) -> Iterator[
         raise UsageError(f"{subject} is a folder.", "To take every file in it, use `input`.")
     if (file := reader.stat(name)) is None:
         fix = "Give the path of a file. A relative path in a run file starts at that file's folder."
-        raise UsageError(f"{subject} does not exist.", fix)
+        raise UsageError(f"{subject} does not exist.", "Correct its URL." if reader.remote else fix)
     if file.size > MAX_MANIFEST_BYTES:
         raise _too_large(subject)
     with reader.open(name) as stream:

@@ -1,6 +1,7 @@
 """An input that cannot be had: its own fault, or an outage? The run's other inputs are the witnesses."""
 
 import os
+from collections import Counter
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import lru_cache
@@ -10,6 +11,8 @@ from shardfleet.model import locations
 from shardfleet.model.errors import DeadUrlError, StoreError
 from shardfleet.model.job import Job
 from shardfleet.model.sampling import spread
+
+_MOST_SILENCES = 3  # of one host
 
 
 class Witnesses:
@@ -27,6 +30,16 @@ class Witnesses:
     def smallest_shard(self) -> int:
         return self._smallest(self._version())
 
+    def _any_answers(self, others: list[str]) -> bool:
+        silences = Counter[str]()  # each costs every retry and timeout
+        for other in others:
+            if silences[origin := locations.origin_of(other)] < _MOST_SILENCES:
+                try:
+                    return bool(self._inputs.require(other))
+                except InputError as error:
+                    silences[origin] += locations.is_foreign(other) and not (error.certain or error.missing)
+        return False
+
     def rule_out_outage(self, error: InputError) -> None:
         """Raises StoreError unless some other input can be reached."""
         if error.certain:
@@ -37,10 +50,8 @@ class Witnesses:
             return
         for scope in (f"{folder}/" if folder else "", ""):
             others = [path for path in self._below(scope, self._version()) if path != error.location]
-            for other in others:
-                with suppress(InputError):
-                    self._inputs.require(other)
-                    return
+            if self._any_answers(others):
+                return
             if others and error.missing:
                 raise _gone_together(folder or self._inputs.sources.location)
             if others:

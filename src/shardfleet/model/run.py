@@ -29,6 +29,8 @@ def _location(value: object) -> object:
         return text
     if not text.strip() or "\0" in text:
         raise ValueError("a path or a URL is needed")
+    if re.match(r"\w+(://.*)?::\w+://", text):
+        raise ValueError("a chained URL cannot be read; give the plain one")
     if locations.has_stray_query(text):
         raise ValueError(
             "only an https:// URL may have a query; give a driver its credentials in its own variables"

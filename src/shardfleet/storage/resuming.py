@@ -19,6 +19,7 @@ from shardfleet.storage.base import Entry, Reader
 
 T = TypeVar("T")
 NO_VERSION = "-"  # of a file that is known only by its size
+_CHECK = "Check the URL and the network. For a slow server, raise `timeout` or `retries` in [fetch]."
 _SLOWEST = 1024  # bytes a second, on average, once `timeout` has passed
 _BYTES_PER_BREAK = 64 * 1024  # on average, beyond the first hundred breaks
 
@@ -68,7 +69,7 @@ class Resuming(Reader):
                 return action()
             except Interrupted as error:
                 if (tries := tries + 1) > self._settings.retries:
-                    raise StoreError(self._cannot(name, error)) from None
+                    raise StoreError(self._cannot(name, error), _CHECK) from None
             time.sleep(next(waits))
 
     def stat(self, name: str) -> Entry | None:
@@ -95,7 +96,7 @@ class Resuming(Reader):
                 if position > before and self._settings.retries:
                     fruitless, waits = 0, delays(0.05, 30)
                 if fruitless > self._settings.retries or breaks > 100 + (position - start) / _BYTES_PER_BREAK:
-                    raise StoreError(self._cannot(name, error)) from None
+                    raise StoreError(self._cannot(name, error), _CHECK) from None
             time.sleep(next(waits))
 
     @contextmanager

@@ -150,6 +150,8 @@ class Web(Resuming):
             if response.next_request is None:
                 return response
             response.close()
+            if response.next_request.url.path == f"{request.url.path}/":  # its index page is not the data
+                raise _Refused("is a folder, and a web server cannot be searched; name the files")
             request = response.next_request
         raise _Refused("redirects too often")
 
