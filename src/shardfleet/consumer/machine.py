@@ -291,10 +291,8 @@ def _reported(state: State, process: Process, report: wire.Report, attempt: Atte
     match report:
         case wire.Done():
             call.seconds, call.counts, call.log = report.seconds, report.counts, report.log
-            call.report, call.output = (
-                report.report,
-                call.task.output + (wire.SEALED if report.sealed else ""),
-            )
+            call.report = report.report
+            call.output = call.task.output + (wire.SEALED if report.sealed else "")
             del process.running[report.call]
             process.finished.append(attempt)
             judging.succeeded(state, attempt, call)

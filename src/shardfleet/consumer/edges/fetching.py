@@ -99,9 +99,7 @@ class Fetcher:
 
     def _get(self, attempt: Attempt, checkpointed: bool) -> Inputs | Outcome:
         """Raises only for an outage."""
-        job = attempt.job
-        if self._wiring.run.files_per_shard == "all":
-            job = next(self._wiring.records.shards(), job)
+        job = self._merge() if self._wiring.run.files_per_shard == "all" else attempt.job
         folder = Path(attempt.folder) if self.inputs.needs_copy(job) else None
         try:
             try:
@@ -120,6 +118,13 @@ class Fetcher:
                 return Deferred(DEFER_DELAY)
             fault = error
         return Inputs(fault=Fault(cause="input", error=str(fault)))
+
+    def _merge(self) -> Job:
+        """With all its inputs, of which its message has only the first."""
+        records = self._wiring.records
+        for job in records.shards():
+            return job
+        raise StoreError(f"The shard list of {records.store.location} has gone.", "Publish again.")
 
     def _copy(self, job: Job, folder: Path | None) -> Held:
         try:
