@@ -44,7 +44,7 @@ def test_a_file_has_a_size_and_a_version_that_changes_with_it(place, tmp_path):
     assert (place.stat(name), place.read(name)) == (None, None)
     place.put(name, b"one")
     first = place.stat(name)
-    assert (first.name, first.size, place.read(name), place.stat("a b")) == (name, 3, b"one", None)
+    assert (first.name, first.size, place.read(name)) == (name, 3, b"one")
     assert place.download(name, tmp_path / "copy") == first == place.stat(name)
     place.put(name, b"two")
     assert place.stat(name).version not in ("", first.version)
@@ -58,6 +58,7 @@ def test_a_listing_agrees_with_stat_and_skips_refused_folders(place):
         with pytest.raises(StoreError, match="cannot be listed"):
             list(place.list())
         return
+    assert place.stat("a") is None
     assert list(place.list()) == [place.stat(name) for name in names]
     assert [entry.name for entry in place.list(enter=lambda folder: folder != "a/deep")] == [
         "a/1",
