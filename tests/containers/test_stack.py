@@ -165,7 +165,9 @@ def test_a_paused_container_is_restarted_and_an_unlabelled_one_is_never_touched(
         f"{name}-app",
         command=["python3", "/app/consumers/consume.py", str(project.file)],
         env=dict(
-            pair.split("=", 1) for pair in ours.attrs["Config"]["Env"] if pair.startswith("SHARDFLEET_")
+            pair.split("=", 1)
+            for pair in ours.attrs["Config"]["Env"]
+            if pair.startswith("SHARDFLEET_") and "=" in pair
         ),
         volumes=[(str(stack.job), str(stack.job), "rw")],
         user="{}:{}".format(*USER),
