@@ -8,9 +8,9 @@ import os
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from typing import Self
 
 import psutil
+from typing_extensions import Self
 
 from benchmarks.bench import PATIENCE, launch
 from shardfleet.host.processes import is_alive

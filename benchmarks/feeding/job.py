@@ -2,7 +2,8 @@
 
 import json
 from dataclasses import asdict, dataclass
-from typing import Self
+
+from typing_extensions import Self
 
 
 @dataclass(frozen=True)

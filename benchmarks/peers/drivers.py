@@ -3,7 +3,8 @@
 import sys
 import uuid
 from abc import ABC, abstractmethod
-from typing import Self
+
+from typing_extensions import Self
 
 from benchmarks.bench import PATIENCE, launch
 from shardfleet.broker.client import Broker

@@ -11,11 +11,11 @@ import shutil
 import subprocess
 import sys
 import tempfile
-import tomllib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+import tomli
 
 from shardfleet.servers.install import ensure_servers_installed
 
@@ -136,13 +136,12 @@ def _relabel(image, parent, steps):
 
 
 def _requirements():
-    table = tomllib.loads((ROOT / "pyproject.toml").read_text())
+    table = tomli.loads((ROOT / "pyproject.toml").read_text())
     project = table["project"]
     return [
         *table["build-system"]["requires"],
         *project["dependencies"],
         *project["optional-dependencies"][EXTRAS],
-        "async-timeout",  # redis wants it on Debian's Python 3.11.2, and pip judges by the one that runs it
     ]
 
 

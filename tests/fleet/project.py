@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -79,7 +80,9 @@ class Command:
         return self.process.poll() is None
 
     def ends_with(self, status: int) -> str:
-        assert self.process.wait(90) == status, self.text
+        with suppress(subprocess.TimeoutExpired):
+            self.process.wait(90)
+        assert self.process.returncode == status, self.text
         return self.text
 
     def until(self, condition, what: str) -> None:

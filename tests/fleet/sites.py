@@ -7,9 +7,10 @@ import tarfile
 import uuid
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import pytest
+from typing_extensions import Self
 
 import shardfleet
 from tests.support.fake_vendor import FakeVendor

@@ -1,10 +1,10 @@
 """A machine with no controller."""
 
 import time
-import tomllib
 from dataclasses import replace
 
 import pytest
+import tomli
 
 from shardfleet.fleet import bundle, labels, preflight
 from shardfleet.fleet.notes import Notes
@@ -118,4 +118,4 @@ def test_when_a_machine_counts_itself_an_orphan(reading, leaves_at, kind):
 
 def test_params_reach_a_machine_unchanged():
     params = {'a "b".c': ["x\n\x7f\\", "\U0001f600", 1, 1e300, -0.5, True, {"": {}}], "top": float("inf")}
-    assert tomllib.loads(f"params = {_toml(params)}") == {"params": params}
+    assert tomli.loads(f"params = {_toml(params)}") == {"params": params}

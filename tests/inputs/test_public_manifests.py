@@ -3,10 +3,10 @@
 import csv
 import io
 import re
-import tomllib
 from pathlib import Path
 
 import pytest
+import tomli
 
 from shardfleet.model.errors import UsageError
 from tests.inputs.helpers import jobs_in, make_files
@@ -203,7 +203,7 @@ def test_the_error_lists_the_columns_and_shows_lines_to_paste(public, here, name
     with pytest.raises(UsageError, match=re.escape(seen)) as caught:
         public(name, given)
     lines = caught.value.fix[caught.value.fix.index("\n[table]\n") :]
-    assert tomllib.loads(lines)["table"] == advised | (
+    assert tomli.loads(lines)["table"] == advised | (
         {"file": here(advised["file"])} if "file" in advised else {}
     )
 

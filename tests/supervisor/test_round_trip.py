@@ -1,9 +1,9 @@
 """Any run that can be written reaches its consumers, its handlers and its rented machines unchanged."""
 
 import math
-import tomllib
 from pathlib import Path
 
+import tomli
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -49,7 +49,7 @@ def test_a_run_survives_each_way_that_it_travels(run):
     assert ConsumerSpec.from_line(spec.as_line()) == spec and "\n" not in spec.as_line()
     assert wire.decode(bytearray(wire.encode(recipe_of(run)))) == [recipe_of(run)]
     keys = run.model_dump(exclude={"base_dir"}, exclude_defaults=True)
-    assert Run(**tomllib.loads("".join(f"{key} = {_toml(value)}\n" for key, value in keys.items()))) == run
+    assert Run(**tomli.loads("".join(f"{key} = {_toml(value)}\n" for key, value in keys.items()))) == run
 
 
 def test_an_open_ended_check_from_the_manual_works(project):

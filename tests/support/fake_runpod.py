@@ -7,7 +7,7 @@ import base64
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from datetime import UTC, datetime
+from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
 
@@ -201,7 +201,7 @@ def _row(pod: Instance) -> dict[str, Any]:
         "cost": 0 if status == "EXITED" else pod.price,
         "gpu": {"id": pod.host, "count": 1},
         "dataCenterId": "EU-RO-1",
-        "createdAt": datetime.fromtimestamp(pod.created_at, UTC).isoformat().replace("+00:00", "Z"),
+        "createdAt": datetime.fromtimestamp(pod.created_at, timezone.utc).isoformat().replace("+00:00", "Z"),
         "runtime": None,
         "env": pod.env,
     }

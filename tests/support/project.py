@@ -19,6 +19,7 @@ from shardfleet.host.processes import is_alive
 from shardfleet.ledger.client import Ledger
 from shardfleet.ledger.run_ledger import RunLedger
 from shardfleet.model.choices import Choices
+from shardfleet.model.compat import module_command
 from shardfleet.model.servers import ServerUrls
 from shardfleet.runs.inspection import status_of
 from shardfleet.runs.publishing import checked_plan, publish_plan
@@ -137,10 +138,10 @@ class Project:
 
     def start(self, *words, env=None, prefix=(), cwd=None):
         """In the background. Its stdout and stderr are in `.text`."""
-        return self._start([*prefix, sys.executable, "-P", "-m", "shardfleet", *words], env, cwd)
+        return self._start([*prefix, *module_command("shardfleet"), *words], env, cwd)
 
     def script(self, source, *words):
-        return self._start([sys.executable, "-P", "-c", source, *words])
+        return self._start([sys.executable, "-c", f"import sys; sys.path.remove('')\n{source}", *words])
 
     def _start(self, words, env=None, cwd=None):
         command = Command(
@@ -154,7 +155,7 @@ class Project:
 
     def cli(self, *words, expect=0, env=None, timeout=120):
         result = subprocess.run(
-            [sys.executable, "-P", "-m", "shardfleet", *map(str, words)],
+            [*module_command("shardfleet"), *map(str, words)],
             cwd=self.folder,
             env=self.environment(env),
             stdin=subprocess.DEVNULL,

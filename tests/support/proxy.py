@@ -3,8 +3,9 @@
 import socket
 import threading
 from contextlib import suppress
-from typing import Self
 from urllib.parse import urlsplit
+
+from typing_extensions import Self
 
 from shardfleet.servers.ports import LOOPBACK
 

@@ -11,9 +11,9 @@ import uuid
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Self
 
 import redis
+from typing_extensions import Self
 
 from shardfleet.servers import launch, probes
 from shardfleet.servers.config import OWNER, Listener, Passwords, new_password

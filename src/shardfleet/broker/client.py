@@ -4,9 +4,10 @@ import threading
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any, Self
+from typing import Any
 
 import pika
+from typing_extensions import Self
 
 from shardfleet.broker.connection import Connection, Dialer, MissingQueueError
 from shardfleet.broker.outgoing import Outgoing, frames

@@ -1,10 +1,10 @@
 """The job message: versioned msgpack that names a shard and never names code or a place to write."""
 
-from typing import Annotated, Any, NotRequired
+from typing import Annotated, Any
 
 import msgpack
 from pydantic import Field, StrictInt, StrictStr, TypeAdapter, ValidationError
-from typing_extensions import TypedDict
+from typing_extensions import NotRequired, TypedDict
 
 from shardfleet.model.job import Job, Source, name_problem
 

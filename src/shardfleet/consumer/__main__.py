@@ -33,13 +33,14 @@ def _echo(text: str) -> None:
 
 
 def _obey_signals_and_parent(stop: Callable[[float], None], grace: float) -> None:
-    """SIGTERM starts the grace period. The supervisor closing our stdin, or dying, ends it."""
+    """SIGTERM or SIGUSR1 starts the grace period. The supervisor closing our stdin, or dying, ends it."""
 
     def await_parent() -> None:
         os.read(0, 1)
         stop(0)
 
-    signal.signal(signal.SIGTERM, lambda *_: stop(grace))
+    for number in (signal.SIGTERM, signal.SIGUSR1):
+        signal.signal(number, lambda *_: stop(grace))
     threading.Thread(target=await_parent, name="parent", daemon=True).start()
 
 

@@ -1,7 +1,6 @@
 """What has to hold before anything is rented, and what each machine is given."""
 
 import os
-import sys
 from collections.abc import Callable, Mapping
 
 from shardfleet.fleet import labels
@@ -13,6 +12,7 @@ from shardfleet.fleet.redaction import secrets_in
 from shardfleet.fleet.view import Rules
 from shardfleet.inputs.discovery import sources_of
 from shardfleet.model import locations
+from shardfleet.model.compat import module_command
 from shardfleet.model.errors import UsageError
 from shardfleet.model.fleet import PROVIDER_KEYS, Fleet
 from shardfleet.model.run import Run
@@ -160,12 +160,12 @@ def launcher(run: Run, urls: ServerUrls, bundle_sha256: str) -> Callable[[str], 
     }
     if vendor := VENDORS.get(fleet.provider):
         env |= {name: os.environ[name] for name in (vendor.url_variable, PACE_VARIABLE) if name in os.environ}
-    python = sys.executable if fleet.provider == "local" else fleet.python
+    python = None if fleet.provider == "local" else fleet.python
     reads = sources_of(run).layout.roots if run.num_shards is None else []
 
     def launch(label: str) -> Launch:
         return Launch(
-            command=[python, "-P", "-m", AGENT],
+            command=module_command(AGENT, python),
             env=env | {labels.INSTANCE: label},
             reads=[place for place in reads if not locations.is_remote(place)],
             writes=[] if locations.is_remote(run.output_location) else [run.output_location],

@@ -1,10 +1,9 @@
 """What a controller remembers. All of it is kept in the store."""
 
-from enum import StrEnum
-
 from pydantic import BaseModel, Field
 
 from shardfleet.fleet.view import Tally
+from shardfleet.model.compat import StrEnum
 
 FORMAT = 1
 

@@ -21,8 +21,6 @@ from shardfleet.model.shard import Shard
 from shardfleet.model.text import suggestion
 
 if TYPE_CHECKING:
-    import asyncio
-
     from shardfleet.handler.sidecar import Sidecar
     from shardfleet.model.run import Run
 
@@ -280,7 +278,7 @@ class Handler:
     def __init__(self, found: Found, sidecar: "Sidecar | None" = None) -> None:
         self.code_hash, self.sidecar = found.code_hash, sidecar
         self.is_async = self.is_cancellable = inspect.iscoroutinefunction(_call_of(found.target))
-        self._runner: asyncio.Runner | None = None
+        self._runner: Any = None
         self._is_class = inspect.isclass(found.target)
         self.target: Callable[..., Any] = functools.partial(found.target, **found.arguments)
 
@@ -306,12 +304,15 @@ class Handler:
         return action()
 
     def complete(self, work: Awaitable[Any]) -> Any:
-        import asyncio
+        if sys.version_info >= (3, 11):
+            from asyncio import Runner
+        else:
+            from backports.asyncio.runner import Runner
 
         async def awaited() -> Any:
             return await work
 
-        self._runner = self._runner or asyncio.Runner()
+        self._runner = self._runner or Runner()
         return self._runner.run(awaited())
 
     def close(self) -> None:

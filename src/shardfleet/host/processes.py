@@ -22,7 +22,7 @@ _KILL_PATIENCE = 10.0  # a process stuck in a driver cannot be hurried
 
 
 def _mark_of(owner: str) -> int:
-    return int.from_bytes(b"\1" + hashlib.sha256(owner.encode()).digest()[:7])
+    return int.from_bytes(b"\1" + hashlib.sha256(owner.encode()).digest()[:7], "big")
 
 
 def mark(pid: int, owner: str) -> None:

@@ -4,11 +4,11 @@ import json
 from bisect import bisect_left
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from enum import StrEnum
 from typing import Any, Literal, NamedTuple
 
 from shardfleet.ledger.client import Ledger
 from shardfleet.ledger.snapshot import status_from
+from shardfleet.model.compat import StrEnum
 from shardfleet.model.failure import Failure
 from shardfleet.model.fleet import FleetReport
 from shardfleet.model.job import Job

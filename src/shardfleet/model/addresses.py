@@ -4,7 +4,7 @@ import ipaddress
 import socket
 from collections.abc import Iterable
 from contextlib import suppress
-from datetime import UTC
+from datetime import timezone
 from email.utils import parsedate_to_datetime
 from urllib.parse import urlsplit
 
@@ -48,5 +48,5 @@ def retry_after(header: str | None, now: float) -> float | None:
         return float(header)
     with suppress(ValueError, TypeError, OverflowError):
         when = parsedate_to_datetime(header or "")
-        return max(when.replace(tzinfo=when.tzinfo or UTC).timestamp() - now, 0)
+        return max(when.replace(tzinfo=when.tzinfo or timezone.utc).timestamp() - now, 0)
     return None

@@ -3,9 +3,10 @@
 import json
 import re
 from itertools import pairwise
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field, field_validator, model_validator
+from typing_extensions import Self
 
 from shardfleet.model.fields import Duration, Size, Table, Whole
 from shardfleet.model.locations import INPUT_AWS

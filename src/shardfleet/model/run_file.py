@@ -1,9 +1,9 @@
 """Reading a run file, and putting what is wrong with it into words."""
 
-import tomllib
 from pathlib import Path
 from typing import Any, get_args
 
+import tomli
 from pydantic import BaseModel, ValidationError
 
 from shardfleet.model.errors import UsageError
@@ -31,8 +31,8 @@ def read_run_file(path: Path) -> dict[str, Any]:
         line = data.count(b"\n", 0, error.start) + 1
         raise UsageError(f"{path} is not UTF-8 text (line {line}).", "Save it as UTF-8.") from None
     try:
-        keys = tomllib.loads(text)
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        keys = tomli.loads(text)
+    except (tomli.TOMLDecodeError, RecursionError) as error:
         raise UsageError(f"{path} is not valid TOML: {error}.", _toml_advice(text)) from None
     if "base_dir" in keys:
         raise UsageError(f"{path}: Unknown key `base_dir`.", "Paths are relative to the run file.")

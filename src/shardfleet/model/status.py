@@ -1,10 +1,12 @@
 """A run at one moment. `status --json` prints this; fields and states may be added."""
 
-from enum import StrEnum, auto
-from typing import Any, Self
+from enum import auto
+from typing import Any
 
 from pydantic import BaseModel, Field, model_validator
+from typing_extensions import Self
 
+from shardfleet.model.compat import StrEnum
 from shardfleet.model.errors import ExitStatus
 from shardfleet.model.failure import Failure
 from shardfleet.model.fleet import FleetReport

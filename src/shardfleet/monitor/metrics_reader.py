@@ -4,7 +4,9 @@ import logging
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from typing import Generic, Self, TypeVar
+from typing import Generic, TypeVar
+
+from typing_extensions import Self
 
 from shardfleet.broker.client import Broker
 from shardfleet.broker.queues import Queues

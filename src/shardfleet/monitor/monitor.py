@@ -6,7 +6,8 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Self
+
+from typing_extensions import Self
 
 from shardfleet.broker.client import Broker
 from shardfleet.ledger.client import Ledger

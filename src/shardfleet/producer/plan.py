@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from functools import cached_property
 from itertools import islice
 from pathlib import PurePosixPath
-from typing import Self
+
+from typing_extensions import Self
 
 from shardfleet.host.machine import host_name
 from shardfleet.inputs.discovery import cutter_for, discover, sources_of

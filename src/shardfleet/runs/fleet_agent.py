@@ -26,6 +26,7 @@ from shardfleet.host.processes import end_tree
 from shardfleet.ledger.client import Ledger
 from shardfleet.ledger.run_ledger import RunLedger
 from shardfleet.model.backoff import patiently
+from shardfleet.model.compat import module_command
 from shardfleet.model.errors import ExitStatus, ShardfleetError
 from shardfleet.model.fleet import PROVIDER_KEYS
 from shardfleet.model.servers import ServerUrls
@@ -74,7 +75,7 @@ class Agent:
             if name not in (*PROVIDER_KEYS, "CONTAINER_API_KEY")
         }
         process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "shardfleet", "consume", str(run_file)],
+            [*module_command("shardfleet"), "consume", str(run_file)],
             env=env | ({"SHARDFLEET_CA": ca_pem} if ca_pem else {}),
             cwd=run.base_dir,
             stdin=subprocess.DEVNULL,

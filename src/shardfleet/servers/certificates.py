@@ -1,7 +1,7 @@
 """A private certificate authority, and the servers' certificate signed by it."""
 
 from collections.abc import Sequence
-from datetime import UTC, datetime, timedelta
+from datetime import datetime, timedelta, timezone
 from pathlib import Path
 
 from cryptography import x509
@@ -52,7 +52,7 @@ def _load_authority(folder: Path) -> tuple[Key, x509.Certificate] | None:
         ca = x509.load_pem_x509_certificate((folder / CA_FILE).read_bytes())
     except (FileNotFoundError, ValueError):
         return None
-    outlives_server = ca.not_valid_after_utc > datetime.now(UTC) + _SERVER_LIFE
+    outlives_server = ca.not_valid_after_utc > datetime.now(timezone.utc) + _SERVER_LIFE
     if isinstance(key, Key) and key.public_key() == ca.public_key() and outlives_server:
         return key, ca
     return None
@@ -71,7 +71,7 @@ def _draft(
     subject: x509.Name, issuer: x509.Name, key: Key, life: timedelta, *, is_ca: bool
 ) -> x509.CertificateBuilder:
     """With the extensions that strict verification asks for, which is Python's default from 3.13."""
-    start = datetime.now(UTC) - _CLOCK_SKEW
+    start = datetime.now(timezone.utc) - _CLOCK_SKEW
     usage = x509.KeyUsage(
         digital_signature=not is_ca,
         key_cert_sign=is_ca,

@@ -3,7 +3,8 @@
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Self
+
+from typing_extensions import Self
 
 from shardfleet.model.errors import UsageError
 from shardfleet.model.servers import ServerUrls

@@ -5,7 +5,8 @@ import fcntl
 import os
 import tempfile
 from pathlib import Path
-from typing import Self
+
+from typing_extensions import Self
 
 
 def write_private(path: Path, text: str) -> None:

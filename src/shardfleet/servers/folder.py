@@ -5,7 +5,8 @@ import re
 import socket
 from dataclasses import astuple, dataclass
 from pathlib import Path
-from typing import Self
+
+from typing_extensions import Self
 
 from shardfleet.servers.files import FileLock, write_private
 from shardfleet.servers.launch import DATA, LOG

@@ -3,13 +3,13 @@
 import os
 import signal
 import subprocess
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
 from shardfleet.host.processes import wait_until
+from shardfleet.model.compat import module_command
 from shardfleet.model.errors import UnreachableError, UsageError
 from shardfleet.servers.addresses import local_address
 from shardfleet.servers.folder import CERTIFICATES, HostFolder, Slot
@@ -116,7 +116,7 @@ class LocalServers:
             slot.failure.unlink(missing_ok=True)
         with self.folder.keeper.log.open("ab") as log:
             started = subprocess.run(
-                [sys.executable, "-P", "-m", "shardfleet.servers.keeper", str(self.folder.path)],
+                [*module_command("shardfleet.servers.keeper"), str(self.folder.path)],
                 env=_keeper_env(),
                 cwd="/",
                 stdin=subprocess.DEVNULL,

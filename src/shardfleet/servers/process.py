@@ -8,9 +8,9 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
 
 import psutil
+from typing_extensions import Self
 
 from shardfleet.host.processes import end_tree, is_alive
 from shardfleet.model.text import printable, without_passwords

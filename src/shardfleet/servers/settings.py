@@ -3,12 +3,12 @@
 import os
 import ssl
 from pathlib import Path
-from typing import Self
 from urllib.parse import urlsplit
 
 import platformdirs
 from pydantic import Field, ValidationError, field_validator, model_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
+from typing_extensions import Self
 
 from shardfleet.model.errors import UsageError
 from shardfleet.model.fields import Duration

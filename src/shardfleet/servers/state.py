@@ -2,7 +2,8 @@
 
 import json
 from dataclasses import asdict, dataclass, field, replace
-from typing import Self
+
+from typing_extensions import Self
 
 from shardfleet.model.servers import ServerUrls
 from shardfleet.servers import probes

@@ -4,7 +4,8 @@ import math
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Self
+
+from typing_extensions import Self
 
 from shardfleet.host.gpu.selection import usable_gpus
 from shardfleet.host.gpu.watch import survey_cards

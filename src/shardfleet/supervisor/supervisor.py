@@ -7,7 +7,6 @@ import secrets
 import shutil
 import signal
 import subprocess
-import sys
 import tempfile
 import threading
 import time
@@ -15,7 +14,9 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Self
+from typing import IO
+
+from typing_extensions import Self
 
 from shardfleet.consumer.spec import STOPPED, ConsumerSpec
 from shardfleet.handler.command import ending_of
@@ -23,6 +24,7 @@ from shardfleet.host import machine as host
 from shardfleet.host.processes import end_tree, is_running, wait_until
 from shardfleet.ledger.run_ledger import RunLedger
 from shardfleet.model import pacing
+from shardfleet.model.compat import module_command
 from shardfleet.model.errors import (
     ExitStatus,
     LedgerError,
@@ -218,7 +220,7 @@ class Supervisor:
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
         try:
             slot.process = process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "shardfleet.consumer", one_line(self._run.name)],
+                [*module_command("shardfleet.consumer"), one_line(self._run.name)],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE if self._echo else None,
@@ -244,7 +246,7 @@ class Supervisor:
     def _on_exit(self, slot: _Slot, process: "subprocess.Popen[str]") -> None:
         code = process.returncode
         report = process.stdout.read() if process.stdout else ""
-        graceful = code in (ExitStatus.OK, STOPPED, -signal.SIGTERM)
+        graceful = code in (ExitStatus.OK, STOPPED, -signal.SIGTERM, -signal.SIGUSR1)
         self._ended |= code == ExitStatus.OK
         slot.quick_exits = 0 if graceful else slot.quick_exits + 1
         slot.due = time.monotonic() + min(respawn_delay(slot.quick_exits), 2 if code < 0 else 30)

@@ -5,6 +5,7 @@ import sys
 from types import SimpleNamespace
 
 import pytest
+from exceptiongroup import ExceptionGroup
 
 from shardfleet.host.gpu.faults import cpu_fallback, gpu_fault, gpu_fault_in_text
 

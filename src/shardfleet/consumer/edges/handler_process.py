@@ -6,7 +6,6 @@ import select
 import signal
 import socket
 import subprocess
-import sys
 import threading
 import time
 from collections.abc import Callable, Mapping
@@ -21,6 +20,7 @@ from shardfleet.handler.command import ending_of
 from shardfleet.handler.loading import recipe_of
 from shardfleet.host import processes
 from shardfleet.host.gpu.faults import gpu_fault_in_text
+from shardfleet.model.compat import module_command
 from shardfleet.model.errors import UsageError
 from shardfleet.model.failure import Fault
 from shardfleet.model.redrawing import as_last_drawn
@@ -30,7 +30,7 @@ from shardfleet.model.text import one_line, printable, without_passwords
 log = logging.getLogger(__name__)
 
 # Ends the handler's tree when its input closes, which happens however the consumer dies.
-_WATCHDOG = ["/bin/sh", "-c", 'trap "" TERM; read _; exec "$@"', "shardfleet-watchdog"]
+_WATCHDOG = ["/bin/sh", "-c", 'trap "" TERM USR1; read _; exec "$@"', "shardfleet-watchdog"]
 _LOG_KEPT = 8 * 1024
 _ERROR_KEPT = 16 * 1024
 
@@ -57,10 +57,10 @@ class HandlerProcess:
         self._socket, theirs = socket.socketpair()
         self._signals = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         log_in, log_out = os.pipe()
-        python, passed = [sys.executable, "-P", "-m"], [theirs.fileno(), self._signals[1]]
+        passed = [theirs.fileno(), self._signals[1]]
         with theirs:
             self._process = subprocess.Popen(
-                [*python, "shardfleet.handler", *map(str, passed), one_line(run.name)],
+                [*module_command("shardfleet.handler"), *map(str, passed), one_line(run.name)],
                 stdin=subprocess.DEVNULL,
                 stdout=log_out,
                 stderr=log_out,
@@ -71,7 +71,7 @@ class HandlerProcess:
         processes.mark(self._process.pid, owner)  # it starts nothing before it has its recipe
         os.close(log_out)
         self._watchdog = subprocess.Popen(
-            [*_WATCHDOG, *python, processes.__name__, owner],
+            [*_WATCHDOG, *module_command(processes.__name__), owner],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,

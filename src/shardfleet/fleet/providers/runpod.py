@@ -7,6 +7,8 @@ from collections.abc import Collection, Sequence
 from datetime import datetime
 from typing import Any, Literal
 
+from pydantic import TypeAdapter
+
 from shardfleet.fleet import labels
 from shardfleet.fleet.providers.api import Api, Limit, Vendor, number, words
 from shardfleet.fleet.providers.base import (
@@ -172,7 +174,7 @@ def _machine(row: dict[str, Any]) -> Machine:
     given, gpu = row.get("env"), row.get("gpu")
     env = {name: str(value) for name, value in given.items()} if isinstance(given, dict) else {}
     try:
-        started_at = datetime.fromisoformat(str(row.get("createdAt"))).timestamp()
+        started_at = TypeAdapter(datetime).validate_python(row.get("createdAt")).timestamp()
     except ValueError:
         started_at = None
     return Machine(

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any
 
+import async_timeout
 import pyarrow as pa
 
 from shardfleet.handler.rows.faults import RowFault, fault_from
@@ -151,10 +152,10 @@ class Caller:
             if batch.tries:
                 await asyncio.sleep(backoff(batch.tries))
             began = time.monotonic()
-            async with asyncio.timeout(self._timeout) as deadline:
+            async with async_timeout.timeout(self._timeout) as deadline:
                 returned = await self._target(self._given(batch))
             self._returned(batch, returned, began)
         except (Exception, SystemExit, asyncio.CancelledError) as error:
             if isinstance(error, asyncio.CancelledError) and (batch.work.dropped or not self._flow.serving):
                 raise
-            self._raised(batch, self._late() if deadline and deadline.expired() else error)
+            self._raised(batch, self._late() if deadline and deadline.expired else error)  # type: ignore[truthy-function]

@@ -18,6 +18,7 @@ from shardfleet.handler import loading
 from shardfleet.handler.command import ending_of
 from shardfleet.handler.rows.faults import RowFault, fault_from
 from shardfleet.host.machine import THREAD_VARIABLES
+from shardfleet.model.compat import module_command
 
 _NO_CARDS = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")
 
@@ -56,7 +57,7 @@ class Worker:
         ours, theirs = socket.socketpair()
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", __name__, str(theirs.fileno())],
+                [*module_command(__name__), str(theirs.fileno())],
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
                 env={**os.environ, **dict.fromkeys(THREAD_VARIABLES, "1"), **dict.fromkeys(_NO_CARDS, "")},

@@ -78,7 +78,7 @@ def _chain(error: BaseException) -> Iterator[BaseException]:
             seen.add(id(link))
             yield link
             waiting.append(link.__cause__ if link.__suppress_context__ else link.__context__)
-            waiting.extend(link.exceptions if isinstance(link, BaseExceptionGroup) else ())
+            waiting.extend(link.exceptions if type(link).__name__.endswith("ExceptionGroup") else ())  # type: ignore[attr-defined]
 
 
 def _fault_of(error: BaseException) -> Fault | None:

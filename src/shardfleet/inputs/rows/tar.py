@@ -5,7 +5,9 @@ import posixpath
 import tarfile
 from collections.abc import Iterator
 from itertools import groupby
-from typing import Any, Self
+from typing import Any
+
+from typing_extensions import Self
 
 from shardfleet.inputs.rows import base
 from shardfleet.inputs.rows.base import Block, RowFile, Span, Unreadable
