@@ -30,6 +30,7 @@ format: .venv/.dev
 
 chaos: .venv/.dev
 	$(BIN)/python -m tests.chaos $(ARGS)
+	$(if $(ARGS),,$(BIN)/python -m tests.chaos --shared --schedules 100 --lanes 3)
 
 bench: .venv-bench/.installed
 	.venv-bench/bin/python -m benchmarks $(ARGS)

@@ -26,9 +26,12 @@ _SESSION_FOLDER = "PYTEST_SESSION_FOLDER"
 def pytest_configure(config: pytest.Config) -> None:
     if not hasattr(config, "workerinput"):  # xdist workers inherit all this from their controller
         _begin_session(config)
-    for name in ("AMQP_URL", "REDIS_URL", "CA", "SCRATCH", "CONNECT_TIMEOUT"):
+    for name in ("AMQP_URL", "REDIS_URL", "CA", "SCRATCH", "CONNECT_TIMEOUT", "PORTS"):
         os.environ.pop(f"SHARDFLEET_{name}", None)
     os.environ["SHARDFLEET_HOME"] = f"{os.environ[_SESSION_FOLDER]}/home-{os.getpid()}"
+    os.environ["SHARDFLEET_SECRET"] = "the tests' own secret"
+    os.environ["SHARDFLEET_ADDRESS"] = "127.0.0.1"  # so that shared servers stay on loopback
+    os.environ.pop("SLURM_JOB_ID", None)
     os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # hundreds of processes would each compile the same files

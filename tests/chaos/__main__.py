@@ -11,10 +11,12 @@ import tempfile
 import time
 from collections import Counter, deque
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
 
 from tests.chaos.play import play
 from tests.chaos.schedule import schedule_for
+from tests.chaos.shared import play_shared, shared_schedule_for
 from tests.support.servers import RabbitNode, RedisServer
 
 
@@ -24,32 +26,41 @@ def parse_options():
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--seed", type=int, action="append", help="play only this one; may be repeated")
     parser.add_argument("--lanes", type=int, default=5, help="schedules at once, each on servers of its own")
+    parser.add_argument(
+        "--shared", action="store_true", help="play `run --share`, with faults on the serving host"
+    )
     return parser.parse_args()
 
 
-def play_in_lane(waiting, root, lane):
+def play_in_lane(waiting, root, lane, shared):
     outcomes = []
-    with RabbitNode(root / f"rabbit-{lane}") as rabbit, RedisServer(root / f"redis-{lane}") as redis:
+    with ExitStack() as stack:
+        kinds = {} if shared else {"rabbit": RabbitNode, "redis": RedisServer}
+        servers = [stack.enter_context(kind(root / f"{name}-{lane}")) for name, kind in kinds.items()]
         while True:
             try:
                 number, schedule = waiting.popleft()
             except IndexError:
                 break
-            rabbit.start()
-            redis.start()
-            redis.flush()
             folder = root / f"{number:03}-seed-{schedule.seed}"
-            outcome = play(schedule, folder, rabbit, redis)
+            outcome = play_shared(schedule, folder) if shared else play_on(*servers, schedule, folder)
             outcomes.append((schedule, outcome))
             report(schedule, outcome, folder)
             if outcome.violations:
-                for log in (*rabbit.folder.glob("*.log"), *redis.folder.glob("*.log")):
+                for log in (log for server in servers for log in server.folder.glob("*.log")):
                     shutil.copy(log, folder / f"{log.parent.name}.log")
             else:
                 shutil.rmtree(folder)
-    for server in (rabbit, redis):
+    for server in servers:
         shutil.rmtree(server.folder)
     return outcomes
+
+
+def play_on(rabbit, redis, schedule, folder):
+    rabbit.start()
+    redis.start()
+    redis.flush()
+    return play(schedule, folder, rabbit, redis)
 
 
 def report(schedule, outcome, folder):
@@ -57,7 +68,7 @@ def report(schedule, outcome, folder):
     lines = [f"seed {schedule.seed:<4} {verdict:<6} {outcome.seconds:3.0f}s  {schedule}"]
     if outcome.violations:
         lines += [f"    {kind}: {str(detail)[-1500:]}" for kind, detail in outcome.violations]
-        lines += [f"    logs: {folder}", f"    again: python -m tests.chaos --seed {schedule.seed}"]
+        lines += [f"    logs: {folder}", f"    again: add --seed {schedule.seed}"]
     print("\n".join(lines), flush=True)
 
 
@@ -79,11 +90,11 @@ def main():
     options, started = parse_options(), time.monotonic()
     logging.getLogger("shardfleet").setLevel(logging.ERROR)
     seeds = options.seed or range(options.first_seed, options.first_seed + options.schedules)
-    waiting = deque(enumerate(map(schedule_for, seeds)))
+    waiting = deque(enumerate(map(shared_schedule_for if options.shared else schedule_for, seeds)))
     root = Path(tempfile.mkdtemp(prefix="shardfleet-chaos-"))
     with ThreadPoolExecutor(options.lanes) as pool:
         count = min(options.lanes, len(waiting))
-        lanes = [pool.submit(play_in_lane, waiting, root, lane) for lane in range(count)]
+        lanes = [pool.submit(play_in_lane, waiting, root, lane, options.shared) for lane in range(count)]
         try:
             outcomes = [outcome for lane in lanes for outcome in lane.result()]
         finally:

@@ -24,7 +24,9 @@ async def handle_async(shard, **params):
 def _attempt(shard, folder, seconds, long_seconds, raise_once, raise_always):
     start = {"kind": "start", "shard": shard.id, "attempt": shard.attempt, "at": time.time()}
     with open(Path(folder, "notes.jsonl"), "a") as notes:
-        notes.write(json.dumps(start | {"consumer": os.getppid()}) + "\n")
+        notes.write(
+            json.dumps(start | {"consumer": os.getppid(), "home": os.environ.get("SHARDFLEET_HOME")}) + "\n"
+        )
     weight = secrets.randbelow(10**6)
     content = f"{shard.id} {weight} {secrets.token_hex(500)}\n".encode()
     shard.count(rows=1, weight=weight)

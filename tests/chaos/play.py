@@ -44,7 +44,7 @@ def play(schedule, folder, rabbit, redis):
     return Outcome(violations, stage.injected + Counter(schedule.conditions), time.monotonic() - started)
 
 
-def _within(seconds, condition):
+def within(seconds, condition):
     with suppress(AssertionError):
         return wait_for(condition, "", seconds)
     return False
@@ -54,7 +54,7 @@ def _inject_all(stage):
     wait_for(lambda: stage.progress, "the first output", END_PATIENCE)
     threads = []
     for fault in stage.schedule.faults:
-        _within(_STALL, lambda at=fault.at: stage.progress >= at)
+        within(_STALL, lambda at=fault.at: stage.progress >= at)
         threads.append(threading.Thread(target=_inject, args=(stage, fault), daemon=True))
         threads[-1].start()
     for thread in threads:
@@ -83,19 +83,19 @@ def _note(stage, text):
 
 
 def _await_end(stage):
-    if not _within(END_PATIENCE, lambda: all(host.command.poll() is not None for host in stage.hosts)):
+    if not within(END_PATIENCE, lambda: all(host.command.poll() is not None for host in stage.hosts)):
         yield "run did not end", f"{len(stage.watcher.first_seen)} of {len(stage.shards)} outputs"
         return
     # A ledger that was lost as the run ended has nobody left to rebuild it, and a consumer may leave on
     # seeing _SUCCESS a moment before the ledger hears of it.
-    if not _within(2, lambda: stage.ledger.state() in ENDED) and stage.injected.keys() & LEDGER_LOSSES:
+    if not within(2, lambda: stage.ledger.state() in ENDED) and stage.injected.keys() & LEDGER_LOSSES:
         _note(stage, "publishing once more, for the ledger")
         stage.project.publish()
     for monitor in stage.monitors:
         if monitor.command.poll() is not None:
             yield "monitor died", monitor.command.log.name
         monitor.command.terminate()
-    if not _within(30, lambda: not stage.project.processes()):
+    if not within(30, lambda: not stage.project.processes()):
         yield "process left", [process.cmdline() for process in stage.project.processes()]
 
 

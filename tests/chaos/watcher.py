@@ -22,7 +22,7 @@ class Watcher:
         self._finished = threading.Event()
         self._threads = [
             threading.Thread(target=self._repeat, args=job, daemon=True)
-            for job in ((self.look, 0.03), (self._compare_ledger, 0.5))
+            for job in ((self.look, 0.03), *([(self._compare_ledger, 0.5)] if ledger else []))
         ]
 
     def __enter__(self):

@@ -46,8 +46,8 @@ class _Services(SelectorIOServicesAdapter):  # type: ignore[misc]
 
 
 class Connection:
-    def __init__(self, url: str, ca_pem: str | None, heartbeat: int) -> None:
-        self.address = without_passwords(url)
+    def __init__(self, url: str, ca_pem: str | None, heartbeat: int, place: str | None = None) -> None:
+        self.address = place or without_passwords(url)
         self.changed = threading.Condition()
         self.error: ShardfleetError | None = None
         self.blocked: str | None = None  # the broker's reason, during a memory or disk alarm
@@ -240,7 +240,7 @@ class Dialer:
 
     def __init__(self, urls: ServerUrls, heartbeat: int) -> None:
         self._nodes = [node.strip() for node in urls.amqp.split(",") if node.strip()]
-        self._ca_pem = urls.ca_pem
+        self._ca_pem, self._place = urls.ca_pem, urls.place
         self._heartbeat = heartbeat
 
     def dial(self) -> Connection:
@@ -249,7 +249,7 @@ class Dialer:
             node = self._nodes.pop(0)
             self._nodes.append(node)
             try:
-                return Connection(node, self._ca_pem, self._heartbeat)
+                return Connection(node, self._ca_pem, self._heartbeat, self._place)
             except BrokerError:
                 untried -= 1
                 if not untried:

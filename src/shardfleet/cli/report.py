@@ -184,7 +184,7 @@ def summary_lines(status: RunStatus, seconds: float | None = None) -> Iterator[s
     """How a run stands, without its consumers and events."""
     took = "" if seconds is None else f" in {show_duration(seconds)}"
     yield f"{one_line(status.name)}: {status.state}{took}, {tally_line(status)}"
-    if status.state == RunState.RUNNING:
+    if status.state == RunState.RUNNING and not status.reason:
         yield f"  pace    {pace_line(status)}"
     if status.counts:
         yield "  counts  " + ", ".join(

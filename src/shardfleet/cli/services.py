@@ -12,6 +12,19 @@ app = typer.Typer(no_args_is_help=True, help="Manage the local servers, or prepa
 
 
 @app.command()
+def install() -> None:
+    """Download the servers and start nothing, for hosts that will be offline. It also takes fixed builds."""
+    from shardfleet.servers import flaws
+    from shardfleet.servers.install import refresh_servers
+
+    prefix = refresh_servers(tell)
+    for text in flaws.installed_flaws(prefix):
+        tell(f"{text} No fixed build could be had.")
+    versions = " and ".join(f"{server} {version}" for server, version in flaws.installed_versions(prefix))
+    show([f"{versions} are in {prefix}"])
+
+
+@app.command()
 def up(
     public: Annotated[
         str | None, typer.Option(metavar="HOST", help="Also serve rented consumers at HOST, over TLS.")

@@ -19,7 +19,9 @@ def _report(status: "RunStatus", *first: str) -> None:
     from shardfleet.model.text import one_line
 
     show([*first, f"{one_line(status.name)}: {status.state}, {tally_line(status)}"])
-    if status.state == RunState.RUNNING and not status.consumers:
+    if status.state == RunState.RUNNING and status.reason:
+        show([status.reason])
+    elif status.state == RunState.RUNNING and not status.consumers:
         show(["No consumer is working on it; start `shardfleet consume`, or:", suggested("run RUN")])
 
 

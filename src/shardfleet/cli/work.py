@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -57,6 +58,9 @@ def run(
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Delete what shardfleet made there, and start afresh.")
     ] = False,
+    share: Annotated[
+        bool, typer.Option("--share", help="Work together with every other host that gives this command.")
+    ] = False,
 ) -> None:
     """Do a whole run on this machine. Repeat the command to resume.
 
@@ -66,6 +70,7 @@ def run(
       shardfleet run embed.toml --gpus 0,1 --tuning batch_size=32
       shardfleet run embed.toml --overwrite --limit 5
       shardfleet run clean.toml embed.toml
+      shardfleet run embed.toml --share
     """
     choices = Choices(limit, keep_changed, redo_changed, retry_failed, overwrite, runs_here=True)
     stages = [(file, load_run(file, keys)) for file in files] if files else [(None, load_run(None, keys))]
@@ -78,7 +83,7 @@ def run(
     from shardfleet.runs.following import run_in_order
 
     try:
-        raise typer.Exit(run_in_order(each_stage(), gpus, choices, _progress, _conclude))
+        raise typer.Exit(run_in_order(each_stage(), gpus, choices, _progress, _conclude, share))
     except KeyboardInterrupt:
         if overwrite:
             tell("Leave out --overwrite to resume.")
@@ -166,6 +171,13 @@ def consume(
     file: RunArgument = None,
     gpus: GpusOption = None,
     forever: Annotated[bool, typer.Option("--forever", help="Idle between runs instead of exiting.")] = False,
+    exit_status: Annotated[
+        bool, typer.Option("--exit-status", help="Exit as `run` would, not always 0.")
+    ] = False,
+    health_file: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="With --forever: exists while the handler can be imported."),
+    ] = None,
 ) -> None:
     """Wait for the servers and the run, then work until it ends.
 
@@ -178,7 +190,11 @@ def consume(
         from shardfleet.runs import consuming
 
         if forever:
-            consuming.consume_forever(lambda: load_run(file, keys), gpus)
-        consuming.consume(load_run(file, keys), gpus)
+            consuming.consume_forever(lambda: load_run(file, keys), gpus, health_file)
+        ending = consuming.consume(load_run(file, keys), gpus)
     except TerminatedError:  # how a container is told to stop
+        if exit_status:
+            raise
         tell("Stopped.")
+    else:
+        raise typer.Exit(ending if exit_status else ExitStatus.OK)

@@ -1,6 +1,5 @@
 """This machine: its name, cores, memory and disks."""
 
-import math
 import os
 import re
 import shutil
@@ -11,11 +10,15 @@ from pathlib import Path
 
 import psutil
 
+from shardfleet.host import cgroups
 from shardfleet.model.errors import StoreError
 
 THREAD_VARIABLES = (
     "OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "NUMEXPR_NUM_THREADS", "RAYON_NUM_THREADS",
 )  # fmt: skip
+_NETWORK_DISKS = re.compile(
+    r"nfs.*|lustre|gpfs|beegfs|cifs|smb.*|ceph|glusterfs|panfs|wekafs|afs|pvfs2|fuse\.(?!.*overlay).*"
+)
 
 
 def host_name() -> str:
@@ -30,16 +33,9 @@ def pid_space() -> str:
     return ""
 
 
-def _cgroup_numbers(name: str) -> list[int]:
-    with suppress(OSError, ValueError):
-        return [int(word) for word in Path("/sys/fs/cgroup", name).read_text().split()]
-    return []
-
-
 def free_cores() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    if quota := _cgroup_numbers("cpu.max"):
-        cores = min(cores, math.ceil(quota[0] / quota[1]))
+    cores = min([cores, *cgroups.core_limits()])
     machine = os.cpu_count() or cores
     busy = min(os.getloadavg())
     if busy >= 1:  # the load may be our own previous stage's, so look at the present too
@@ -56,7 +52,7 @@ def thread_variables(cores: int, consumers: int, environ: Mapping[str, str]) -> 
 
 
 def total_memory() -> int:
-    return min([int(psutil.virtual_memory().total), *_cgroup_numbers("memory.max")])
+    return min([int(psutil.virtual_memory().total), *cgroups.memory_limits()])
 
 
 def has_outgrown(memory: int, baseline: int, limit: int | None, share: int) -> bool:
@@ -77,3 +73,10 @@ def disk_free(path: Path | str) -> int | None:
         return shutil.disk_usage(path).free
     except OSError:
         return None
+
+
+def is_on_network_disk(path: Path) -> bool:
+    real = path.resolve()
+    mounts = [mount for mount in psutil.disk_partitions(all=True) if real.is_relative_to(mount.mountpoint)]
+    nearest = max(reversed(mounts), key=lambda mount: len(mount.mountpoint), default=None)
+    return nearest is not None and _NETWORK_DISKS.fullmatch(nearest.fstype) is not None

@@ -29,6 +29,7 @@ from shardfleet.model.text import without_passwords
 
 FORMAT = 1
 LOCK_SECONDS = 5.0
+_SERVERS = "shardfleet:servers"
 _compact = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 _HOLD = """
 local holder = redis.call('GET', KEYS[1])
@@ -63,7 +64,8 @@ class Ledger:
     """Each call makes one try and may raise LedgerError. Safe to share between threads."""
 
     def __init__(self, urls: ServerUrls) -> None:
-        self.address = without_passwords(urls.redis)
+        self.address = urls.place or without_passwords(urls.redis)
+        self.by_record = urls.by_record
         tls = {"ssl_ca_data": urls.ca_pem, "ssl_check_hostname": True}
         try:
             self._redis: Any = redis.Redis.from_url(
@@ -148,6 +150,21 @@ class Ledger:
 
     def ping(self) -> None:
         self.command("PING")
+
+    def name_servers(self, servers: str) -> None:
+        self.command("SET", _SERVERS, servers)
+
+    def servers_name(self) -> str | None:
+        """As host records name them."""
+        name: str | None = self.command("GET", _SERVERS)
+        return name
+
+    def clients(self) -> list[tuple[str, int]]:
+        """The address of each connection, and the seconds since it last spoke."""
+        return [
+            (one["addr"].rpartition(":")[0].strip("[]"), int(one["idle"]))
+            for one in self.command("CLIENT LIST")
+        ]
 
     def run_ids(self, *, ended: bool = True) -> list[str]:
         """Published runs; with `ended`, also those that ended in the last week."""

@@ -11,6 +11,8 @@ class ServerUrls:
     redis: str = field(repr=False)
     ca_pem: str | None = field(default=None, repr=False)  # trusted for TLS in place of the system's CAs
     connect_timeout: float = 30.0  # how long a one-off command waits for either server
+    by_record: bool = False  # found through the run's host record, which may come to name others
+    place: str | None = None  # where they are, when the URLs are only a relay's
 
     def __str__(self) -> str:
-        return f"{without_passwords(self.amqp)} and {without_passwords(self.redis)}"
+        return self.place or f"{without_passwords(self.amqp)} and {without_passwords(self.redis)}"

@@ -10,6 +10,7 @@ from shardfleet.broker.queues import Queues
 from shardfleet.ledger.run_ledger import RunLedger
 from shardfleet.model.errors import UnreachableError
 from shardfleet.outputs.fence import LockLostError, fencing
+from shardfleet.outputs.hosts import HostRecords
 from shardfleet.outputs.records import Records
 
 LOCK_PATIENCE = 1800.0  # a dead holder's lock lapses in seconds, so this only waits for a live one
@@ -47,6 +48,7 @@ class Site:
                 yield None
                 return
             try:
+                self._require_current_servers()
                 with fencing(self.records.store, token, partial(self.require_lock, token)):
                     yield token
             except LockLostError:
@@ -57,4 +59,12 @@ class Site:
 
     def require_lock(self, token: str) -> None:
         if self.ledger.ledger.command("GET", self.ledger.key("lock:reconcile")) != token:
+            raise LockLostError
+        self._require_current_servers()
+
+    def _require_current_servers(self) -> None:
+        """For a moment a run may have two sets of servers, and so two locks. The newest record says which counts."""
+        server = self.ledger.ledger
+        record = HostRecords(self.records.store).newest() if server.by_record else None
+        if record is not None and server.servers_name() not in (None, record.servers):
             raise LockLostError

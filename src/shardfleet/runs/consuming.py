@@ -3,21 +3,27 @@
 import logging
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
+from pathlib import Path
 
+from shardfleet.consumer.edges.handler_process import check_handler
 from shardfleet.handler.loading import handler_file
 from shardfleet.ledger.client import Ledger
 from shardfleet.model.backoff import delays, patiently
-from shardfleet.model.errors import ShardfleetError, StoreError, UnreachableError, UsageError
+from shardfleet.model.errors import ExitStatus, ShardfleetError, StoreError, UnreachableError, UsageError
 from shardfleet.model.run import Run
-from shardfleet.model.servers import ServerUrls
 from shardfleet.model.status import ENDED, RunState
 from shardfleet.model.text import one_line
 from shardfleet.model.units import plural
 from shardfleet.outputs.records import Records, RunRecord
 from shardfleet.producer.recipe import require_same_recipe
+from shardfleet.producer.tally import stored_tally
+from shardfleet.runs.hosting.access import Access
+from shardfleet.runs.hosting.finding import Finder
+from shardfleet.runs.hosting.watch import DisplacedError
 from shardfleet.runs.sites import WaitNotice, own_ledger, records_of, say
 from shardfleet.servers.access import use_servers
+from shardfleet.servers.settings import load_settings
 from shardfleet.supervisor.crew import Crew
 from shardfleet.supervisor.supervisor import Supervisor
 
@@ -26,30 +32,52 @@ log = logging.getLogger(__name__)
 _IDENTITY_INTERVAL = 2.0
 
 
-def consume(run: Run, gpus: str | None) -> None:
-    """Returns when the run has ended."""
+def consume(run: Run, gpus: str | None) -> int:
+    """Returns when the run has ended, with the exit status that `run` would have."""
     if run.handler:
         handler_file(run.handler, run.base_dir)
     if (record := records_of(run).run()) is not None:
         require_same_recipe(run, record)
-    with use_servers(say, wait=False) as urls, Ledger(urls) as server:
-        _serve(run, gpus, urls, server, WaitNotice())
+    with ExitStack() as servers:
+        state = _serve(run, gpus, servers, run.outage_patience)
     say("The run has ended.")
+    return ENDED.get(state, ExitStatus.STOPPED)
 
 
-def consume_forever(load: Callable[[], Run], gpus: str | None) -> None:
+def consume_forever(load: Callable[[], Run], gpus: str | None, health_file: Path | None = None) -> None:
     """Serve each run that is published to the output, reading the run file afresh, and idle in between."""
-    with use_servers(say, wait=False) as urls, Ledger(urls) as server:
-        said, waits = "", delays(1, 60)
+    said, waits = "", delays(1, 60)
+    _set_health(health_file, False)
+    with use_servers(say, wait=False):
         while True:
             try:
-                _serve(load(), gpus, urls, server, WaitNotice(), patience=0)
+                run = load()
+                if health_file and not health_file.exists():
+                    check_handler(run)
+                    _set_health(health_file, True)
+                with ExitStack() as servers:
+                    _serve(run, gpus, servers, patience=0)
                 news, waits, pause = "The run has ended; waiting for more work.", delays(1, 60), 1.0
+            except UnreachableError as error:
+                news, pause = f"{error}", 1.0
             except ShardfleetError as error:
-                news, pause = f"{error}", 1.0 if isinstance(error, UnreachableError) else next(waits)
+                news, pause = f"{error}", next(waits)
+                _set_health(health_file, False)
             if news != said:
                 log.warning("%s", said := news)
             time.sleep(pause)
+
+
+def _set_health(file: Path | None, is_healthy: bool) -> None:
+    try:
+        if file and is_healthy:
+            file.touch()
+        elif file:
+            file.unlink(missing_ok=True)
+    except OSError as error:
+        raise UsageError(
+            f"Cannot write {file}: {error.strerror}.", "Give --health-file another path."
+        ) from None
 
 
 def _published(records: Records) -> RunRecord:
@@ -62,24 +90,34 @@ def _published(records: Records) -> RunRecord:
     return record
 
 
-def _serve(
-    run: Run,
-    gpus: str | None,
-    urls: ServerUrls,
-    server: Ledger,
-    notice: WaitNotice,
-    patience: float | None = None,
-) -> None:
-    patience = run.outage_patience if patience is None else patience
-    records = records_of(run)
-    patiently(server.ping, patience, notice)
+def _serve(run: Run, gpus: str | None, servers: ExitStack, patience: float) -> str:
+    records, notice = records_of(run), WaitNotice()
+    finder = Finder(records, run.stale_after)
+    if urls := load_settings().urls:  # a wrong password should not wait for a run to be published
+        with Ledger(urls) as server:
+            patiently(server.ping, patience, notice)
+    while True:
+        patiently(lambda: _published(records), patience, notice)
+        if records.summary() is not None:
+            return RunState.COMPLETE
+        with (
+            suppress(DisplacedError),
+            finder.access(patience, servers) as access,
+            Ledger(access.urls) as server,
+        ):
+            return _work(run, gpus, access, server, notice, patience)
+        finder.await_turn(patient=True, outage_patience=patience)
+
+
+def _work(
+    run: Run, gpus: str | None, access: Access, server: Ledger, notice: WaitNotice, patience: float
+) -> str:
+    records, urls = records_of(run), access.urls
     record = patiently(lambda: _published(records), patience, notice)
     ledger = patiently(lambda: own_ledger(records, server), patience, notice)
     state = patiently(ledger.state, patience, notice)
-    if records.summary() is not None or (
-        state in ENDED and state != RunState.COMPLETE and _still_ended(state, records)
-    ):
-        return
+    if state in ENDED and state != RunState.COMPLETE and _still_ended(state, records):
+        return state
     require_same_recipe(run, record)
     try:
         crew = Crew.for_run(run, gpus)
@@ -87,6 +125,9 @@ def _serve(
         with suppress(UnreachableError):
             ledger.record_event("consumer_failed", str(error))
         raise
+    access.claim()
+    if records.summary() is not None:
+        return RunState.COMPLETE
     if state in ENDED:  # it was reopened in the store, or through other servers
         ledger.set_state(RunState.RUNNING)
         ledger.request_reconcile()
@@ -94,10 +135,15 @@ def _serve(
     with Supervisor(run, crew, urls, ledger) as supervisor:
         checked = time.monotonic()
         while not supervisor.poll():
+            access.check()
             time.sleep(0.05)
             if time.monotonic() - checked > _IDENTITY_INTERVAL and not records.store.remote:
                 checked = time.monotonic()
                 _require_same_run(records, ledger.run_id)
+    with suppress(UnreachableError):
+        if (state := ledger.state()) in ENDED:
+            return state
+    return patiently(lambda: stored_tally(records).state, patience, notice)
 
 
 def _still_ended(state: str | None, records: Records) -> bool:

@@ -7,10 +7,10 @@ from shardfleet.model.status import RunState, RunStatus
 from shardfleet.producer import revise
 from shardfleet.producer.reconcile import reconcile
 from shardfleet.producer.site import Site
+from shardfleet.runs.hosting.finding import Finder
 from shardfleet.runs.inspection import status
 from shardfleet.runs.publishing import revise_run
 from shardfleet.runs.sites import Target, connected, own_ledger, records_of
-from shardfleet.servers.access import running_servers
 
 
 def pause(target: Target) -> RunStatus:
@@ -35,7 +35,7 @@ def _stop(
             f"The run is {stop.state}, so it cannot be paused.", "To reopen it:\n  shardfleet resume RUN"
         )
     records.set_stop(state, reason)
-    with running_servers() as urls:
+    with Finder(records).running() as urls:
         if urls is not None:
             with connected(urls) as (ledger, broker):
                 site = Site(records, own_ledger(records, ledger), broker)
@@ -54,4 +54,8 @@ def resume(target: Target) -> RunStatus:
         site.ledger.lift_quarantines()
         return 0
 
+    records = records_of(target)
+    if Finder(records).is_out_of_reach():  # its host watches the store
+        records.clear_stop()
+        return status(target)
     return revise_run(target, reopen)[1]

@@ -4,7 +4,7 @@ import logging
 import math
 import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import NamedTuple
 
 from shardfleet.fleet import bundle, labels, preflight, spend
@@ -30,6 +30,7 @@ from shardfleet.producer.plan import Plan
 from shardfleet.runs.caveats import with_caveats
 from shardfleet.runs.fleet_cleanup import require_confirmed
 from shardfleet.runs.fleet_view import LiveRun
+from shardfleet.runs.hosting.finding import Finder
 from shardfleet.runs.inspection import status_of, stored_status
 from shardfleet.runs.publishing import checked_plan, publish_plan
 from shardfleet.runs.sites import say
@@ -123,11 +124,17 @@ def fleet_up(
     with (
         checked_plan(run, Choices(keep_changed=keep_changed), import_handler=False) as plan,
         use_servers(say) as urls,
+        ExitStack() as hosting,
     ):
         theirs = public_urls() or urls
         preflight.check_servers(fleet, theirs)
         code = bundle.pack(run, theirs.ca_pem, preflight.secrets_at_hand(fleet, urls, theirs))
         approve(_quote(plan, provider, code, strict=False))
+        if hosting.enter_context(Finder(plan.records, run.stale_after).claimed()).moves:
+            raise UsageError(
+                "The run is being shared between hosts, whose servers rented machines cannot join.",
+                "End those `run --share` commands first.",
+            )
         run_id = publish_plan(plan, urls).run_id
         records, file = plan.records, StateFile(plan.records.store)
         state = file.claim(FleetState(run_id=run_id, provider=provider.name), preflight.rules_of(run).lease)

@@ -9,22 +9,27 @@ from shardfleet.model.errors import ExitStatus
 from shardfleet.model.run import Run
 from shardfleet.model.status import RunState, RunStatus
 from shardfleet.runs.caveats import with_caveats
+from shardfleet.runs.hosting.finding import Finder
 from shardfleet.runs.publishing import checked_plan, publish_plan
 from shardfleet.runs.sites import say
-from shardfleet.servers.access import use_servers
 
 Follow = Callable[[], AbstractContextManager[Callable[[RunStatus], None]]]
 Conclude = Callable[[RunStatus, float | None], None]  # with the seconds that it took
 
 
 def run_in_order(
-    runs: Iterable[Run], gpus: str | None, choices: Choices, follow: Follow, conclude: Conclude
+    runs: Iterable[Run],
+    gpus: str | None,
+    choices: Choices,
+    follow: Follow,
+    conclude: Conclude,
+    share: bool = False,
 ) -> int:
     """Stops at the first run that does not complete, since the next may read its outputs."""
     from shardfleet.runs.local_run import LocalRuns  # a plain `publish` need not load the supervisor
 
     with ExitStack() as servers:
-        local = LocalRuns(servers, gpus, choices, echo=say)
+        local = LocalRuns(servers, gpus, choices, share, echo=say)
         for run in runs:
             started = time.monotonic()
             with follow() as local.on_status:
@@ -46,15 +51,18 @@ def publish_and_follow(
     conclude: Conclude,
 ) -> int:
     """Without `follow`, it returns as soon as the shards are queued."""
-    with checked_plan(run, choices, import_handler=import_handler) as plan, use_servers(say) as urls:
-        published = publish_plan(plan, urls)
+    with (
+        checked_plan(run, choices, import_handler=import_handler) as plan,
+        Finder(plan.records, run.stale_after).claimed() as access,
+    ):
+        published = publish_plan(plan, urls := access.urls)
         status = published.status
         on_queued(published.tally.published, str(urls), status)
         if follow:
             from shardfleet.runs.local_run import wait_for_end
 
             with follow() as on_status:
-                status = wait_for_end(plan.records, published.run_id, urls, run.outage_patience, on_status)
+                status = wait_for_end(plan.records, published.run_id, access, run.outage_patience, on_status)
     if follow or status.state != RunState.RUNNING:
         conclude(with_caveats(status, plan, may_import=import_handler), None)
     return status.exit_status if follow or status.ended else ExitStatus.OK

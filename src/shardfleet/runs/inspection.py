@@ -16,6 +16,7 @@ from shardfleet.model.text import one_line, some_of
 from shardfleet.outputs.records import Records, key_of
 from shardfleet.producer.tally import reason_for, stored_tally
 from shardfleet.runs.caveats import stored_caveats
+from shardfleet.runs.hosting.finding import Finder
 from shardfleet.runs.sites import Target, ledger_to_read, records_of
 from shardfleet.servers.access import running_servers
 
@@ -23,8 +24,8 @@ log = logging.getLogger(__name__)
 
 
 @contextmanager
-def _ledger_if_up() -> Iterator[Ledger | None]:
-    with running_servers() as urls:
+def _ledger_if_up(finder: Finder | None = None) -> Iterator[Ledger | None]:
+    with finder.running() if finder else running_servers() as urls:
         if urls is None:
             yield None
             return
@@ -37,9 +38,15 @@ def status(run: Target) -> RunStatus:
     records = records_of(run)
     if isinstance(run, Run) and records.run() is None:
         return RunStatus(name=run.name, output=run.output_location, state=RunState.UNPUBLISHED)
-    records.require_run()
-    with _ledger_if_up() as server:
-        return status_of(records, ledger_to_read(records, server))
+    finder = Finder(records)
+    with _ledger_if_up(finder) as server:
+        found = status_of(records, ledger_to_read(records, server))
+    if server is None and found.state == RunState.INCOMPLETE and (host := finder.host_at_work()):
+        found.state = RunState.RUNNING.value
+        found.reason = (
+            f"{host.who} is working on it. Its servers are out of reach, so this is read from the output."
+        )
+    return found
 
 
 def all_statuses() -> list[RunStatus]:
@@ -102,9 +109,8 @@ def stored_status(records: Records) -> RunStatus:
 def logs(target: Target, name: str | None) -> dict[str, str]:
     """The last output of the shard or consumer with this id, or of every consumer, by heading."""
     records = records_of(target)
-    records.require_run()
     consumers: list[str] = []
-    with _ledger_if_up() as server:
+    with _ledger_if_up(Finder(records)) as server:
         if ledger := ledger_to_read(records, server):
             consumers = ledger.consumers_with_logs()
             running = [one.id for one in ledger.consumers() if name in one.shards]

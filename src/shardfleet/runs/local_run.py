@@ -3,25 +3,26 @@
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from shardfleet.ledger.client import Ledger
 from shardfleet.ledger.run_ledger import RunLedger
 from shardfleet.model.backoff import patiently
 from shardfleet.model.choices import Choices
-from shardfleet.model.errors import LedgerError, ShardfleetError, StoppedError
+from shardfleet.model.errors import BrokerError, LedgerError, ShardfleetError, StoppedError, UsageError
 from shardfleet.model.run import Run
-from shardfleet.model.servers import ServerUrls
 from shardfleet.model.status import ENDED, UNFIT_STATES, ConsumerState, RunState, RunStatus
 from shardfleet.monitor.monitor import Monitor
 from shardfleet.outputs.records import Records
 from shardfleet.producer.plan import Plan
 from shardfleet.producer.revise import new_run_id
 from shardfleet.runs.caveats import with_caveats
+from shardfleet.runs.hosting.access import Access
+from shardfleet.runs.hosting.finding import Finder
+from shardfleet.runs.hosting.watch import DisplacedError
 from shardfleet.runs.inspection import status_of, stored_status
-from shardfleet.runs.publishing import checked_plan, publish_plan
+from shardfleet.runs.publishing import Published, checked_plan, publish_plan
 from shardfleet.runs.sites import WaitNotice, own_ledger, say
-from shardfleet.servers.access import use_servers
 from shardfleet.supervisor.crew import Crew
 from shardfleet.supervisor.supervisor import Supervisor
 
@@ -40,6 +41,7 @@ def execute(
     retry_failed: bool = False,
     redo_changed: bool = False,
     overwrite: bool = False,
+    share: bool = False,
 ) -> RunStatus:
     """Do whatever the run still lacks, on this machine, and return how it ended.
 
@@ -47,7 +49,7 @@ def execute(
     """
     with ExitStack() as servers:
         choices = Choices(limit, keep_changed, redo_changed, retry_failed, overwrite, runs_here=True)
-        return LocalRuns(servers, gpus, choices).execute(run)
+        return LocalRuns(servers, gpus, choices, share).execute(run)
 
 
 @dataclass
@@ -57,24 +59,48 @@ class LocalRuns:
     stack: ExitStack
     gpus: str | None
     choices: Choices
+    share: bool = False
     on_status: OnStatus = lambda status: None
     echo: Callable[[str], None] | None = None
-    _urls: ServerUrls | None = None
+    _has_published: bool = False
+
+    def __post_init__(self) -> None:
+        if self.share and (self.choices.overwrite or self.choices.limit):
+            flag = "--overwrite" if self.choices.overwrite else "--limit"
+            raise UsageError(
+                f"--share cannot go with {flag}, which every host that joined would apply again.",
+                f"Give {flag} once without --share, such as `run --overwrite --limit 1`, and then start the hosts.",
+            )
 
     def execute(self, run: Run) -> RunStatus:
-        with checked_plan(run, self.choices, import_handler=False) as plan:
-            if _already_complete(plan):
-                return with_caveats(stored_status(plan.records), plan)
-            crew = Crew.for_run(run, self.gpus)
-            urls = self._urls = self._urls or self.stack.enter_context(use_servers(say, wait=False))
-            with Ledger(urls) as server:
-                patiently(server.ping, urls.connect_timeout, WaitNotice())
-                ledger = self._work(plan, crew, urls, server)
-                return with_caveats(status_of(plan.records, ledger), plan)
+        finder, self._has_published = None, False
+        while True:
+            choices = replace(self.choices, overwrite=False) if self._has_published else self.choices
+            with checked_plan(run, choices, import_handler=False) as plan:
+                if _already_complete(plan):
+                    return with_caveats(stored_status(plan.records), plan)
+                crew = Crew.for_run(run, self.gpus)
+                finder = finder or Finder(plan.records, run.stale_after, share=self.share)
+                with (
+                    suppress(DisplacedError),
+                    finder.access(run.outage_patience, self.stack) as access,
+                    Ledger(access.urls) as server,
+                ):
+                    if not access.moves:
+                        patiently(server.ping, access.urls.connect_timeout, WaitNotice())
+                    ledger = self._work(plan, crew, access, server)
+                    return with_caveats(status_of(plan.records, ledger), plan)
+            finder.await_turn(patient=True, outage_patience=run.outage_patience)
 
-    def _work(self, plan: Plan, crew: Crew, urls: ServerUrls, server: Ledger) -> RunLedger:
-        run, limit = plan.run, plan.choices.limit
-        ledger = own_ledger(plan.records, server) if plan.record else RunLedger(server, new_run_id())
+    def _work(self, plan: Plan, crew: Crew, access: Access, server: Ledger) -> RunLedger:
+        run, limit, urls = plan.run, plan.choices.limit, access.urls
+        if plan.record and not access.moves:
+            access.claim()
+        ledger = (
+            own_ledger(plan.records, server)
+            if plan.record
+            else RunLedger(server, access.run_id or new_run_id())
+        )
         try:
             with ExitStack() as working:
                 supervisor = None
@@ -87,8 +113,9 @@ class LocalRuns:
                     first = plan.first_to_do(crew.consumers)[:limit] if reads_ahead else []
                     supervisor = working.enter_context(Supervisor(run, crew, urls, ledger, self.echo, first))
                     if plan.record is None:  # a handler that cannot load must leave the output untouched
-                        _await_handler(supervisor, ledger)
-                published = publish_plan(plan, urls, run_id=ledger.run_id, consumers=crew.consumers)
+                        _await_handler(supervisor, ledger, access)
+                published = _publish(plan, access, ledger.run_id, crew.consumers)
+                self._has_published = True
                 self.on_status(published.status)
                 if published.run_id != ledger.run_id:
                     working.close()
@@ -97,13 +124,26 @@ class LocalRuns:
                     supervisor = supervisor or working.enter_context(
                         Supervisor(run, crew, urls, ledger, self.echo)
                     )
+                    working.callback(access.stand_down)
                     with Monitor(urls, run_id=ledger.run_id):
-                        _follow(supervisor, ledger, self.on_status, limit)
+                        _follow(supervisor, ledger, access, self.on_status, limit)
         except BaseException:
             with suppress(ShardfleetError):
                 ledger.leave()
             raise
         return ledger
+
+
+def _publish(plan: Plan, access: Access, run_id: str, consumers: int) -> Published:
+    deadline = time.monotonic() + plan.run.outage_patience
+    while True:
+        access.claim()
+        try:
+            return publish_plan(plan, access.urls, run_id=run_id, consumers=consumers)
+        except (BrokerError, LedgerError):
+            if not access.moves or time.monotonic() > deadline:
+                raise
+        time.sleep(_STATUS_INTERVAL)  # the serving host may have just gone
 
 
 def _is_over(status: RunStatus, limit: int | None) -> bool:
@@ -131,9 +171,10 @@ def _only_resumes(plan: Plan, ledger: RunLedger) -> bool:
     return False
 
 
-def _await_handler(supervisor: Supervisor, ledger: RunLedger) -> None:
+def _await_handler(supervisor: Supervisor, ledger: RunLedger, access: Access) -> None:
     started, said = time.monotonic(), False
     while True:
+        access.check()
         supervisor.poll()
         with suppress(LedgerError):
             if any(
@@ -147,9 +188,12 @@ def _await_handler(supervisor: Supervisor, ledger: RunLedger) -> None:
         time.sleep(_TICK)
 
 
-def _follow(supervisor: Supervisor, ledger: RunLedger, on_status: OnStatus, limit: int | None) -> None:
+def _follow(
+    supervisor: Supervisor, ledger: RunLedger, access: Access, on_status: OnStatus, limit: int | None
+) -> None:
     next_status = fit_at = time.monotonic()
     while not supervisor.poll():
+        access.check()
         time.sleep(_TICK)
         if time.monotonic() < next_status:
             continue
@@ -174,15 +218,25 @@ def _follow(supervisor: Supervisor, ledger: RunLedger, on_status: OnStatus, limi
 
 
 def wait_for_end(
-    records: Records, run_id: str, urls: ServerUrls, patience: float, on_status: OnStatus
+    records: Records, run_id: str, access: Access, patience: float, on_status: OnStatus
 ) -> RunStatus:
     """Follow a run that others work on, until it ends or has done all that `--limit` let through."""
-    with Ledger(urls) as server, Monitor(urls, run_id=run_id):
+    with Ledger(access.urls) as server, Monitor(access.urls, run_id=run_id):
         ledger = RunLedger(server, run_id)
+
+        def look() -> RunStatus | None:
+            try:
+                return ledger.status(failures=0, events=1)
+            except LedgerError:
+                if access.moves and records.summary():  # shared servers go with the run's end
+                    return None
+                raise
+
         while True:
-            status = patiently(lambda: ledger.status(failures=0, events=1), patience, WaitNotice())
+            status = patiently(look, patience, WaitNotice())
             if status is not None:
                 on_status(status)
             if status.ended or status.state == RunState.PARTIAL if status else records.summary():
                 return status_of(records, ledger)
+            access.check()
             time.sleep(_STATUS_INTERVAL)

@@ -24,9 +24,9 @@ from shardfleet.producer.recipe import require_same_recipe
 from shardfleet.producer.reconcile import reconcile
 from shardfleet.producer.site import Site
 from shardfleet.producer.tally import Tally
+from shardfleet.runs.hosting.finding import Finder
 from shardfleet.runs.inspection import status_of
-from shardfleet.runs.sites import Target, connected, own_ledger, records_of, say, site_of
-from shardfleet.servers.access import use_servers
+from shardfleet.runs.sites import Target, connected, own_ledger, records_of, site_of
 
 log = logging.getLogger(__name__)
 
@@ -43,8 +43,11 @@ class Published:
 
 def publish(run: Run, *, limit: int | None = None, keep_changed: bool = False) -> RunStatus:
     """Queue the shards that have no output yet. Safe to repeat at any time."""
-    with checked_plan(run, Choices(limit, keep_changed)) as plan, use_servers(say) as urls:
-        return publish_plan(plan, urls).status
+    with (
+        checked_plan(run, Choices(limit, keep_changed)) as plan,
+        Finder(plan.records, run.stale_after).claimed() as access,
+    ):
+        return publish_plan(plan, access.urls).status
 
 
 def checked_plan(run: Run, choices: Choices | None = None, *, import_handler: bool = True) -> Plan:

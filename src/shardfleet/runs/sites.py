@@ -19,7 +19,8 @@ from shardfleet.outputs import copies
 from shardfleet.outputs.records import Records, RunRecord
 from shardfleet.producer.revise import new_run_id
 from shardfleet.producer.site import Site
-from shardfleet.servers.access import use_servers, wait_for_broker
+from shardfleet.runs.hosting.finding import Finder
+from shardfleet.servers.access import wait_for_broker
 from shardfleet.storage import open_store
 
 log = logging.getLogger(__name__)
@@ -63,8 +64,7 @@ def connected(urls: ServerUrls) -> Iterator[tuple[Ledger, Broker]]:
 @contextmanager
 def site_of(records: Records) -> Iterator[Site]:
     """A published run, with its servers."""
-    records.require_run()
-    with use_servers(say) as urls, connected(urls) as (ledger, broker):
+    with Finder(records).claimed() as access, connected(access.urls) as (ledger, broker):
         yield Site(records, own_ledger(records, ledger), broker)
 
 

@@ -1,12 +1,15 @@
 """How commands get their servers: the ones that the environment names, else the shared local ones."""
 
+import ipaddress
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from pathlib import Path
 
 from shardfleet.model.errors import UnreachableError, UsageError
 from shardfleet.model.servers import ServerUrls
-from shardfleet.servers.addresses import parse_public_host
+from shardfleet.servers import flaws
+from shardfleet.servers.addresses import bind_address, parse_public_host
 from shardfleet.servers.install import Say
 from shardfleet.servers.local import LocalServers
 from shardfleet.servers.settings import Settings, load_settings
@@ -59,7 +62,14 @@ def services_up(say: Say, public_host: str | None = None) -> ServerUrls:
         local.wait_for_redis(state)
         local.wait_for_rabbit(state)
         local.pin()
+    if state.public:
+        warn_of_flaws(Path(state.prefix), bind_address(state.public.host), say)
     return _owner_urls(state, settings)
+
+
+def warn_of_flaws(prefix: Path, bound_to: str, say: Say) -> None:
+    if not ipaddress.ip_address(bound_to).is_loopback and (found := flaws.installed_flaws(prefix)):
+        say(f"The servers listen beyond loopback, with known flaws. {' '.join(found)} {flaws.ADVICE}")
 
 
 def services_down(force: bool = False) -> bool:

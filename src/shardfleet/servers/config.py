@@ -60,6 +60,7 @@ class Listener:
 @dataclass(frozen=True)
 class TlsListener(Listener):
     certificates: PurePath  # the folder that holds CA_FILE, CERTIFICATE_FILE and KEY_FILE
+    mutual: bool = False  # clients need a certificate too
 
 
 def rabbit_conf(plain: Listener, definitions: PurePath, tls: TlsListener | None = None) -> str:
@@ -74,8 +75,8 @@ def rabbit_conf(plain: Listener, definitions: PurePath, tls: TlsListener | None 
             f"ssl_options.cacertfile = {tls.certificates / CA_FILE}",
             f"ssl_options.certfile = {tls.certificates / CERTIFICATE_FILE}",
             f"ssl_options.keyfile = {tls.certificates / KEY_FILE}",
-            "ssl_options.verify = verify_none",
-            "ssl_options.fail_if_no_peer_cert = false",
+            f"ssl_options.verify = {'verify_peer' if tls.mutual else 'verify_none'}",
+            f"ssl_options.fail_if_no_peer_cert = {'true' if tls.mutual else 'false'}",
         ]
     return RABBIT_SETTINGS + "\n".join(lines) + "\n"
 
@@ -111,8 +112,10 @@ def redis_conf(listener: Listener, passwords: Passwords) -> str:
             f"tls-port {listener.port}",
             f'tls-cert-file "{listener.certificates / CERTIFICATE_FILE}"',
             f'tls-key-file "{listener.certificates / KEY_FILE}"',
-            "tls-auth-clients no",
+            f"tls-auth-clients {'yes' if listener.mutual else 'no'}",
         ]
+        if listener.mutual:
+            lines.append(f'tls-ca-cert-file "{listener.certificates / CA_FILE}"')
     else:
         lines.append(f"port {listener.port}")
     return REDIS_SETTINGS + "\n".join(lines) + "\n"

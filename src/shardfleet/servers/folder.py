@@ -1,19 +1,30 @@
 """The files through which commands and the keeper share one host's local servers."""
 
+import hashlib
 import json
+import os
 import re
+import secrets
+import shutil
 import socket
+import time
+from contextlib import suppress
 from dataclasses import astuple, dataclass
 from pathlib import Path
 
 from typing_extensions import Self
 
+from shardfleet.host.machine import is_on_network_disk
+from shardfleet.host.scheduler import job_id
 from shardfleet.servers.files import FileLock, write_private
 from shardfleet.servers.launch import DATA, LOG
 from shardfleet.servers.process import ProcessId, ServerProcess
 from shardfleet.servers.state import State
 
 CERTIFICATES = "tls"
+_PASSING = "+"  # in no host's name
+_KEPT_FOR = 3600.0
+_LOCAL_DISKS = ("/tmp", "/var/tmp", "/dev/shm")  # not TMPDIR, which differs between one user's commands
 
 
 @dataclass(frozen=True)
@@ -60,8 +71,31 @@ class HostFolder:
 
     @classmethod
     def in_home(cls, home: Path) -> Self:
-        host = re.sub(r"[^A-Za-z0-9.-]", "_", socket.gethostname())
-        return cls(home / "servers" / f"host-{host}")
+        """A scheduler's job has servers of its own, since its end kills all that it started."""
+        of_host = cls(_place(home, ""))
+        if (job := job_id(os.environ)) and not (of_host.is_pinned() and of_host.keeper.running()):
+            return cls(_place(home, f"{_PASSING}job-{job}"))
+        return of_host
+
+    @classmethod
+    def for_sharing(cls, home: Path, servers: str) -> Self:
+        return cls(_place(home, f"{_PASSING}shared-{servers}"))
+
+    def identity(self) -> str:
+        """Names these servers in a run's host record. Ask under the control lock."""
+        file = self.path / "identity"
+        if not file.exists():
+            write_private(file, secrets.token_hex(8))
+        return file.read_text()
+
+    def sweep_neighbours(self) -> None:
+        """Remove what this host's earlier jobs left behind."""
+        for path in self.path.parent.glob(f"{_name('')}{_PASSING}*"):
+            other = HostFolder(path)
+            with suppress(OSError):
+                is_old = time.time() - path.stat().st_mtime > _KEPT_FOR
+                if is_old and path != self.path and not (other.anything_runs() or other.has_users()):
+                    shutil.rmtree(path)
 
     def control_lock(self) -> FileLock:
         return FileLock(self.path / "control.lock")
@@ -88,3 +122,23 @@ class HostFolder:
 
     def write_state(self, state: State) -> None:
         write_private(self.path / "state.json", state.dump())
+
+
+def _name(suffix: str) -> str:
+    host = re.sub(r"[^A-Za-z0-9.-]", "_", socket.gethostname())
+    return f"host-{host}" + re.sub(r"[^A-Za-z0-9.+-]", "_", suffix)[:80]
+
+
+def _place(home: Path, suffix: str) -> Path:
+    """In the home, unless that is on a network disk, whose locks and pauses the servers cannot bear."""
+    usual = home / "servers" / _name(suffix)
+    if os.path.exists(usual / "state.json") or not is_on_network_disk(home):
+        return usual
+    for disk in map(Path, _LOCAL_DISKS):
+        own = disk / f"shardfleet-{os.getuid()}-{hashlib.sha256(os.fsencode(home)).hexdigest()[:8]}"
+        with suppress(OSError):
+            if not is_on_network_disk(disk):
+                own.mkdir(mode=0o700, exist_ok=True)
+                if (found := own.lstat()).st_uid == os.getuid() and not found.st_mode & 0o077:
+                    return own / _name(suffix)
+    return usual

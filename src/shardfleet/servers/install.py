@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from pathlib import Path
 from threading import Thread
+from typing import TYPE_CHECKING
 
 import platformdirs
 
@@ -17,10 +18,22 @@ from shardfleet.model.errors import UnreachableError
 from shardfleet.model.text import one_line, without_passwords
 from shardfleet.model.units import plural, show_duration, show_size
 from shardfleet.servers.files import FileLock
+from shardfleet.servers.flaws import installed_flaws
+
+if TYPE_CHECKING:
+    import rattler
 
 Say = Callable[[str], None]
 
 SERVER_SPECS = ("rabbitmq-server >=4,<5", "redis-server >=7.2")
+_FIXED_RABBIT = "rabbitmq-server >=4.2.10,<4.3|>=4.3.4,<5"
+_FIXED_REDIS = "redis-server >=8.8.2,<8.9|>=8.10.1"
+_BETTER_SPECS = (
+    (_FIXED_RABBIT, _FIXED_REDIS),
+    (SERVER_SPECS[0], _FIXED_REDIS),
+    (_FIXED_RABBIT, SERVER_SPECS[1]),
+)
+_ASKING_PATIENCE = 120.0
 CHANNEL = "conda-forge"
 OWN_SERVERS = "use your own RabbitMQ and Redis by setting SHARDFLEET_AMQP_URL and SHARDFLEET_REDIS_URL"
 _MARKER = ".installed"
@@ -28,8 +41,38 @@ _PROGRESS_EVERY = 5.0
 _DEADLINE = 1800.0
 
 
+def installed_servers() -> Path | None:
+    """The best of the installs that exist. An older one stays, since servers may be running from it."""
+    prefixes = (prefix_for("servers", specs) for specs in (*_BETTER_SPECS, SERVER_SPECS))
+    return next((prefix for prefix in prefixes if (prefix / _MARKER).exists()), None)
+
+
 def ensure_servers_installed(say: Say) -> Path:
-    return ensure_installed("servers", SERVER_SPECS, say)
+    return installed_servers() or ensure_installed("servers", SERVER_SPECS, say)
+
+
+def refresh_servers(say: Say) -> Path:
+    """Install them, and replace builds with known flaws if the channel has better ones by now."""
+    prefix = ensure_servers_installed(say)
+    for specs in _BETTER_SPECS if installed_flaws(prefix) else ():
+        if prefix_for("servers", specs) == prefix:
+            break
+        if _is_offered(specs):
+            return ensure_installed("servers", specs, say)
+    return prefix
+
+
+def _is_offered(specs: Sequence[str]) -> bool:
+    import rattler
+
+    with tempfile.TemporaryDirectory() as index:
+        try:
+            asyncio.run(
+                asyncio.wait_for(_solve(specs, rattler.Gateway(cache_dir=Path(index))), _ASKING_PATIENCE)
+            )
+        except Exception:  # no such build, or no network; rattler's errors share no base class
+            return False
+    return True
 
 
 def ensure_installed(name: str, specs: Sequence[str], say: Say) -> Path:
@@ -43,7 +86,8 @@ def ensure_installed(name: str, specs: Sequence[str], say: Say) -> Path:
         raise UnreachableError(
             f"Could not install {programs} from {CHANNEL} into {prefix}: "
             f"{without_passwords(one_line(str(error)))}",
-            f"Check the network and that folder (XDG_CACHE_HOME moves it), or {OWN_SERVERS}.",
+            "Check the network and that folder (XDG_CACHE_HOME moves it). For a host that is offline, run "
+            f"`shardfleet services install` on one that shares the folder. Or {OWN_SERVERS}.",
         ) from error
     return prefix
 
@@ -95,15 +139,18 @@ def _fetch_with_progress(prefix: Path, downloads: Path, specs: Sequence[str], sa
     outcome.result()
 
 
+async def _solve(specs: Sequence[str], gateway: "rattler.Gateway") -> "list[rattler.RepoDataRecord]":
+    import rattler
+
+    return await rattler.solve(
+        [CHANNEL], list(specs), gateway=gateway, virtual_packages=rattler.VirtualPackage.detect()
+    )
+
+
 async def _fetch(prefix: Path, downloads: Path, specs: Sequence[str], say: Say) -> None:
     import rattler
 
-    records = await rattler.solve(
-        [CHANNEL],
-        list(specs),
-        gateway=rattler.Gateway(cache_dir=downloads / "index"),
-        virtual_packages=rattler.VirtualPackage.detect(),
-    )
+    records = await _solve(specs, rattler.Gateway(cache_dir=downloads / "index"))
     size = sum(record.size or 0 for record in records)
     say(f"Downloading {plural(len(records), 'package')}, {show_size(size)}")
     await rattler.install(records, prefix, cache_dir=downloads / "packages", show_progress=False)

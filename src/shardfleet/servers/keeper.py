@@ -2,6 +2,7 @@
 
 import logging
 import os
+import shutil
 import signal
 import sys
 import time
@@ -27,6 +28,7 @@ class Keeper:
         self._folder = folder
         self._control = folder.control_lock()
         self._told_to_stop = False
+        self._is_shared = state.client_pem is not None
         prefix, ports = Path(state.prefix), state.ports
         rabbit = _rabbit_spec(folder, state)
         redis = _tls_listener(state, "redis_tls", "../..") or Listener(LOOPBACK, ports["redis"])
@@ -89,19 +91,21 @@ class Keeper:
     def _stop_servers(self) -> None:
         log.info("Stopping the servers")
         for server in self._servers:
-            if self._control.was_deleted():
-                server.kill()  # a clean stop would write into a folder that may belong to new servers by now
+            # After a deletion, a clean stop would write into a folder that may belong to new servers by now.
+            if self._is_shared or self._control.was_deleted():
+                server.kill()
             else:
                 server.stop()
+        if self._is_shared:  # the next ones are filled from the run's output
+            shutil.rmtree(self._folder.path, ignore_errors=True)
 
 
 def _tls_listener(state: State, port_name: str, way_up: str) -> TlsListener | None:
     """`way_up` leads from where the server works to the host's folder. Relative paths need no quoting."""
     if state.public is None:
         return None
-    return TlsListener(
-        bind_address(state.public.host), state.ports[port_name], PurePath(way_up, CERTIFICATES)
-    )
+    address, certificates = bind_address(state.public.host), PurePath(way_up, CERTIFICATES)
+    return TlsListener(address, state.ports[port_name], certificates, mutual=state.client_pem is not None)
 
 
 def _rabbit_spec(folder: HostFolder, state: State) -> launch.RabbitSpec:
@@ -113,7 +117,7 @@ def _rabbit_spec(folder: HostFolder, state: State) -> launch.RabbitSpec:
         passwords=state.rabbit,
         cookie=state.cookie,
         tls=_tls_listener(state, "amqp_tls", ".."),
-        extra_config=f"loopback_users.{OWNER} = true",
+        extra_config="" if state.client_pem else f"loopback_users.{OWNER} = true",
     )
 
 
@@ -128,6 +132,7 @@ def main(path: Path) -> None:
     keeper = Keeper(folder, state)
     for signum in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         signal.signal(signum, keeper.ask_to_stop)
+    signal.signal(signal.SIGUSR1, lambda *_: None)  # a scheduler's warning; the job still needs its servers
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_SETMASK, [])  # the command may have had signals blocked
     if pid := os.fork():

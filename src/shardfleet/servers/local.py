@@ -27,14 +27,32 @@ _KEEPER_VARIABLES = ("HOME", "LANG", "LC_ALL", "LD_LIBRARY_PATH", "PATH", "PYTHO
 class LocalServers:
     """The RabbitMQ and Redis that all commands with one home share on this host."""
 
-    def __init__(self, home: Path) -> None:
-        self.folder = HostFolder.in_home(home)
+    def __init__(self, home: Path, folder: HostFolder | None = None) -> None:
+        self.folder = folder or HostFolder.in_home(home)
+
+    def identity(self) -> str:
+        self._make_folder()
+        with self._control():
+            return self.folder.identity()
+
+    def _make_folder(self) -> None:
+        with self._blaming_the_home():
+            self.folder.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+
+    @contextmanager
+    def start_afresh(self, prepare: Callable[[Path], State]) -> Iterator[State]:
+        """In a folder that nobody else knows. `prepare` is given the place for certificates."""
+        self._make_folder()
+        with ExitStack() as stack:
+            with self._control():
+                state = self._start_keeper(prepare(self.folder.path / CERTIFICATES))
+                stack.enter_context(self._membership())
+            yield state
 
     @contextmanager
     def use(self, say: Say, public_host: str | None = None) -> Iterator[State]:
         """Join the servers, starting them if need be. They may still be booting."""
-        with self._blaming_the_home():
-            self.folder.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self._make_folder()
         prefix = ensure_servers_installed(say)
         with ExitStack() as stack:
             with self._control():
@@ -111,6 +129,7 @@ class LocalServers:
 
     def _start_keeper(self, state: State) -> State:
         self.folder.write_state(state)
+        self.folder.sweep_neighbours()
         for slot in (self.folder.keeper, *self.folder.servers):
             slot.path.mkdir(mode=0o700, exist_ok=True)
             slot.failure.unlink(missing_ok=True)

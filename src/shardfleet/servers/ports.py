@@ -9,7 +9,7 @@ from shardfleet.model.errors import UnreachableError
 LOOPBACK = "127.0.0.1"
 
 # Below the range that the kernel gives to outgoing connections, which could take a restarting server's port.
-_CANDIDATES = range(16000, 32000)
+USUAL_RANGE = range(16000, 32000)
 
 
 def is_free(port: int) -> bool:
@@ -22,11 +22,13 @@ def is_free(port: int) -> bool:
     return True
 
 
-def free_port(avoid: Collection[int] = ()) -> int:
-    for port in random.SystemRandom().sample(_CANDIDATES, 200):
+def free_port(avoid: Collection[int] = (), among: range = USUAL_RANGE) -> int:
+    for port in random.SystemRandom().sample(among, min(len(among), 200)):
         if port not in avoid and is_free(port):
             return port
     raise UnreachableError(
-        f"No port from {_CANDIDATES.start} to {_CANDIDATES.stop} could be opened on {LOOPBACK}.",
-        "Check that the loopback interface is up and that this user may listen on it.",
+        f"No port from {among[0]} to {among[-1]} could be opened on {LOOPBACK}.",
+        "Check that the loopback interface is up and that this user may listen on it."
+        if among == USUAL_RANGE
+        else "Widen SHARDFLEET_PORTS.",
     )

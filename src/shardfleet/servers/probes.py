@@ -2,6 +2,7 @@
 
 import socket
 import ssl
+import tempfile
 from contextlib import ExitStack
 
 from shardfleet.servers.ports import LOOPBACK
@@ -11,26 +12,38 @@ _AMQP_METHOD_FRAME = b"\x01\x00\x00"
 _EPMD_LIST_NAMES = b"\x00\x01n"
 
 
-def rabbit_answers(port: int, address: str = LOOPBACK, ca_pem: str | None = None) -> bool:
-    return _replies(address, port, _AMQP_GREETING, _AMQP_METHOD_FRAME, ca_pem)
+def tls_context(ca_pem: str, client_pem: str | None = None) -> ssl.SSLContext:
+    context = ssl.create_default_context(cadata=ca_pem)
+    if client_pem:
+        with tempfile.NamedTemporaryFile("w") as file:  # ssl takes a key from a file only
+            print(client_pem, file=file, flush=True)
+            context.load_cert_chain(file.name)
+    return context
 
 
-def redis_answers(port: int, password: str, address: str = LOOPBACK, ca_pem: str | None = None) -> bool:
+def rabbit_answers(port: int, address: str = LOOPBACK, tls: ssl.SSLContext | None = None) -> bool:
+    return _replies(address, port, _AMQP_GREETING, _AMQP_METHOD_FRAME, tls)
+
+
+def redis_answers(
+    port: int, password: str, address: str = LOOPBACK, tls: ssl.SSLContext | None = None
+) -> bool:
     """False while Redis loads its data, and for a Redis that is not ours."""
-    return _replies(address, port, f"AUTH {password}\r\nPING\r\n".encode(), b"+OK\r\n+PONG", ca_pem)
+    return _replies(address, port, f"AUTH {password}\r\nPING\r\n".encode(), b"+OK\r\n+PONG", tls)
 
 
 def epmd_answers(port: int) -> bool:
     return _replies(LOOPBACK, port, _EPMD_LIST_NAMES, port.to_bytes(4, "big"))
 
 
-def _replies(address: str, port: int, request: bytes, expected: bytes, ca_pem: str | None = None) -> bool:
+def _replies(
+    address: str, port: int, request: bytes, expected: bytes, tls: ssl.SSLContext | None = None
+) -> bool:
     try:
         with ExitStack() as stack:
             link = stack.enter_context(socket.create_connection((address, port), timeout=2))
-            if ca_pem:
-                context = ssl.create_default_context(cadata=ca_pem)
-                link = stack.enter_context(context.wrap_socket(link, server_hostname=address))
+            if tls:
+                link = stack.enter_context(tls.wrap_socket(link, server_hostname=address))
             link.sendall(request)
             return stack.enter_context(link.makefile("rb")).read(len(expected)) == expected
     except OSError:

@@ -1,6 +1,7 @@
 """The SHARDFLEET_* environment variables."""
 
 import os
+import re
 import ssl
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -14,9 +15,12 @@ from shardfleet.model.errors import UsageError
 from shardfleet.model.fields import Duration
 from shardfleet.model.servers import ServerUrls
 from shardfleet.model.text import encoding_of
+from shardfleet.servers.addresses import parse_public_host
+from shardfleet.servers.ports import USUAL_RANGE
 
 _PREFIX = "SHARDFLEET_"
 _ESCAPE_HINT = "Percent-encode any of , / ? # @ [ ] in a password."
+_SHORTEST_SECRET = 16
 _LARGEST_CA_FILE = 4 * 1024 * 1024
 
 
@@ -31,6 +35,14 @@ class Settings(BaseSettings):
     scratch: Path | None = None
     ca: str | None = Field(default=None, repr=False)  # PEM text, also when the variable names a file
     connect_timeout: Duration = 30.0
+    secret: str | None = Field(default=None, repr=False)
+    address: str | None = None  # at which other hosts reach this one
+    ports: str | None = None  # the range in which shared servers listen
+
+    @property
+    def port_range(self) -> range:
+        first, _, last = (self.ports or "").partition("-")
+        return range(int(first), int(last) + 1) if self.ports else USUAL_RANGE
 
     @property
     def urls(self) -> ServerUrls | None:
@@ -82,6 +94,31 @@ class Settings(BaseSettings):
         if value <= 0:
             raise ValueError('it must be above zero, such as "30s".')
         return value
+
+    @field_validator("secret")
+    @classmethod
+    def _check_secret(cls, value: str | None) -> str | None:
+        if value and len(value.strip()) < _SHORTEST_SECRET:
+            raise ValueError(
+                f"it needs {_SHORTEST_SECRET} characters or more. Make one with `openssl rand -hex 32`."
+            )
+        return value and value.strip()
+
+    @field_validator("address")
+    @classmethod
+    def _check_address(cls, value: str | None) -> str | None:
+        try:
+            return value and parse_public_host(value)
+        except UsageError:
+            raise ValueError("give this host's name or IP address, with no scheme or port.") from None
+
+    @field_validator("ports")
+    @classmethod
+    def _check_ports(cls, value: str | None) -> str | None:
+        span = re.fullmatch(r"\s*(\d{1,5})\s*[-:]\s*(\d{1,5})\s*", value or "")
+        if value and not (span and 1024 <= int(span[1]) <= int(span[2]) - 2 and int(span[2]) < 65536):
+            raise ValueError("give a range of at least three ports above 1023, such as 20000-20019.")
+        return f"{span[1]}-{span[2]}" if span else None
 
     @model_validator(mode="after")
     def _both_or_neither(self) -> Self:

@@ -1,7 +1,9 @@
 """What one host's local servers keep between commands, and the URLs that follow from it."""
 
 import json
+import ssl
 from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
 
 from typing_extensions import Self
 
@@ -29,6 +31,7 @@ class State:
     prefix: str = ""  # where the programs are installed
     pinned: bool = False  # by `services up`: they stay when the last command leaves
     public: Public | None = None
+    client_pem: str | None = field(default=None, repr=False)  # with it they are one run's shared servers
 
     @classmethod
     def parse(cls, text: str) -> Self | None:
@@ -42,6 +45,7 @@ class State:
                 prefix=raw["prefix"],
                 pinned=raw["pinned"],
                 public=Public(**raw["public"]) if raw["public"] else None,
+                client_pem=raw.get("client_pem"),
             )
         except (ValueError, KeyError, TypeError):
             return None
@@ -78,11 +82,15 @@ class State:
         if self.public is None:
             return True
         address = local_address(self.public.host)  # the TLS port opens a moment after the plain one
-        return probes.rabbit_answers(self.ports["amqp_tls"], address, self.public.ca_pem)
+        return probes.rabbit_answers(self.ports["amqp_tls"], address, self._tls)
 
     def redis_answers(self) -> bool:
-        address, port, ca_pem = self._redis_address()
-        return probes.redis_answers(port, self.redis.owner, address, ca_pem)
+        address, port, _ = self._redis_address()
+        return probes.redis_answers(port, self.redis.owner, address, self._tls)
+
+    @cached_property
+    def _tls(self) -> ssl.SSLContext | None:
+        return probes.tls_context(self.public.ca_pem, self.client_pem) if self.public else None
 
     def _redis_address(self) -> tuple[str, int, str | None]:
         if self.public:

@@ -17,7 +17,7 @@ from shardfleet.model.job import PRIVATE
 from shardfleet.model.receipt import Receipt
 from shardfleet.storage import journal
 from shardfleet.storage.base import Entry, OnName, Staged, Store
-from shardfleet.storage.durable import link_once, rename_once, sync, sync_all
+from shardfleet.storage.durable import NoAtomicCommitError, link_once, rename_once, sync, sync_all
 
 _STAGING = f"{PRIVATE}/tmp"
 _JOURNALS = f"{PRIVATE}/journals"
@@ -204,14 +204,21 @@ class DiskStore(Store):
             first_wins = self.create(probe, b"first") and not self.create(probe, b"second")
             self.delete([probe])
         except StoreError as error:
+            if isinstance(error.__cause__, NoAtomicCommitError):
+                raise self._unsafe(
+                    "has neither hard links nor a rename that spares an existing file"
+                ) from None
             raise UsageError(error.cause, "Choose an output folder that this user can write to.") from None
         with suppress(OSError):  # the parent may be closed to us
             sync(os.path.dirname(self.location))
         if not first_wins:
-            raise UsageError(
-                f"{self.location} lets a second writer replace a file, so outputs would not be safe there.",
-                "Use a local or NFS folder, or an s3:// URL in place of a mounted bucket.",
-            )
+            raise self._unsafe("lets a second writer replace a file")
+
+    def _unsafe(self, fault: str) -> UsageError:
+        return UsageError(
+            f"{self.location} cannot commit atomically: it {fault}, like a bucket mounted with s3fs or rclone.",
+            "Give the bucket itself, as an s3:// URL, or use a local or NFS folder.",
+        )
 
     def staging(self, writer: str, scratch: Path) -> Path:
         with self._faults("write to"):

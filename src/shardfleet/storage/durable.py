@@ -13,6 +13,10 @@ _AT_FDCWD = -100
 _RENAME_NOREPLACE = 1
 
 
+class NoAtomicCommitError(OSError):
+    pass
+
+
 def sync(path: str) -> None:
     """fsync a file or a folder."""
     descriptor = os.open(path, os.O_RDONLY)
@@ -70,7 +74,7 @@ def _rename_copy_once(source: str, target: str) -> bool:
     """For file systems with no hard links."""
     rename = getattr(ctypes.CDLL(None, use_errno=True), "renameat2", None)
     if rename is None:
-        raise OSError(errno.ENOTSUP, "the file system has no hard links", target)
+        raise NoAtomicCommitError(errno.ENOTSUP, "the file system has no hard links", target)
     copy = f"{source}.copy"
     shutil.copyfile(source, copy)
     sync(copy)
@@ -80,4 +84,8 @@ def _rename_copy_once(source: str, target: str) -> bool:
     os.unlink(copy)
     if code == errno.EEXIST:
         return False
-    raise OSError(code, f"it has neither hard links nor a safe rename ({os.strerror(code)})", target)
+    if code not in (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EPERM):
+        raise OSError(code, os.strerror(code), target)
+    raise NoAtomicCommitError(
+        code, f"it has neither hard links nor a safe rename ({os.strerror(code)})", target
+    )

@@ -1,5 +1,6 @@
 """How a machine is divided among a run's consumers."""
 
+import logging
 import math
 import os
 from collections.abc import Sequence
@@ -9,10 +10,13 @@ from typing_extensions import Self
 
 from shardfleet.host.gpu.selection import usable_gpus
 from shardfleet.host.gpu.watch import survey_cards
+from shardfleet.host.scheduler import was_granted_no_gpu
 from shardfleet.model.errors import UsageError
 from shardfleet.model.gpu import Gpu
 from shardfleet.model.run import Run
 from shardfleet.model.units import plural, show_size
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -36,6 +40,11 @@ def cards_for(run: Run, cards: Sequence[Gpu], wanted: str | None) -> tuple[list[
     usable = (
         [card for card in usable_gpus(cards, os.environ, wanted) if card.up] if requires.gpus != 0 else []
     )
+    if cards and not usable and requires.gpus != 0 and was_granted_no_gpu(os.environ):
+        log.warning(
+            "This Slurm job was granted no GPU, so it uses none. Ask for one with --gres=gpu:1, "
+            "or give shardfleet `--gpus all` where Slurm does not hand them out."
+        )
     if needed := requires.free_vram:
         large = [card for card in usable if card.memory_total is None or card.memory_total >= needed]
         if usable and not large:

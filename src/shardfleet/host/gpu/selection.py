@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 
+from shardfleet.host.scheduler import was_granted_no_gpu
 from shardfleet.model.errors import UsageError
 from shardfleet.model.gpu import Gpu
 from shardfleet.model.text import one_line
@@ -19,6 +20,8 @@ _RANGE = re.compile(r"([0-9]{1,4})-([0-9]{1,4})")
 def usable_gpus(gpus: Sequence[Gpu], environ: Mapping[str, str], wanted: str | None) -> list[Gpu]:
     """The cards that are up, left visible by the inherited variables, and in the `--gpus` list `wanted`."""
     visible = _visible(gpus, environ)
+    if wanted is None and was_granted_no_gpu(environ):
+        return []
     if wanted is None or wanted.strip().lower() == "all":
         return [gpu for gpu in visible if gpu.up]
     chosen: list[Gpu] = []

@@ -1,0 +1,16 @@
+"""The scheduler's job that this process is in, if any."""
+
+from collections.abc import Mapping
+
+_JOB_IDS = ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID")
+_SLURM_GRANTS = ("SLURM_JOB_GPUS", "SLURM_STEP_GPUS", "SLURM_GPUS_ON_NODE")
+_VISIBILITY = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
+
+
+def job_id(environ: Mapping[str, str]) -> str | None:
+    return next(filter(None, map(environ.get, _JOB_IDS)), None)
+
+
+def was_granted_no_gpu(environ: Mapping[str, str]) -> bool:
+    """Slurm leaves the variables unset for such a job, which would otherwise mean every card of the node."""
+    return "SLURM_JOB_ID" in environ and not any(name in environ for name in (*_SLURM_GRANTS, *_VISIBILITY))

@@ -1,0 +1,75 @@
+"""One run's shared servers, as the host that starts them sees them."""
+
+import ipaddress
+import secrets
+import socket
+from contextlib import AbstractContextManager
+from pathlib import Path
+
+import psutil
+
+from shardfleet.model.errors import UsageError
+from shardfleet.model.hosting import Endpoint
+from shardfleet.servers.addresses import bind_address, local_address
+from shardfleet.servers.certificates import SharedAuthority
+from shardfleet.servers.folder import HostFolder
+from shardfleet.servers.local import LocalServers
+from shardfleet.servers.ports import LOOPBACK, free_port, is_free
+from shardfleet.servers.relay import certified_name
+from shardfleet.servers.secret import Secret
+from shardfleet.servers.settings import load_settings
+from shardfleet.servers.state import Public, State
+
+METRICS_PORT = 9410
+
+
+def own_addresses() -> list[str]:
+    """Of every interface that may lead to another host: IPv4 if there is any."""
+    states = psutil.net_if_stats()
+    found = [
+        ipaddress.ip_address(one.address.partition("%")[0])
+        for name, addresses in psutil.net_if_addrs().items()
+        for one in addresses
+        if one.family in (socket.AF_INET, socket.AF_INET6) and (name not in states or states[name].isup)
+    ]
+    usable = [ip for ip in found if not (ip.is_loopback or ip.is_link_local)]
+    return [str(ip) for ip in [ip for ip in usable if ip.version == 4] or usable]
+
+
+class SharedServers:
+    """Its addresses and ports are chosen at once, so that they can be recorded before anything starts."""
+
+    def __init__(self, secret: Secret, prefix: Path) -> None:
+        settings = load_settings()
+        self.id = secrets.token_hex(8)
+        self.local = LocalServers(settings.home, HostFolder.for_sharing(settings.home, self.id))
+        self._secret, self._prefix = secret, prefix
+        addresses = [settings.address] if settings.address else own_addresses()[:16] or [LOOPBACK]
+        ports = {"metrics": METRICS_PORT} if is_free(METRICS_PORT) and not settings.ports else {}
+        for name in ("amqp", "redis", "metrics"):
+            ports[name] = ports.get(name) or free_port(ports.values(), settings.port_range)
+        self.endpoint = Endpoint(addresses=addresses, ports=ports, fingerprint=secret.fingerprint)
+        self.bound_to = bind_address(addresses[0])
+
+    def running(self) -> AbstractContextManager[State]:
+        """They may still be booting."""
+        return self.local.start_afresh(self._prepare)
+
+    def _prepare(self, certificates: Path) -> State:
+        host, ports = self.endpoint.addresses[0], self.endpoint.ports
+        authority = SharedAuthority(self._secret.derive("authority"))
+        authority.issue_to_servers(certificates, [certified_name(self.id), local_address(host)])
+        chosen = {"amqp_tls": ports["amqp"], "redis_tls": ports["redis"]}
+        state = State(
+            ports=chosen,
+            rabbit=self._secret.passwords("rabbitmq"),
+            redis=self._secret.passwords("redis"),
+            prefix=str(self._prefix),
+            public=Public(host, authority.pem),
+            client_pem=authority.issue_to_client(),
+        ).on_free_ports()
+        if not chosen.items() <= state.ports.items():
+            raise UsageError(
+                "Another program took a port that was chosen for the servers.", "Run this again."
+            )
+        return state
