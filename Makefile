@@ -5,7 +5,7 @@ export HF_HUB_DISABLE_TELEMETRY := 1
 export AWS_EC2_METADATA_DISABLED := true
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow lint format chaos bench up down monitoring test-containers
+.PHONY: demo test test-slow lint format chaos bench up down monitoring test-containers test-clusters test-gpu
 
 demo: .venv/.embed
 	$(BIN)/python demo/make_shards.py
@@ -56,7 +56,10 @@ monitoring: .venv/.dev
 	$(BIN)/python -m monitoring.generate $(ARGS)
 
 test-containers: .venv/.dev
-	TEST_CONTAINERS=1 $(BIN)/pytest tests/containers/test_stack.py $(ARGS)
+	TEST_CONTAINERS=1 $(BIN)/pytest tests/containers/test_stack.py tests/containers/test_starters.py $(ARGS)
+
+test-clusters: .venv/.dev
+	TEST_CLUSTERS=1 $(BIN)/pytest -n 2 --dist worksteal tests/clusters $(ARGS)
 
 # One stamp per extra.
 .venv/.%: pyproject.toml constraints.txt | $(BIN)/pip

@@ -23,6 +23,7 @@ x-environment: &environment
   SHARDFLEET_AMQP_URL: amqp://consumer:${RABBITMQ_CONSUMER_PASSWORD:?run `make up` to write .env}@rabbitmq:5672/%2F
   SHARDFLEET_REDIS_URL: redis://consumer:${REDIS_CONSUMER_PASSWORD:?run `make up` to write .env}@redis:6379/0
   XDG_CACHE_HOME: ${SHARDFLEET_DATA}/.cache  # models are downloaded once, for all replicas
+  HF_HOME: ${SHARDFLEET_HF_HOME:-${SHARDFLEET_DATA}/.cache/huggingface}
   HF_HUB_DISABLE_TELEMETRY: "1"
   # These are passed on if they are set, in the shell or in .env.
   AWS_ACCESS_KEY_ID:
@@ -61,7 +62,7 @@ x-often: &often
 services:
   rabbitmq:
     <<: *server
-    image: ${RABBITMQ_IMAGE:-rabbitmq:4.2.5}
+    image: ${RABBITMQ_IMAGE:-rabbitmq:4.2.9}
     hostname: rabbitmq  # its data is filed under this name
     environment:
       RABBITMQ_CONFIG_FILE: /etc/shardfleet/rabbitmq.conf
@@ -78,7 +79,7 @@ services:
 
   redis:
     <<: *server
-    image: ${REDIS_IMAGE:-redis:8.8.0}
+    image: ${REDIS_IMAGE:-redis:8.8.3}
     command: [redis-server, /etc/shardfleet/redis.conf]
     environment:
       REDISCLI_AUTH: ${REDIS_PASSWORD:?run `make up` to write .env}
@@ -120,11 +121,18 @@ services:
       - /app/consumers/consume.py
       - ${SHARDFLEET_RUN}
       - --forever
+      - --health-file=/tmp/shardfleet-healthy
       - --consumers=${SHARDFLEET_CONSUMERS_EACH:-1}
     scale: ${SHARDFLEET_REPLICAS:-1}
     labels:
       shardfleet.consumer-of: ${COMPOSE_PROJECT_NAME}  # the monitor restarts only containers that have this
     stop_grace_period: ${SHARDFLEET_STOP_SECONDS}s
+    healthcheck:  # the handler can be imported; `docker compose logs consumer` says why not
+      <<: *often
+      interval: 2s
+      retries: 3
+      start_period: ${SHARDFLEET_IMPORT_SECONDS:-120}s
+      test: [CMD, test, -e, /tmp/shardfleet-healthy]
     shm_size: 1gb  # data loaders pass batches through it
     depends_on:
       broker-setup: {condition: service_completed_successfully}

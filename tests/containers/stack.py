@@ -17,7 +17,7 @@ from tests.containers.images import ROOT, run
 
 _CHECKOUT = (
     "compose*.yaml", ".dockerignore", "LICENSE", "Makefile", "README.md", "constraints.txt", "pyproject.toml",
-    "broker_setup", "consumers", "monitoring", "producers",
+    "broker_setup", "consumers", "demo", "monitoring", "producers",
 )  # fmt: skip
 
 
@@ -30,11 +30,11 @@ def compose_program():
 
 
 class Checkout:
-    def __init__(self, folder: Path, *, with_source: bool = False):
+    def __init__(self, folder: Path, *, with_source: bool = False, patterns=_CHECKOUT):
         self.folder = folder
         folder.mkdir(parents=True, exist_ok=True)
         folder.chmod(0o755)  # the containers' user may not be the tests'
-        for pattern in (*_CHECKOUT, *(["src"] if with_source else [])):
+        for pattern in (*patterns, *(["src"] if with_source else [])):
             for path in ROOT.glob(pattern):
                 if path.is_dir():
                     shutil.copytree(path, folder / path.name, ignore=shutil.ignore_patterns("__pycache__"))

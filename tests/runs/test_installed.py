@@ -1,12 +1,11 @@
 """The package as others get it."""
 
-import site
 import subprocess
 import sys
-import sysconfig
 import zipfile
 from pathlib import Path
 
+from tests.support.installing import installed
 from tests.support.waiting import wait_for
 
 ROOT = Path(__file__).parents[2]
@@ -19,14 +18,7 @@ def test_a_built_wheel_runs_outside_the_checkout(project, tmp_path):
     )  # fmt: skip
     [wheel] = tmp_path.glob("*.whl")
     assert "shardfleet/py.typed" in zipfile.ZipFile(wheel).namelist()
-    venv = tmp_path / "venv"
-    subprocess.run([sys.executable, "-m", "venv", "--without-pip", venv], check=True)
-    pip = [sys.executable, "-m", "pip", "--python", venv / "bin/python"]
-    subprocess.run([*pip, "install", "--quiet", "--no-deps", "--no-index", wheel], check=True)
-    # Dependencies are borrowed from this environment, whose link to the checkout is not followed.
-    Path(sysconfig.get_path("purelib", vars={"base": venv}), "borrowed.pth").write_text(
-        site.getsitepackages()[0]
-    )
+    installed(venv := tmp_path / "venv", wheel)
 
     shards = project.setup(2, "import shardfleet\nnote('from', file=shardfleet.__file__)")
     flags = ["--handler", "h.py:f", "--input", "in/*.txt", "--output", "out"]

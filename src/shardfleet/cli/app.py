@@ -8,7 +8,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from shardfleet.cli import fleet, invocation, looking, monitor, services, steering, work
+from shardfleet.cli import fleet, invocation, looking, monitor, services, starting, steering, work
 from shardfleet.cli.signals import unwind_on_signals
 from shardfleet.cli.terminal import show, start_logging, tell
 from shardfleet.model.errors import ExitStatus, ShardfleetError
@@ -40,6 +40,7 @@ def _overview(
 
     \b
     Examples:
+      shardfleet init
       shardfleet try --handler h.py:f --input 'in/*.txt' --output out
       shardfleet run --handler h.py:f --input 'in/*.txt' --output out
       shardfleet status out
@@ -47,7 +48,7 @@ def _overview(
 
 
 for _command in (
-    work.run, work.try_, work.publish, work.consume, monitor.monitor,
+    starting.init, work.run, work.try_, work.publish, work.consume, monitor.monitor,
     looking.status, looking.failures, looking.logs, looking.verify, looking.doctor,
     steering.retry, steering.redo, steering.pause, steering.resume, steering.cancel,
 ):  # fmt: skip

@@ -39,6 +39,7 @@ class Choices:
     gpus: str | None = None  # "nvidia", "amd" or "none"
     public: str | None = None  # a host, or "none"
     socket: bool | None = None
+    own_file: str | None = None  # an override to add
 
 
 def configure(stack: Stack, choices: Choices) -> Stack:
@@ -78,7 +79,10 @@ def compose_files(present: list[str], choices: Choices, values: Mapping[str, str
         wanted |= {file: maker == choices.gpus for maker, file in GPU_OVERRIDES.items()}
     ours = ["compose.yaml", SOCKET_OVERRIDE, PUBLIC_OVERRIDE, *GPU_OVERRIDES.values()]
     chosen = [file for file in ours if wanted.get(file, file in present or file == "compose.yaml")]
-    return [*chosen, *(file for file in present if file and file not in ours)]
+    return [
+        *chosen,
+        *(file for file in dict.fromkeys([*present, choices.own_file]) if file and file not in ours),
+    ]
 
 
 def _defaults(stack: Stack) -> dict[str, str]:

@@ -23,7 +23,7 @@ USUAL_PORTS = {
     "RABBITMQ_PORT": 5672, "RABBITMQ_TLS_PORT": 5671, "REDIS_PORT": 6379, "REDIS_TLS_PORT": 6380,
     "MONITOR_PORT": 9410, "PROMETHEUS_PORT": 9090, "GRAFANA_PORT": 3000,
 }  # fmt: skip
-_CONFIGURE = "Run `make up`, or `shardfleet services configure`, to write it."
+_CONFIGURE = "Run `shardfleet services configure`, or `make up` in a checkout, to write it."
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Stack:
                 return cls(folder, compose_env.parse(compose_env.read_text(folder)))
         raise UsageError(
             f"shardfleet's compose.yaml is not in {start} or above it.",
-            "Run this in a checkout of shardfleet.",
+            "Write the stack beside your handler with `shardfleet init compose`.",
         )
 
     def _value(self, name: str) -> str:

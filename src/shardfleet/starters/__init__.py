@@ -1,0 +1,1 @@
+"""The files that `init` writes. Each module gives them as bytes by name, and writes nothing itself."""

@@ -1,0 +1,98 @@
+"""What `init compose` and `init kubernetes` write, on a real engine, in a folder that is no checkout."""
+
+import os
+import sys
+
+import pytest
+import yaml
+
+from shardfleet.servers.compose_stack import USUAL_PORTS
+from shardfleet.servers.install import ensure_servers_installed
+from shardfleet.servers.ports import free_port
+from tests.containers.images import EXTRAS, run
+from tests.containers.stack import Checkout
+from tests.support.hosts import record_of
+from tests.support.project import Project
+from tests.support.waiting import wait_for
+
+pytestmark = pytest.mark.timeout(1200)
+
+
+@pytest.fixture(scope="module")
+def stack(engine, images, tmp_path_factory):
+    stack = Checkout(tmp_path_factory.mktemp("project"), patterns=())
+    project = stack.project = Project(stack.folder, None)
+    project.setup(3, 'note("env", own=os.environ.get("GREETING"), owners=os.environ.get("REDIS_PASSWORD"))')
+    project.write("requirements.txt", "docker\n")
+    ports = set()
+    while len(ports) < len(USUAL_PORTS):
+        ports.add(free_port())
+    stack.set(**images, **dict(zip(USUAL_PORTS, ports, strict=True)))
+    stack.set(GREETING="hello there", SHARDFLEET_EXTRAS=EXTRAS, SHARDFLEET_IMPORT_SECONDS=10)
+    assert "docker compose build consumer" in stack.run(sys.executable, "-m", "shardfleet", "init", "compose")
+    stack.image = f"{stack.values['COMPOSE_PROJECT_NAME']}-app"
+    stack.compose("build", "consumer")
+    yield stack
+    run("docker", "rmi", stack.image)
+
+
+def test_the_stack_runs_the_users_handler_and_is_unhealthy_while_that_cannot_be_imported(stack):
+    project, good = stack.project, (stack.folder / "h.py").read_text()
+    project.write("h.py", "import not_in_requirements\n")
+    try:
+        with pytest.raises(AssertionError, match="unhealthy"):
+            stack.compose("up", "--detach", "--wait", "consumer")
+        assert "not_in_requirements" in stack.compose("logs", "consumer")
+        (stack.folder / "h.py").write_text(good)
+        stack.compose("restart", "consumer")
+        assert "complete" in stack.compose("run", "--rm", "producer", "--wait")
+    finally:
+        stack.compose("down", "--volumes", "--timeout=1")
+    project.assert_complete([f"s00{n}.txt" for n in range(3)])
+    assert {(row["own"], row["owners"]) for row in project.notes("env")} == {("hello there", "")}
+
+
+def test_three_containers_with_the_jobs_command_and_environment_share_a_run(stack, engine, tmp_path):
+    project = Project(tmp_path / "job", None)
+    shards = project.setup(9, "gate(shard=shard)", stale_after=5)
+    project.cli("init", "kubernetes")
+    [pod, secret] = [
+        yaml.safe_load((project.folder / f"kubernetes/{name}.yaml").read_text()) for name in ("job", "secret")
+    ]
+    pod = pod["spec"]["template"]["spec"]
+    [spec], user = pod["containers"], pod["securityContext"]
+    project.folder.chmod(0o777)
+    # In place of the image's `services install`, which needs the internet.
+    servers = ensure_servers_installed(print)
+    mounts = [
+        f"{project.folder}:{spec['workingDir']}",
+        f"{servers}:/var/cache/job/shardfleet/{servers.name}:ro",
+    ]
+    mounts.append(f"{servers}:{servers}:ro")  # conda's scripts name the folder that they were installed in
+    network = engine.networks.create(f"shardfleet-test-{os.getpid()}", internal=True)
+    pods = []
+    try:
+        for _ in range(3):
+            pods.append(
+                engine.containers.run(
+                    stack.image, ["sh", "-c", 'SHARDFLEET_ADDRESS=$(hostname -i) exec "$@"', "pod", *spec["command"]],
+                    environment=secret["stringData"], user=f"{user['runAsUser']}:{user['runAsGroup']}",
+                    working_dir=spec["workingDir"], volumes=mounts, network=network.name, cap_drop=["ALL"],
+                    security_opt=["no-new-privileges"], tmpfs={"/root": "mode=755"}, init=True, detach=True,
+                )
+            )  # fmt: skip
+        project.wait_starts(3)
+        [server] = [one for one in pods if one.id.startswith(record_of(project).host)]
+        server.kill()
+        wait_for(
+            lambda: (now := record_of(project)) and not server.id.startswith(now.host), "another pod to serve"
+        )
+        project.open_gate()
+        assert [one.wait(timeout=90)["StatusCode"] for one in pods if one is not server] == [0, 0]
+    finally:
+        for one in pods:
+            print(one.logs().decode())
+            one.remove(force=True)
+        network.remove()
+    project.assert_complete(shards)
+    assert project.starts().total() == len(shards) + 1
