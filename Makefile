@@ -5,7 +5,7 @@ export HF_HUB_DISABLE_TELEMETRY := 1
 export AWS_EC2_METADATA_DISABLED := true
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow lint format chaos bench up down monitoring test-containers test-clusters test-gpu
+.PHONY: demo test test-slow lint format chaos bench up down monitoring test-containers test-clusters test-gpu gpu-kit
 
 demo: .venv/.embed
 	$(BIN)/python demo/make_shards.py
@@ -60,6 +60,16 @@ test-containers: .venv/.dev
 
 test-clusters: .venv/.dev
 	TEST_CLUSTERS=1 $(BIN)/pytest -n 2 --dist worksteal tests/clusters $(ARGS)
+
+# For a GPU machine with no network, run `make gpu-kit` elsewhere, on the same Python, and carry build/gpu-kit.
+gpu-kit:
+	$(PYTHON) -m pip wheel --quiet --wheel-dir build/gpu-kit '.[tables]' pytest pytest-timeout
+
+test-gpu:
+	@$(if $(wildcard build/gpu-kit),,$(MAKE) gpu-kit)
+	$(PYTHON) -m venv --clear build/gpu-venv
+	build/gpu-venv/bin/pip install --quiet --no-index build/gpu-kit/*.whl
+	TEST_GPU=1 PYTHONPATH=$(CURDIR)/src build/gpu-venv/bin/pytest --noconftest -s tests/gpu $(ARGS)
 
 # One stamp per extra.
 .venv/.%: pyproject.toml constraints.txt | $(BIN)/pip

@@ -95,7 +95,7 @@ def test_a_link_out_of_the_mounts_and_a_name_that_env_cannot_hold_are_refused(ch
 
 
 def test_env_says_what_to_do_first(checkout, tmp_path):
-    with pytest.raises(UsageError, match="checkout of shardfleet"):
+    with pytest.raises(UsageError, match="init compose"):
         Stack.find(tmp_path)
     with pytest.raises(UsageError, match="make up"):
         Stack.find(checkout.folder / "producers").owner_urls()

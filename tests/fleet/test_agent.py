@@ -10,7 +10,7 @@ from shardfleet.fleet import bundle, labels, preflight
 from shardfleet.fleet.notes import Notes
 from shardfleet.fleet.orphan import OrphanWatch
 from shardfleet.fleet.providers.registry import open_provider
-from shardfleet.fleet.redaction import secrets_in
+from shardfleet.host.redaction import secrets_in
 from shardfleet.model.run import Run
 from shardfleet.model.status import ConsumerStatus, MachineTally, RunStatus
 from shardfleet.runs.fleet_agent import _toml
@@ -75,17 +75,14 @@ def test_a_vast_instance_destroys_itself_at_max_spend(project, tls_servers, vast
     assert [instance.destroyed_itself for instance in vast.instances.values()] == [True]
 
 
-@pytest.mark.parametrize("may_delete", [True, False])
-def test_a_pod_with_no_contact_deletes_or_else_stops_itself(
-    project, tls_servers, runpod, bucket, closed_port, may_delete
-):
-    runpod.pod_key_may_delete = may_delete
+def test_a_pod_with_no_contact_ends_itself(project, tls_servers, runpod, bucket, closed_port):
+    runpod.pod_key_may = {"podTerminate"}
     site = Abandoned(project, tls_servers, RUNPOD | {"orphan_timeout": 0.3}, output=f"{bucket}/out")
     label = site.start(replace(public_urls(), redis=f"rediss://127.0.0.1:{closed_port}"))
 
     assert "No contact" in site.farewell(label).reason
     [pod] = runpod.instances.values()
-    assert wait_for(lambda: pod.destroyed_itself if may_delete else pod.status == "EXITED", "the pod to end")
+    assert wait_for(lambda: pod.destroyed_itself, "the pod to end")
 
 
 def status_with(state, shards=0, detail=None):

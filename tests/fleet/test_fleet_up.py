@@ -14,7 +14,7 @@ import shardfleet
 from shardfleet.cli.report import status_lines
 from shardfleet.fleet import labels, spend
 from shardfleet.fleet.providers.registry import open_provider
-from shardfleet.fleet.redaction import secrets_in
+from shardfleet.host.redaction import secrets_in
 from shardfleet.ledger.client import Ledger
 from shardfleet.runs.control import cancel
 from shardfleet.servers.access import services_env

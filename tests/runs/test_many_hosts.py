@@ -118,7 +118,7 @@ def test_without_share_a_second_host_waits_and_the_login_side_acts_through_the_s
     assert socket.gethostname() in second.command.text
     [staging] = [path for path in (project.out / "_shardfleet/tmp").iterdir() if path.is_dir()]
     listeners = {c.laddr.ip for p in first.processes() for c in p.net_connections() if c.status == "LISTEN"}
-    assert listeners == {"127.0.0.1"}
+    assert listeners - {"::1"} == {"127.0.0.1"}
 
     status = status_of(project)
     assert status["state"] == "running" and socket.gethostname() in status["reason"]

@@ -1,4 +1,5 @@
 import os
+import time
 import traceback
 
 import pytest
@@ -193,3 +194,21 @@ def test_an_outage_during_prepare_is_not_the_users_fault(store, proxy):
     proxy.rule = lambda request: None
     with pytest.raises(StoreError, match="no answer"):
         store.prepare()
+
+
+def test_a_store_that_takes_one_write_a_second_to_a_key_is_waited_for(store, proxy, tmp_path):
+    written, refused = {}, []
+
+    def as_r2(request):
+        if request.method == "PUT" and not request.query:
+            if time.monotonic() - written.get(request.path, -1) < 1:
+                refused.append(request.path)
+                return error(429, "TooManyRequests")
+            written[request.path] = time.monotonic()
+        return proxy.forward(request)
+
+    proxy.rule = as_r2
+    store.prepare()
+    store.write("note", b"first")
+    store.write("note", b"second")
+    assert store.read("note") == b"second" and len(set(refused)) >= 1

@@ -63,8 +63,10 @@ class FakeRunPod(FakeVendor):
 
     def __init__(self, folder: Path) -> None:
         super().__init__(folder)
-        self.capacity = {"NVIDIA GeForce RTX 4090": 12, "NVIDIA L40S": 12}
-        self.pod_key_may_delete = True
+        self.capacity = {"NVIDIA GeForce RTX 4090": 12, "NVIDIA L40S": 12, "AMD Instinct MI300X OAM": 12}
+        self.pod_key_may = {"delete", "podTerminate", "stop", "podStop"}
+        self.cuda = "13.0"  # the newest that any host's driver supports
+        self.broken_rule: str | None = None
         self.endpoints: dict[str, Endpoint] = {}
 
     @property
@@ -96,11 +98,13 @@ class FakeRunPod(FakeVendor):
             return Answer(403, "error code: 1010")
         collection, name, rest = [*request.path.removeprefix("/v2/").split("/", 2), "", ""][:3]
         pod = self.living(name) if collection == "pods" else None
+        if request.path == "/graphql":
+            return self._mutate(request)
         if request.key not in (self.key, pod and pod.key):
             return _problem(401, "Invalid API key")
         route = (request.method, request.path)
         if route == self.search_route:
-            return Answer(200, {"gpus": self._catalog()})
+            return Answer(200, {"gpus": self._catalog(request.query.get("minCudaVersion"))})
         if route == self.create_route:
             return self._create(request.body)
         if route == self.list_route:
@@ -116,24 +120,49 @@ class FakeRunPod(FakeVendor):
             return _serve_queue(self.endpoints[collection], name, rest, request)
         return _problem(404, "Not found")
 
-    def _catalog(self) -> list[dict[str, Any]]:
-        kinds = [("NVIDIA L40S", "L40S", 48, 1.1), ("NVIDIA GeForce RTX 4090", "RTX 4090", 24, 1.0)]
+    def _catalog(self, cuda: str | None = None) -> list[dict[str, Any]]:
+        kinds = [
+            ("NVIDIA L40S", "L40S", 48, 1.1),
+            ("NVIDIA GeForce RTX 4090", "RTX 4090", 24, 1.0),
+            ("NVIDIA B200", "B200", 180, 0.5),
+            ("AMD Instinct MI300X OAM", "MI300X", 192, 0.9),
+        ]
         return [
             {
                 "id": gpu,
                 "name": name,
+                "manufacturer": gpu.split()[0],
                 "memory": memory,
                 "secure": True,
                 "community": True,
                 "price": {"secure": self.price * markup, "community": self.price * markup / 2},
-                "availability": "HIGH" if gpu in self.capacity else "NONE",
+                "availability": "HIGH"
+                if gpu in self.capacity and float(cuda or 0) <= float(self.cuda)
+                else "NONE",
             }
-            for gpu, name, memory, markup in [*kinds, ("NVIDIA B200", "B200", 180, 0.5)]
+            for gpu, name, memory, markup in kinds
         ]
+
+    def _mutate(self, request: Request) -> Answer:
+        pattern = r'mutation \{ (podTerminate|podStop)\(input: \{podId: "(\w+)"\}\) (\{ id \})? \}'
+        mutation, pod_id, fields = re.fullmatch(pattern, request.body["query"]).groups()
+        pod = self.living(pod_id)
+        if pod is None or request.key != pod.key or mutation not in self.pod_key_may:
+            return Answer(200, {"errors": [{"message": "Unauthorized"}], "data": {mutation: None}})
+        if bool(fields) != (mutation == "podStop"):
+            return Answer(400, {"errors": [{"message": "Wrong selection of subfields"}]})
+        if mutation == "podTerminate":
+            self.remove(pod, request)
+        else:
+            pod.status = "EXITED"
+            pod.kill()
+        return Answer(200, {"data": {mutation: fields and {"id": pod.id}}})
 
     def _create(self, body: dict[str, Any]) -> Answer:
         if set(body) - _CREATE_FIELDS or not {"name", "image", "gpu"} <= set(body) or len(body["env"]) > 50:
             return _problem(422, "Validation failed", errors=[{"value": body}])
+        if self.broken_rule:
+            return _problem(400, self.broken_rule)
         gpu = body["gpu"]["id"]
         if sum(pod.host == gpu for pod in self.alive) >= self.capacity.get(gpu, 0):
             return _problem(400, _NO_CAPACITY)
@@ -144,9 +173,10 @@ class FakeRunPod(FakeVendor):
         return Answer(201, _row(pod))
 
     def _serve_pod(self, pod: Instance, request: Request) -> Answer:
+        action = "delete" if request.method == "DELETE" else (request.body or {}).get("action")
+        if request.key == pod.key and action not in self.pod_key_may:
+            return _problem(403, "Forbidden")
         if request.method == "DELETE":
-            if request.key == pod.key and not self.pod_key_may_delete:
-                return _problem(403, "This key may not delete pods")
             self.remove(pod, request)
             return Answer(204)
         if request.body == {"action": "stop"}:

@@ -34,6 +34,9 @@ class FakeVast(FakeVendor):
         self.stock = 12
         self.gaps: dict[str, float] = {}  # by method
         self.throttled = 0
+        self.cuda = 13.0
+        self.arch = "nvidia"
+        self.status_msg: str | None = None
         self._last_call: dict[str, float] = {}
 
     @property
@@ -99,6 +102,8 @@ class FakeVast(FakeVendor):
                 "machine_id": host,
                 "gpu_name": "RTX 4090" if host % 4 else "L40S",
                 "num_gpus": 1,
+                "gpu_arch": self.arch,
+                "cuda_max_good": self.cuda,
                 "gpu_ram": 24564 if host % 4 else 46068,
                 "dph_total": self.price * (1 + (host - 1) / 100),
                 "disk_space": 200,
@@ -152,7 +157,7 @@ class FakeVast(FakeVendor):
             200,
             {
                 "success": True,
-                "instances": [_row(instance) for instance in page],
+                "instances": [_row(instance, self.status_msg) for instance in page],
                 "instances_found": len(page),
                 "total_instances": len(self.alive),
                 "next_token": f"t{page[-1].id}" if len(later) > size else None,
@@ -160,14 +165,15 @@ class FakeVast(FakeVendor):
         )
 
 
-def _row(instance: Instance) -> dict[str, Any]:
+def _row(instance: Instance, status_msg: str | None) -> dict[str, Any]:
     return {
         "id": int(instance.id),
         "label": instance.label,
         "actual_status": instance.status or _STATUSES[instance.phase],
         "intended_status": "stopped" if instance.status == "stopped" else "running",
         # The worst that a host could say.
-        "status_msg": f"docker run {' '.join(f'-e {name}={value}' for name, value in instance.env.items())}",
+        "status_msg": status_msg
+        or f"docker run {' '.join(f'-e {name}={value}' for name, value in instance.env.items())}",
         "machine_id": int(instance.host),
         "gpu_name": "RTX 4090",
         "dph_total": instance.price,

@@ -238,8 +238,9 @@ class RabbitCluster:
 
 
 class RedisServer(_Server):
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, arguments: Sequence[str] = ()) -> None:
         super().__init__(folder)
+        self._arguments = arguments
         self.passwords = Passwords()
         self.url = f"redis://default:{self.passwords.owner}@{LOOPBACK}:{self.port}/0"
 
@@ -267,7 +268,8 @@ class RedisServer(_Server):
 
     def _prepare(self) -> Launch:
         listener = Listener(LOOPBACK, self.port)
-        return launch.prepare_redis(ensure_servers_installed(_say), self.folder, listener, self.passwords)
+        usual = launch.prepare_redis(ensure_servers_installed(_say), self.folder, listener, self.passwords)
+        return replace(usual, argv=[*usual.argv, *self._arguments])
 
 
 class Minio(_Server):

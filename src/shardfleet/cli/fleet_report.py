@@ -106,6 +106,7 @@ def quote_lines(quote: "Quote") -> Iterator[str]:
         yield (
             quote.search_problem or "No offer matches. Widen gpu_types or [fleet.filter], or raise max_price."
         )
+        yield from filter(None, [quote.search_terms])
         return
     yield f"{plural(len(quote.offers), 'offer')}, cheapest first"
     yield from _table(

@@ -143,10 +143,10 @@ def doctor(keys: Keys, target: TargetArgument = None) -> None:
     from shardfleet.runs.doctor import examine
 
     worst = 0
-    for subject, text, fault in examine(load_target(target, keys) if target or keys else None):
+    for subject, text, fault, advice in examine(load_target(target, keys) if target or keys else None):
         words = text if isinstance(text, str) else gpu_line(text, in_full=True)
-        show([f"{'FAULT' if fault else 'ok':<6}{subject:<10}{words}"])
-        if fault:
-            show([f"{'':<16}{fault.fix}"])
-            worst = max(worst, fault.exit_status)
+        show([f"{'FAULT' if fault else 'WARN' if advice else 'ok':<6}{subject:<10}{words}"])
+        if fix := fault.fix if fault else advice:
+            show([f"{'':<16}{fix}"])
+        worst = max(worst, fault.exit_status if fault else 0)
     raise typer.Exit(worst)

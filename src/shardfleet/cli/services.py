@@ -96,6 +96,8 @@ def configure(
     stack = compose.configure(Stack.find(Path.cwd()), compose.Choices(run, data, gpus, public, socket))
     if compose.SOCKET_OVERRIDE in stack.values["COMPOSE_FILE"].split(":"):
         tell("The monitor gets the Docker socket, which is as good as root here. --no-socket withholds it.")
+    for text in compose.image_flaws(stack) if stack.public_host else ():
+        tell(f"{text} Keep the public ports on a private network or behind an SSH tunnel.")
     show(
         [
             f"Configured {stack.folder / '.env'} for {stack.values['SHARDFLEET_RUN']}",

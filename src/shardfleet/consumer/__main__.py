@@ -13,7 +13,6 @@ from contextlib import suppress
 
 from shardfleet.consumer.edges.log_tail import LogTail
 from shardfleet.model.errors import ExitStatus, ShardfleetError
-from shardfleet.model.text import printable
 
 
 class _ToTail(logging.Handler):
@@ -23,7 +22,7 @@ class _ToTail(logging.Handler):
         self._tail = tail
 
     def emit(self, record: logging.LogRecord) -> None:
-        self._tail.add(printable(self.format(record)) + "\n")
+        self._tail.add(self.format(record) + "\n")
 
 
 def _echo(text: str) -> None:

@@ -45,13 +45,18 @@ def load_trouble(failure: LoadFailed, *, killed: bool, card_shared: bool) -> Loa
     )
     text = error if is_bug else f"{log}\n{error}"
     killed = killed or error.startswith("The sidecar was killed")
-    if gpu_fault_in_text(error if killed or "Traceback" in error else text) == "host":
+    if gpu_fault_in_text(error if killed or _explains_itself(error) else text) == "host":
         return LoadTrouble.HOST
     if gpu_fault_in_text(text) == "oom" or (card_shared and _NO_ROOM.search(text)):
         return LoadTrouble.MEMORY
     if killed:
         return LoadTrouble.KILLED
     return LoadTrouble.NETWORK if _PASSING.search(text) and not is_bug else LoadTrouble.RECIPE
+
+
+def _explains_itself(error: str) -> bool:
+    """vLLM's engine fails in a child process, and its exception only points at the log."""
+    return "Traceback" in error and "See root cause above" not in error
 
 
 def worth_another_load(
@@ -66,10 +71,13 @@ def worth_another_load(
 
 
 def ends_as(trouble: LoadTrouble, failure: LoadFailed) -> ShardfleetError:
-    explains_itself = failure.refused or "Traceback" in failure.cause
+    explains_itself = failure.refused or _explains_itself(failure.cause)
     cause = failure.cause if explains_itself else f"{failure.cause}\n{failure.log[-4000:]}".rstrip()
     if trouble is LoadTrouble.HOST:
-        return StoppedError(cause, "This machine's GPU or driver is at fault; see `shardfleet doctor`.")
+        fix = "This machine's GPU or driver is at fault; see `shardfleet doctor`."
+        if "initialization" in cause:
+            fix += " A fork after CUDA has started fails in the same words: start processes with `spawn`."
+        return StoppedError(cause, fix)
     if trouble is LoadTrouble.NETWORK:
         return UnreachableError(cause, "Check the network, or raise `outage_patience`.")
     return UsageError(cause, failure.fix)

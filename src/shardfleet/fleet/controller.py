@@ -142,7 +142,9 @@ class Controller:
         self._listed = listing is not None
         if listing is not None:
             self._machines.note(listing)
-        for lost in (rental for rental in serving if rental.verdict and rental.verdict.bans_host):
+        for lost in (
+            rental for rental in serving if rental.verdict not in (None, Verdict.RELEASED, Verdict.LEFT)
+        ):
             log.warning(
                 "Lost machine %s (%s). %s",
                 lost.id or lost.label,

@@ -31,9 +31,16 @@ class Farewell(BaseModel):
 class Notes:
     def __init__(self, store: Store) -> None:
         self._store = store
+        self._written: Funding | None = None
 
     def fund(self, until: float | None) -> None:
-        self._store.write(_FUNDING, Funding(until=until).model_dump_json().encode())
+        """Some stores ration the writes to one name, so a note that would move by under a second stays."""
+        before = self._written
+        if before and (before.until == until or (before.until and until and abs(before.until - until) < 1)):
+            return
+        self._written, funding = None, Funding(until=until)
+        self._store.write(_FUNDING, funding.model_dump_json().encode())
+        self._written = funding
 
     def funded_until(self) -> float | None:
         """A note that this version cannot read funds nothing."""

@@ -32,6 +32,8 @@ def note_listing(state: FleetState, machines: Iterable[Machine], now: float, set
         rental.price = max(filter(None, (machine.price, rental.price)), default=None)
         if rental.verdict is None:
             rental.detail = machine.detail
+        if machine.state == "no image":
+            rental.give_up(Verdict.NO_IMAGE)
         listed.add(machine.id)
     for rental in state.open:
         if rental.id not in listed:

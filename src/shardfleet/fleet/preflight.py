@@ -8,8 +8,8 @@ from shardfleet.fleet.addresses import is_loopback
 from shardfleet.fleet.providers.api import PACE_VARIABLE
 from shardfleet.fleet.providers.base import Launch
 from shardfleet.fleet.providers.registry import VENDORS
-from shardfleet.fleet.redaction import secrets_in
 from shardfleet.fleet.view import Rules
+from shardfleet.host.redaction import secrets_in
 from shardfleet.inputs.discovery import sources_of
 from shardfleet.model import locations
 from shardfleet.model.compat import module_command

@@ -41,7 +41,7 @@ def gate(state: FleetState, rules: Rules) -> Gate:
     failure = None
     if step == 0 and not proven:
         # The handler has never worked on this fleet, so it is blamed before the host is.
-        fatal = (Verdict.NO_LOAD, Verdict.NO_RESULT, Verdict.QUARANTINED)
+        fatal = (Verdict.NO_IMAGE, Verdict.NO_LOAD, Verdict.NO_RESULT, Verdict.QUARANTINED)
         failure = next((_obituary(rental) for rental in duds if rental.verdict in fatal), None)
         if failure is None and failures >= _STRIKES * added:
             failure = f"{plural(failures, 'attempt')} failed and no shard was committed."
@@ -56,9 +56,12 @@ def gate(state: FleetState, rules: Rules) -> Gate:
 
 
 def _obituary(rental: Rental) -> str:
-    return f"machine {rental.id or rental.label}: {rental.verdict}" + (
+    text = f"machine {rental.id or rental.label}: {rental.verdict}" + (
         f": {rental.detail}" if rental.detail else ""
     )
+    if rental.verdict is Verdict.NO_IMAGE:
+        text += "\nCheck the name and tag of `image` in [fleet], and that the provider may pull it."
+    return text
 
 
 def machines_wanted(state: FleetState, rules: Rules, run: RunView) -> int:

@@ -52,7 +52,9 @@ class Renter:
             self.shortage = error.cause
             return Growth(dead_end=self._dead_end([error]))
         if not offers:
-            self.shortage = self.shortage or "no offer matches [fleet]"
+            self.shortage = (
+                self.shortage or f"no offer matches [fleet]. {self._machines.provider.search_terms}".strip()
+            )
             return Growth(dead_end=self._dead_end([]))
         offers = offers[: spend.affordable(state, budget, offers, speed, self._clock.now())]
         if not offers:

@@ -16,6 +16,7 @@ class Verdict(StrEnum):
     LEFT = "left"
     PREEMPTED = "preempted"
     NO_BOOT = "did not boot"
+    NO_IMAGE = "could not pull the image"
     NO_LOAD = "handler did not load"
     NO_RESULT = "no result"
     STALE = "stale"
@@ -25,7 +26,7 @@ class Verdict(StrEnum):
 
     @property
     def bans_host(self) -> bool:
-        return self not in (Verdict.RELEASED, Verdict.LEFT)
+        return self not in (Verdict.RELEASED, Verdict.LEFT, Verdict.NO_IMAGE)
 
 
 class Rental(BaseModel):

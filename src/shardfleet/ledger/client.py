@@ -84,6 +84,7 @@ class Ledger:
                 "It looks like redis://:password@host:6379/0.",
             ) from None
         self._idle: list[Any] = []  # connections
+        self._is_single = False  # known not to be a cluster
         self._scripts = {name: self._redis.register_script(source) for name, source in _sources().items()}
 
     def __enter__(self) -> Self:
@@ -97,6 +98,7 @@ class Ledger:
 
     def command(self, *words: object) -> Any:
         try:
+            self._refuse_a_cluster()
             return self._redis.execute_command(*words)
         except (redis.RedisError, OSError) as error:
             raise self._explain(error) from None
@@ -104,9 +106,25 @@ class Ledger:
     def script(self, name: str, run_id: str, /, **arguments: object) -> Any:
         payload = _compact({key: value for key, value in arguments.items() if value is not None})
         try:
+            self._refuse_a_cluster()
             return json.loads(self._evaluate(self._scripts[name], run_id, payload))
         except (redis.RedisError, OSError) as error:
             raise self._explain(error) from None
+
+    def _refuse_a_cluster(self) -> None:
+        """There a script may fail half way, at the first key that lies on another node."""
+        if self._is_single:
+            return
+        try:
+            clustered = self._redis.info("cluster").get("cluster_enabled")
+        except redis.ResponseError as error:  # an account need not be allowed INFO
+            clustered = "cluster mode" in str(error)
+        if clustered:
+            raise RefusedError(
+                f"Redis at {self.address} is in cluster mode, which shardfleet cannot use.",
+                "Name a single Redis, with or without replicas, in SHARDFLEET_REDIS_URL.",
+            )
+        self._is_single = True
 
     def _evaluate(self, script: Any, *arguments: str) -> Any:
         """Each shard takes two of these, and the client's layers above a connection would double their cost."""

@@ -76,6 +76,13 @@ class StoppedError(ShardfleetError):
     exit_status = ExitStatus.STOPPED
 
 
+class DriverError(StoppedError):
+    """This machine has a GPU driver, and it does not work."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(cause, "Reboot the machine. To use the CPU instead, set `gpus = 0` in [requires].")
+
+
 class CallError(ShardfleetError):
     """A failed call, in our own words. `kind` is its `Cause`."""
 

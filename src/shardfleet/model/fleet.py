@@ -17,6 +17,9 @@ Dollars = Annotated[float, Field(gt=0, allow_inf_nan=False, strict=True)]
 PAID_PROVIDERS = ("vast", "runpod")
 PROVIDER_KEYS = ("VAST_API_KEY", "RUNPOD_API_KEY")
 MAX_MACHINES = 2000
+_USUAL_CUDA = "12.8"
+_CUDA_IN_IMAGE = re.compile(r"cuda[-_:]?(1\d)\.(\d+)|(?<![a-z])cu(1\d)(\d)\d?(?!\d)", re.IGNORECASE)
+_AMD = re.compile(r"\b(amd|radeon|instinct|mi ?\d\d+|rx ?\d+)", re.IGNORECASE)
 
 
 class Fleet(Table):
@@ -25,6 +28,7 @@ class Fleet(Table):
     python: str = Field(default="python3", min_length=1, max_length=256)  # in the image, with shardfleet
     gpu_types: list[str] = Field(default=[])
     gpus_per_machine: Whole = Field(default=1, ge=1, le=16)
+    min_cuda: str | None = None
     ramp: list[Whole] = Field(default=[1], min_length=1)
     max_price: Dollars | None = None
     max_spend: Dollars | None = None
@@ -40,6 +44,31 @@ class Fleet(Table):
     @property
     def paid(self) -> bool:
         return self.provider in PAID_PROVIDERS
+
+    @property
+    def wants_amd(self) -> bool:
+        named = [self.gpu_types, self.filter.get("gpu_arch"), self.filter.get("manufacturer")]
+        return bool(_AMD.search(str(named).replace("_", " ")))
+
+    @property
+    def cuda_floor(self) -> str | None:
+        """The oldest CUDA that a host's driver may support: as set, else as the image's name says."""
+        if self.min_cuda:
+            return None if self.min_cuda == "any" else self.min_cuda
+        if self.wants_amd:
+            return None
+        named = _CUDA_IN_IMAGE.search(self.image or "")
+        return ".".join(filter(None, named.groups())) if named else _USUAL_CUDA
+
+    @field_validator("min_cuda", mode="before")
+    @classmethod
+    def _names_a_version(cls, version: object) -> str | None:
+        if version is None:
+            return None
+        text = str(version).strip().lower()
+        if not (named := re.fullmatch(r"(\d\d)(\.\d\d?)?(\.\d+)?", text)) and text != "any":
+            raise ValueError('write a version of CUDA, such as "12.4", or "any"')
+        return f"{named[1]}{named[2] or '.0'}" if named else text
 
     @field_validator("image")
     @classmethod

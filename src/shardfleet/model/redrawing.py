@@ -19,7 +19,10 @@ def as_last_drawn(text: str) -> str:
 
 
 class Redraws:
-    """Holds back a line that is being redrawn. It is let through when it ends, and now and then before."""
+    """Holds back a line that is being redrawn. It is let through when it ends, and now and then before.
+
+    An unfinished word is held back too, since half a password cannot be masked.
+    """
 
     def __init__(self, now: float) -> None:
         self._held = ""
@@ -29,8 +32,9 @@ class Redraws:
         ended, newline, line = (self._held + text).rpartition("\n")
         shown = as_last_drawn(ended + newline)
         if not _RETURN.search(line):
-            self._held = ""
-            return shown + line
+            word = line[-_LONGEST:].rpartition(" ")[2]
+            self._held = word if len(word) < _LONGEST else ""
+            return shown + line.removesuffix(self._held)
         self._held = line[max(line.rstrip("\r").rfind("\r"), 0) :]
         if len(self._held) > _LONGEST or now - self._sampled > _BETWEEN_SAMPLES:
             self._sampled = now

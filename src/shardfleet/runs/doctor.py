@@ -1,22 +1,36 @@
 """`doctor`: each thing that a run depends on, checked alone."""
 
+import os
+import re
 import tempfile
 from collections.abc import Callable, Iterator
+from importlib import metadata
+from pathlib import Path
 from typing import NamedTuple
 
 from shardfleet.broker.client import Broker
 from shardfleet.consumer.edges.handler_process import check_handler
+from shardfleet.fleet.providers.registry import open_provider
 from shardfleet.host.gpu.watch import survey_cards
-from shardfleet.host.machine import disk_free
+from shardfleet.host.machine import disk_free, free_cores, total_memory
 from shardfleet.ledger.client import Ledger
-from shardfleet.model.errors import BrokerError, LedgerError, ShardfleetError, StoreError, UsageError
+from shardfleet.model.errors import (
+    BrokerError,
+    DriverError,
+    LedgerError,
+    ShardfleetError,
+    StoreError,
+    UsageError,
+)
 from shardfleet.model.gpu import Gpu
 from shardfleet.model.run import Run
 from shardfleet.model.servers import ServerUrls
 from shardfleet.model.units import plural, show_size
 from shardfleet.runs.publishing import checked_plan
 from shardfleet.runs.sites import Target, records_of
+from shardfleet.servers import flaws
 from shardfleet.servers.access import running_servers
+from shardfleet.servers.install import installed_servers
 from shardfleet.servers.settings import load_settings
 from shardfleet.supervisor.crew import Crew
 
@@ -27,6 +41,7 @@ class Finding(NamedTuple):
     subject: str
     text: str | Gpu
     fault: ShardfleetError | None = None
+    advice: str | None = None  # for what stops no run
 
 
 def _check(subject: str, check: Callable[[], str]) -> Finding:
@@ -39,13 +54,17 @@ def _check(subject: str, check: Callable[[], str]) -> Finding:
 def examine(target: Target | None) -> Iterator[Finding]:
     yield from _servers()
     yield _check("Scratch", lambda: _room(str(load_settings().scratch or tempfile.gettempdir())))
-    yield from _gpus()
+    yield Finding("Limits", f"{plural(free_cores(), 'core')} and {show_size(total_memory())} of memory")
+    yield from _gpus(needed=not (isinstance(target, Run) and target.requires.gpus == 0))
+    yield from _surroundings()
     if target is not None:
         yield _check("Output", lambda: _output(target))
     if isinstance(target, Run):
         yield _check("Inputs", lambda: _inputs(target))
         yield _check("Consumers", lambda: plural(Crew.for_run(target, None).consumers, "consumer") + " here")
         yield _check("Handler", lambda: _handler(target))
+        if target.fleet and target.fleet.paid:
+            yield from _fleet(target, target.fleet.provider)
 
 
 def _servers() -> Iterator[Finding]:
@@ -55,14 +74,34 @@ def _servers() -> Iterator[Finding]:
                 yield Finding(
                     "Servers", "the local ones are not running; they start when a command needs them"
                 )
+                prefix = installed_servers()
+                for text in flaws.installed_flaws(prefix) if prefix else ():
+                    yield Finding("Security", text, advice=flaws.ADVICE)
             else:
-                yield _check("RabbitMQ", lambda: _broker(urls))
-                yield _check("Redis", lambda: _ledger(urls))
+                yield from _server("RabbitMQ", lambda: _broker(urls))
+                yield from _server("Redis", lambda: _ledger(urls))
     except ShardfleetError as error:
         yield Finding("Servers", error.cause, error)
 
 
-def _broker(urls: ServerUrls) -> str:
+class _Server(NamedTuple):
+    product: str
+    version: str
+    address: str
+
+
+def _server(subject: str, ask: Callable[[], _Server]) -> Iterator[Finding]:
+    try:
+        product, version, address = ask()
+    except ShardfleetError as error:
+        yield Finding(subject, error.cause, error)
+        return
+    yield Finding(subject, f"{'' if product == subject else f'{product} '}{version} at {address}")
+    if text := flaws.flaws_in(product, version):
+        yield Finding("Security", text, advice=flaws.ADVICE)
+
+
+def _broker(urls: ServerUrls) -> _Server:
     with Broker(urls) as broker:
         connection = broker.connect()
         if alarm := broker.alarm():
@@ -70,22 +109,67 @@ def _broker(urls: ServerUrls) -> str:
                 f"RabbitMQ is refusing messages because of an alarm ({alarm}).",
                 "Free disk space or memory on the broker's host.",
             )
-        return f"{connection.version} at {connection.address}"
+        return _Server("RabbitMQ", str(connection.version), connection.address)
 
 
-def _ledger(urls: ServerUrls) -> str:
+def _ledger(urls: ServerUrls) -> _Server:
     with Ledger(urls) as ledger:
         info = ledger.command("INFO")
         version = str(info.get("redis_version", "0"))
-        if [int(part) for part in version.split(".")[:2]] < [6, 2] or info.get("cluster_enabled"):
-            raise LedgerError(f"Redis {version} will not do.", "Use 6.2 or later, without cluster mode.")
+        if [int(part) for part in version.split(".")[:2]] < [6, 2]:
+            raise LedgerError(f"Redis {version} will not do.", "Use 6.2 or later.")
         if info.get("maxmemory") and str(info.get("maxmemory_policy", "")).startswith("allkeys"):
-            raise LedgerError("Redis may evict the ledger's keys.", "Set its maxmemory-policy to noeviction.")
-        return f"{version} at {ledger.address}"
+            raise LedgerError("Redis may evict the run's keys.", "Set its maxmemory-policy to noeviction.")
+        if own_version := info.get("valkey_version"):
+            return _Server("Valkey", str(own_version), ledger.address)
+        return _Server("Redis", version, ledger.address)
 
 
-def _gpus() -> Iterator[Finding]:
-    cards = survey_cards()
+def _surroundings() -> Iterator[Finding]:
+    if home := os.environ.get("HF_HOME"):
+        place = Path(home).expanduser().absolute()
+        if not os.access(next(one for one in (place, *place.parents) if os.path.exists(one)), os.W_OK):
+            advice = "Unless the model is there already, set HF_HOME to a folder that this user may write."
+            yield Finding("HF_HOME", f"{home} cannot be written", advice=advice)
+    if _release_of("docker") == (7, 0):
+        yield Finding(
+            "Packages", "docker 7.0 fails with a recent requests", advice="pip install 'docker>=7.1'"
+        )
+    if _release_of("neucodec") and _release_of("torchao") >= (0, 18):
+        advice = "pip install 'torch==2.11.*' torchaudio==2.11.0 torchao==0.17.0"
+        yield Finding("Packages", "neucodec cannot be imported with torchao 0.18 or later", advice=advice)
+
+
+def _release_of(package: str) -> tuple[int, ...]:
+    try:
+        return tuple(map(int, re.findall(r"\d+", metadata.version(package))[:2]))
+    except metadata.PackageNotFoundError:
+        return ()
+
+
+def _fleet(run: Run, name: str) -> Iterator[Finding]:
+    """Asks the vendor, and rents nothing."""
+    try:
+        provider = open_provider(name, run)
+        machines, offers = provider.list(), provider.offers()
+    except UsageError as error:  # a consumer's host has the run file, and rightly no key
+        yield Finding("Fleet", error.cause, advice=error.fix)
+    except ShardfleetError as error:
+        yield Finding("Fleet", error.cause, error)
+    else:
+        text = f"{plural(len(offers), 'offer')} on {name}, {plural(len(machines), 'machine')} rented"
+        widen = f"Widen gpu_types or [fleet.filter], or raise max_price. {provider.search_terms}"
+        yield Finding("Fleet", text, advice=None if offers else widen)
+
+
+def _gpus(needed: bool) -> Iterator[Finding]:
+    try:
+        cards = survey_cards()
+    except DriverError as error:
+        yield (
+            Finding("GPUs", error.cause, error) if needed else Finding("GPUs", error.cause, advice=error.fix)
+        )
+        return
     if not cards:
         yield Finding("GPUs", "none found through NVML, amd-smi or rocm-smi; handlers will run on the CPU")
     for card in cards:

@@ -21,8 +21,8 @@ from shardfleet.fleet.notes import Farewell, Notes
 from shardfleet.fleet.orphan import OrphanWatch
 from shardfleet.fleet.providers.runpod import destroy_this_pod
 from shardfleet.fleet.providers.vast import destroy_this_instance
-from shardfleet.fleet.redaction import redact
 from shardfleet.host.processes import end_tree
+from shardfleet.host.redaction import redact
 from shardfleet.ledger.client import Ledger
 from shardfleet.ledger.run_ledger import RunLedger
 from shardfleet.model.backoff import patiently

@@ -53,6 +53,7 @@ class Quote(NamedTuple):
     shards_left: int
     offers: Sequence[Offer]
     search_problem: str | None
+    search_terms: str
     steps: Sequence[Step]
     spent: float
     machines_on_record: int
@@ -103,6 +104,7 @@ def _quote(plan: Plan, provider: Provider, code: bundle.Bundle, *, strict: bool)
         shards_left=max(left, 0),
         offers=offers,
         search_problem=problem,
+        search_terms=provider.search_terms,
         steps=steps,
         spent=spend.cost(state.rentals, state.saved_at) if state else 0.0,
         machines_on_record=len(state.open) if state else 0,

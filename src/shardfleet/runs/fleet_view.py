@@ -7,10 +7,10 @@ from contextlib import suppress
 
 from shardfleet.fleet import labels
 from shardfleet.fleet.notes import Farewell, Notes
-from shardfleet.fleet.redaction import redact
 from shardfleet.fleet.state import FleetState
 from shardfleet.fleet.state_file import StateFile
 from shardfleet.fleet.view import MachineView, RunView, Tally
+from shardfleet.host.redaction import redact
 from shardfleet.ledger.run_ledger import RunLedger
 from shardfleet.model.errors import LedgerError, ShardfleetError
 from shardfleet.model.fleet import FleetReport

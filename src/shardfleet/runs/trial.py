@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any
 from shardfleet.handler import loading
 from shardfleet.handler.foreground import ShardResult, run_in_foreground
 from shardfleet.handler.wire import RowSetup
-from shardfleet.host.gpu.probe import read_gpus
 from shardfleet.host.gpu.selection import pinning
 from shardfleet.host.machine import free_cores
 from shardfleet.inputs.discovery import cutter_for, discover, sources_of
@@ -22,7 +21,7 @@ from shardfleet.model.run import Run
 from shardfleet.model.text import one_line, some_of, suggestion
 from shardfleet.producer.plan import require_earlier_stages
 from shardfleet.runs.sites import records_of, say
-from shardfleet.supervisor.crew import cards_for
+from shardfleet.supervisor.crew import cards_here
 
 if TYPE_CHECKING:
     from shardfleet.inputs.rows.cutting import Cutter
@@ -52,7 +51,7 @@ def try_shard(run: Run, shard_id: str | None, gpus: str | None) -> ShardResult:
         if cutter
         else None
     )
-    cards, each = cards_for(run, read_gpus(), gpus)
+    cards, each = cards_here(run, gpus)
     if cards or run.requires.gpus == 0:
         for name, value in pinning(cards[:each], os.environ).items():
             if value is None:

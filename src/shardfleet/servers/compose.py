@@ -3,6 +3,7 @@
 import hashlib
 import math
 import os
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ from shardfleet.servers.compose_files import write_server_files
 from shardfleet.servers.compose_stack import PASSWORDS, PUBLIC_HOST, USUAL_PORTS, Stack
 from shardfleet.servers.config import new_password
 from shardfleet.servers.files import write_private
+from shardfleet.servers.flaws import flaws_in
 from shardfleet.servers.ports import free_port, is_free
 
 SOCKET_OVERRIDE = "compose.socket.yaml"
@@ -177,3 +179,15 @@ def _device_groups(values: Mapping[str, str]) -> dict[str, str]:
         if "AMD_GPU_GROUP" not in {**values, **groups}:
             raise UsageError("This machine has no /dev/kfd.", "Install AMD's driver, or pass --gpus none.")
     return groups
+
+
+def image_flaws(stack: Stack) -> list[str]:
+    """Known flaws in the servers' images, as far as their tags tell."""
+    pins = dict(re.findall(r"\$\{(\w+_IMAGE):-([^}]+)\}", (stack.folder / "compose.yaml").read_text()))
+    found = []
+    for variable, server in (("RABBITMQ_IMAGE", "RabbitMQ"), ("REDIS_IMAGE", "Redis")):
+        image = os.environ.get(variable) or stack.values.get(variable) or pins.get(variable, "")
+        if version := re.search(r":(\d+\.\d+\.\d+)[^/]*$", image):
+            text = flaws_in("Valkey" if "valkey" in image else server, version[1])
+            found += [f"{text} {variable} in .env names another image."] if text else []
+    return found

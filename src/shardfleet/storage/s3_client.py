@@ -1,7 +1,9 @@
 """Requests to one bucket, with every fault put into words that hold no secret."""
 
 import os
+import random
 import threading
+import time
 from collections.abc import Collection
 from functools import lru_cache
 from typing import Any
@@ -50,6 +52,7 @@ _REFUSALS = {
     "InvalidObjectState": ("the file is archived", "Restore it first."),
     "NotImplemented": ("the store lacks a feature that is needed", "Use AWS S3, R2 or a recent MinIO."),
 }
+_MOST_WAITS = 6
 _KEY_NAMES = ("ACCESS_KEY_ID", "SECRET_ACCESS_KEY", "SESSION_TOKEN")
 _creating = threading.Lock()
 
@@ -97,8 +100,7 @@ class Bucket:
     def call(self, operation: str, expect: Collection[str] = (), **arguments: Any) -> Reply:
         """One request, retried a few times. Codes in `expect` raise Answered, and all else StoreError."""
         try:
-            reply: Reply = getattr(self._connected(), operation)(Bucket=self.name, **arguments)
-            return reply
+            return self._paced(operation, arguments)
         except boto.ClientError as error:
             code = str(error.response.get("Error", {}).get("Code"))
             if code in expect:
@@ -118,6 +120,24 @@ class Bucket:
         endpoint = f" at {without_passwords(self._client.meta.endpoint_url)}" if self._client else ""
         # Raised out here, so that no traceback shows boto's own text: that can quote keys and headers.
         raise kind(f"Cannot {verb or 'write'} {url}{endpoint}: {cause}.", fix)
+
+    def _paced(self, operation: str, arguments: dict[str, Any]) -> Reply:
+        """R2 takes one write a second to a key, and answers others with a 429 that boto does not retry."""
+        waits = 0
+        while True:
+            try:
+                reply: Reply = getattr(self._connected(), operation)(Bucket=self.name, **arguments)
+                return reply
+            except boto.ClientError as error:
+                waits += 1
+                if (
+                    error.response.get("ResponseMetadata", {}).get("HTTPStatusCode") != 429
+                    or waits > _MOST_WAITS
+                ):
+                    raise
+            time.sleep(random.uniform(1.1, 1 + waits))
+            if "Body" in arguments:
+                arguments["Body"].seek(0)
 
     def _connected(self) -> Any:
         if self._client is None:

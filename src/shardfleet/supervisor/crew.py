@@ -11,7 +11,7 @@ from typing_extensions import Self
 from shardfleet.host.gpu.selection import usable_gpus
 from shardfleet.host.gpu.watch import survey_cards
 from shardfleet.host.scheduler import was_granted_no_gpu
-from shardfleet.model.errors import UsageError
+from shardfleet.model.errors import DriverError, UsageError
 from shardfleet.model.gpu import Gpu
 from shardfleet.model.run import Run
 from shardfleet.model.units import plural, show_size
@@ -28,10 +28,20 @@ class Crew:
 
     @classmethod
     def for_run(cls, run: Run, gpus: str | None) -> Self:
-        cards, each = cards_for(run, survey_cards(), gpus)
+        cards, each = cards_here(run, gpus)
         groups = len(cards) // each if each else 1
         count = run.consumers or groups
         return cls(count, [card.uuid for card in cards], each, math.ceil(count / groups))
+
+
+def cards_here(run: Run, wanted: str | None) -> tuple[list[Gpu], int]:
+    try:
+        cards = [] if run.requires.gpus == 0 else survey_cards()
+    except DriverError:
+        if wanted or not was_granted_no_gpu(os.environ):
+            raise
+        cards = []  # a scheduler that withholds the cards may withhold the driver too
+    return cards_for(run, cards, wanted)
 
 
 def cards_for(run: Run, cards: Sequence[Gpu], wanted: str | None) -> tuple[list[Gpu], int]:

@@ -7,6 +7,8 @@ from types import SimpleNamespace
 import pytest
 from exceptiongroup import ExceptionGroup
 
+from shardfleet.consumer.load_faults import LoadTrouble, ends_as, load_trouble
+from shardfleet.handler.wire import LoadFailed
 from shardfleet.host.gpu.faults import cpu_fallback, gpu_fault, gpu_fault_in_text
 
 TORCH_TIPS = (
@@ -34,6 +36,20 @@ TORCH_TIPS = (
         ("CUDA error: no kernel image is available for execution on the device" + TORCH_TIPS, "host"),
         ("CUDA failure 100: no CUDA-capable device is detected", "host"),
         ("Found no NVIDIA driver on your system.", "host"),
+        ("EngineCore encountered an issue. See stack trace (above) for the root cause.", "sticky"),
+        ("Free memory on device (2/80 GiB) on startup is less than desired GPU memory utilization", "oom"),
+        ("Free memory on device cuda:0 (2/80 GiB) on startup is less than the engine's budget", "oom"),
+        ("No available memory for the cache blocks.", "oom"),
+        ("Error in memory profiling.", "oom"),
+        ("cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED", "oom"),
+        ("cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_HOST_ALLOCATION_FAILED", None),
+        ("the provided PTX was compiled with an unsupported toolchain.", "host"),
+        ("API call is not supported in the installed CUDA driver", "host"),
+        ("CUDA driver is a stub library", "host"),
+        ("CUDA driver initialization failed, you might not have a CUDA gpu.", "host"),
+        ("CUDA error: initialization error" + TORCH_TIPS, "host"),
+        ("CUDA unknown error - this may be due to an incorrectly set up environment", "host"),
+        ("tokenizer initialization error on gpu-node-3", None),
         ("CUDA error: invalid argument" + TORCH_TIPS, None),
         ("DefaultCPUAllocator: can't allocate memory", None),
         ("RESOURCE_EXHAUSTED: quota exceeded", None),
@@ -52,6 +68,31 @@ def test_causes_contexts_and_groups_are_followed():
     assert [gpu_fault(error) for error in (oom, caused, during, ExceptionGroup("", [caused]))] == ["oom"] * 4
     during.__suppress_context__ = True
     assert gpu_fault(during) is gpu_fault(MemoryError()) is None
+
+
+def test_vllms_dead_engine_is_known_by_its_class():
+    dead, recoverable = (
+        type(name, (Exception,), {})() for name in ("EngineDeadError", "EngineGenerateError")
+    )
+    assert (gpu_fault(dead), gpu_fault(recoverable)) == ("sticky", None)
+
+
+@pytest.mark.parametrize(
+    ("logged", "trouble"),
+    [
+        ("ValueError: No available memory for the cache blocks.", LoadTrouble.MEMORY),
+        (
+            "RuntimeError: CUDA error: the provided PTX was compiled with an unsupported toolchain.",
+            LoadTrouble.HOST,
+        ),
+        ("ValueError: no such architecture", LoadTrouble.RECIPE),
+    ],
+)
+def test_vllms_reason_for_not_loading_is_read_from_the_log(logged, trouble):
+    raised = "Traceback:\nRuntimeError: Engine core initialization failed. See root cause above."
+    failure = LoadFailed(cause=raised, fix="", refused=False, log=f"(EngineCore pid=7) ERROR {logged}\n")
+    assert load_trouble(failure, killed=False, card_shared=False) is trouble
+    assert logged in ends_as(trouble, failure).cause
 
 
 class Session:

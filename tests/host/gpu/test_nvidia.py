@@ -7,6 +7,8 @@ import pynvml as real_nvml
 import pytest
 
 from shardfleet.host.gpu.probe import read_gpus
+from shardfleet.host.gpu.watch import survey_cards
+from shardfleet.model.errors import DriverError
 from shardfleet.model.gpu import Gpu
 from tests.support.cards import GIB
 
@@ -78,6 +80,23 @@ def test_a_subprocess_sees_the_stand_in_and_prints_nothing_of_its_own(cards, err
         [sys.executable, "-c", code], env=os.environ | cards.env, capture_output=True, text=True
     )
     assert (done.stdout, done.stderr) == (count, "")
+
+
+@pytest.mark.parametrize(
+    ("error", "named"), [("LibRmVersionMismatch", "different versions"), ("Unknown", "999")]
+)
+def test_a_broken_driver_is_not_taken_for_no_gpu(cards, error, named):
+    cards.fail(error)
+    with pytest.raises(DriverError, match=f"(?s){named}.*Reboot"):
+        survey_cards()
+    cards.fail("LibraryNotFound")
+    assert survey_cards() == []
+
+
+def test_a_driver_that_hangs_is_not_taken_for_no_gpu(cards):
+    cards.hang()
+    with pytest.raises(DriverError, match="has not answered"):
+        survey_cards(0.1)
 
 
 def test_the_stand_in_matches_the_real_bindings(cards):

@@ -20,12 +20,13 @@ from shardfleet.handler.command import ending_of
 from shardfleet.handler.loading import recipe_of
 from shardfleet.host import processes
 from shardfleet.host.gpu.faults import gpu_fault_in_text
+from shardfleet.host.redaction import fit_for_a_log
 from shardfleet.model.compat import module_command
 from shardfleet.model.errors import UsageError
 from shardfleet.model.failure import Fault
 from shardfleet.model.redrawing import as_last_drawn
 from shardfleet.model.run import Run
-from shardfleet.model.text import one_line, printable, without_passwords
+from shardfleet.model.text import one_line
 
 log = logging.getLogger(__name__)
 
@@ -136,7 +137,7 @@ class HandlerProcess:
                 case wire.Raised():
                     report = self._explained(report)
                 case wire.LoadFailed():
-                    report = report._replace(log=self._log_of(None))
+                    report = report._replace(cause=fit_for_a_log(report.cause), log=self._log_of(None))
             passed.append(report)
         if time.monotonic() >= self._measure_after and any(
             type(one) in (wire.Done, wire.Raised) for one in passed
@@ -162,7 +163,7 @@ class HandlerProcess:
             self._pump.drain()
             text = self._output.since(self._log_start, _LOG_KEPT)
         else:
-            text = without_passwords(printable(as_last_drawn(self._printed.pop(call, ""))))
+            text = fit_for_a_log(as_last_drawn(self._printed.pop(call, "")))
         return text if text.endswith("\n") or not text else f"{text}\n"
 
     def _explained(self, raised: wire.Raised) -> wire.Raised:
@@ -175,7 +176,7 @@ class HandlerProcess:
                 cause = "storage"
             elif kind := gpu_fault_in_text(text):
                 cause = "oom" if kind == "oom" else "gpu_error"
-        return wire.Raised(call, cause, without_passwords(printable(error)), text)
+        return wire.Raised(call, cause, fit_for_a_log(error), text)
 
     def dump_stack(self, call: int | None, fault: Fault | None) -> Overdue | None:
         """Have every thread's stack written to the log, even while the GIL is held."""

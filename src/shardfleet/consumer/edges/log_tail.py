@@ -8,8 +8,8 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
+from shardfleet.host.redaction import fit_for_a_log
 from shardfleet.model.redrawing import Redraws
-from shardfleet.model.text import printable, without_passwords
 
 KEPT = 16 * 1024
 
@@ -22,6 +22,7 @@ class LogTail:
         self._lock = threading.Lock()
 
     def add(self, text: str) -> None:
+        text = fit_for_a_log(text)
         with self._lock:
             self._text = (self._text + text)[-KEPT:]
             self.written += len(text)
@@ -30,7 +31,7 @@ class LogTail:
     def since(self, position: int, most: int = KEPT) -> str:
         with self._lock:
             wanted = min(self.written - position, most)
-            return without_passwords(printable(self._text[-wanted:])) if wanted > 0 else ""
+            return self._text[-wanted:] if wanted > 0 else ""
 
 
 class Pump:
@@ -55,7 +56,7 @@ class Pump:
             os.close(descriptor)
 
     def drain(self, *, whole: bool = True) -> bool:
-        """Take in what has been written so far, `whole` or but for a progress bar. False once every writer has gone."""
+        """Take in what has been written, with `whole` even half a line. False once every writer has gone."""
         with self._lock:
             data = None
             with suppress(BlockingIOError):

@@ -13,7 +13,7 @@ import stamina
 
 from shardfleet.fleet.addresses import is_loopback
 from shardfleet.fleet.providers.base import ProviderError, RejectedError, UnsureCreateError
-from shardfleet.fleet.redaction import redact
+from shardfleet.host.redaction import redact
 from shardfleet.model.errors import UsageError
 from shardfleet.model.text import one_line
 from shardfleet.model.units import show_duration
@@ -149,6 +149,16 @@ class Api:
         if hold := _asked_to_wait(response):
             with self._lock:
                 self._holds[limit.name] = (time.monotonic() + hold, reply.detail or "rate limit")
+        if "Two Factor Authentication" in reply.detail:
+            raise RejectedError(
+                self.describe(reply),
+                f"Run `vastai tfa login`, and put the two-factor session's key in {self.vendor.key_variable}.",
+            )
+        if "Session expired" in reply.detail:
+            raise RejectedError(
+                f"{self.describe(reply)} Machines may still be billing.",
+                f"Put a new key in {self.vendor.key_variable}, then run `shardfleet fleet up` or `fleet down`.",
+            )
         if (
             reply.status == 401
             or reply.body.get("error") == "auth_error"

@@ -6,6 +6,10 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from shardfleet.model.errors import UnreachableError
+from shardfleet.model.units import show_size
+
+MachineState = Literal["booting", "running", "stopped", "no image"]
+REPORTED_MEMORY = 0.93  # the least that a card reports, of the memory that it is sold with
 
 
 class ProviderError(UnreachableError):
@@ -39,7 +43,7 @@ class Offer(NamedTuple):
 class Machine(NamedTuple):
     id: str
     label: str
-    state: Literal["booting", "running", "stopped"]
+    state: MachineState
     gpu: str | None = None
     price: float | None = None
     host: str | None = None
@@ -66,11 +70,22 @@ class Pace(NamedTuple):
     teardown_patience: float = 30.0  # with no machine disappearing
 
 
+def search_terms(cuda: object, vram: int | None) -> str:
+    terms = [f"Hosts need a driver for CUDA {cuda} (`min_cuda` in [fleet])."] if cuda else []
+    if vram:
+        terms.append(
+            f"Cards need {show_size(vram)} (`free_vram`), and report up to 7% less than they are sold with: "
+            'ask a 24 GB card for "22GiB".'
+        )
+    return " ".join(terms)
+
+
 class Provider(ABC):
     """Every call is safe from several threads, and fails with a ProviderError."""
 
     name: str
     pace = Pace()
+    search_terms = ""  # what else a search asks for, to explain one that finds nothing
 
     @abstractmethod
     def offers(self) -> Sequence[Offer]:

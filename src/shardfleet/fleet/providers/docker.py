@@ -17,7 +17,7 @@ from shardfleet.fleet.providers.base import (
     RejectedError,
     UnsureCreateError,
 )
-from shardfleet.fleet.redaction import redact
+from shardfleet.host.redaction import redact
 from shardfleet.model.errors import UsageError
 from shardfleet.model.fleet import Fleet
 from shardfleet.model.text import one_line

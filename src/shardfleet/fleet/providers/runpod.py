@@ -1,9 +1,11 @@
 """Pods rented on RunPod, through REST v2."""
 
+import json
 import math
 import os
 import re
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from datetime import datetime
 from typing import Any, Literal
 
@@ -12,6 +14,7 @@ from pydantic import TypeAdapter
 from shardfleet.fleet import labels
 from shardfleet.fleet.providers.api import Api, Limit, Vendor, number, words
 from shardfleet.fleet.providers.base import (
+    REPORTED_MEMORY,
     Launch,
     Machine,
     Offer,
@@ -21,6 +24,7 @@ from shardfleet.fleet.providers.base import (
     ProviderError,
     RejectedError,
     UnsureCreateError,
+    search_terms,
 )
 from shardfleet.model.errors import UsageError
 from shardfleet.model.fleet import Fleet
@@ -29,7 +33,11 @@ from shardfleet.model.text import suggestion
 RUNPOD = Vendor("RunPod", "https://api.runpod.io", "SHARDFLEET_RUNPOD_URL", "RUNPOD_API_KEY")
 ACCOUNT = Limit("account", 1.2)  # RunPod counts all of a user's calls together
 
-_FILTERS = {"cloud": str, "minCudaVersion": str, "dataCenterIds": list, "registry": str}
+_FILTERS = {"cloud": str, "minCudaVersion": str, "dataCenterIds": list, "registry": str, "manufacturer": str}
+_NO_CAPACITY = re.compile(
+    "no longer any instances available|does not have the resources|not enough free GPUs"
+)
+_CHECK_THE_REQUEST = "Check `image`, `disk` and `env` in [fleet], and [fleet.filter]."
 _STATES: dict[str, Literal["running", "stopped"]] = {
     "RUNNING": "running",
     "EXITED": "stopped",
@@ -44,6 +52,12 @@ class RunPod(Provider):
         self._fleet = fleet
         self._vram = vram or 0
         self._filter = _checked({"cloud": "SECURE"} | (fleet.filter if fleet else {}))
+        if fleet and fleet.cuda_floor:
+            self._filter.setdefault("minCudaVersion", fleet.cuda_floor)
+        self._maker = self._filter.pop("manufacturer", "" if fleet and fleet.gpu_types else "NVIDIA").upper()
+        self.search_terms = search_terms(self._filter.get("minCudaVersion"), vram)
+        self._candidates: set[str] = set()
+        self._refused: set[str] = set()  # those that gave a 400 which speaks of no shortage
         self._api = Api(RUNPOD)
         factor = self._api.factor
         self.pace = Pace(12, ACCOUNT.gap * factor, 30 * factor, 120 * factor, 180 * factor)
@@ -65,10 +79,13 @@ class RunPod(Provider):
             price = round((number(row["price"].get(cloud)) or 0) * count, 6)
             named = not wanted or wanted & {str(row["id"]).lower(), str(row.get("name")).lower()}
             in_stock = row.get(cloud) and row.get("availability") != "NONE"
-            roomy = (number(row.get("memory")) or 0) * 2**30 >= self._vram
-            if named and in_stock and roomy and 0 < price <= (self._fleet.max_price or price):
+            roomy = (number(row.get("memory")) or 0) * 2**30 * REPORTED_MEMORY >= self._vram
+            right_maker = self._maker in str(row.get("manufacturer") or self._maker).upper()
+            if named and right_maker and in_stock and roomy and 0 < price <= (self._fleet.max_price or price):
                 offers.append(Offer(str(row["id"]), words(row.get("name") or row["id"]), price, place=cloud))
-        return sorted(offers, key=lambda offer: offer.price or 0)
+        self._candidates = {offer.id for offer in offers}
+        # Refused ones go last, or a long list would be searched anew before its end is ever tried.
+        return sorted(offers, key=lambda offer: (offer.id in self._refused, offer.price or 0))
 
     def create(self, offer: Offer, label: str, launch: Launch) -> str:
         assert self._fleet is not None
@@ -88,7 +105,14 @@ class RunPod(Provider):
         reply = self._api.create("POST", "/v2/pods", ACCOUNT, body, launch.env)
         problem = self._api.describe(reply)
         if reply.status in (200, 201) and is_id(reply.body.get("id")):
+            self._refused.clear()
             return str(reply.body["id"])
+        if reply.status == 400 and not _NO_CAPACITY.search(reply.detail):
+            self._refused.add(offer.id)
+            if self._candidates <= self._refused:
+                raise RejectedError(problem, f"Every GPU type was refused. {_CHECK_THE_REQUEST}")
+        else:
+            self._refused.discard(offer.id)
         if reply.status in (400, 403):
             raise OfferGoneError(problem)
         if reply.status == 429:
@@ -96,7 +120,7 @@ class RunPod(Provider):
         if reply.status == 402:
             raise RejectedError(problem, "Add credit to the RunPod account, then run `fleet up` again.")
         if 400 <= reply.status < 500 and reply.status != 408:
-            raise RejectedError(problem, "Check `image`, `disk` and `env` in [fleet], and [fleet.filter].")
+            raise RejectedError(problem, _CHECK_THE_REQUEST)
         raise UnsureCreateError(problem)
 
     def list(self, expected: Collection[str] = ()) -> Sequence[Machine]:
@@ -122,15 +146,28 @@ class RunPod(Provider):
         if reply.status not in (200, 204, 404):
             raise ProviderError(self._api.describe(reply))
 
+    def mutate(self, machine_id: str, mutation: str, fields: str = "") -> None:
+        """Through GraphQL, which reports a failure with status 200."""
+        query = f"mutation {{ {mutation}(input: {{podId: {json.dumps(machine_id)}}}) {fields} }}"
+        reply = self._api.call("POST", "/graphql", ACCOUNT, json={"query": query})
+        if reply.status != 200 or reply.body.get("errors") or "data" not in reply.body:
+            raise ProviderError(self._api.describe(reply))
+
 
 def destroy_this_pod() -> None:
-    """From inside a pod, where RUNPOD_API_KEY holds a key for that pod alone."""
-    if os.environ.get(RUNPOD.key_variable) and (pod := os.environ.get("RUNPOD_POD_ID")):
-        runpod = RunPod()
-        try:
-            runpod.destroy(pod)
-        except ProviderError:
-            runpod.act(pod, "stop")  # that key may lack the right to delete; a stop ends the GPU's charge
+    """From inside a pod. Its key has rights that RunPod does not state, so each way of ending is tried."""
+    if not (os.environ.get(RUNPOD.key_variable) and (pod := os.environ.get("RUNPOD_POD_ID"))):
+        return
+    runpod = RunPod()
+    for way in (
+        lambda: runpod.destroy(pod),
+        lambda: runpod.mutate(pod, "podTerminate"),
+        lambda: runpod.act(pod, "stop"),  # which ends the GPU's charge, though not the disk's
+    ):
+        with suppress(ProviderError):
+            way()
+            return
+    runpod.mutate(pod, "podStop", "{ id }")
 
 
 def is_id(value: object) -> bool:

@@ -3,14 +3,16 @@
 import json
 import math
 import os
+import re
 from collections.abc import Collection, Iterator, Sequence
-from typing import Any, Literal
+from typing import Any
 
 from shardfleet.fleet import labels
 from shardfleet.fleet.providers.api import Api, Limit, Reply, Vendor, number, words
 from shardfleet.fleet.providers.base import (
     Launch,
     Machine,
+    MachineState,
     Offer,
     OfferGoneError,
     Pace,
@@ -18,6 +20,7 @@ from shardfleet.fleet.providers.base import (
     ProviderError,
     RejectedError,
     UnsureCreateError,
+    search_terms,
 )
 from shardfleet.model.errors import UsageError
 from shardfleet.model.fleet import Fleet
@@ -31,6 +34,12 @@ _REBOOT = Limit("reboot", 1.0)
 _DESTROY = Limit("destroy", 3.0)
 _OPERATORS = ("eq", "neq", "gt", "gte", "lt", "lte", "in", "notin")
 _OUR_SEARCH_KEYS = ("type", "order", "limit", "allocated_storage", "gpu_name", "num_gpus", "dph_total")
+# Healthy progress says "pull" and "manifest" too, so a failed pull needs a word of each kind.
+_ERROR_WORD = re.compile("error|fail(ed|ure)|exception|traceback|permission denied", re.IGNORECASE)
+_PULL_WORD = re.compile(
+    "pull access denied|manifest|not found|unauthorized|no such image|repository does not exist",
+    re.IGNORECASE,
+)
 
 
 class Vast(Provider):
@@ -39,6 +48,8 @@ class Vast(Provider):
     def __init__(self, fleet: Fleet | None = None, vram: int | None = None, key: str | None = None) -> None:
         self._fleet = fleet
         self._query = _search_query(fleet, vram) if fleet else None
+        if fleet:
+            self.search_terms = search_terms("cuda_max_good" not in fleet.filter and fleet.cuda_floor, vram)
         self._api = Api(VAST, key)
         factor = self._api.factor
         self.pace = Pace(4, _DESTROY.gap * factor, 120 * factor, 120 * factor, 180 * factor)
@@ -158,6 +169,10 @@ def _search_query(fleet: Fleet, vram: int | None) -> dict[str, Any]:
     }
     if fleet.gpu_types:
         query["gpu_name"] = {"in": [name.replace("_", " ") for name in fleet.gpu_types]}
+    else:
+        query["gpu_arch"] = {"eq": "nvidia"}
+    if fleet.cuda_floor:
+        query["cuda_max_good"] = {"gte": float(fleet.cuda_floor)}
     if fleet.max_price:
         query["dph_total"] = {"lte": fleet.max_price}
     if vram:
@@ -194,10 +209,14 @@ def _machine(row: dict[str, Any]) -> Machine:
     )
 
 
-def _state(row: dict[str, Any]) -> Literal["booting", "running", "stopped"]:
+def _state(row: dict[str, Any]) -> MachineState:
     status = row.get("actual_status")
     if status in ("stopped", "exited", "unknown", "offline") or row.get("intended_status") == "stopped":
         return "stopped"
     if status in ("running", "frozen"):
         return "running"
-    return "stopped" if "OCI runtime create failed" in str(row.get("status_msg")) else "booting"
+    message = str(row.get("status_msg"))
+    if "OCI runtime create failed" in message:
+        return "stopped"
+    failed_pull = any(_ERROR_WORD.search(line) and _PULL_WORD.search(line) for line in message.splitlines())
+    return "no image" if failed_pull else "booting"

@@ -21,7 +21,10 @@ _PHRASES: dict[Fault, str] = {
         r"|error.?no.?device|no kernel image|no.?(kernel.?image.?for.?device|binary.?for.?gpu)"
         r"|no (cuda|hip) gpus are available|found no nvidia driver|driver on your system is too old"
         r"|fallen off the bus|gpu is lost|system not yet initialized"
-        r"|cuda (failure|error):? (35|46|100|209|214|220|803|804)\b"
+        r"|compiled with an unsupported toolchain|unsupported.?ptx.?version|stub.?library"
+        r"|not supported in the installed cuda driver|call.?requires.?newer.?driver"
+        r"|cuda driver initialization failed|cuda.?error:? ?initialization.?error|cuda unknown error"
+        r"|cuda (failure|error):? (3|3[4-6]|46|100|209|214|22[02]|803|804)\b"
     ),
     "sticky": (
         # Not just "device-side assert": torch ends every CUDA error with a tip on "device-side assertions".
@@ -32,15 +35,19 @@ _PHRASES: dict[Fault, str] = {
         r"|error.?external.?device|memory access fault by gpu"
         r"|cuda (failure|error):? (226|700|702|710|71[4-9]|721|810|911)\b"
     ),
-    "oom": r"out.?of.?memory|alloc_failed|error.?memory.?allocation|cudamalloc failed",
+    "oom": r"out.?of.?memory|alloc_failed|device_allocation_failed|error.?memory.?allocation|cudamalloc failed",
 }
-_OOM_BY_ITSELF = (
-    r"failed to allocate memory for requested buffer"  # ONNX Runtime
-    r"|resource.exhausted.{0,200}(out of memory|failed to allocate|oom when)"  # JAX, TensorFlow
-    r"|free memory on device .{0,200}is less than|no available memory for the cache blocks"  # vLLM
-    r"|error in memory profiling"
-    r"|out of memory allocating [\d,]+ bytes \(allocated so far"  # CuPy
-)
+_BY_ITSELF: dict[Fault, str] = {
+    "host": r"the provided ptx was compiled with an unsupported toolchain",
+    "sticky": r"\benginedeaderror\b|enginecore encountered an issue",  # vLLM
+    "oom": (
+        r"failed to allocate memory for requested buffer"  # ONNX Runtime
+        r"|resource.exhausted.{0,200}(out of memory|failed to allocate|oom when)"  # JAX, TensorFlow
+        r"|free memory on device .{0,200}is less than|no available memory for the cache blocks"  # vLLM
+        r"|error in memory profiling"
+        r"|out of memory allocating [\d,]+ bytes \(allocated so far"  # CuPy
+    ),
+}
 _OOM_CLASS = re.compile(r"(torch|cupy)\b.*\.OutOfMemoryError")
 _GPU_PROVIDERS = ("CUDA", "Tensorrt", "NvTensorRT", "ROCM", "MIGraphX")
 _MOST_TEXT = 64 * 1024
@@ -66,7 +73,7 @@ def _fault_in_line(line: str) -> Fault | None:
         for fault, phrases in _PHRASES.items():
             if re.search(phrases, line):
                 return fault
-    return "oom" if re.search(_OOM_BY_ITSELF, line) else None
+    return next((fault for fault, phrases in _BY_ITSELF.items() if re.search(phrases, line)), None)
 
 
 def _chain(error: BaseException) -> Iterator[BaseException]:
@@ -85,7 +92,7 @@ def _fault_of(error: BaseException) -> Fault | None:
     if any(_OOM_CLASS.fullmatch(f"{kind.__module__}.{kind.__name__}") for kind in type(error).__mro__):
         return "oom"
     try:
-        text = str(error)
+        text = f"{type(error).__name__}: {error}"
     except Exception:
         return None
     return _gravest(map(gpu_fault_in_text, (text[:_MOST_TEXT], text)))

@@ -4,23 +4,32 @@ from collections.abc import Iterator
 from typing import Any
 
 from shardfleet.host.gpu.identity import made_up_uuid
+from shardfleet.model.errors import DriverError
 from shardfleet.model.gpu import Gpu
 
 _NO_PERMISSION = 4
+_NO_DRIVER = (9, 12)  # not loaded; no library
+_VERSION_MISMATCH = 18
 _LOST = (15, 16)  # fallen off the bus; needs a reset
 _HARMFUL_THROTTLING = 0xE8  # heat, power brake, hardware slowdown. Idling and the power cap are normal
 
 
 def read_cards() -> list[Gpu]:
     """A card in MIG mode appears as its slices, which share its index."""
-    try:
-        import pynvml
+    import pynvml
 
+    try:
         # Never shut down: repeating this is cheap, while a fresh start can take seconds.
         pynvml.nvmlInit()
         count = pynvml.nvmlDeviceGetCount()
-    except Exception:
-        return []
+    except pynvml.NVMLError as error:
+        if error.value in _NO_DRIVER:
+            return []
+        if error.value == _VERSION_MISMATCH:
+            raise DriverError(
+                "NVIDIA's library and its loaded driver are of different versions, as they are after an upgrade."
+            ) from None
+        raise DriverError(f"NVIDIA's driver does not start (NVML error {error.value}: {error}).") from None
     driver = _text(_Calls(pynvml).read("SystemGetDriverVersion"))
     gpus: list[Gpu] = []
     index = 0

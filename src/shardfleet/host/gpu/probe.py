@@ -1,9 +1,15 @@
 """One look at every GPU on this machine."""
 
 from shardfleet.host.gpu import amd, nvidia
+from shardfleet.model.errors import DriverError
 from shardfleet.model.gpu import Gpu
 
 
 def read_gpus() -> list[Gpu]:
     """Empty with no GPU. A sick driver can make this hang, so long-lived callers use `GpuWatcher`."""
-    return nvidia.read_cards() or amd.read_cards()
+    try:
+        return nvidia.read_cards() or amd.read_cards()
+    except DriverError:
+        if cards := amd.read_cards():
+            return cards
+        raise

@@ -3,12 +3,15 @@
 import threading
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future, wait
 
 from shardfleet.host.gpu.identity import is_made_up
 from shardfleet.host.gpu.probe import read_gpus
+from shardfleet.model.errors import DriverError
 from shardfleet.model.gpu import Gpu
 
 PROBE_TIMEOUT = 10.0
+_DRIVER_START = 60.0  # without persistence mode, each card takes seconds
 _FAILURES_UNTIL_DOWN = 3
 _INTERVALS_UNTIL_OLD = 5
 _LEAST_SECONDS_UNTIL_OLD = 2.0
@@ -92,13 +95,20 @@ class GpuWatcher:
         self.stop()
 
 
-def survey_cards() -> list[Gpu]:
-    """One look at this machine's cards, which a hanging driver cannot hold up for long."""
-    watcher = GpuWatcher()
-    try:
-        return watcher.fresh(PROBE_TIMEOUT)
-    finally:
-        watcher.stop()
+def survey_cards(patience: float = _DRIVER_START) -> list[Gpu]:
+    """One look at this machine's cards. A driver that fails or hangs raises DriverError."""
+    answer: Future[list[Gpu]] = Future()
+
+    def look() -> None:
+        try:
+            answer.set_result(read_gpus())
+        except Exception as error:
+            answer.set_exception(error)
+
+    threading.Thread(target=look, name="gpu-survey", daemon=True).start()
+    if not wait([answer], patience).done:
+        raise DriverError(f"The GPU driver has not answered in {patience:g}s.")
+    return answer.result()
 
 
 def unread(gpu: Gpu, **changes: object) -> Gpu:

@@ -1,11 +1,11 @@
-"""Keeping secrets out of text that came from a provider or a machine."""
+"""Keeping secrets out of text that came from a provider, a machine or a handler."""
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from urllib.parse import unquote
 
-from shardfleet.model.text import without_passwords
+from shardfleet.model.text import printable, without_passwords
 
 _SECRET_NAME = re.compile("KEY|SECRET|TOKEN|PASS|CREDENTIAL|AUTH", re.IGNORECASE)
 _URL_PASSWORD = re.compile(r"://[^:/@\s]*:([^\s,]*)@")
@@ -31,6 +31,18 @@ def redact(text: str, forwarded: Mapping[str, str] | None = None) -> str:
         for name, value in (forwarded or {}).items()
         if len(value) >= _SHORTEST and not name.startswith("SHARDFLEET_")
     )
+    return _without(hidden, text)
+
+
+def fit_for_a_log(text: str) -> str:
+    """A handler's words, with no password of ours and nothing that steers a terminal."""
+    if not text:
+        return text
+    ours = {name: os.environ.get(f"SHARDFLEET_{name}", "") for name in ("AMQP_URL", "REDIS_URL", "SECRET")}
+    return _without(secrets_in(ours), printable(text))
+
+
+def _without(hidden: Iterable[str], text: str) -> str:
     for value in sorted(hidden, key=len, reverse=True):
         text = text.replace(value, "***")
     return without_passwords(text)
