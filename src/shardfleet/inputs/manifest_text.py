@@ -12,7 +12,7 @@ from shardfleet.model.text import binary_format, encoding_of
 
 _MAX_LINE = 8 * MAX_FIELDS_BYTES  # leaves room for JSON's escapes
 _ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
-_STARTS_AS_UTF_8 = re.compile(rb"[\0-\x7f]*+([\xc2-\xdf]|[\xe0-\xf4][\x80-\xbf])[\x80-\xbf]")
+_STARTS_AS_UTF_8 = re.compile(rb"[\0-\x7f]*([\xc2-\xdf]|[\xe0-\xf4][\x80-\xbf])[\x80-\xbf]")
 _SAVE_AS = "Save it as CSV or JSON Lines, in UTF-8."
 
 

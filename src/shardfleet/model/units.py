@@ -11,6 +11,7 @@ _BYTES = {"": 1, "b": 1} | {
     for unit, base in (("b", 1000), ("ib", 1024))
 }
 _AMOUNT = r"(\d+(?:\.\d+)?|\.\d+)\s*([a-z]*)\s*"
+_AMOUNTS = r"((\d+(\.\d+)?|\.\d+)(?!\d)\s*([a-z]+\s*|$))+"
 
 
 def _is_amount(value: object) -> bool:
@@ -24,7 +25,7 @@ def parse_duration(value: object) -> float:
     if isinstance(value, int | float) and _is_amount(value):
         return float(value)
     text = value.strip().lower() if isinstance(value, str) else ""
-    if len(text) < 40 and re.fullmatch(f"(?>{_AMOUNT})+", text):
+    if len(text) < 40 and re.fullmatch(_AMOUNTS, text):
         parts = re.findall(_AMOUNT, text)
         if all(unit in _SECONDS and (unit or len(parts) == 1) for _, unit in parts):
             return sum(float(number) * _SECONDS[unit] for number, unit in parts)
