@@ -4,11 +4,11 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from shardfleet.cli.python import execute
     from shardfleet.model.errors import PermanentError, ShardfleetError
     from shardfleet.model.run import Run
     from shardfleet.model.shard import Shard
     from shardfleet.runs.inspection import status
-    from shardfleet.runs.local_run import execute
     from shardfleet.runs.publishing import publish
 
 __all__ = ["PermanentError", "Run", "Shard", "ShardfleetError", "execute", "publish", "status"]
@@ -19,7 +19,7 @@ _HOMES = {
     "Run": "model.run",
     "Shard": "model.shard",
     "ShardfleetError": "model.errors",
-    "execute": "runs.local_run",
+    "execute": "cli.python",
     "publish": "runs.publishing",
     "status": "runs.inspection",
 }

@@ -8,14 +8,13 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from shardfleet.cli import fleet, invocation, looking, monitor, services, starting, steering, work
+from shardfleet.cli import fleet, invocation, looking, monitor, services, starting, steering, viewing, work
 from shardfleet.cli.signals import unwind_on_signals
 from shardfleet.cli.terminal import show, start_logging, tell
 from shardfleet.model.errors import ExitStatus, ShardfleetError
 
 app = typer.Typer(
     no_args_is_help=True,
-    add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
@@ -49,7 +48,7 @@ def _overview(
 
 for _command in (
     starting.init, work.run, work.try_, work.publish, work.consume, monitor.monitor,
-    looking.status, looking.failures, looking.logs, looking.verify, looking.doctor,
+    looking.status, viewing.ui, viewing.report, looking.failures, looking.logs, looking.verify, looking.doctor,
     steering.retry, steering.redo, steering.pause, steering.resume, steering.cancel,
 ):  # fmt: skip
     app.command(_command.__name__.rstrip("_"))(_command)

@@ -12,6 +12,7 @@ import typer
 
 from shardfleet.cli import invocation
 from shardfleet.model.errors import UsageError
+from shardfleet.model.keys import KEYS, REPEATED
 
 if TYPE_CHECKING:
     from shardfleet.model.run import Run
@@ -27,47 +28,6 @@ TargetArgument = Annotated[
 ]
 GpusOption = Annotated[str | None, typer.Option(metavar="LIST", help="Use only these GPUs, such as 0,2-3.")]
 
-_KEYS = {
-    "handler": ("FILE:NAME", "The function or class, such as embed.py:Embed."),
-    "command": ("TEXT", "A program in place of a handler, such as 'cp {input} {output}'."),
-    "each": ("WHAT", "What one call takes: a shard (the default), a row, or a batch of rows."),
-    "input": ("GLOB", "A glob, folder or URL, with braces if you like. Quote it. Repeatable."),
-    "manifest": ("FILE", "A CSV, TSV, JSON Lines, Parquet or plain list of shards."),
-    "num_shards": ("N", "This many shards, with no input files."),
-    "output": ("FOLDER", "A folder or s3:// prefix."),
-    "suffix": (".EXT", "The outputs' suffix. Default: the input's own."),
-    "writes": ("WHAT", "What a shard makes: a file (the default), a folder, or a command's stdout."),
-    "data_dir": ("NAME", "A folder inside the output for the outputs. Default for rows: data."),
-    "name": ("TEXT", "For people and metric labels."),
-    "consumers": ("N", "Consumers on this machine. Default: one per GPU, else 1."),
-    "concurrency": ("N", "Calls at once in each consumer, with one copy of the model. Default: 1."),
-    "files_per_shard": ("N", "Group small files. `all` makes one shard, to merge them."),
-    "split": ("SIZE", "Cut line-based files into pieces of about this size."),
-    "max_failed": ("N", "Shards that may fail, as 10 or 1%. Past it, the run stops."),
-    "max_attempts": ("N", "Tries per shard. Default: 3."),
-    "retry_delay": ("TIME", "Before the second try; it doubles. Default: 5s."),
-    "stale_after": ("TIME", "Silence after which a consumer is stale. Default: 30s."),
-    "stall_timeout": ("TIME", "Longest gap between progress reports. Default: 10m."),
-    "shard_timeout": ("TIME", "Wall clock per attempt."),
-    "load_timeout": ("TIME", "For building the handler."),
-    "grace": ("TIME", "Time to finish after SIGTERM, and for close(). Default: 8s."),
-    "oom_patience": ("TIME", "Wait per shard for a shared GPU. Default: 3h."),
-    "outage_patience": ("TIME", "Wait for a server or a disk to come back. Default: 1h."),
-    "max_memory": ("SIZE", "Replace a handler process that has grown past this."),
-    "recipe_version": ("TEXT", "Part of the recipe: change it, and the old outputs are refused."),
-}
-_REPEATED = {
-    "params": (["--param", "--params"], "NAME=VALUE", "An argument that decides the result."),
-    "tuning": (["--tuning"], "NAME=VALUE", "An argument that may change between resumes."),
-    "requires": (["--requires"], "NAME=VALUE", "gpus=N or free_vram=SIZE."),
-    "checks": (["--check", "--checks"], "EXPR=LOW,HIGH", "Bounds on a count or a ratio of counts."),
-    "rows": (["--rows"], "NAME=VALUE", "For a row handler, such as batch_size=64 or keep=id,url."),
-    "table": (["--table"], "NAME=VALUE", "How to read a table, such as 'file={url}' or delimiter=';'."),
-    "fetch": (["--fetch"], "NAME=VALUE", "For downloads, such as parallel=32."),
-    "sidecar": (["--sidecar"], "NAME=VALUE", "command=TEXT or ready=PATH, for a server beside the handler."),
-    "fleet": (["--fleet"], "NAME=VALUE", "A key of the fleet table."),
-    "after": (["--after"], "RUN", "A run file that must be complete first."),
-}
 _SOURCES = ("input", "manifest")  # keeping only the last of several would drop data
 
 
@@ -79,11 +39,11 @@ def _parameters(hidden: bool) -> list[inspect.Parameter]:
         key: option(
             list[str] if key in _SOURCES else str, f"--{key.replace('_', '-')}", metavar=shape, help=text
         )
-        for key, (shape, text) in _KEYS.items()
+        for key, (shape, text) in KEYS.items()
     }
     options |= {
         key: option(list[str], *names, metavar=shape, help=f"{text} Repeatable.")
-        for key, (names, shape, text) in _REPEATED.items()
+        for key, (names, shape, text) in REPEATED.items()
     }
     options["backups"] = option(bool, "--backups/--no-backups", help="Race stragglers. Default: on.")
     return [
@@ -121,7 +81,7 @@ def takes_run_keys(*, hidden: bool = False) -> Callable[[Callable[..., None]], C
 
 
 def _as_typed(key: str, value: Any) -> list[str]:
-    flag = _REPEATED[key][0][0] if key in _REPEATED else f"--{key.replace('_', '-')}"
+    flag = REPEATED[key][0][0] if key in REPEATED else f"--{key.replace('_', '-')}"
     if isinstance(value, bool):
         return [flag if value else f"--no-{key}"]
     return [word for one in (value if isinstance(value, list) else [value]) for word in (flag, one)]
@@ -153,13 +113,13 @@ def _parse(key: str, value: Any) -> Any:
                 "--manifest was given more than once.", "Join the manifests, or make a run of each."
             )
         return value[0]
-    if key not in _REPEATED or key == "after":
+    if key not in REPEATED or key == "after":
         return value
     table = {}
     for item in value:
         name, equals, text = item.partition("=")
         if not equals or not name.strip():
-            flag, shape = _REPEATED[key][0][0], _REPEATED[key][1]
+            flag, shape = REPEATED[key][0][0], REPEATED[key][1]
             raise UsageError(f"{flag} {item!r:.80} is not {shape}.", f"Write it as {flag} {shape}.")
         table[name.strip()] = text.strip(" []").split(",") if key == "checks" else typed(text)
     if key == "sidecar" and isinstance(table.get("command"), str):

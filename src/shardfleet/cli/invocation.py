@@ -24,7 +24,7 @@ class Invocation:
             files = self.files if match[2] == "run" and self.files else filter(None, [self.stage])
             words = without_passwords(shlex.join([*files, *self.flags]))
             rest = text[match.end() :]
-            needs_handler = match[2] in ("run", "publish") or rest.startswith(
+            needs_handler = match[2] in ("run", "publish", "try") or rest.startswith(
                 (" --changed", " --orphans", " --old-")
             )
             return f"{match[1]} {words}" if words and (self.has_handler or not needs_handler) else match[0]

@@ -139,7 +139,7 @@ def doctor(keys: Keys, target: TargetArgument = None) -> None:
     Example:
       shardfleet doctor embed.toml
     """
-    from shardfleet.cli.report import gpu_line
+    from shardfleet.model.words import gpu_line
     from shardfleet.runs.doctor import examine
 
     worst = 0

@@ -11,10 +11,10 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from shardfleet.cli.report import pace_line, tally_line
 from shardfleet.cli.terminal import tell
 from shardfleet.model.status import RunStatus
 from shardfleet.model.text import one_line
+from shardfleet.model.words import pace_line, tally_line
 
 
 class Progress:

@@ -10,7 +10,7 @@ from shardfleet.cli.terminal import show
 
 def init(
     kind: Annotated[
-        str, typer.Argument(metavar="KIND", help="project, compose, slurm or kubernetes.")
+        str, typer.Argument(metavar="KIND", help="project, compose, slurm, kubernetes or schema.")
     ] = "project",
     example: Annotated[
         str | None, typer.Option(metavar="NAME", help="Start from a ready handler, such as classify_images.")

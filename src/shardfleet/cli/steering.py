@@ -14,9 +14,9 @@ if TYPE_CHECKING:
 
 
 def _report(status: "RunStatus", *first: str) -> None:
-    from shardfleet.cli.report import tally_line
     from shardfleet.model.status import RunState
     from shardfleet.model.text import one_line
+    from shardfleet.model.words import tally_line
 
     show([*first, f"{one_line(status.name)}: {status.state}, {tally_line(status)}"])
     if status.state == RunState.RUNNING and status.reason:

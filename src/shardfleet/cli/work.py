@@ -1,7 +1,9 @@
 """Commands that do a run's work."""
 
+import sys
 import time
 from collections.abc import Iterator
+from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -11,6 +13,7 @@ from shardfleet.cli import invocation
 from shardfleet.cli.flags import GpusOption, Keys, RunArgument, load_run, takes_run_keys
 from shardfleet.cli.signals import TerminatedError
 from shardfleet.cli.terminal import show, tell
+from shardfleet.cli.viewing import live_page
 from shardfleet.model.choices import Choices
 from shardfleet.model.errors import ExitStatus, ShardfleetError
 from shardfleet.model.units import plural, show_amount, show_duration, show_size
@@ -76,14 +79,24 @@ def run(
     stages = [(file, load_run(file, keys)) for file in files] if files else [(None, load_run(None, keys))]
     invocation.current.files = files or ()
 
+    page = live_page() if sys.stderr.isatty() else None
+
     def each_stage() -> Iterator["Run"]:
         for invocation.current.stage, stage in stages:
+            if page:
+                page.target = stage
             yield stage
 
     from shardfleet.runs.following import run_in_order
 
     try:
-        raise typer.Exit(run_in_order(each_stage(), gpus, choices, _progress, _conclude, share))
+        with page.served() if page else nullcontext() as address:
+            if address:
+                print(f"Watch it at {address}", file=sys.stderr)  # `tell` would mask the token
+            ending = run_in_order(each_stage(), gpus, choices, _progress, _conclude, share)
+            if page:
+                page.let_viewer_see_the_end()
+        raise typer.Exit(ending)
     except KeyboardInterrupt:
         if overwrite:
             tell("Leave out --overwrite to resume.")
@@ -109,7 +122,8 @@ def try_(
     from shardfleet.handler.command import size_of
     from shardfleet.handler.loading import users_traceback
     from shardfleet.model.errors import CallError
-    from shardfleet.runs.trial import first_rows, try_shard
+    from shardfleet.outputs.preview import first_rows
+    from shardfleet.runs.trial import try_shard
 
     loaded, started = load_run(file, keys), time.monotonic()
     try:
@@ -128,7 +142,8 @@ def try_(
     counts = (f"  {name} {show_amount(amount)}" for name, amount in result.counts.items())
     show([f"Wrote {size} in {took}, uncommitted: {result.output}", *counts])
     if loaded.by_rows:
-        show(row_lines(first_rows(result.output, 5)))
+        with result.output.open("rb") as output:
+            show(row_lines(first_rows(output, result.output.name, 5)))
 
 
 @takes_run_keys()
@@ -153,7 +168,7 @@ def publish(
     """
     loaded = load_run(file, keys)
 
-    from shardfleet.cli.report import tally_line
+    from shardfleet.model.words import tally_line
     from shardfleet.runs.following import publish_and_follow
 
     def queued(count: int, servers: str, status: "RunStatus") -> None:

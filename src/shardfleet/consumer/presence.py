@@ -231,7 +231,7 @@ def keep_up(state: State) -> None:
 
 def beat(state: State) -> Beat:
     """It states all that the consumer holds, so it also repairs a ledger that has lost something."""
-    seat, standing, now = state.seat, state.standing, state.now
+    seat, standing, readings, now = state.seat, state.standing, state.readings, state.now
     calls = list(state.process.running.values()) if state.process else []
     held = [(one, one.lease) for one in state.begun.values() if one.lease and one.phase in _HOLDING]
     long = [
@@ -254,8 +254,10 @@ def beat(state: State) -> Beat:
         places=seat.places if seat else (),
         quarantine=standing.quarantine,
         suspects=standing.suspects if seat else None,
-        spent=state.readings.spent
-        | {f"slot:{what}": n for what, n in state.readings.slot_time.seconds.items()},
+        spent=readings.spent | {f"slot:{what}": n for what, n in readings.slot_time.seconds.items()},
+        points=readings.trace.note(
+            now, standing.done, readings.slot_time.seconds, readings.cards, is_last=state.stopping
+        ),
     )
 
 

@@ -20,6 +20,7 @@ from shardfleet.model.gpu import Gpu
 from shardfleet.model.pacing import Rates
 from shardfleet.model.proof import Doubts
 from shardfleet.model.receipt import Counts
+from shardfleet.model.timeline import Trace
 
 
 class Stage(Enum):
@@ -113,6 +114,7 @@ class Readings:
     counted: Counts = field(default_factory=dict)
     rates: Rates = field(default_factory=Rates)
     slot_time: SlotTime = field(default_factory=SlotTime)
+    trace: Trace = field(default_factory=Trace)
     spent: dict[str, float] = field(
         default_factory=lambda: dict.fromkeys(("fetch", "handle", "commit", "idle", "backup"), 0.0)
     )

@@ -11,11 +11,11 @@ from typing import Any
 
 from shardfleet.handler.command import ending_of
 from shardfleet.host.processes import end_tree
+from shardfleet.host.redaction import OWN_SECRETS
 from shardfleet.model.placeholders import fill
 from shardfleet.servers.ports import LOOPBACK, free_port
 
 URL_VARIABLE = "SHARDFLEET_SIDECAR_URL"
-_NOT_ITS_BUSINESS = ("SHARDFLEET_AMQP_URL", "SHARDFLEET_REDIS_URL", "SHARDFLEET_SECRET")
 _PROBE_INTERVAL = 3.0
 _BAD_PROBES = 3
 _EXIT_PATIENCE = 2.0
@@ -26,7 +26,7 @@ class Sidecar:
         self._port, self._ready, self._closing = free_port(), ready, False
         self._words = [fill(word, {**arguments, "port": self._port}) for word in command]
         os.environ[URL_VARIABLE] = f"http://{LOOPBACK}:{self._port}"
-        environment = {name: value for name, value in os.environ.items() if name not in _NOT_ITS_BUSINESS}
+        environment = {name: value for name, value in os.environ.items() if name not in OWN_SECRETS}
         self._process = subprocess.Popen(self._words, stdin=subprocess.DEVNULL, env=environment)
 
     def _status(self) -> int | None:

@@ -7,6 +7,7 @@ from urllib.parse import unquote
 
 from shardfleet.model.text import printable, without_passwords
 
+OWN_SECRETS = ("SHARDFLEET_AMQP_URL", "SHARDFLEET_REDIS_URL", "SHARDFLEET_SECRET", "SHARDFLEET_NOTIFY")
 _SECRET_NAME = re.compile("KEY|SECRET|TOKEN|PASS|CREDENTIAL|AUTH", re.IGNORECASE)
 _URL_PASSWORD = re.compile(r"://[^:/@\s]*:([^\s,]*)@")
 _SHORTEST = 8
@@ -18,6 +19,8 @@ def secrets_in(environment: Mapping[str, str]) -> dict[str, str]:
     for name, value in environment.items():
         if _SECRET_NAME.search(name) and not value.startswith("/"):
             found[value] = name
+        if name == "SHARDFLEET_NOTIFY":  # such a URL is its own password
+            found |= dict.fromkeys(value.replace(",", " ").split(), name)
         for password in _URL_PASSWORD.findall(value):
             found[password] = found[unquote(password)] = name
     return {value: name for value, name in found.items() if len(value) >= _SHORTEST}
@@ -38,7 +41,7 @@ def fit_for_a_log(text: str) -> str:
     """A handler's words, with no password of ours and nothing that steers a terminal."""
     if not text:
         return text
-    ours = {name: os.environ.get(f"SHARDFLEET_{name}", "") for name in ("AMQP_URL", "REDIS_URL", "SECRET")}
+    ours = {name: os.environ.get(name, "") for name in OWN_SECRETS}
     return _without(secrets_in(ours), printable(text))
 
 

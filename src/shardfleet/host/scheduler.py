@@ -1,5 +1,6 @@
 """The scheduler's job that this process is in, if any."""
 
+import os
 from collections.abc import Mapping
 
 _JOB_IDS = ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID")
@@ -9,6 +10,11 @@ _VISIBILITY = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVI
 
 def job_id(environ: Mapping[str, str]) -> str | None:
     return next(filter(None, map(environ.get, _JOB_IDS)), None)
+
+
+def ends_with_its_command(environ: Mapping[str, str]) -> bool:
+    """Whether a process that outlived this one would be killed: in a job, a pod, or a container of its own."""
+    return bool(job_id(environ)) or "KUBERNETES_SERVICE_HOST" in environ or 1 in (os.getpid(), os.getppid())
 
 
 def was_granted_no_gpu(environ: Mapping[str, str]) -> bool:

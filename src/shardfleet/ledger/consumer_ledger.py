@@ -14,6 +14,7 @@ from shardfleet.model.failure import Failure, History
 from shardfleet.model.job import Job
 from shardfleet.model.pacing import STRAGGLER_FLOOR
 from shardfleet.model.status import ConsumerStatus
+from shardfleet.model.timeline import MOST_LANES, Lane, Point
 
 Verdict = Literal["granted", "held", "unwanted", "unknown", "wait"]
 
@@ -55,6 +56,7 @@ class Beat:
     suspects: Sequence[str] | None = None
     spent: Mapping[str, float] = field(default_factory=dict)  # seconds per phase, since the consumer began
     log: str | None = None
+    points: list[Point] | None = None
 
 
 class Pulse(NamedTuple):
@@ -75,6 +77,10 @@ class ConsumerLedger:
         self.consumer = consumer
 
     def beat(self, beat: Beat) -> Pulse:
+        gpu = ", ".join(card.name or f"GPU {card.index}" for card in beat.record.gpus) or None
+        lane = (
+            Lane.model_construct(consumer=self.consumer, gpu=gpu, points=beat.points) if beat.points else None
+        )
         answer = self.run.script(
             "beat",
             consumer=self.consumer,
@@ -94,6 +100,8 @@ class ConsumerLedger:
             suspects=None if beat.suspects is None else json.dumps(beat.suspects),
             spent=beat.spent,
             log=beat.log,
+            lane=lane and lane.model_dump_json(),
+            most_lanes=MOST_LANES,
         )
         return Pulse(
             answer.get("state"), answer["reconcile"], list(answer["revoked"]), list(answer["outranked"]),

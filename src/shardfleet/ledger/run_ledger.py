@@ -13,6 +13,7 @@ from shardfleet.model.failure import Failure
 from shardfleet.model.fleet import FleetReport
 from shardfleet.model.job import Job
 from shardfleet.model.status import DURATION_BUCKETS, MAX_FAILURES_SHOWN, ConsumerStatus, RunStatus
+from shardfleet.model.timeline import SLOWEST_KEPT, Lane, Timeline
 
 BATCH = 1000  # shards per script call; Lua's stack allows about 8,000 values
 _BUCKET_NAMES = [*map(str, DURATION_BUCKETS), "inf"]
@@ -81,6 +82,18 @@ class RunLedger:
     def status(self, failures: int = MAX_FAILURES_SHOWN, events: int = 50) -> RunStatus | None:
         """None until a reconcile has told this Redis about the run."""
         return status_from(self.run_id, self.script("snapshot", failures=failures, events=events))
+
+    def timeline(self) -> Timeline:
+        answer = self.script("timeline")
+        lanes, slowest = [], list(answer["slowest"])
+        for record, until in answer["lanes"]:
+            lanes.append(lane := Lane.model_validate_json(record))
+            lane.until = float(until) / 1000
+        return Timeline(lanes=lanes, slowest=list(zip(slowest[::2], slowest[1::2], strict=True)))
+
+    def claim_news(self) -> bool:
+        """True once for each time that the run ends."""
+        return bool(self.script("claim_news"))
 
     def consumers(self) -> list[ConsumerStatus]:
         """As each last described itself, whether or not the run has been published."""
@@ -185,6 +198,7 @@ class RunLedger:
                 for item in batch
             ],
             sizes=[item.input_bytes for item in batch],
+            slowest=SLOWEST_KEPT,
             logs={item.shard: item.log for item in batch if item.log},
         )
         return bool(due)

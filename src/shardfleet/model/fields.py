@@ -3,7 +3,7 @@
 import re
 from typing import Annotated
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict
+from pydantic import BaseModel, BeforeValidator, ConfigDict, WithJsonSchema
 
 from shardfleet.model.units import parse_duration, parse_size
 
@@ -23,9 +23,14 @@ def _a_number_or_a_share(most: object) -> int | str:
     raise ValueError(f'{most!r:.40} should be a number, such as 10, or a share, such as "1%"')
 
 
+def written_as(*types: str) -> WithJsonSchema:
+    """For editors, where a key takes more than the type that it ends up with."""
+    return WithJsonSchema({"type": list(types)})
+
+
 Tolerance = Annotated[int | str, BeforeValidator(_a_number_or_a_share)]
-Duration = Annotated[float, BeforeValidator(parse_duration)]
-Size = Annotated[int, BeforeValidator(parse_size)]
+Duration = Annotated[float, BeforeValidator(parse_duration), written_as("number", "string")]
+Size = Annotated[int, BeforeValidator(parse_size), written_as("number", "string")]
 Whole = Annotated[int, BeforeValidator(_refuse_bool)]
 
 

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, Field, field_validator, model_validator
 from typing_extensions import Self
 
-from shardfleet.model.fields import Duration, Size, Table, Whole
+from shardfleet.model.fields import Duration, Size, Table, Whole, written_as
 from shardfleet.model.locations import INPUT_AWS
 
 ProviderName = Literal["local", "docker", "vast", "runpod"]
@@ -28,7 +28,7 @@ class Fleet(Table):
     python: str = Field(default="python3", min_length=1, max_length=256)  # in the image, with shardfleet
     gpu_types: list[str] = Field(default=[])
     gpus_per_machine: Whole = Field(default=1, ge=1, le=16)
-    min_cuda: str | None = None
+    min_cuda: Annotated[str | None, written_as("string", "number")] = None
     ramp: list[Whole] = Field(default=[1], min_length=1)
     max_price: Dollars | None = None
     max_spend: Dollars | None = None

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, Field, field_validator
 
-from shardfleet.model.fields import Duration, Size, Table, Tolerance, Whole
+from shardfleet.model.fields import Duration, Size, Table, Tolerance, Whole, written_as
 from shardfleet.model.shard import MAX_COUNT_NAME_LENGTH, MAX_COUNT_NAMES
 
 Format = Literal["parquet", "jsonl", "csv", "tsv", "tar", "files"]
@@ -20,7 +20,7 @@ def _listed(value: object) -> object:
     return [name for name in value.split(",") if name] if isinstance(value, str) else value
 
 
-Names = Annotated[list[str], BeforeValidator(_listed)]
+Names = Annotated[list[str], BeforeValidator(_listed), written_as("array", "string")]
 
 
 class Rows(Table):

@@ -4,6 +4,7 @@ import inspect
 import json
 import os
 import re
+import sys
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import cached_property
@@ -17,11 +18,13 @@ from typing_extensions import Self
 from shardfleet.model import locations
 from shardfleet.model.checks import terms_of
 from shardfleet.model.errors import UsageError
-from shardfleet.model.fields import Duration, Size, Table, Tolerance, Whole
+from shardfleet.model.fields import Duration, Size, Table, Tolerance, Whole, written_as
 from shardfleet.model.fleet import Fleet
 from shardfleet.model.job import MAX_FILES_PER_SHARD, MAX_SHARDS, Naming, name_problem
 from shardfleet.model.rows import Fetching, Rows, TableKeys
 from shardfleet.model.run_file import explain, read_run_file
+
+NOTEBOOK = "<notebook>"  # in place of the file of a handler that has none
 
 
 def _location(value: object) -> object:
@@ -50,8 +53,13 @@ def _handler_name(value: object) -> object:
     if not (inspect.isfunction(value) or inspect.isclass(value)):
         return value
     file = getattr(inspect.getmodule(value), "__file__", None)
+    if value.__module__ == "__main__" and not (file and os.path.isfile(file)):
+        names = [name for name, one in vars(sys.modules["__main__"]).items() if one is value]
+        if names:
+            return f"{NOTEBOOK}:{value.__name__ if value.__name__ in names else names[0]}"
+        file = None
     if file is None or "<" in value.__qualname__:
-        raise ValueError("it runs in another process, so define it at the top level of a .py file")
+        raise ValueError("it runs in another process, so define it at the top level of a .py file or a cell")
     in_package = "." in value.__module__
     return f"{value.__module__ if in_package else os.path.abspath(file)}:{value.__qualname__}"
 
@@ -125,7 +133,7 @@ class Run(Table):
     concurrency: Whole = Field(default=1, ge=1, le=1024)
     files_per_shard: Annotated[int | Literal["all"], BeforeValidator(_group_size)] | None = None
     split: Size | None = Field(default=None, ge=1)
-    after: list[Location] = Field(default_factory=list)
+    after: Annotated[list[Location], written_as("array", "string")] = Field(default_factory=list)
     max_failed: Tolerance | None = None
     max_attempts: Whole = Field(default=3, ge=1, le=100)
     retry_delay: Duration = 5.0
@@ -138,7 +146,9 @@ class Run(Table):
     outage_patience: Duration = Field(default=3600.0, gt=0)
     max_memory: Size | None = Field(default=None, ge=1)
     backups: bool = True
-    recipe_version: str | None = Field(default=None, coerce_numbers_to_str=True)
+    recipe_version: Annotated[str | None, written_as("string", "number")] = Field(
+        default=None, coerce_numbers_to_str=True
+    )
 
     base_dir: Location = Field(default_factory=os.getcwd)
 

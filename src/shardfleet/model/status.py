@@ -1,6 +1,7 @@
 """A run at one moment. `status --json` prints this; fields and states may be added."""
 
 from enum import auto
+from html import escape
 from typing import Any
 
 from pydantic import BaseModel, Field, model_validator
@@ -165,3 +166,19 @@ class RunStatus(BaseModel):
     def __getitem__(self, field: str) -> Any:
         """A field as `status --json` gives it."""
         return self.model_dump(mode="json", include={field})[field]
+
+    def __str__(self) -> str:
+        from shardfleet.model.words import summary_rows
+
+        rows = list(summary_rows(self))
+        width = max(len(name) for name, _ in rows)
+        return "\n".join(f"{name:<{width}}  {text}" for name, text in rows)
+
+    def _repr_html_(self) -> str:
+        from shardfleet.model.words import summary_rows
+
+        cell = '<td style="text-align:left;white-space:pre-wrap" class="tex2jax_ignore">'
+        rows = (
+            f"<tr><th>{escape(name)}</th>{cell}{escape(text)}</td></tr>" for name, text in summary_rows(self)
+        )
+        return f"<table>{''.join(rows)}</table>"

@@ -23,7 +23,7 @@ from shardfleet.model.errors import (
 from shardfleet.model.servers import ServerUrls
 from shardfleet.model.status import ConsumerStatus
 from shardfleet.model.units import show_duration
-from shardfleet.monitor import staleness
+from shardfleet.monitor import notify, staleness
 from shardfleet.outputs.records import Records
 from shardfleet.producer.reconcile import Reconciler
 from shardfleet.producer.site import Site
@@ -49,6 +49,7 @@ class Monitor:
         self._only = run_id
         self._token = secrets.token_hex(8)
         self._led: dict[str, str | None] = {}  # run id -> output
+        self._open: set[str] = set()
         self._reconcilers: dict[tuple[str, str], Reconciler] = {}
         self._down_since: dict[str, float] = {}
         self._reported_silence: set[str] = set()
@@ -71,6 +72,8 @@ class Monitor:
             thread.join(5)
         for run_id in self._led if "Redis" not in self._down_since else ():
             self._ledger.release(f"{run_id}:lock:monitor", self._token)
+        if self._only and "Redis" not in self._down_since:
+            notify.tell_if_ended(RunLedger(self._ledger, self._only))
         self._broker.close()
         self._ledger.close()
 
@@ -116,9 +119,10 @@ class Monitor:
             self._act_after = now + _SETTLE_SECONDS
         self.last_pass = now
         try:
-            led = {}
-            for run_id in self._ledger.run_ids(ended=False):
-                if self._only in (None, run_id) and self._ledger.hold(f"{run_id}:lock:monitor", self._token):
+            led, run_ids = {}, self._ledger.run_ids(ended=False)
+            self._tell_of_endings({run_id for run_id in run_ids if self._only in (None, run_id)})
+            for run_id in run_ids:
+                if run_id in self._open and self._ledger.hold(f"{run_id}:lock:monitor", self._token):
                     ledger = RunLedger(self._ledger, run_id)
                     try:
                         roll = ledger.roll_call()
@@ -133,6 +137,11 @@ class Monitor:
             return
         self._note_outage("Redis", None)
         self._led = led
+
+    def _tell_of_endings(self, still_open: set[str]) -> None:
+        ended, self._open = self._open - still_open, still_open
+        for run_id in ended:
+            notify.tell_if_ended(RunLedger(self._ledger, run_id))
 
     def _recover(self, ledger: RunLedger, roll: RollCall) -> None:
         if staleness.fleet_went_silent(roll.silent, roll.consumers):

@@ -18,6 +18,7 @@ from shardfleet.model.receipt import Origins, Receipt, adopted
 from shardfleet.model.rows import Survey
 from shardfleet.model.status import RunState
 from shardfleet.model.text import one_line
+from shardfleet.model.timeline import Timeline, joined
 from shardfleet.outputs.committed import DiskFolders, Files
 from shardfleet.outputs.fence import fenced
 from shardfleet.storage.base import Entry, Store
@@ -28,6 +29,7 @@ _GENERATIONS = f"{PRIVATE}/generations.json"
 _INPUTS = f"{PRIVATE}/inputs.json"
 _RECEIPTS = f"{PRIVATE}/receipts.jsonl"
 _SUMMARY = f"{PRIVATE}/summary.json"
+_TIMELINE = f"{PRIVATE}/timeline.json"
 _STOP = f"{PRIVATE}/stop.json"
 _LIMIT = f"{PRIVATE}/limit.json"
 _FAILURES = f"{PRIVATE}/failures"
@@ -160,7 +162,7 @@ class Records:
     def forget_work(self) -> None:
         """All that belongs to the run's recipe, except `run.json`. Generations stay, to expose late writers."""
         files = [entry.name for folder in _WORK for entry in self.store.list(f"{PRIVATE}/{folder}")]
-        self.store.delete([_RECEIPTS, _SUMMARY, _STOP, _LIMIT, *files])
+        self.store.delete([_RECEIPTS, _SUMMARY, _TIMELINE, _STOP, _LIMIT, *files])
         self.store.delete([_SHARDS])
 
     def confirm(self, run_id: str) -> None:
@@ -297,6 +299,15 @@ class Records:
     def summary(self) -> Summary | None:
         """The totals of a complete run; None for any other."""
         return self._load(_SUMMARY, Summary) if self.store.stat(SUCCESS) else None
+
+    def timeline(self) -> Timeline | None:
+        """It is only for show, so a damaged one stops nothing."""
+        with suppress(UsageError):
+            return self._load(_TIMELINE, Timeline)
+        return None
+
+    def extend_timeline(self, timeline: Timeline) -> None:
+        self.store.write(_TIMELINE, joined(self.timeline(), timeline).model_dump_json().encode())
 
     def mark_complete(self, summary: Summary) -> None:
         self._save(_SUMMARY, summary)

@@ -101,6 +101,7 @@ class _Pass:
         if state in ENDED:
             self._remove_queues()
             if state != RunState.COMPLETE:
+                records.extend_timeline(site.ledger.timeline())
                 present = {consumer.id for consumer in site.ledger.consumers()}
                 self._committed.tidy(lambda writer: writer not in present)
         else:
@@ -233,6 +234,7 @@ class _Pass:
         summary = Summary(
             shards=shards, counts=counts, origins=origins, slot_seconds=live.slot_seconds if live else {}
         )
+        records.extend_timeline(self._site.ledger.timeline())
         records.mark_complete(summary)
         return summary
 

@@ -15,6 +15,7 @@ from shardfleet.model.run import Run
 from shardfleet.model.status import ENDED, RunState
 from shardfleet.model.text import one_line
 from shardfleet.model.units import plural
+from shardfleet.monitor.notify import tell_if_ended
 from shardfleet.outputs.records import Records, RunRecord
 from shardfleet.producer.recipe import require_same_recipe
 from shardfleet.producer.tally import stored_tally
@@ -142,6 +143,7 @@ def _work(
                 _require_same_run(records, ledger.run_id)
     with suppress(UnreachableError):
         if (state := ledger.state()) in ENDED:
+            tell_if_ended(ledger)
             return state
     return patiently(lambda: stored_tally(records).state, patience, notice)
 

@@ -26,6 +26,7 @@ from shardfleet.model.gpu import Gpu
 from shardfleet.model.run import Run
 from shardfleet.model.servers import ServerUrls
 from shardfleet.model.units import plural, show_size
+from shardfleet.monitor import notify
 from shardfleet.runs.publishing import checked_plan
 from shardfleet.runs.sites import Target, records_of
 from shardfleet.servers import flaws
@@ -126,6 +127,8 @@ def _ledger(urls: ServerUrls) -> _Server:
 
 
 def _surroundings() -> Iterator[Finding]:
+    if os.environ.get(notify.VARIABLE, "").strip():
+        yield _check("Notify", notify.check_addresses)
     if home := os.environ.get("HF_HOME"):
         place = Path(home).expanduser().absolute()
         if not os.access(next(one for one in (place, *place.parents) if os.path.exists(one)), os.W_OK):

@@ -22,6 +22,7 @@ class Failed(NamedTuple):
 class Group:
     """Failures whose errors differ only in names and numbers."""
 
+    kind: str
     rows: int = 0
     shards: int = 0
     examples: list[Failed] = field(default_factory=list)
@@ -48,7 +49,8 @@ def grouped_by_error(failures: Iterable[Failed]) -> list[Group]:
     groups: dict[str, Group] = {}
     for failed in failures:
         kind = re.sub(r"""\S*/\S*|'[^']*'|"[^"]*"|(?<!answers )\b\d\w*""", "", failed.error)
-        group = groups.setdefault(kind if kind in groups or len(groups) < _MOST_GROUPS else "", Group())
+        kind = kind if kind in groups or len(groups) < _MOST_GROUPS else ""
+        group = groups.setdefault(kind, Group(kind))
         group.rows += failed.row is not None
         group.shards += failed.row is None
         if len(group.examples) < _EXAMPLES:

@@ -35,18 +35,25 @@ def _ledger_if_up(finder: Finder | None = None) -> Iterator[Ledger | None]:
 
 def status(run: Target) -> RunStatus:
     """The state of a run, given the run or its output location. With no servers up, it reads the store."""
+    with looking_at(run) as (found, _):
+        return found
+
+
+@contextmanager
+def looking_at(run: Target) -> Iterator[tuple[RunStatus, RunLedger | None]]:
     records = records_of(run)
     if isinstance(run, Run) and records.run() is None:
-        return RunStatus(name=run.name, output=run.output_location, state=RunState.UNPUBLISHED)
+        yield RunStatus(name=run.name, output=run.output_location, state=RunState.UNPUBLISHED), None
+        return
     finder = Finder(records)
     with _ledger_if_up(finder) as server:
-        found = status_of(records, ledger_to_read(records, server))
-    if server is None and found.state == RunState.INCOMPLETE and (host := finder.host_at_work()):
-        found.state = RunState.RUNNING.value
-        found.reason = (
-            f"{host.who} is working on it. Its servers are out of reach, so this is read from the output."
-        )
-    return found
+        found = status_of(records, ledger := ledger_to_read(records, server))
+        if server is None and found.state == RunState.INCOMPLETE and (host := finder.host_at_work()):
+            found.state = RunState.RUNNING.value
+            found.reason = (
+                f"{host.who} is working on it. Its servers are out of reach, so this is read from the output."
+            )
+        yield found, ledger
 
 
 def all_statuses() -> list[RunStatus]:

@@ -32,26 +32,6 @@ _STATUS_INTERVAL = 0.25
 _UNFIT_PATIENCE = 5.0
 
 
-def execute(
-    run: Run,
-    *,
-    gpus: str | None = None,
-    keep_changed: bool = False,
-    limit: int | None = None,
-    retry_failed: bool = False,
-    redo_changed: bool = False,
-    overwrite: bool = False,
-    share: bool = False,
-) -> RunStatus:
-    """Do whatever the run still lacks, on this machine, and return how it ended.
-
-    Failed shards are no exception: look at the result's `state` and `failures`.
-    """
-    with ExitStack() as servers:
-        choices = Choices(limit, keep_changed, redo_changed, retry_failed, overwrite, runs_here=True)
-        return LocalRuns(servers, gpus, choices, share).execute(run)
-
-
 @dataclass
 class LocalRuns:
     """Runs, one after another, on servers that start when the first needs them and last as long as `stack`."""

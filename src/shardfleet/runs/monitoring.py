@@ -1,17 +1,19 @@
 """`monitor`: the passes over every run, with the metrics beside them."""
 
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import NoReturn
 
 from shardfleet.fleet.providers.docker import ContainerRestarter
 from shardfleet.ledger.client import Ledger
+from shardfleet.model.errors import LedgerError
 from shardfleet.monitor.containers import unless_alive
 from shardfleet.monitor.metrics_reader import ServerReader
-from shardfleet.monitor.metrics_server import MetricsServer, PortTakenError
+from shardfleet.monitor.metrics_server import MetricsServer
 from shardfleet.monitor.monitor import Monitor
 from shardfleet.runs.sites import say
 from shardfleet.servers.access import use_servers
+from shardfleet.servers.http import PortTakenError
 
 
 def monitor_forever(bind: str, port: int, container_label: str | None, *, needs_port: bool) -> NoReturn:
@@ -25,7 +27,10 @@ def monitor_forever(bind: str, port: int, container_label: str | None, *, needs_
             server = None  # a second monitor on one host is still of use as a standby
             say(f"{error.cause} Going on without metrics. {error.fix}")
         urls = stack.enter_context(use_servers(say))
-        restarters = [unless_alive(docker.restart, stack.enter_context(Ledger(urls)))] if docker else []
+        ledger = stack.enter_context(Ledger(urls))
+        with suppress(LedgerError):  # an outage is reported and outlasted; a refusal would never end
+            ledger.ping()
+        restarters = [unless_alive(docker.restart, ledger)] if docker else []
         passes = stack.enter_context(Monitor(urls, restarters))
         say(f"Monitoring {urls}")
         if server is not None:

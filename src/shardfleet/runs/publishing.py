@@ -13,7 +13,7 @@ from shardfleet.inputs.listing import Oddities
 from shardfleet.model import locations
 from shardfleet.model.choices import Choices
 from shardfleet.model.errors import BrokerError, UsageError
-from shardfleet.model.run import Run
+from shardfleet.model.run import NOTEBOOK, Run
 from shardfleet.model.servers import ServerUrls
 from shardfleet.model.status import RunStatus
 from shardfleet.model.text import one_line, some_of
@@ -53,6 +53,11 @@ def publish(run: Run, *, limit: int | None = None, keep_changed: bool = False) -
 def checked_plan(run: Run, choices: Choices | None = None, *, import_handler: bool = True) -> Plan:
     """Find everything that can be refused without touching the output or the servers."""
     _require_writable(run.output_location)
+    if run.handler and run.handler.startswith(f"{NOTEBOOK}:"):
+        raise UsageError(
+            "The handler is defined in a notebook, where other hosts' consumers cannot find it.",
+            "Use `execute`, or move the handler to a .py file.",
+        )
     if run.handler:
         handler_file(run.handler, run.base_dir)
     with ExitStack() as cleanup:

@@ -9,12 +9,12 @@ from shardfleet.model.text import one_line, some_of
 from shardfleet.servers import compose, compose_env
 from shardfleet.servers.compose_stack import Stack
 from shardfleet.servers.files import write_private
-from shardfleet.starters import clusters
+from shardfleet.starters import clusters, schema
 from shardfleet.starters.project import RUN_FILE, example_project, first_project
 from shardfleet.starters.shipped import Files
 
-KINDS = ("project", "compose", "slurm", "kubernetes")
-_ALWAYS_FRESH = (f"{clusters.WHEELS}/", "kubernetes/code.json")  # derived, and nobody edits them
+KINDS = ("project", "compose", "slurm", "kubernetes", "schema")
+_ALWAYS_FRESH = (schema.FILE, f"{clusters.WHEELS}/", "kubernetes/code.json")  # derived, and nobody edits them
 
 
 class Started(NamedTuple):
@@ -27,10 +27,14 @@ class Started(NamedTuple):
 def start(folder: Path, kind: str, example: str | None, run_file: Path | None) -> Started:
     if (kind := kind.strip().lower()) not in KINDS:
         raise UsageError(f"There is no kind `{one_line(kind)[:80]}`.", f"Choose one of: {', '.join(KINDS)}.")
+    if kind == "schema":
+        _write(folder, schema.schema_files())
+        return Started([schema.FILE], [], "Make this the first line of a run file:", [schema.DIRECTIVE])
     written, commands = [], []
     file = None if kind == "project" or example else run_file or _run_file_in(folder)
     if file is None:
         project = example_project(example) if example else first_project()
+        project |= {RUN_FILE: f"{schema.DIRECTIVE}\n".encode() + project[RUN_FILE], **schema.schema_files()}
         if taken := _taken(folder, project):
             raise UsageError(
                 f"This folder already has another {some_of(taken)}.", "Run `init` in an empty folder."

@@ -1,12 +1,10 @@
 """`try`: one shard in the foreground, with no servers and nothing committed."""
 
-import json
 import os
 import shutil
 import tempfile
-from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from shardfleet.handler import loading
 from shardfleet.handler.foreground import ShardResult, run_in_foreground
@@ -82,14 +80,3 @@ def _try(run: Run, job: Job, handler: loading.Handler) -> ShardResult:
     finally:
         for part in ("inputs", "checkpoints"):
             shutil.rmtree(folder / part, ignore_errors=True)
-
-
-def first_rows(output: Path, count: int) -> list[dict[str, Any]]:
-    """Of a row handler's output."""
-    if output.suffix == ".jsonl":
-        with output.open("rb") as lines:
-            return [json.loads(line) for line in islice(lines, count)]
-    import pyarrow.parquet as pq
-
-    with pq.ParquetFile(output) as table:
-        return [row for batch in islice(table.iter_batches(count), 1) for row in batch.to_pylist()]

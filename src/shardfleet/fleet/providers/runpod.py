@@ -7,6 +7,7 @@ import re
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from datetime import datetime
+from functools import partial
 from typing import Any, Literal
 
 from pydantic import TypeAdapter
@@ -160,9 +161,9 @@ def destroy_this_pod() -> None:
         return
     runpod = RunPod()
     for way in (
-        lambda: runpod.destroy(pod),
-        lambda: runpod.mutate(pod, "podTerminate"),
-        lambda: runpod.act(pod, "stop"),  # which ends the GPU's charge, though not the disk's
+        partial(runpod.destroy, pod),
+        partial(runpod.mutate, pod, "podTerminate"),
+        partial(runpod.act, pod, "stop"),  # which ends the GPU's charge, though not the disk's
     ):
         with suppress(ProviderError):
             way()

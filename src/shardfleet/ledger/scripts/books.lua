@@ -65,7 +65,7 @@ return 'null'
 -- The end of a reconcile. Without the lock, Redis was emptied meanwhile and the work must be done again.
 if call('GET', P .. 'lock:reconcile') ~= A.token then return '"lost"' end
 if call('HLEN', P .. 'shards') > A.total then -- some shards have left the run
-  call('UNLINK', P .. 'shards', P .. 'done', P .. 'failed', P .. 'counts', P .. 'pace')
+  call('UNLINK', P .. 'shards', P .. 'done', P .. 'failed', P .. 'counts', P .. 'pace', P .. 'slowest')
   drop_meta('synced')
   return '"again"'
 end
@@ -127,6 +127,20 @@ return 'null'
 set_meta('fleet', A.report)
 age_keys()
 return 'null'
+
+--# claim_news
+-- Only the first to ask hears that the run has ended, and only while that is news.
+if not meta.state_at or OPEN[meta.state] or meta.told == meta.state_at or now - meta.state_at > 600000 then
+  return 'false'
+end
+set_meta('told', meta.state_at)
+return 'true'
+
+--# timeline
+local lanes = {}
+local times = call('ZRANGE', P .. 'lane_times', 0, -1, 'WITHSCORES')
+for i = 1, #times, 2 do lanes[#lanes + 1] = {call('HGET', P .. 'lanes', times[i]), times[i + 1]} end
+return cjson.encode({lanes = lanes, slowest = call('ZREVRANGE', P .. 'slowest', 0, -1, 'WITHSCORES')})
 
 --# snapshot
 -- Its cost depends on the number of consumers, never on the number of shards.

@@ -79,6 +79,7 @@ return cjson.encode({released = released, reconcile = needs_reconcile()})
 local known = call('HMGET', P .. 'shards', unpack(A.shards))
 local before = call('HMGET', P .. 'done', unpack(A.shards))
 local sums, fields, settled, won, buckets, seconds = {}, {}, {}, {}, {}, 0
+local slow = tonumber(call('ZRANGE', P .. 'slowest', -A.slowest, -A.slowest, 'WITHSCORES')[2] or -1)
 for i, shard in ipairs(A.shards) do
   local wanted = known[i] and tonumber(known[i]) <= A.generations[i] or not known[i] and not meta.synced
   local counts = A.counts[i]
@@ -93,6 +94,10 @@ for i, shard in ipairs(A.shards) do
       won[#won + 1] = A.seconds[i] .. ' ' .. whole(A.sizes[i])
       buckets[A.buckets[i]] = (buckets[A.buckets[i]] or 0) + 1
       seconds = seconds + A.seconds[i]
+      if A.seconds[i] > slow then
+        call('ZADD', P .. 'slowest', A.seconds[i], shard)
+        call('ZREMRANGEBYRANK', P .. 'slowest', 0, -A.slowest - 1)
+      end
     end
   end
 end

@@ -1,5 +1,6 @@
 -- Runs before every script. ARGV[1] is the run id and ARGV[2] is JSON; scripts answer in JSON.
--- Every script is safe to run twice, because a call that timed out may still have run.
+-- A call that timed out may still have run, and is made again. No shard's state suffers from that, though an event
+-- or a statistic may be counted twice.
 local P = 'shardfleet:' .. ARGV[1] .. ':'
 local A = cjson.decode(ARGV[2])
 local call = redis.call
@@ -116,6 +117,7 @@ local function forget(shard)
   apply_counts('counts', sums)
   for _, key in ipairs({'done', 'failed', 'history', 'losses'}) do call('HDEL', P .. key, shard) end
   for _, key in ipairs({'queued', 'raced'}) do call('SREM', P .. key, shard) end
+  call('ZREM', P .. 'slowest', shard)
   call('DEL', P .. 'pace')
 end
 
@@ -153,6 +155,7 @@ local KEYS_OF_A_RUN = {
   'meta', 'shards', 'done', 'queued', 'failed', 'leases', 'history', 'losses', 'counts', 'stats', 'samples',
   'pace', 'consumers', 'beats', 'beat_times', 'spent', 'orders', 'restarts', 'waiting', 'stragglers', 'raced',
   'offers', 'claims', 'suspects', 'quarantine', 'refunds', 'refunded', 'events', 'logs', 'log_ages', 'machines',
+  'lanes', 'lane_times', 'slowest',
 }
 
 local RUNS = 'shardfleet:runs'

@@ -63,6 +63,15 @@ for phase, seconds in pairs(A.spent) do
   if more > 0.0005 then stat('phase:' .. phase, more) spent[phase] = seconds end
 end
 call('HSET', P .. 'spent', me, cjson.encode(spent))
+if A.lane then
+  call('HSET', P .. 'lanes', me, A.lane)
+  if call('ZADD', P .. 'lane_times', whole(now), me) == 1 then
+    for _, oldest in ipairs(call('ZRANGE', P .. 'lane_times', 0, -A.most_lanes - 1)) do
+      call('HDEL', P .. 'lanes', oldest)
+      call('ZREM', P .. 'lane_times', oldest)
+    end
+  end
+end
 if A.log then call('HSET', P .. 'logs', 'consumer:' .. me, A.log) end
 call('ZADD', P .. 'log_ages', now, 'consumer:' .. me)
 if meta.left then drop_meta('left') end

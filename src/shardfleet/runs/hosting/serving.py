@@ -32,6 +32,7 @@ class Serving:
         self.endpoint: Endpoint = self._servers.endpoint
         self.fault: ShardfleetError | None = None
         self._prefix, self._urls = prefix, urls
+        self._own = {*own_addresses()}  # now, since an interface that goes down is no longer listed
         self._stop = threading.Event()
         self._thread = threading.Thread(target=self._serve, name="serving", daemon=True)
 
@@ -82,6 +83,6 @@ class Serving:
 
     def _peers(self, server: Ledger) -> int:
         with suppress(LedgerError):
-            others = {address for address, idle in server.clients() if idle <= _IN_USE} - {*own_addresses()}
+            others = {address for address, idle in server.clients() if idle <= _IN_USE} - self._own
             return sum(not ip.is_loopback for ip in map(as_ip, others) if ip)
         return 0

@@ -1,0 +1,92 @@
+"""All that the page shows of a run. While the servers have it, a look costs the same for any number of shards."""
+
+import heapq
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from itertools import islice
+from typing import Generic, NamedTuple, TypeVar
+
+from shardfleet.model.errors import LedgerError, LedgerScriptError
+from shardfleet.model.failure import Failure
+from shardfleet.model.status import RunState, RunStatus
+from shardfleet.model.timeline import SLOWEST_KEPT, Timeline, joined
+from shardfleet.outputs.preview import Preview, preview
+from shardfleet.runs.failures import Failed, Group, grouped_by_error, receipts_with_failed_rows
+from shardfleet.runs.inspection import looking_at
+from shardfleet.runs.sites import Target, records_of
+
+T = TypeVar("T")
+_MOST_RECEIPTS = 50_000
+_MOST_FAILED_ROWS = 100_000
+
+
+class Overview(NamedTuple):
+    at: float
+    status: RunStatus
+    timeline: Timeline
+    groups: list[Group]
+    failures: dict[str, Failure]  # by shard
+    preview: Preview | None
+
+
+class Remembered(Generic[T]):
+    """Worked out again when its key has changed, but for no more than a fifth of the time."""
+
+    def __init__(self) -> None:
+        self._last: tuple[object, T] | None = None
+        self._rest_until = 0.0
+
+    def get(self, key: object, work_out: Callable[[], T], *, urgent: bool = False) -> T:
+        if self._last is None or (self._last[0] != key and (urgent or time.monotonic() >= self._rest_until)):
+            started = time.monotonic()
+            self._last = (key, work_out())
+            self._rest_until = time.monotonic() + 4 * (time.monotonic() - started)
+        return self._last[1]
+
+
+class Overseer:
+    def __init__(self, target: Target) -> None:
+        self._target, self._records = target, records_of(target)
+        self._stored: Remembered[Timeline] = Remembered()
+        self._failures: Remembered[list[Failure]] = Remembered()
+        self._failed_rows: Remembered[list[Failed]] = Remembered()
+        self._preview: Remembered[Preview | None] = Remembered()
+
+    def look(self) -> Overview:
+        at, live = time.time(), Timeline()
+        with looking_at(self._target) as (status, ledger), suppress(LedgerError, LedgerScriptError):
+            live = ledger.timeline() if ledger else live
+        if status.state == RunState.UNPUBLISHED:
+            return Overview(at, status, live, [], {}, None)
+        shards, phase, urgent = status.shards, (status.run_id, status.state), status.ended
+        stored = self._stored.get(phase, lambda: self._stored_timeline(status), urgent=urgent)
+        # Past a hundred, the status holds another sample each time.
+        failures = self._failures.get((phase, shards.failed), lambda: status.failures, urgent=True)
+        rows = self._failed_rows.get(
+            (phase, status.counts.get("rows_failed")), lambda: self._rows_left_out(status), urgent=urgent
+        )
+        first = self._preview.get(
+            (phase, shards.done.bit_length()),
+            lambda: (
+                preview(self._records, complete=status.state == RunState.COMPLETE) if shards.done else None
+            ),
+            urgent=urgent,
+        )
+        groups = grouped_by_error([*(Failed(one.shard, None, one.summary) for one in failures), *rows])
+        return Overview(at, status, joined(stored, live), groups, {one.shard: one for one in failures}, first)
+
+    def _stored_timeline(self, status: RunStatus) -> Timeline:
+        if timeline := self._records.timeline():
+            return timeline
+        is_readable = status.state == RunState.COMPLETE and status.shards.done <= _MOST_RECEIPTS
+        receipts = self._records.final_receipts() if is_readable else ()
+        timed = ((one["id"], one["seconds"]) for one in receipts if one["seconds"] is not None)
+        return Timeline(slowest=heapq.nlargest(SLOWEST_KEPT, timed, key=lambda pair: pair[1]))
+
+    def _rows_left_out(self, status: RunStatus) -> list[Failed]:
+        if not status.counts.get("rows_failed") or status.shards.done > _MOST_RECEIPTS:
+            return []
+        receipts = receipts_with_failed_rows(self._records)
+        failed = (Failed(one["id"], row, error) for one in receipts for row, error in one["failed_rows"])
+        return list(islice(failed, _MOST_FAILED_ROWS))

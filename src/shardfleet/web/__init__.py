@@ -1,0 +1,1 @@
+"""The page: served live, or saved as one file."""
