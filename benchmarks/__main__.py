@@ -21,6 +21,7 @@ from benchmarks.cases import (
     kills,
     large,
     padding,
+    page,
     publishing,
     recovery,
     rows,
@@ -56,6 +57,7 @@ CASES: dict[str, Callable[[Bench], results.Result]] = {
     "recovery": recovery.measure,
     "scale": scale.measure,
     "crowd": crowd.measure,
+    "page": page.measure,
     "demo": demo.measure,
 }
 RESULTS = ROOT / "benchmarks/results.json"
@@ -91,7 +93,7 @@ def parse_options() -> argparse.Namespace:
     if options.repeats is not None and options.repeats < 1:
         parser.error("--repeats should be at least 1")
     if options.release:
-        too_new = ("crowd", *ROW_CASES)
+        too_new = ("crowd", "page", *ROW_CASES)
         if refused := [case for case in options.cases if case in too_new]:
             parser.error(f"`{refused[0]}` is built on today's code; leave it out, or leave out --release")
         options.cases = options.cases or [case for case in CASES if case not in ("cpu", *too_new)]

@@ -5,7 +5,9 @@ import dis
 import functools
 import hashlib
 import inspect
+import io
 import linecache
+import marshal
 import os
 import sys
 import tempfile
@@ -47,12 +49,10 @@ def in_a_file(run: Run) -> Iterator[Run]:
     if where != NOTEBOOK:
         yield run
         return
-    import cloudpickle
-
     if (target := getattr(sys.modules["__main__"], name, None)) is None:
         raise UsageError(f"`{name}` is no longer defined.", "Run its cell again.")
     try:
-        saved = cloudpickle.dumps(target)
+        saved = _pickled(target)
     except Exception as error:
         raise UsageError(
             f"`{name}` uses something that cannot be sent to another process: {error}.",
@@ -64,10 +64,21 @@ def in_a_file(run: Run) -> Iterator[Run]:
     with tempfile.TemporaryDirectory(prefix="shardfleet-notebook-") as folder:
         file = Path(folder, _FILE)
         file.write_text(_SOURCE.format(fingerprint=walk.hasher.hexdigest(), name=name), "utf-8")
-        Path(f"{file}.pickle").write_bytes(
-            cloudpickle.dumps(([*map(os.path.abspath, sys.path)], cells)) + saved
-        )
+        Path(f"{file}.pickle").write_bytes(_pickled(([*map(os.path.abspath, sys.path)], cells)) + saved)
         yield run.model_copy(update={"handler": f"{file}:{name}"})
+
+
+def _pickled(value: object) -> bytes:
+    import cloudpickle
+
+    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+        def reducer_override(self, one: object) -> Any:
+            if isinstance(one, CodeType):  # with its cell's name, which cloudpickle would drop
+                return marshal.loads, (marshal.dumps(one),)
+            return super().reducer_override(one)
+
+    Pickler(buffer := io.BytesIO()).dump(value)
+    return buffer.getvalue()
 
 
 class _Walk:

@@ -89,7 +89,7 @@ def rate_texts(rates: Mapping[str, float]) -> list[str]:
         f"{rate:,.1f}x real time ({one_line(name)})"
         if name.endswith("_seconds")
         else f"{show_amount(round(rate, 1))} {one_line(name)}/s"
-        for name, rate in sorted(rates.items())
+        for name, rate in sorted(rates.items(), key=lambda pair: (pair[0] == "rows_failed", pair[0]))
         if rate
     ]
 

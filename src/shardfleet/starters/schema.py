@@ -11,6 +11,11 @@ from shardfleet.starters.shipped import Files
 
 FILE = "run.schema.json"
 DIRECTIVE = f"#:schema ./{FILE}"
+_BOUNDS = {
+    "ge": "minimum",
+    "le": "maximum",
+    "gt": "exclusiveMinimum",
+}  # pydantic leaves these behind a validator
 
 
 class _ForToml(GenerateJsonSchema):
@@ -27,6 +32,10 @@ class _ForToml(GenerateJsonSchema):
         made = super().tuple_schema(schema)
         made["items"] = made.pop("prefixItems")
         return made
+
+    def generate_inner(self, schema: Any) -> JsonSchemaValue:
+        made = super().generate_inner(schema)
+        return {_BOUNDS.get(key, key): value for key, value in made.items()}
 
     def field_title_should_be_set(self, schema: Any) -> bool:
         return False

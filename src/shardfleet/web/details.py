@@ -45,7 +45,7 @@ def failures(view: Overview, spell: Callable[[str], str]) -> Html:
     unlisted = status.shards.failed + failed_rows - sum(group.shards + group.rows for group in groups)
     rest = f"{unlisted:,} more are not shown here; `shardfleet failures` lists them all."
     return tag(
-        "section.card.wide" if groups else "section.card",
+        "section.card",
         tag("h2", "Failures"),
         [_group(group, view, spell) for group in groups],
         tag("p.quiet", with_code(rest)) if unlisted > 0 else None,

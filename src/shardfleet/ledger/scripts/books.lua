@@ -137,9 +137,11 @@ set_meta('told', meta.state_at)
 return 'true'
 
 --# timeline
-local lanes = {}
+local lanes, records = {}, hash('lanes')
 local times = call('ZRANGE', P .. 'lane_times', 0, -1, 'WITHSCORES')
-for i = 1, #times, 2 do lanes[#lanes + 1] = {call('HGET', P .. 'lanes', times[i]), times[i + 1]} end
+for i = 1, #times, 2 do
+  if records[times[i]] then lanes[#lanes + 1] = {records[times[i]], times[i + 1]} end
+end
 return cjson.encode({lanes = lanes, slowest = call('ZREVRANGE', P .. 'slowest', 0, -1, 'WITHSCORES')})
 
 --# snapshot
