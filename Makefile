@@ -5,7 +5,7 @@ export HF_HUB_DISABLE_TELEMETRY := 1
 export AWS_EC2_METADATA_DISABLED := true
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow lint format chaos bench up down monitoring test-containers test-clusters test-gpu gpu-kit
+.PHONY: demo test test-slow lint format chaos bench up down monitoring test-containers test-clusters test-versions test-gpu gpu-kit
 
 demo: .venv/.embed
 	$(BIN)/python demo/make_shards.py
@@ -17,6 +17,15 @@ test: .venv/.dev
 
 test-slow: .venv/.dev
 	$(BIN)/pytest -n 4 --dist worksteal -m slow $(ARGS)
+
+# The examples' libraries are not ours to choose.
+test-versions: test-on-oldest test-on-newest
+test-on-%: build/%/floors.txt
+	build/$*/bin/pytest -n 4 --dist worksteal -m 'not slow' --ignore tests/examples $(ARGS)
+
+.PRECIOUS: build/%/floors.txt
+build/%/floors.txt: pyproject.toml | .venv/.dev
+	$(BIN)/python .ci/environment.py $* build/$* || { rm -f $@; exit 1; }
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

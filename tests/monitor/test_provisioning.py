@@ -13,7 +13,9 @@ from tests.support.prometheus import MONITORING, promtool
 
 # The SDK urges its newer dashboard form, even on import. File provisioning takes the classic one.
 pytestmark = pytest.mark.filterwarnings("ignore:Prefer using dashboardv2")
-with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+with warnings.catch_warnings():
+    warnings.simplefilter("ignore", DeprecationWarning)
+    pytest.importorskip("grafana_foundation_sdk")
     from grafana_foundation_sdk.cog.plugins import register_default_plugins
     from grafana_foundation_sdk.models.dashboard import Dashboard
 

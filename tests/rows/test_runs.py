@@ -224,10 +224,7 @@ def test_every_reader_opens_the_data_though_the_first_shards_are_empty_or_null(p
     wanted = [None] * 20 + list(range(40, 50))
 
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    import datasets
-    import duckdb
-    import pandas as pd
-    import polars as pl
+    datasets, duckdb, pd, pl = map(pytest.importorskip, ("datasets", "duckdb", "pandas", "polars"))
     import pyarrow.dataset
 
     assert pyarrow.dataset.dataset(data).to_table()["late"].to_pylist() == wanted

@@ -74,6 +74,7 @@ def test_inherited_and_chosen_cards_and_free_memory(project, cards):
 def test_a_required_gpu_is_never_replaced_by_the_cpu(project, cards):
     project.setup(1, requires={"gpus": 1}, consumers=1)
     assert "0 usable" in project.cli("run", "run.toml", env={"CUDA_VISIBLE_DEVICES": ""}, expect=2).stderr
+    pytest.importorskip("onnxruntime")
     project.module("import onnxruntime\ndef f(shard): finish(shard)")
     assert "would run on the CPU" in project.cli("run", "run.toml", expect=2).stderr
     assert not project.out.exists()

@@ -142,7 +142,7 @@ class Ledger:
 
     def _explain(self, error: Exception) -> ShardfleetError:
         if newer := re.search(r"NEWER_FORMAT (\d+)", str(error)):
-            return newer_format(f"The run's ledger at {self.address}", newer[1], FORMAT)
+            return newer_format(f"The run's data in Redis at {self.address}", newer[1], FORMAT)
         if isinstance(error, redis.AuthenticationError):
             return RefusedError(
                 f"Redis at {self.address} refused the user or password.", "Correct SHARDFLEET_REDIS_URL."

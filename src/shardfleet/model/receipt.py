@@ -15,6 +15,7 @@ class CallReport(TypedDict):
 
     batch_size: NotRequired[int]  # lower than asked for, if that did not fit on the card
     failed_rows: NotRequired[list[tuple[str, str]]]  # where each is in the input, and its error
+    row_traceback: NotRequired[tuple[str, str]]  # of the first of those that has one
     strays: NotRequired[int]  # files that were written beside the output, and not kept
 
 

@@ -2,13 +2,13 @@
 
 import heapq
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import islice
 from typing import Generic, NamedTuple, TypeVar
 
 from shardfleet.model.errors import LedgerError, LedgerScriptError
-from shardfleet.model.failure import Failure
+from shardfleet.model.failure import Failure, Fault
 from shardfleet.model.status import RunState, RunStatus
 from shardfleet.model.timeline import SLOWEST_KEPT, Timeline, joined
 from shardfleet.outputs.preview import Preview, preview
@@ -26,7 +26,7 @@ class Overview(NamedTuple):
     status: RunStatus
     timeline: Timeline
     groups: list[Group]
-    failures: dict[str, Failure]  # by shard
+    faults: dict[tuple[str, str | None], Fault]  # by shard and row
     preview: Preview | None
 
 
@@ -50,7 +50,7 @@ class Overseer:
         self._target, self._records = target, records_of(target)
         self._stored: Remembered[Timeline] = Remembered()
         self._failures: Remembered[list[Failure]] = Remembered()
-        self._failed_rows: Remembered[list[Failed]] = Remembered()
+        self._failed_rows: Remembered[list[tuple[Failed, Fault | None]]] = Remembered()
         self._preview: Remembered[Preview | None] = Remembered()
 
     def look(self) -> Overview:
@@ -64,7 +64,9 @@ class Overseer:
         # Past a hundred, the status holds another sample each time.
         failures = self._failures.get((phase, shards.failed), lambda: status.failures, urgent=True)
         rows = self._failed_rows.get(
-            (phase, status.counts.get("rows_failed")), lambda: self._rows_left_out(status), urgent=urgent
+            (phase, status.counts.get("rows_failed")),
+            lambda: [*islice(self._rows_left_out(status), _MOST_FAILED_ROWS)],
+            urgent=urgent,
         )
         first = self._preview.get(
             (phase, shards.done.bit_length()),
@@ -73,8 +75,10 @@ class Overseer:
             ),
             urgent=urgent,
         )
-        groups = grouped_by_error([*(Failed(one.shard, None, one.summary) for one in failures), *rows])
-        return Overview(at, status, joined(stored, live), groups, {one.shard: one for one in failures}, first)
+        failed = [*((Failed(one.shard, None, one.summary), one) for one in failures), *rows]
+        faults = {(one.shard, one.row): fault for one, fault in failed if fault}
+        groups = grouped_by_error(one for one, _ in failed)
+        return Overview(at, status, joined(stored, live), groups, faults, first)
 
     def _stored_timeline(self, status: RunStatus) -> Timeline:
         if timeline := self._records.timeline():
@@ -84,9 +88,13 @@ class Overseer:
         timed = ((one["id"], one["seconds"]) for one in receipts if one["seconds"] is not None)
         return Timeline(slowest=heapq.nlargest(SLOWEST_KEPT, timed, key=lambda pair: pair[1]))
 
-    def _rows_left_out(self, status: RunStatus) -> list[Failed]:
+    def _rows_left_out(self, status: RunStatus) -> Iterator[tuple[Failed, Fault | None]]:
         if not status.counts.get("rows_failed") or status.shards.done > _MOST_RECEIPTS:
-            return []
-        receipts = receipts_with_failed_rows(self._records)
-        failed = (Failed(one["id"], row, error) for one in receipts for row, error in one["failed_rows"])
-        return list(islice(failed, _MOST_FAILED_ROWS))
+            return
+        for receipt in receipts_with_failed_rows(self._records):
+            traced, traceback = receipt.get("row_traceback", (None, ""))
+            for row, error in receipt["failed_rows"]:
+                yield (
+                    Failed(receipt["id"], row, error),
+                    Fault(cause="rows", error=traceback) if row == traced else None,
+                )

@@ -55,8 +55,8 @@ def failures(view: Overview, spell: Callable[[str], str]) -> Html:
 
 
 def _group(group: Group, view: Overview, spell: Callable[[str], str]) -> Html:
-    first = group.examples[0]
-    failure = view.failures.get(first.shard) if first.row is None else None
+    first = max(group.examples, key=lambda one: (one.shard, one.row) in view.faults)
+    failure = view.faults.get((first.shard, first.row))
     counts = " and ".join(plural(n, what) for what, n in (("shard", group.shards), ("row", group.rows)) if n)
     places = [one.shard if one.row is None else f"{one.row} in {one.shard}" for one in group.examples]
     more = group.shards + group.rows - len(places)

@@ -11,6 +11,7 @@ from shardfleet.handler.rows.faults import RowFault
 from shardfleet.handler.rows.flow import WRITE_BYTES, Flow
 from shardfleet.handler.rows.spool import Spool
 from shardfleet.handler.rows.work import Strip, Work
+from shardfleet.host.redaction import fit_for_a_log
 from shardfleet.model.errors import CallError
 from shardfleet.model.rows import ALWAYS_COUNTED, Rows
 from shardfleet.model.shard import Shard
@@ -19,6 +20,7 @@ from shardfleet.model.text import one_line
 _TICK = 0.25
 _MOST_ROWS_AT_ONCE = 8192
 _FAILURES_PRINTED = 3
+_TRACEBACK_KEPT = 3000
 
 
 class ShardWriter:
@@ -156,6 +158,11 @@ class ShardWriter:
             self._doubts = []
         if is_over:
             raise faults.too_many(self._first_faults, self._failed, rows.max_failed_rows)
+        if is_finished and (traced := [one for one in self._first_faults if one.error != one.summary]):
+            self._shard._report["row_traceback"] = (
+                traced[0].row,
+                fit_for_a_log(traced[0].error)[-_TRACEBACK_KEPT:],
+            )
         for fault in self._first_faults[:_FAILURES_PRINTED] if is_finished else ():
             print(f"Left out {one_line(fault.row)}: {fault.summary}", file=sys.stderr)
 

@@ -1,0 +1,75 @@
+"""The docs: their commands work as written, and their links lead somewhere."""
+
+import os
+import re
+import shutil
+import subprocess
+
+import pytest
+
+from tests.support.installing import ROOT, empty_environment
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def script_of(page):
+    """Its shell blocks, and the files that its other blocks name in their first line."""
+    lines = []
+    for kind, text in re.findall(r"(?ms)^```(\w+)\n(.*?)^```", page.read_text()):
+        if kind == "sh":  # `make demo` downloads a model, and `make test` is running
+            lines += [line for line in text.splitlines() if not line.startswith("make ")]
+        elif name := re.match(r"# (\S+\.\w+)\n", text):
+            lines.append(f"cat > {name[1]} <<'END'\n{text}END")
+    return "\n".join(lines)
+
+
+def follow(page, project):
+    """From a checkout, in an environment that lacks only shardfleet, and with no servers named."""
+    checkout = project.folder / "checkout"
+    shutil.copytree(
+        ROOT, checkout, ignore=shutil.ignore_patterns(".*", "build", "data", "tests", "__pycache__")
+    )
+    venv = empty_environment(project.folder / "venv")
+    (venv / "bin/pip").write_text(
+        f'#!/bin/sh\nexec {venv}/bin/python -m pip "$@" --no-index --no-build-isolation\n'
+    )
+    (venv / "bin/pip").chmod(0o755)
+    variables = project.environment({"PATH": f"{venv}/bin:{os.defpath}", "PYTHONPATH": ""})
+    with open(log := project.folder / "log", "w") as file:
+        done = subprocess.run(
+            ["bash", "-ec", script_of(page)], cwd=checkout, env=variables, stdout=file, stderr=file
+        )
+    assert done.returncode == 0, log.read_text()
+    return log.read_text()
+
+
+@pytest.mark.slow
+def test_the_readme(project_on):
+    said = follow(ROOT / "README.md", project := project_on(None))
+    assert said.count("rows_out 200") == 2
+    assert any(project.folder.glob("first-job/counted/data/*.parquet"))
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(400)
+def test_the_tutorial(project_on):
+    said = follow(ROOT / "docs/tutorial.md", project := project_on(None))
+    assert "exit 4" in said and "late.jsonl, line 2" in said and "Left out 1 failed row" in said
+    assert re.search(r"run: (running|incomplete), [1-9]", said), "the kill did not come in mid-run"
+    rows = [
+        line for file in project.folder.glob("tutorial/out/data/*") for line in file.read_text().splitlines()
+    ]
+    assert len(set(rows)) == len(rows) == 201
+    assert (project.folder / "tutorial/report.html").exists()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_to_files_and_headings(page):
+    text = re.sub(r"(?ms)^```.*?^```", "", page.read_text())
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", text):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        headings = re.findall(r"(?m)^#+ (.*)", target.read_text()) if anchor else []
+        assert not anchor or anchor in [
+            re.sub(r"[^\w -]", "", one.lower()).replace(" ", "-") for one in headings
+        ]
