@@ -29,6 +29,7 @@ from benchmarks.cases import (
     scale,
     scheduling,
     slots,
+    takeover,
     throughput,
 )
 from benchmarks.feeding.trial import NAMES
@@ -55,6 +56,7 @@ CASES: dict[str, Callable[[Bench], results.Result]] = {
     "cpu": cpu.measure,
     "publishing": publishing.measure,
     "recovery": recovery.measure,
+    "takeover": takeover.measure,
     "scale": scale.measure,
     "crowd": crowd.measure,
     "page": page.measure,
@@ -93,7 +95,7 @@ def parse_options() -> argparse.Namespace:
     if options.repeats is not None and options.repeats < 1:
         parser.error("--repeats should be at least 1")
     if options.release:
-        too_new = ("crowd", "page", *ROW_CASES)
+        too_new = ("crowd", "page", "takeover", *ROW_CASES)
         if refused := [case for case in options.cases if case in too_new]:
             parser.error(f"`{refused[0]}` is built on today's code; leave it out, or leave out --release")
         options.cases = options.cases or [case for case in CASES if case not in ("cpu", *too_new)]

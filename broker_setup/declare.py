@@ -10,7 +10,6 @@ import secrets
 import sys
 import time
 from contextlib import suppress
-from itertools import islice
 
 from shardfleet.broker.client import Broker
 from shardfleet.broker.outgoing import Outgoing
@@ -19,7 +18,7 @@ from shardfleet.cli.terminal import show, start_logging, tell
 from shardfleet.ledger.client import Ledger
 from shardfleet.ledger.run_ledger import RunLedger
 from shardfleet.model.errors import BrokerError, LedgerScriptError, RefusedError, ShardfleetError, UsageError
-from shardfleet.runs.doctor import examine
+from shardfleet.runs.doctor import examine_servers
 from shardfleet.runs.sites import connected
 from shardfleet.servers.settings import load_settings
 
@@ -60,7 +59,7 @@ def declare(restricted: bool) -> None:
         raise UsageError("No servers are named.", "Set SHARDFLEET_AMQP_URL and SHARDFLEET_REDIS_URL.")
     trial = f"trial{secrets.token_hex(4)}"
     with connected(urls) as (ledger, broker):
-        for finding in islice(examine(None), 2):  # the servers come first
+        for finding in examine_servers():
             if finding.fault:
                 raise finding.fault
             show([f"{finding.subject} {finding.text}"])
@@ -68,7 +67,7 @@ def declare(restricted: bool) -> None:
         RunLedger(ledger, trial).status()
         if restricted:
             check_restricted(ledger)
-    show(["Quorum queues, confirms, delayed retries and the ledger's scripts work."])
+    show(["Quorum queues, confirms, delayed retries and Redis scripts work."])
 
 
 if __name__ == "__main__":

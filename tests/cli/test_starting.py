@@ -59,7 +59,7 @@ def test_the_schema_takes_every_run_file_here_and_catches_slips(tmp_path):
         {"ouput": "o"},
         {"each": "rows"},
         {"rows": {"batchsize": 3}},
-        {"consumers": 0},
+        {"consumers": "many"},
         {"checks": {"a": [1]}},
     ):
         assert not validator.is_valid(good | slip), slip

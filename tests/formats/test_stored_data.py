@@ -14,9 +14,12 @@ from shardfleet.ledger.client import FORMAT, Ledger
 from shardfleet.ledger.run_ledger import RunLedger
 from shardfleet.model.job import Job
 from shardfleet.model.servers import ServerUrls
+from shardfleet.model.timeline import spans_of
+from shardfleet.outputs.hosts import HostRecords
 from shardfleet.outputs.records import Records
 from shardfleet.runs.failures import failures_of
 from shardfleet.runs.inspection import stored_status
+from shardfleet.servers.secret import Secret
 from shardfleet.storage import open_store
 
 V1 = Path(__file__).parent / "v1"
@@ -95,3 +98,11 @@ def test_a_newer_ledger_is_refused(old_run):
         server.command("HSET", ledger.key("meta"), "format", FORMAT + 1)
         with pytest.raises(ShardfleetError, match="Upgrade shardfleet"):
             ledger.status()
+
+
+def test_a_host_record_keeps_its_signature_and_a_timeline_opens():
+    store = open_store(str(V2 / "records"))
+    record = HostRecords(store).newest()
+    assert Secret("the sample's own secret").has_signed(record) and record.endpoint.ports["amqp"] == 20001
+    timeline = Records(store).timeline()
+    assert [span.done for span in spans_of(timeline.lanes[0])] == [2] and timeline.slowest == [("a.txt", 1.5)]

@@ -158,11 +158,14 @@ def test_threads_and_tasks_fill_their_slots_and_rows_keep_their_order(numbers):
 
     class Client:
         def __init__(self):
-            self.barrier, self.last = asyncio.Barrier(50), asyncio.Event()
+            self.waiting, self.full, self.last = 0, asyncio.Event(), asyncio.Event()
 
         async def __call__(self, row):
             if row["n"] < 50:
-                await self.barrier.wait()
+                self.waiting += 1
+                if self.waiting == 50:
+                    self.full.set()
+                await self.full.wait()
             if row["n"] == 0:  # the first ends last
                 await self.last.wait()
             if row["n"] == 99:

@@ -1,3 +1,4 @@
+import errno
 import shutil
 
 import pytest
@@ -68,3 +69,14 @@ def test_tidy_spares_live_writers(store, tmp_path):
     live, dead = store.staging("live", tmp_path), store.staging("dead", tmp_path)
     store.tidy(lambda writer: writer == "dead")
     assert (live.exists(), dead.exists()) == (True, False)
+
+
+def test_a_mount_that_cannot_commit_atomically_is_refused_in_favour_of_its_bucket(tmp_path, monkeypatch):
+    def refuse(*_, **__):
+        raise OSError(errno.ENOTSUP, "Operation not supported")
+
+    monkeypatch.setattr("os.link", refuse)
+    open_store(str(tmp_path / "no links")).prepare()  # a rename that spares an existing file will do
+    monkeypatch.setattr("shardfleet.storage.durable._RENAME_NOREPLACE", 1 << 20)  # EINVAL, as from FUSE
+    with pytest.raises(UsageError, match=r"(?s)cannot commit atomically.*s3fs.*s3://"):
+        open_store(str(tmp_path / "mount")).prepare()

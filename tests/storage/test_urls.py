@@ -92,6 +92,7 @@ def test_a_missing_driver_is_named(tmp_path, monkeypatch):
 
 
 def test_the_hub_is_listed_and_read_at_a_revision(tmp_path):
+    pytest.importorskip("huggingface_hub")
     try:
         httpx.get(f"https://huggingface.co/api/models/{MODEL}", timeout=10).raise_for_status()
     except httpx.HTTPError:

@@ -53,7 +53,7 @@ def _check(subject: str, check: Callable[[], str]) -> Finding:
 
 
 def examine(target: Target | None) -> Iterator[Finding]:
-    yield from _servers()
+    yield from examine_servers()
     yield _check("Scratch", lambda: _room(str(load_settings().scratch or tempfile.gettempdir())))
     yield Finding("Limits", f"{plural(free_cores(), 'core')} and {show_size(total_memory())} of memory")
     yield from _gpus(needed=not (isinstance(target, Run) and target.requires.gpus == 0))
@@ -68,7 +68,7 @@ def examine(target: Target | None) -> Iterator[Finding]:
             yield from _fleet(target, target.fleet.provider)
 
 
-def _servers() -> Iterator[Finding]:
+def examine_servers() -> Iterator[Finding]:
     try:
         with running_servers() as urls:
             if urls is None:

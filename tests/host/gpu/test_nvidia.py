@@ -100,6 +100,8 @@ def test_a_driver_that_hangs_is_not_taken_for_no_gpu(cards):
 
 
 def test_the_stand_in_matches_the_real_bindings(cards):
+    if not hasattr(real_nvml, "nvmlDeviceGetTemperatureV"):
+        pytest.skip("The stand-in follows newer bindings")
     for name, fake in vars(sys.modules["pynvml"]).items():
         if name.startswith("nvml"):
             inspect.signature(getattr(real_nvml, name)).bind(*inspect.signature(fake).parameters)
