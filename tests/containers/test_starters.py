@@ -68,7 +68,9 @@ def test_three_containers_with_the_jobs_command_and_environment_share_a_run(stac
         f"{project.folder}:{spec['workingDir']}",
         f"{servers}:/var/cache/job/shardfleet/{servers.name}:ro",
     ]
-    mounts.append(f"{servers}:{servers}:ro")  # conda's scripts name the folder that they were installed in
+    # conda's scripts name the folder that they were installed in, and the image's /root is closed to this user.
+    (tmp_path / "root").mkdir(mode=0o755)
+    mounts += [f"{tmp_path / 'root'}:/root", f"{servers}:{servers}:ro"]
     network = engine.networks.create(f"shardfleet-test-{os.getpid()}", internal=True)
     pods = []
     try:
@@ -78,7 +80,7 @@ def test_three_containers_with_the_jobs_command_and_environment_share_a_run(stac
                     stack.image, ["sh", "-c", 'SHARDFLEET_ADDRESS=$(hostname -i) exec "$@"', "pod", *spec["command"]],
                     environment=secret["stringData"], user=f"{user['runAsUser']}:{user['runAsGroup']}",
                     working_dir=spec["workingDir"], volumes=mounts, network=network.name, cap_drop=["ALL"],
-                    security_opt=["no-new-privileges"], tmpfs={"/root": "mode=755"}, init=True, detach=True,
+                    security_opt=["no-new-privileges"], init=True, detach=True,
                 )
             )  # fmt: skip
         project.wait_starts(3)

@@ -109,6 +109,7 @@ def test_hosts_on_a_bucket_replace_a_frozen_server_whose_clock_is_wrong(project,
     assert {row["attempt"] for row in project.notes("start")} == {1}
 
 
+@pytest.mark.slow
 def test_without_share_a_second_host_waits_and_the_login_side_acts_through_the_store(project):
     shards = project.setup(3, GATED, stale_after=5)
     first = Host(project, "a")

@@ -69,6 +69,7 @@ def channel_to(urls):
     return pika.BlockingConnection(pika.URLParameters(urls.amqp)).channel()
 
 
+@pytest.mark.slow
 def test_data_and_urls_outlast_a_stop_and_services_up_outlasts_commands(host):
     with use_servers(print, wait=False) as first:
         ledger(first).set("kept", "yes")
