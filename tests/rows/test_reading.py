@@ -61,7 +61,9 @@ SAVED = {
     "comments": f"# Exported today\n# By hand\n{CLEAN}".encode(),
     "empty rows": CLEAN.replace("\n2,", "\n\n,,\n2,").encode() + b",,\n\n\x1a",
     "joined": CLEAN.replace("\n2,", "\n\ufeffid,text,score\n2,").encode(),
-    "trailing delimiter": written(ROWS, lineterminator=",\n", quoting=csv.QUOTE_ALL).encode(),
+    "trailing delimiter": written(ROWS, lineterminator="~", quoting=csv.QUOTE_ALL)
+    .replace("~", ",\n")
+    .encode(),
 }
 
 
