@@ -2,7 +2,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shardfleet.model.timeline import MOST_POINTS, Lane, Trace, since_last_break, spans_of, throughput
+from shardfleet.model.timeline import (
+    MOST_POINTS,
+    Lane,
+    Trace,
+    coarsened,
+    since_last_break,
+    spans_of,
+    throughput,
+)
 
 
 def lane_of(gaps, until=1e6):
@@ -22,6 +30,15 @@ def test_a_lane_stays_small_and_loses_no_shard(gaps, bins):
     assert {span.gpu_use for span in spans} == {span.memory for span in spans} == {None}
     rates = throughput(spans, lane.since, lane.until, bins)
     assert sum(rates) * lane.points[-1].at / bins == pytest.approx(len(gaps))
+
+
+@pytest.mark.parametrize("count", [1, 3, 250])
+def test_a_large_fleet_is_drawn_coarser_with_the_same_totals(count):
+    lane = lane_of([1] * 90)
+    lanes = coarsened([lane] * count, 1000)
+    assert sum(len(one.points) - 2 for one in lanes) <= 1000
+    assert (lanes[0] == lane) == (count < 250)
+    assert (lanes[0].since, sum(span.done for span in spans_of(lanes[0]))) == (lane.since, 90)
 
 
 def test_a_long_run_is_covered_evenly():

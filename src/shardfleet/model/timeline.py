@@ -130,6 +130,12 @@ def since_last_break(lanes: Sequence[Lane]) -> list[Lane]:
     return kept
 
 
+def coarsened(lanes: Sequence[Lane], most: int) -> list[Lane]:
+    """With about `most` points in all. Each lane keeps its ends, and so its totals."""
+    step = math.ceil(sum(len(lane.points) for lane in lanes) / most)
+    return [lane.model_copy(update={"points": [*lane.points[:-1:step], lane.points[-1]]}) for lane in lanes]
+
+
 def throughput(spans: Sequence[Span], start: float, end: float, bins: int) -> list[float]:
     """Shards a second, in equal parts of the time."""
     width, done = (end - start) / bins, [0.0] * bins

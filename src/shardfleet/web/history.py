@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from shardfleet.model.status import ConsumerState, ConsumerStatus, RunStatus
-from shardfleet.model.timeline import Lane, Span, spans_of, throughput
+from shardfleet.model.timeline import Lane, Span, coarsened, spans_of, throughput
 from shardfleet.model.units import plural, show_amount, show_duration, show_size
 from shardfleet.model.words import pace_unit
 from shardfleet.web import charts
@@ -11,6 +11,7 @@ from shardfleet.web.markup import Child, Html, shortened, tag
 from shardfleet.web.progress import ACTIVITY_NAMES, clock, key
 
 _UNFOLDED = 16
+_MOST_POINTS = 4096  # or drawing a large fleet would take most of a second
 _SHARDS_PER_BIN = 8  # fewer would draw single commits, not a rate
 _AT_EASE = (ConsumerState.BUSY, ConsumerState.IDLE)
 
@@ -18,7 +19,7 @@ _AT_EASE = (ConsumerState.BUSY, ConsumerState.IDLE)
 class History:
     def __init__(self, lanes: Sequence[Lane], now: float) -> None:
         self._lanes = {lane.consumer: lane for lane in lanes}
-        self._spans = {lane.consumer: list(spans_of(lane)) for lane in lanes}
+        self._spans = {lane.consumer: list(spans_of(lane)) for lane in coarsened(lanes, _MOST_POINTS)}
         self._start = min((lane.since for lane in lanes), default=now)
         self._end = max((lane.until for lane in lanes), default=now)
         self._now = now
