@@ -35,6 +35,7 @@ SCHEDULES = {
 
 
 @pytest.mark.parametrize("name", SCHEDULES)
+@pytest.mark.slow
 def test_the_promises_hold(name, tmp_path, own_rabbit, own_redis):
     outcome = play(SCHEDULES[name], tmp_path, own_rabbit, own_redis)
 

@@ -84,6 +84,7 @@ def test_a_stop_at_any_moment_settles_every_delivery_once_and_leaves_no_lease(ke
     assert_nothing_is_left(world, grace)
 
 
+@pytest.mark.slow
 @hypothesis.settings(max_examples=150)
 @given(worlds, st.randoms(use_true_random=True))
 def test_in_any_order_the_run_ends_and_only_bad_shards_are_charged(keys, random):

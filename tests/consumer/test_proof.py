@@ -56,6 +56,7 @@ def test_only_the_input_that_kills_the_engine_is_parked_though_all_raise_the_sam
 
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
 @pytest.mark.parametrize("where", CORRUPT)
+@pytest.mark.slow
 def test_sixty_corrupt_inputs_among_300_hardly_reload_the_model(shape, where):
     corrupt = names(CORRUPT[where])
     world = World(

@@ -10,6 +10,8 @@ from shardfleet.storage import open_store
 from tests.storage.http_proxy import HttpProxy, error
 from tests.support.waiting import wait_for
 
+pytestmark = pytest.mark.slow
+
 UNSHARE = ["unshare", "--map-root-user", "--mount"]
 
 

@@ -44,6 +44,7 @@ class Abandoned:
         return wait_for(lambda: self.notes.farewells([label]).get(label), "the machine to leave", 90)
 
 
+@pytest.mark.slow
 def test_over_tls_a_wrong_password_or_ca_is_refused(project, tls_servers, tmp_path):
     site, right = Abandoned(project, tls_servers, {"provider": "local"}), public_urls()
     wrong = {
@@ -61,6 +62,7 @@ def test_over_tls_a_wrong_password_or_ca_is_refused(project, tls_servers, tmp_pa
     assert project.workers == 0
 
 
+@pytest.mark.slow
 def test_a_vast_instance_destroys_itself_at_max_spend(project, tls_servers, vast, bucket):
     site = Abandoned(
         project, tls_servers, VAST | {"orphan_timeout": 8}, machines=NEVER, output=f"{bucket}/out"

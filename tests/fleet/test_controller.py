@@ -29,6 +29,7 @@ def working(world):
     return [box for box in world.live.values() if box.phase == "busy"]
 
 
+@pytest.mark.slow
 def test_ramp_from_1_to_250_over_4350_shards_with_preemptions_and_short_supply():
     world = World(shards=4350, shard_seconds=1800, hosts=70)
     world.mean_life, world.snatched = 12 * 3600, 0.1

@@ -150,6 +150,7 @@ def test_a_card_sold_with_24_gb_is_not_rented_for_24_gib_and_the_gap_is_explaine
     assert provider_for(vendor.name, {"free_vram": "22GiB"}, gpu_types=["RTX_4090"]).offers()
 
 
+@pytest.mark.slow
 def test_doctor_and_plan_name_what_the_vendor_shows(project, vast, bucket, tls_servers):
     project.describe(VAST, output=f"{bucket}/tokens")
     vast.cuda = 12.2

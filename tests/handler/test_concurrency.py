@@ -4,6 +4,8 @@ import pytest
 
 from tests.support.waiting import wait_for
 
+pytestmark = pytest.mark.slow
+
 # `pause` lets the other calls run, and `until` waits for a gate.
 THREADS = """
     class Model:

@@ -20,6 +20,8 @@ from shardfleet.host.processes import is_running
 from shardfleet.testing import run_shard
 from tests.support.waiting import wait_for
 
+pytestmark = pytest.mark.slow
+
 # As vLLM's engine does: a session of its own, and a title that overwrites its environment.
 ENGINE = """
     import subprocess

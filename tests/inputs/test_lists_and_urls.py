@@ -59,6 +59,7 @@ def test_a_url_that_names_no_file_is_refused(tmp_path, site, path, advice):
         ids_in(tmp_path, input=site.url + path)
 
 
+@pytest.mark.slow
 def test_many_urls_are_published_with_few_requests(tmp_path, site):
     site.files["00000.jpg"] = b"x"
     assert len(ids_in(tmp_path, input=f"{site.url}/{{00000..99999}}.jpg")) == 100_000

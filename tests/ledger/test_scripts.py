@@ -3,6 +3,7 @@
 import uuid
 
 import hypothesis
+import pytest
 from hypothesis import strategies as st
 from hypothesis.stateful import (
     RuleBasedStateMachine,
@@ -257,6 +258,7 @@ class LedgerMachine(RuleBasedStateMachine):
         assert {shard: int(count) for shard, count in self._hash("losses").items()} == self.losses
 
 
+@pytest.mark.slow
 def test_the_scripts_agree_with_the_model(own_redis):
     settings = hypothesis.settings(max_examples=100, stateful_step_count=40)
     with Ledger(ServerUrls("", own_redis.url)) as server:

@@ -32,6 +32,7 @@ def settled(project, messages):
     return messages
 
 
+@pytest.mark.slow
 def test_one_message_for_each_ending_however_many_watch(project, messages):
     project.setup(3, 'gate(); assert shard.id != "s001.txt" or (HERE / "mended").exists()', max_attempts=1)
     project.publish()
@@ -58,6 +59,7 @@ def test_a_blocked_run_is_told_without_the_address(project, messages):
     assert "a-secret-token" not in message["message"]
 
 
+@pytest.mark.slow
 def test_a_run_ends_while_the_endpoint_still_hangs(project):
     shards = project.setup(1)
     with socket.create_server(("127.0.0.1", 0)) as silent:

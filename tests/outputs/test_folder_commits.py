@@ -111,6 +111,7 @@ def test_after_a_kill_at_any_step_another_finishes_it_or_makes_its_own(bench):
 
 
 @pytest.mark.parametrize("wakes", ["after the new commit", "before it"])
+@pytest.mark.slow
 def test_a_writer_that_freezes_at_any_step_and_wakes_after_a_redo_never_mixes_in(bench, wakes):
     for step in steps():
         name = f"clip{step}"

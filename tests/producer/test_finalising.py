@@ -23,6 +23,8 @@ from shardfleet.storage.base import Staged
 from shardfleet.storage.s3_client import Bucket
 from tests.support.waiting import wait_for
 
+pytestmark = pytest.mark.slow
+
 FIRST = "s000.txt"
 OWNERS = {owner.__name__: owner for owner in (Broker, Checkpoints, Records)}
 

@@ -36,6 +36,7 @@ def test_ids_that_differ_in_case_are_refused_where_they_would_share_a_file(proje
             prepare(plan)
 
 
+@pytest.mark.slow
 def test_a_dangling_link_is_refused_unless_its_output_exists(project):
     project.setup(1)
     content = project.write("annex/content", "x")
@@ -71,6 +72,7 @@ def test_another_runs_outputs_are_never_adopted(project, place, inner_first):
         project.publish()
 
 
+@pytest.mark.slow
 def test_a_column_fills_its_placeholder_as_the_header_spells_it(project):
     project.write("rows.csv", "id,Prompt\na,a red fox\n")
     command = ["sh", "-c", 'printf %s "$0" > "$1"', "{Prompt}", "{output}"]

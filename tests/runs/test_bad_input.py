@@ -123,6 +123,7 @@ def test_a_handler_that_crashes_on_import(offline):
     assert "SIGSEGV" in text and 'h.py", line' in text and not offline.out.exists()
 
 
+@pytest.mark.slow
 def test_a_changed_recipe_is_refused_by_producer_and_consumer(project):
     project.inputs(2)
     project.module("def f(shard, model, batch=1): finish(shard)")

@@ -5,12 +5,15 @@ import sys
 import zipfile
 from pathlib import Path
 
+import pytest
+
 from tests.support.installing import installed
 from tests.support.waiting import wait_for
 
 ROOT = Path(__file__).parents[2]
 
 
+@pytest.mark.slow
 def test_a_built_wheel_runs_outside_the_checkout(project, tmp_path):
     subprocess.run(
         [sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path, ROOT],

@@ -59,6 +59,7 @@ def test_flags_alone_complete_a_run_and_leave_nothing_behind(project):
         assert keys and all(ledger.command("TTL", key) != -1 for key in keys)
 
 
+@pytest.mark.slow
 def test_consumers_share_a_run_under_two_paths(project, tmp_path):
     shards = project.inputs(12)
     project.module("""
@@ -146,6 +147,7 @@ def test_a_failing_shard_is_parked_and_retry_completes_the_run(project):
     assert len({row["code_hash"] for row in project.receipts().values()}) == 2
 
 
+@pytest.mark.slow
 def test_checks_missing_outputs_and_permanent_errors(project):
     body = """
         import shardfleet
@@ -197,6 +199,7 @@ def test_invalid_messages_are_dead_lettered_with_their_reason(project):
     assert all(words in reasons[body] for body, words in bodies.items()) and "no shard" in reasons[stranger]
 
 
+@pytest.mark.slow
 def test_limit_holds_the_rest_back(project):
     shards = project.setup(6)
     consumer = project.consume()
@@ -284,6 +287,7 @@ def test_a_terminal_gets_a_bar_that_names_cannot_steer(project):
     assert b"\x1b]0;title" not in screen
 
 
+@pytest.mark.slow
 def test_forever_serves_one_run_after_another(project):
     import shutil
 

@@ -66,6 +66,7 @@ def test_doctor_warns_of_the_running_servers_flaws_and_of_bad_packages(project):
 
 
 @pytest.mark.parametrize("database", [0, 1])
+@pytest.mark.slow
 def test_a_clustered_redis_is_refused_before_anything_is_written(project, tmp_path, database):
     clustered = ["--cluster-enabled", "yes", "--cluster-port", str(_new_port())]
     project.setup(1)
@@ -105,6 +106,7 @@ def test_a_password_is_masked_wherever_the_pipe_cuts_it():
         assert "".join(echoed) == "using redis://default:***@host/0 now\n"
 
 
+@pytest.mark.slow
 def test_a_driver_mismatch_stops_a_run_instead_of_sending_it_to_the_cpu(project):
     cards = Cards(project.folder)
     cards.fail("LibRmVersionMismatch")

@@ -8,6 +8,8 @@ import pytest
 from shardfleet import ShardfleetError
 from shardfleet.testing import run_shard
 
+pytestmark = pytest.mark.slow
+
 WRITERS = """
 import gc, io, subprocess, tarfile
 

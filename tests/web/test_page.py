@@ -189,6 +189,7 @@ def test_a_report_shows_failed_rows_and_first_rows_from_disk_and_bucket(project,
     assert "ZeroDivisionError" in page and "1 / row[" in page
 
 
+@pytest.mark.slow
 def test_a_report_opens_the_releases_output_and_overwrites_nothing_of_the_users(project):
     shutil.copytree(Path(__file__).parents[1] / "formats/v1/project", project.folder, dirs_exist_ok=True)
     [output, *_] = [path.parents[1] for path in sorted(project.folder.glob("*/_shardfleet/run.json"))]
