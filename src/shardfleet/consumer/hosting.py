@@ -96,7 +96,7 @@ def reported(
 ) -> None:
     match report:
         case wire.Loaded():
-            process.code_hash, process.cancellable = report
+            process.code_hash, process.cancellable = report.code_hash, report.cancellable
             process.stage = Stage.DRAINING if state.loads.signalled == process.number else Stage.SERVING
             process.since = state.pace.changed_at = state.now
             state.loads.first_loaded = state.loads.first_loaded or state.now

@@ -64,7 +64,7 @@ def _work(link: Link, recipe: wire.Recipe) -> None:
             return
         if recipe.rows:
             gc.freeze()  # rows bring on many collections, and searching the model's objects would stop the calls
-        link.send(wire.Loaded(handler.code_hash, handler.is_cancellable))
+        link.send(wire.Loaded(handler.code_hash, handler.is_cancellable, handler.is_async))
         if handler.sidecar:
             handler.sidecar.watch(lambda reason: link.send(wire.SidecarDied(reason)))
         Server(link, handler, recipe).serve()

@@ -91,7 +91,7 @@ class Server:
                     if isinstance(order, wire.Cancel):
                         loop.call_soon(task.cancel)  # after its first step, or it would end with no report
                     else:
-                        print(f"The call waits at:\n{_awaited_frames(task.get_coro())}", end="")
+                        print(f"{wire.TRACED}\n{_awaited_frames(task.get_coro())}", end="")
 
 
 def _awaited_frames(coroutine: Any) -> str:

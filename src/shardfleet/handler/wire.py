@@ -68,6 +68,9 @@ class Start(NamedTuple):
     deadline: float
 
 
+TRACED = "The call waits at:"
+
+
 class Trace(NamedTuple):
     """Print where an async call waits, which no thread's stack shows."""
 
@@ -81,6 +84,7 @@ class Cancel(NamedTuple):
 class Loaded(NamedTuple):
     code_hash: str
     cancellable: bool
+    answers_trace: bool = False
 
 
 class LoadFailed(NamedTuple):

@@ -53,7 +53,7 @@ class HandlerProcess:
         self._output, self._log_start = LogTail(echo), 0
         self._printed: dict[int, str] = {}  # by call, when several share the output
         self._unsent, self._sending = bytearray(), threading.Lock()
-        self._measure_after, self._batch_left = 0.0, 0
+        self._measure_after, self._batch_left, self._answers_trace = 0.0, 0, False
         merged = {**os.environ, **variables, processes.OWNER_VARIABLE: owner, "PYTHONUNBUFFERED": "1"}
         self._socket, theirs = socket.socketpair()
         self._signals = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
@@ -136,6 +136,8 @@ class HandlerProcess:
                     continue
                 case wire.Raised():
                     report = self._explained(report)
+                case wire.Loaded():
+                    self._answers_trace = report.answers_trace
                 case wire.LoadFailed():
                     report = report._replace(cause=fit_for_a_log(report.cause), log=self._log_of(None))
             passed.append(report)
@@ -184,11 +186,12 @@ class HandlerProcess:
         if call is not None:
             self.send(wire.Trace(call))
         self._process.send_signal(signal.SIGUSR1)
-        for _ in range(20):
+        awaited = wire.TRACED if call is not None and self._answers_trace else ""
+        for _ in range(40):
             seen = self._output.written
             time.sleep(0.05)
             self._pump.drain()
-            if before < seen == self._output.written:
+            if before < seen == self._output.written and awaited in self._output.since(before, _LOG_KEPT):
                 break
         if call is None or fault is None:
             return None
