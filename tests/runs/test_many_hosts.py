@@ -90,6 +90,20 @@ def test_a_shared_run_is_steered_from_elsewhere_keeps_strangers_out_and_outlives
 
 
 @pytest.mark.slow
+def test_a_host_that_is_stopped_does_not_wait_for_its_broker_to_boot(project):
+    project.setup(2)
+    host = Host(project, "a", "--share")
+    try:
+        wait_for(lambda: host.processes("beam"), "RabbitMQ to start")
+        host.send(signal.SIGSTOP, "beam")
+        host.command.terminate()
+        assert "Interrupted" in host.command.finish(130, timeout=45)
+        wait_for(lambda: not host.processes(), "its processes to go")
+    finally:
+        host.kill()
+
+
+@pytest.mark.slow
 def test_hosts_on_a_bucket_replace_a_frozen_server_whose_clock_is_wrong(project, bucket):
     shards = project.setup(6, GATED, output=f"{bucket}/out", stale_after=4)
     project.write(

@@ -20,8 +20,8 @@ class Host:
     def start(self):
         self.command = self._project.start("run", "run.toml", *self._flags, env=self.env)
 
-    def processes(self):
-        """The servers and their keeper have none of the command's variables, but live in its home."""
+    def processes(self, only=""):
+        """Those whose name has `only` in it. The servers lack the command's variables, but live in its home."""
         found = []
         for process in psutil.process_iter():
             with suppress(psutil.Error):
@@ -30,16 +30,15 @@ class Host:
                     *process.cmdline()[-1:],
                     f"{process.environ().get('SHARDFLEET_HOME')}/",
                 )
-                if any(place.startswith(f"{self.home}/") for place in places) and is_alive(process):
+                is_ours = any(place.startswith(f"{self.home}/") for place in places)
+                if is_ours and only in process.name() and is_alive(process):
                     found.append(process)
         return found
 
     def send(self, number, only=""):
-        """To every process whose name has `only` in it."""
-        for process in self.processes():
+        for process in self.processes(only):
             with suppress(psutil.Error):
-                if only in process.name():
-                    process.send_signal(number)
+                process.send_signal(number)
 
     def kill(self):
         def none_left():

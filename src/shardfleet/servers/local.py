@@ -76,8 +76,11 @@ class LocalServers:
     def wait_for_redis(self, state: State, seconds: float = _READY_DEADLINE) -> None:
         self._wait_for(state.redis_answers, seconds, self.folder.redis)
 
-    def wait_for_rabbit(self, state: State, seconds: float = _READY_DEADLINE) -> None:
-        self._wait_for(state.rabbit_answers, seconds, self.folder.rabbit, self.folder.epmd)
+    def wait_for_rabbit(
+        self, state: State, seconds: float = _READY_DEADLINE, *, unless: Callable[[], bool] = lambda: False
+    ) -> None:
+        slots = self.folder.rabbit, self.folder.epmd
+        self._wait_for(lambda: unless() or state.rabbit_answers(), seconds, *slots)
 
     def pin(self) -> None:
         with self._control():

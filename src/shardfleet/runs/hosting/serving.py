@@ -58,8 +58,9 @@ class Serving:
             with self._servers.running() as state, Ledger(self._urls) as server, ExitStack() as stack:
                 warn_of_flaws(self._prefix, self._servers.bound_to, log.warning)
                 local.wait_for_redis(state)
-                local.wait_for_rabbit(state)
-                self._serve_metrics(stack)
+                local.wait_for_rabbit(state, unless=self._stop.is_set)
+                if not self._stop.is_set():
+                    self._serve_metrics(stack)
                 while not self._stop.is_set():
                     self.endpoint = self.endpoint.model_copy(
                         update={"ready": True, "peers": self._peers(server)}
