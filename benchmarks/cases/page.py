@@ -91,9 +91,13 @@ def _calls(bench: Bench, address: str, crowd: Sequence[Command]) -> float:
         process.send_signal(SIGSTOP)
     time.sleep(2)
     with bench.redis.client() as client:
-        before = client.info("stats")["total_commands_processed"]
-        httpx.get(address, trust_env=False).raise_for_status()
-        calls = client.info("stats")["total_commands_processed"] - before - 1
+
+        def refresh() -> int:
+            before = client.info("stats")["total_commands_processed"]
+            httpx.get(address, trust_env=False).raise_for_status()
+            return int(client.info("stats")["total_commands_processed"] - before - 1)
+
+        calls = wait_for(refresh, "a refresh that is not served from the last look", PATIENCE)
     for process in crowd:
         process.send_signal(SIGCONT)
     return float(calls)
