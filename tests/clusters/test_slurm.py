@@ -174,9 +174,10 @@ def test_no_way_of_ending_a_job_charges_a_shard_or_leaves_a_process(slurm_with, 
     ended_by.starts = 1
     job = slurm.submit("--array=0", "run.sbatch")
     ended_by("PENDING", "scancel", "--signal=USR1", job)  # the warning of the time limit
-    slurm.login("scontrol", "update", f"JobId={job}", "StartTime=now")
+    # Slurm refuses a job that starts again in the second in which its credential was revoked.
+    slurm.login("scontrol", "update", f"JobId={job}", "StartTime=now+3")
     ended_by("PENDING", "scontrol", "requeue", job)
-    slurm.login("scontrol", "update", f"JobId={job}", "StartTime=now")
+    slurm.login("scontrol", "update", f"JobId={job}", "StartTime=now+3")
     ended_by("CANCELLED", "scancel", job)
 
     project.open_gate()
