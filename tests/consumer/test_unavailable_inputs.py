@@ -72,9 +72,9 @@ def test_an_input_larger_than_the_scratch_disk_fails_alone(project, bucket):
 
 
 def test_an_input_that_one_host_cannot_hold_goes_to_another(project, bucket):
-    in_bucket(
-        project, bucket, {"first": 4_000_000, "second": 3_500_000, "huge": 3_000_000, "small": 1}, "gate()"
-    )
+    sizes = {"first": 4_000_000, "second": 3_500_000, "huge": 3_000_000, "small": 1}
+    # The small host may be dealt "small" first, and must get past it.
+    in_bucket(project, bucket, sizes, 'if shard.id == "first": gate()')
     roomy = project.consume()
     project.wait_starts(1)
     cramped = with_small_scratch(project)
