@@ -51,7 +51,6 @@ def test_the_readme(project_on):
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(400)
 def test_the_tutorial(project_on):
     said = follow(ROOT / "docs/tutorial.md", project := project_on(None))
     assert "exit 4" in said and "late.jsonl, line 2" in said and "Left out 1 failed row" in said

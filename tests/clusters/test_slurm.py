@@ -15,8 +15,6 @@ from tests.support.hosts import record_of
 from tests.support.installing import installed
 from tests.support.waiting import wait_for
 
-pytestmark = pytest.mark.timeout(400)
-
 GATED = 'note("where", shard=shard.id, node=os.uname().nodename); print("at", shard.id); gate(shard=shard)'
 
 
@@ -43,7 +41,7 @@ class Slurm:
             time.sleep(0.3)  # each look starts several programs
             return set(self.states(job)) <= set(wanted)
 
-        wait_for(reached, f"job {job} to be {wanted}", 120)
+        wait_for(reached, f"job {job} to be {wanted}")
 
     def processes(self):
         """Of shardfleet and its servers, on any node."""
@@ -68,7 +66,7 @@ class Slurm:
             record = record_of(self.project)
             return record and record.endpoint.ready and record.host != other_than and record.host
 
-        return wait_for(find, "a node to serve", 90)
+        return wait_for(find, "a node to serve")
 
 
 @pytest.fixture

@@ -104,14 +104,14 @@ def wait_running(project, count):
     def all_there(status):
         return len(status.consumers) == count and all(map(at_a_shut_gate, status.consumers))
 
-    return project.wait_status(all_there, f"{count} consumers, each on a shard", 120)
+    return project.wait_status(all_there, f"{count} consumers, each on a shard")
 
 
 def finish(project, shards):
     (project.folder / "one-by-one").unlink(missing_ok=True)
     for name in ("go", *shards):
         project.open_gate(name)
-    status = project.wait_status(lambda status: status.ended, "the run to end", 120)
+    status = project.wait_status(lambda status: status.ended, "the run to end")
     project.assert_complete(shards)
     return status
 

@@ -13,7 +13,7 @@ from tests.containers.images import EXTRAS, run
 from tests.containers.stack import Checkout
 from tests.support.hosts import record_of
 from tests.support.project import Project
-from tests.support.waiting import wait_for
+from tests.support.waiting import PATIENCE, wait_for
 
 pytestmark = pytest.mark.timeout(1200)
 
@@ -90,7 +90,7 @@ def test_three_containers_with_the_jobs_command_and_environment_share_a_run(stac
             lambda: (now := record_of(project)) and not server.id.startswith(now.host), "another pod to serve"
         )
         project.open_gate()
-        assert [one.wait(timeout=90)["StatusCode"] for one in pods if one is not server] == [0, 0]
+        assert [one.wait(timeout=PATIENCE)["StatusCode"] for one in pods if one is not server] == [0, 0]
     finally:
         for one in pods:
             print(one.logs().decode())

@@ -72,7 +72,7 @@ def test_the_run_file_on_a_real_server(project, need_model):
         f"{Path(sys.executable).with_name('transformers')} serve {{model}} --host 127.0.0.1 --port {{port}}"
     )
     project.env["HF_HUB_DISABLE_UPDATE_CHECK"] = "1"
-    project.cli("run", RUN_FILE, "--output", "out", "--sidecar", f"command={serve}", timeout=170)
+    project.cli("run", RUN_FILE, "--output", "out", "--sidecar", f"command={serve}")
     files = sorted(project.out.glob("data/*.jsonl"))
     lines = [json.loads(line) for file in files for line in file.read_text().splitlines()]
     assert [line["custom_id"] for line in lines] == ["france", "planet", "colours", "python"]

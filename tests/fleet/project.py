@@ -15,7 +15,7 @@ from shardfleet.fleet.state import FleetState
 from shardfleet.fleet.state_file import StateFile
 from shardfleet.model.errors import ShardfleetError
 from shardfleet.storage import open_store
-from tests.support.waiting import wait_for
+from tests.support.waiting import PATIENCE, wait_for
 
 HANDLER = """
 import json, os, time
@@ -81,12 +81,12 @@ class Command:
 
     def ends_with(self, status: int) -> str:
         with suppress(subprocess.TimeoutExpired):
-            self.process.wait(90)
+            self.process.wait(PATIENCE)
         assert self.process.returncode == status, self.text
         return self.text
 
     def until(self, condition, what: str) -> None:
-        wait_for(lambda: condition() or not self.running, what, 90)
+        wait_for(lambda: condition() or not self.running, what)
         assert self.running, self.text
 
 

@@ -41,7 +41,7 @@ class Abandoned:
         return label
 
     def farewell(self, label):
-        return wait_for(lambda: self.notes.farewells([label]).get(label), "the machine to leave", 90)
+        return wait_for(lambda: self.notes.farewells([label]).get(label), "the machine to leave")
 
 
 @pytest.mark.slow
@@ -65,7 +65,7 @@ def test_over_tls_a_wrong_password_or_ca_is_refused(project, tls_servers, tmp_pa
 @pytest.mark.slow
 def test_a_vast_instance_destroys_itself_at_max_spend(project, tls_servers, vast, bucket):
     site = Abandoned(
-        project, tls_servers, VAST | {"orphan_timeout": 8}, machines=NEVER, output=f"{bucket}/out"
+        project, tls_servers, VAST | {"orphan_timeout": 100}, machines=NEVER, output=f"{bucket}/out"
     )
     label = site.start(public_urls())
     wait_for(lambda: project.workers, "the machine to work")

@@ -109,7 +109,7 @@ def test_losing_both_servers_costs_only_the_missing_shards(project_on, tmp_path)
     project.env["SHARDFLEET_HOME"] = str(tmp_path / "home")
     shards = project.setup(8, 'if shard.id == "s004.txt": gate()')
     project.start("run", "run.toml")
-    wait_for(lambda: project.out.exists() and len(project.outputs()) == 4, "four outputs", 120)
+    wait_for(lambda: project.out.exists() and len(project.outputs()) == 4, "four outputs")
     project.kill_everything()
     wait_for(
         lambda: not HostFolder.in_home(tmp_path / "home").anything_runs(), "the abandoned servers to stop"

@@ -8,6 +8,7 @@ from shardfleet.broker.queues import Queues
 from shardfleet.ledger.client import Ledger
 from shardfleet.ledger.run_ledger import RunLedger
 from shardfleet.storage import open_store
+from tests.support.waiting import PATIENCE
 
 pytestmark = pytest.mark.slow
 
@@ -84,7 +85,7 @@ def test_a_kill_at_any_step_of_overwrite_leaves_no_success_and_no_mix(project, p
         before = project.contents()
         project.configure(params={"tag": str(step)})
         command = project.script(FUSE, step, "run", "run.toml", "--overwrite")
-        if command.wait(90) == 0:
+        if command.wait(PATIENCE) == 0:
             break
         assert command.returncode == -signal.SIGKILL, command.text
         project.kill_everything()

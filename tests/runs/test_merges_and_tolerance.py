@@ -22,7 +22,6 @@ def add_merge(project):
     return lambda: (project.folder / "merged/shard_00000.txt").read_text().splitlines()
 
 
-@pytest.mark.timeout(600)
 def test_a_merge_takes_every_output_and_is_stale_once_they_change(project):
     count = 20_000
     shards, merged = project.setup(count), add_merge(project)

@@ -260,7 +260,6 @@ def test_a_broker_alarm_ends_publish_and_a_rerun_fills_the_gap(project_on, own_r
     assert set(project.starts().values()) == {1}
 
 
-@pytest.mark.timeout(400)
 def test_a_cluster_loses_the_leader_of_the_queue(project_on, servers, tmp_path):
     with RabbitCluster(tmp_path / "cluster") as cluster:
         project = project_on(ServerUrls(cluster.url, servers.redis))

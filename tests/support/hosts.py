@@ -64,4 +64,4 @@ def serving(project, hosts):
             (one for one in hosts if one.command.pid == record.pid and one.command.poll() is None), None
         )
 
-    return wait_for(find, "a host to serve", 90)
+    return wait_for(find, "a host to serve")

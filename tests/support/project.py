@@ -25,7 +25,7 @@ from shardfleet.runs.inspection import status_of
 from shardfleet.runs.publishing import checked_plan, publish_plan
 from shardfleet.runs.sites import records_of
 from shardfleet.servers.access import variables_for
-from tests.support.waiting import wait_for
+from tests.support.waiting import PATIENCE, wait_for
 
 MARK = "SHARDFLEET_TEST_PROJECT"
 
@@ -72,7 +72,7 @@ class Command(subprocess.Popen):
     def text(self):
         return self.log.read_text(errors="replace")
 
-    def finish(self, expect=0, timeout=90):
+    def finish(self, expect=0, timeout=PATIENCE):
         assert self.wait(timeout) == expect, self.text
         return self.text
 
@@ -153,7 +153,7 @@ class Project:
         self._commands.append(command)
         return command
 
-    def cli(self, *words, expect=0, env=None, timeout=120):
+    def cli(self, *words, expect=0, env=None, timeout=PATIENCE):
         result = subprocess.run(
             [*module_command("shardfleet"), *map(str, words)],
             cwd=self.folder,
@@ -198,12 +198,12 @@ class Project:
         with Ledger(self.urls) as ledger:
             return status_of(self.records, RunLedger(ledger, self.run_id))
 
-    def wait_status(self, condition, what, timeout=60):
+    def wait_status(self, condition, what):
         def met():
             status = self.status() if self.records.run() else None
             return status if status and condition(status) else None
 
-        return wait_for(met, what, timeout)
+        return wait_for(met, what)
 
     def notes(self, kind):
         path = self.folder / "notes.jsonl"

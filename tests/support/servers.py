@@ -64,7 +64,7 @@ class _Server:
         if not self.is_running():
             self.process = ServerProcess.start(self._prepare())
         if wait:
-            wait_for(lambda: self.answers() or not self.is_running(), f"{type(self).__name__} to start", 120)
+            wait_for(lambda: self.answers() or not self.is_running(), f"{type(self).__name__} to start")
             assert self.is_running(), log_tail(self.folder / launch.LOG, 60)
 
     def stop(self, signal: int = signal.SIGTERM) -> None:

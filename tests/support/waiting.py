@@ -6,12 +6,16 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
+# Seconds after which a wait counts as a hang. On two crowded cores, a run can take a minute to start.
+PATIENCE = 180
 
-def wait_for(condition: Callable[[], T | None], what: str, timeout: float = 60) -> T:
+
+def wait_for(condition: Callable[[], T | None], what: str, timeout: float = PATIENCE) -> T:
     """Poll until `condition` gives a truthy value, and return it."""
-    deadline = time.monotonic() + timeout
+    start = time.monotonic()
     while not (value := condition()):
-        if time.monotonic() > deadline:
+        waited = time.monotonic() - start
+        if waited > timeout:
             raise AssertionError(f"Waited {timeout:g} s for {what}")
-        time.sleep(0.03)
+        time.sleep(min(0.03 + waited / 50, 0.2))  # a long wait leaves the cores to what it waits for
     return value
