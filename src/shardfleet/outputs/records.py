@@ -149,7 +149,7 @@ class Records:
         if record is None:
             raise UsageError(
                 f"No run has been published to {self.store.location}.",
-                "Check the path, or start one with `shardfleet run` or `shardfleet publish`.",
+                "Name its run file or its `output` folder, or start one with `shardfleet run` or `publish`.",
             )
         return record
 

@@ -55,7 +55,7 @@ def _check(subject: str, check: Callable[[], str]) -> Finding:
 def examine(target: Target | None) -> Iterator[Finding]:
     yield from examine_servers()
     yield _check("Scratch", lambda: _room(str(load_settings().scratch or tempfile.gettempdir())))
-    yield Finding("Limits", f"{plural(free_cores(), 'core')} and {show_size(total_memory())} of memory")
+    yield Finding("Limits", f"{plural(free_cores(), 'free core')} and {show_size(total_memory())} of memory")
     yield from _gpus(needed=not (isinstance(target, Run) and target.requires.gpus == 0))
     yield from _surroundings()
     if target is not None:
