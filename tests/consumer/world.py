@@ -21,6 +21,7 @@ from shardfleet.consumer.attempt import (
 )
 from shardfleet.consumer.edges.leasing import admission
 from shardfleet.consumer.machine import step
+from shardfleet.consumer.presence import next_tick
 from shardfleet.consumer.spec import ConsumerSpec
 from shardfleet.consumer.state import State
 from shardfleet.handler import wire
@@ -109,7 +110,7 @@ class World:
                 if until() or not (found := self.choices()):
                     break
                 found[0]()
-            self.tick()
+            self.tick(next_tick(self.state, self.now) - self.now)
         return self
 
     def kill_handler(self, code=-9):

@@ -31,8 +31,6 @@ from shardfleet.model.errors import ShardfleetError
 
 log = logging.getLogger(__name__)
 
-TICK = 0.1
-
 
 class Consumer:
     def __init__(self, spec: ConsumerSpec, tail: LogTail) -> None:
@@ -62,14 +60,14 @@ class Consumer:
         """Work until the run ends or a Stop is posted, and return the run's state. Raises what else ended it."""
         self._wiring.spec.scratch.mkdir(parents=True, exist_ok=True, mode=0o700)
         self._wiring.do("upkeep", upkeep.keep_up, self._wiring, self._feed)
-        next_tick = 0.0
+        ticked = 0.0
         try:
             while True:
-                if (now := time.monotonic()) >= next_tick:
-                    next_tick = now + TICK
+                if (wait := presence.next_tick(self._state, ticked) - (now := time.monotonic())) <= 0:
+                    ticked = now
                     self._tick(now)
                 try:
-                    event = self._events.get(timeout=next_tick - now)
+                    event = self._events.get(timeout=max(wait, 0))
                 except Empty:
                     continue
                 for instruction in step(self._state, event, time.monotonic()):

@@ -194,11 +194,24 @@ def _pulsed(state: State, event: events.Pulsed) -> None:
             attempt.call.revoked = shard in pulse.revoked
         elif attempt.phase is JUDGING and (attempt.outranked or shard in pulse.revoked):
             state.end(attempt, Deferred(blame.DEFER_DELAY))
+    if pulse.revoked:
+        hosting.watch(state, -math.inf)
     state.run_state = pulse.state
     if pulse.state is None and state.loads.first_loaded:  # `run` publishes as soon as the handler has loaded
         state.answered(SendBeat, max((state.now - state.loads.first_loaded) / 10, 0.02))
     if pulse.state in ENDED and (state.hand_back_at is None or state.hand_back_at > state.now):
         _stop(state, 0)
+
+
+def next_tick(state: State, last: float) -> float:
+    """One to a heartbeat is enough while every slot is at work and nothing else waits on the clock."""
+    soon, process, run = last + pacing.TICK, state.process, state.run
+    if process is None or state.stopping or state.obstacles or process.queued or state.standing.streak:
+        return soon
+    if len(state.begun) != len(process.running) or state.has_free_slot:
+        return soon
+    late = last + pacing.slow_tick(run.stale_after, run.stall_timeout, run.shard_timeout)
+    return max(min(state.due.get(SendBeat, 0), late + pacing.TICK), soon)  # a beat is due just after `late`
 
 
 def keep_up(state: State) -> None:

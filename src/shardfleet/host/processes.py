@@ -72,10 +72,15 @@ def is_running(pid: int) -> bool:
     return False
 
 
-def memory_of(root: int, owner: str) -> int:
-    """Resident bytes of a tree. Pages that its processes share, as forked workers do, count once."""
-    tree, total = _marked(owner) or _with_descendants(root), 0
-    for process in tree:
+def tree_of(root: int, owner: str) -> set[psutil.Process]:
+    """It looks at every process of the host."""
+    return _marked(owner) or _with_descendants(root)
+
+
+def memory_of(tree: set[psutil.Process]) -> int:
+    """Resident bytes. Pages that its processes share, as forked workers do, count once."""
+    total = 0
+    for process in filter(psutil.Process.is_running, tree):
         with suppress(psutil.Error):
             total += process.memory_full_info().pss if len(tree) > 1 else process.memory_info().rss
     return total

@@ -1,11 +1,13 @@
 """How far ahead a consumer looks, and when a running shard counts as a straggler."""
 
+import math
 import statistics
 from collections import deque
 from collections.abc import Sequence
 
 from shardfleet.model.receipt import Counts
 
+TICK = 0.1  # seconds between a consumer's looks at the clock
 BATCH_BELOW = 0.01  # seconds a shard
 BATCH_SECONDS = 0.1
 BATCH_DEADLINE = 0.25  # after this, shards of a batch that have not started are left
@@ -19,6 +21,12 @@ _RATE_WINDOW = 60.0
 def heartbeat_interval(stale_after: float) -> float:
     """Orders and stops ride on heartbeats, so they never go slower than one a second."""
     return min(stale_after / 6, 1.0)
+
+
+def slow_tick(stale_after: float, *timeouts: float | None) -> float:
+    """The tick while only a call's end is awaited. Waking up is most of what a long shard costs its consumer."""
+    shortest = min((timeout / 20 for timeout in timeouts if timeout), default=math.inf)
+    return max(min(heartbeat_interval(stale_after), shortest), TICK)
 
 
 def close_patience(grace: float) -> float:

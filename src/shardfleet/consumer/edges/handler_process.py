@@ -12,6 +12,8 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from queue import Empty, SimpleQueue
 
+import psutil
+
 from shardfleet.consumer.edges.log_tail import LogTail, Pump
 from shardfleet.consumer.events import Died, Event, Heard, Overdue, Signalled
 from shardfleet.consumer.load_faults import LoadTrouble, ends_as, load_trouble
@@ -21,6 +23,7 @@ from shardfleet.handler.loading import recipe_of
 from shardfleet.host import processes
 from shardfleet.host.gpu.faults import gpu_fault_in_text
 from shardfleet.host.redaction import fit_for_a_log
+from shardfleet.model import pacing
 from shardfleet.model.compat import module_command
 from shardfleet.model.errors import UsageError
 from shardfleet.model.failure import Fault
@@ -34,6 +37,7 @@ log = logging.getLogger(__name__)
 _WATCHDOG = ["/bin/sh", "-c", 'trap "" TERM USR1; read _; exec "$@"', "shardfleet-watchdog"]
 _LOG_KEPT = 8 * 1024
 _ERROR_KEPT = 16 * 1024
+_SEARCH_SHARE = 0.0005  # of a core, for finding the handler's new children among a host's processes
 
 
 class HandlerProcess:
@@ -70,6 +74,8 @@ class HandlerProcess:
                 start_new_session=True,
             )
         processes.mark(self._process.pid, owner)  # it starts nothing before it has its recipe
+        self._tree: set[psutil.Process] = set()
+        self._search_after = 0.0
         os.close(log_out)
         self._watchdog = subprocess.Popen(
             [*_WATCHDOG, *module_command(processes.__name__), owner],
@@ -86,6 +92,9 @@ class HandlerProcess:
         if isinstance(order, wire.Start):
             self._log_start, self._batch_left = self._output.written, len(order.tasks)
         self._flush(wire.encode(order))
+        with self._sending, suppress(BlockingIOError):
+            if self._unsent and self._socket.fileno() >= 0:
+                os.write(self._signals[1], b"\0")  # no signal; it wakes the listener
 
     def _flush(self, more: bytes = b"") -> None:
         with self._sending, suppress(OSError):  # the listener sends the rest, or reports the death
@@ -96,10 +105,11 @@ class HandlerProcess:
         received, poll = bytearray(), select.poll()
         poll.register(self._socket, select.POLLIN)
         poll.register(self._signals[0], select.POLLIN)
+        slow_tick = pacing.slow_tick(self._run.stale_after, self._run.stall_timeout, self._run.shard_timeout)
         while True:
             looked_at, data = time.monotonic(), None
             poll.modify(self._socket, select.POLLIN | (select.POLLOUT if self._unsent else 0))
-            ready = dict(poll.poll(100))
+            ready = dict(poll.poll(1000 * (pacing.TICK if self._batch_left > 1 else slow_tick)))
             if self._signals[0] in ready and signal.SIGTERM in os.read(self._signals[0], 4096):
                 self._post(Signalled(self._number))
             if (flags := ready.get(self._socket.fileno(), 0)) & select.POLLOUT:
@@ -155,7 +165,10 @@ class HandlerProcess:
 
     def _measure(self) -> int:
         began = time.thread_time()
-        memory = processes.memory_of(self._process.pid, self._owner)
+        if self._run.max_memory or time.monotonic() >= self._search_after:
+            self._tree = processes.tree_of(self._process.pid, self._owner)
+            self._search_after = time.monotonic() + (time.thread_time() - began) / _SEARCH_SHARE
+        memory = processes.memory_of(self._tree)
         pause = max(20 * (time.thread_time() - began), 0 if self._run.max_memory else 1)
         self._measure_after = time.monotonic() + pause
         return memory
@@ -211,7 +224,8 @@ class HandlerProcess:
         self._listener.join(6)
         self._pump.drain()
         if not self._listener.is_alive():
-            self._socket.close()
+            with self._sending:
+                self._socket.close()
             for descriptor in self._signals:
                 os.close(descriptor)
 
