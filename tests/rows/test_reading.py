@@ -11,11 +11,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from shardfleet import ShardfleetError
-from shardfleet.inputs.rows import base
 from shardfleet.inputs.rows.reading import RowReader
 from shardfleet.inputs.sources import folder_at
 from shardfleet.model.rows import Rows, TableKeys
 from shardfleet.storage.readers import Readers
+from shardfleet.tables import base
 from tests.inputs.helpers import jobs_in
 from tests.rows.helpers import jsonl, parquet, tar, through, unchanged
 

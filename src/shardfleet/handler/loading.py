@@ -135,7 +135,7 @@ def examine(
 ) -> Found:
     if rows is None:
         return Found(target, arguments_for(target, arguments, optional), code_hash)
-    from shardfleet.inputs.rows.base import require_pyarrow
+    from shardfleet.tables.base import require_pyarrow
 
     require_pyarrow()
     from shardfleet.handler.rows.user_code import arguments_of_prepare

@@ -16,7 +16,6 @@ from shardfleet.inputs.manifest_file import manifest_rows
 from shardfleet.inputs.manifest_formats import Row
 from shardfleet.inputs.own_output import OwnOutput
 from shardfleet.inputs.probing import Earlier
-from shardfleet.inputs.records import BadLine
 from shardfleet.model import locations
 from shardfleet.model.errors import UsageError
 from shardfleet.model.job import (
@@ -31,6 +30,7 @@ from shardfleet.model.rows import TableKeys, columns_in, fill_from
 from shardfleet.model.text import clean_name, one_line, some_of, without_passwords
 from shardfleet.storage.base import Entry
 from shardfleet.storage.readers import Readers
+from shardfleet.tables.records import BadLine
 
 _BATCH_ROWS = 500
 _MAX_DEPTH = 32

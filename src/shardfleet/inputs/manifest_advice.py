@@ -6,11 +6,11 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from shardfleet.inputs import dialect
-from shardfleet.inputs.records import BadLine, Dialect, is_blank
 from shardfleet.model import locations
 from shardfleet.model.rows import TableKeys, columns_in
 from shardfleet.model.text import clean_name, clean_value, one_line, some_of
+from shardfleet.tables import dialect
+from shardfleet.tables.records import BadLine, Dialect, is_blank
 
 _FILE_COLUMN = re.compile("path|file", re.IGNORECASE)
 _IF_HEADLESS = "If the file has no header, name its columns instead"

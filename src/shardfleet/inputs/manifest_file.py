@@ -13,12 +13,12 @@ from typing import IO, Any
 
 from shardfleet.inputs.manifest_formats import Row, rows_of, typed_rows
 from shardfleet.inputs.manifest_text import lines_in
-from shardfleet.inputs.records import BadLine
 from shardfleet.model import locations
 from shardfleet.model.errors import UsageError
 from shardfleet.model.rows import TableKeys
 from shardfleet.model.text import one_line
 from shardfleet.storage.readers import Readers
+from shardfleet.tables.records import BadLine
 
 MAX_MANIFEST_BYTES = 4 * 1024**3  # it is held in memory, since the only accent may be on the last line
 _GZIP, _ZSTD, _PARQUET = b"\x1f\x8b", b"\x28\xb5\x2f\xfd", b"PAR1\x15"

@@ -8,12 +8,12 @@ from collections.abc import Callable, Iterable, Iterator, Set
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
-from shardfleet.inputs.dialect import DELIMITERS, HEAD_LINES, dialect_of, marked_dialect, refuse_twins, sample
 from shardfleet.inputs.manifest_advice import lacking_columns, lacking_header
-from shardfleet.inputs.records import BadLine, Dialect, records_of, with_quoting
 from shardfleet.model.job import MAX_FIELDS_BYTES
 from shardfleet.model.rows import TableKeys, columns_in
 from shardfleet.model.text import BLANKS, clean_name, clean_value
+from shardfleet.tables.dialect import DELIMITERS, HEAD_LINES, dialect_of, marked_dialect, refuse_twins, sample
+from shardfleet.tables.records import BadLine, Dialect, records_of, with_quoting
 
 _KEYS = frozenset({"input", "id"})
 _TABLES = {".csv": ",", ".tsv": "\t"}

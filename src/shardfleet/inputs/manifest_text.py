@@ -5,10 +5,10 @@ import re
 from collections.abc import Callable, Iterator
 from functools import partial
 
-from shardfleet.inputs.records import BadLine
 from shardfleet.model.errors import UsageError
 from shardfleet.model.job import MAX_FIELDS_BYTES
 from shardfleet.model.text import binary_format, encoding_of
+from shardfleet.tables.records import BadLine
 
 _MAX_LINE = 8 * MAX_FIELDS_BYTES  # leaves room for JSON's escapes
 _ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")

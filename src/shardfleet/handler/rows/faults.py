@@ -8,11 +8,11 @@ from typing import Any, Literal
 
 from shardfleet.handler.loading import users_traceback
 from shardfleet.handler.output import cause_of
-from shardfleet.inputs.rows.base import advice_on
 from shardfleet.model.errors import CallError
 from shardfleet.model.failure import Fault
 from shardfleet.model.text import one_line, some_of
 from shardfleet.model.units import plural
+from shardfleet.tables.base import advice_on
 
 Stage = Literal["fetch", "prepare", "call"]
 DOUBTS_UNTIL_PROBE = 8

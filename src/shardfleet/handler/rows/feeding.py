@@ -18,11 +18,11 @@ from shardfleet.handler.rows.results import Columns, weight_of
 from shardfleet.handler.rows.user_code import Code
 from shardfleet.handler.rows.work import Chunk, ColumnRows, Work
 from shardfleet.handler.rows.worker import PrepareError, yield_to_calls
-from shardfleet.inputs.rows.base import Block, ColumnError, RowFile, Unreadable
 from shardfleet.inputs.rows.named_files import FetchError, NamedFiles
 from shardfleet.inputs.rows.reading import ChangedError, RowReader
 from shardfleet.model.errors import CallError, DeadUrlError, StoreError, UsageError
 from shardfleet.model.rows import Rows
+from shardfleet.tables.base import Block, ColumnError, RowFile, Unreadable
 
 _ROW_OVERHEAD = 400
 

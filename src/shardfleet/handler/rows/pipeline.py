@@ -26,7 +26,6 @@ from shardfleet.handler.rows.work import Work
 from shardfleet.handler.rows.worker import Worker
 from shardfleet.handler.rows.writing import ShardWriter
 from shardfleet.handler.wire import RowSetup
-from shardfleet.inputs.rows.base import ColumnError, require_columns
 from shardfleet.inputs.rows.named_files import NamedFiles
 from shardfleet.inputs.rows.reading import RowReader
 from shardfleet.inputs.sources import Sources, readers_for
@@ -38,6 +37,7 @@ from shardfleet.model.text import one_line
 from shardfleet.outputs.records import Records
 from shardfleet.outputs.schema import Agreement, SharedSchema
 from shardfleet.storage import open_store
+from shardfleet.tables.base import ColumnError, require_columns
 
 if TYPE_CHECKING:
     from shardfleet.handler.sidecar import Sidecar

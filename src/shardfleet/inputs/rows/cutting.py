@@ -7,7 +7,6 @@ from itertools import chain, count, islice, zip_longest
 from typing import Any
 
 from shardfleet.inputs.groups import grouped, moves, number_of
-from shardfleet.inputs.rows.base import DamagedError, Span, require_columns, require_pyarrow
 from shardfleet.inputs.rows.reading import RowReader
 from shardfleet.inputs.rows.survey import SHARDS_WANTED, per_shard_for, survey_tables, unpacked_size
 from shardfleet.inputs.sources import Sources
@@ -18,6 +17,7 @@ from shardfleet.model.run import Run
 from shardfleet.model.text import one_line
 from shardfleet.storage.base import Entry
 from shardfleet.storage.parallel import ordered_map
+from shardfleet.tables.base import DamagedError, Span, require_columns, require_pyarrow
 
 _FILES_COUNTED = SHARDS_WANTED * 1000
 _Fields = dict[str, Any]

@@ -3,18 +3,18 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Union
 
-from shardfleet.inputs.rows.base import BLOCK_ROWS, Block, RowFile, Span, format_of, require_columns
-from shardfleet.inputs.rows.tar import TarTable
-from shardfleet.inputs.rows.text import TextTable
 from shardfleet.inputs.sources import Sources
 from shardfleet.model import locations
 from shardfleet.model.errors import UsageError
 from shardfleet.model.job import Source
 from shardfleet.model.rows import Rows, TableKeys, columns_in
 from shardfleet.model.text import one_line
+from shardfleet.tables.base import BLOCK_ROWS, Block, RowFile, Span, format_of, require_columns
+from shardfleet.tables.tar import TarTable
+from shardfleet.tables.text import TextTable
 
 if TYPE_CHECKING:
-    from shardfleet.inputs.rows.parquet import ParquetTable
+    from shardfleet.tables.parquet import ParquetTable
 
 Table = Union[TextTable, TarTable, "ParquetTable"]
 
@@ -46,7 +46,7 @@ class RowReader:
             return TarTable(file)
         if file.format != "parquet":
             return TextTable(file, self._keys)
-        from shardfleet.inputs.rows.parquet import ParquetTable
+        from shardfleet.tables.parquet import ParquetTable
 
         return ParquetTable(file, self.wanted, exact=self._rows.per_shard is not None)
 

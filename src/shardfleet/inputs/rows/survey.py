@@ -8,10 +8,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
-from shardfleet.inputs.rows.base import DamagedError, RowFile, Span, require_columns
 from shardfleet.inputs.rows.reading import RowReader
-from shardfleet.inputs.rows.tar import TarTable
-from shardfleet.inputs.rows.text import TextTable
 from shardfleet.model.errors import UsageError
 from shardfleet.model.rows import Survey
 from shardfleet.model.run import Run
@@ -19,6 +16,9 @@ from shardfleet.model.sampling import spread
 from shardfleet.model.text import one_line
 from shardfleet.storage.base import Entry
 from shardfleet.storage.parallel import ordered_map
+from shardfleet.tables.base import DamagedError, RowFile, Span, require_columns
+from shardfleet.tables.tar import TarTable
+from shardfleet.tables.text import TextTable
 
 SHARDS_WANTED = 256
 _SAMPLE_BYTES = 16 * 1024**2

@@ -9,10 +9,10 @@ from typing import Any
 
 from typing_extensions import Self
 
-from shardfleet.inputs.rows import base
-from shardfleet.inputs.rows.base import Block, RowFile, Span, Unreadable
 from shardfleet.model.errors import UsageError
 from shardfleet.model.text import one_line
+from shardfleet.tables import base
+from shardfleet.tables.base import Block, RowFile, Span, Unreadable
 
 
 class _WholeHeader(tarfile.TarInfo):

@@ -8,8 +8,8 @@ from itertools import accumulate, pairwise
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from shardfleet.inputs.rows import base
-from shardfleet.inputs.rows.base import Block, RowFile, Span
+from shardfleet.tables import base
+from shardfleet.tables.base import Block, RowFile, Span
 
 
 class ParquetTable:

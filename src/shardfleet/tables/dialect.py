@@ -8,9 +8,9 @@ from collections.abc import Iterable, Sequence, Set
 from contextlib import suppress
 from typing import NamedTuple
 
-from shardfleet.inputs.records import BadLine, Dialect, is_blank
 from shardfleet.model.rows import TableKeys
 from shardfleet.model.text import clean_name, clean_value, one_line, some_of
+from shardfleet.tables.records import BadLine, Dialect, is_blank
 
 HEAD_LINES = 200
 DELIMITERS = ",\t;|"

@@ -10,13 +10,13 @@ from contextlib import contextmanager
 from itertools import islice
 from typing import Any
 
-from shardfleet.inputs.dialect import HEAD_LINES, dialect_of
-from shardfleet.inputs.records import BadLine, records_of, with_quoting
-from shardfleet.inputs.rows import base
-from shardfleet.inputs.rows.base import Block, RowFile, Span, Unreadable
 from shardfleet.model.errors import UsageError
 from shardfleet.model.rows import TableKeys
 from shardfleet.model.text import binary_format, encoding_of, one_line
+from shardfleet.tables import base
+from shardfleet.tables.base import Block, RowFile, Span, Unreadable
+from shardfleet.tables.dialect import HEAD_LINES, dialect_of
+from shardfleet.tables.records import BadLine, records_of, with_quoting
 
 _HEAD_BYTES = 256 * 1024
 _STRAY_BYTE = re.compile("[\udc80-\udcff]")

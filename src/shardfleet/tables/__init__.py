@@ -1,0 +1,1 @@
+"""Tables: reading each file format as rows, and the types of their columns."""
