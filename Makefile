@@ -72,7 +72,7 @@ test-clusters: .venv/.dev
 
 # For a GPU machine with no network, run `make gpu-kit` elsewhere, on the same Python, and carry build/gpu-kit.
 gpu-kit:
-	$(PYTHON) -m pip wheel --quiet --wheel-dir build/gpu-kit '.[tables]' pytest pytest-timeout
+	$(PYTHON) -m pip wheel --quiet --wheel-dir build/gpu-kit . pytest pytest-timeout
 
 test-gpu:
 	@$(if $(wildcard build/gpu-kit),,$(MAKE) gpu-kit)

@@ -20,7 +20,7 @@ oldest = project["requires-python"].removeprefix(">=")
 
 prefix = ensure_installed("python", [f"python {oldest}.*" if kind == "oldest" else "python >=3.14"], print)
 subprocess.run([prefix / "bin/python", "-m", "venv", "--clear", folder], check=True)
-declared = "\n".join([*project["dependencies"], *extras["s3"], *extras["tables"], *extras["docker"]])
+declared = "\n".join([*project["dependencies"], *extras["s3"], *extras["docker"]])
 floors = re.findall(r"^([\w.-]+)>=([\d.]+)", declared, re.MULTILINE) if kind == "oldest" else []
 (folder / "floors.txt").write_text("".join(f"{name}=={floor}\n" for name, floor in floors))
 pip = [folder / "bin/pip", "install", "--quiet", "--prefer-binary", "--constraint", folder / "floors.txt"]

@@ -1,6 +1,6 @@
 """Label images with a timm classifier: a folder, tars or Parquet in, `label` and `score` out.
 
-pip install 'shardfleet[tables]' pillow timm
+pip install shardfleet pillow timm
 """
 
 import io

@@ -1,6 +1,6 @@
 """Answer an OpenAI batch file through a [sidecar], such as vLLM, in the OpenAI batch output format.
 
-pip install 'shardfleet[tables]' vllm
+pip install shardfleet vllm
 """
 
 import os

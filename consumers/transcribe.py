@@ -1,6 +1,6 @@
 """Transcribe speech with Whisper: a folder, tars or Parquet in, a row for each 30 s or less out.
 
-pip install 'shardfleet[tables]' soundfile soxr torch transformers
+pip install shardfleet soundfile soxr torch transformers
 """
 
 import io

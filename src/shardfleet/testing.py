@@ -88,5 +88,6 @@ def _shard_of_rows(
     assert cutter is not None
     jobs = list(discover(run, list, cutter))
     sources = tuple(dict.fromkeys(source for job in jobs for source in job.inputs))
-    whole = Job(jobs[0].id, sources, {"about": sum(job.fields["about"] for job in jobs)})
-    return whole, RowSetup(run, sources_of(run).layout, free_cores(), survey=cutter.survey)
+    fields = {key: job.fields[key] for job in jobs for key in ("tables", "hive") if key in job.fields}
+    whole = Job(jobs[0].id, sources, fields | {"about": sum(job.fields["about"] for job in jobs)})
+    return whole, RowSetup(run, sources_of(run).layout, free_cores(), stands_alone=True)

@@ -80,7 +80,7 @@ def run_ends(stage, status):
     if (status and status.state) != ("failed" if stage.raise_always else "complete"):
         yield "wrong final state", status and status.state
     for host in stage.hosts:
-        if host.command.returncode != 0:
+        if host.command.returncode != (4 if stage.raise_always else 0):
             yield "consume failed", f"{host.command.log.name}: exit {host.command.returncode}"
 
 

@@ -50,7 +50,7 @@ def test_denied_archived_and_deleted_objects_fail_only_their_shards(project, buc
 
     with HttpProxy(minio.env["AWS_ENDPOINT_URL"], monkeypatch) as proxy:
         proxy.rule = rule
-        project.consume().finish()
+        project.consume().finish(expect=4)
     assert project.outputs() == names[3:] and failures(project) == dict.fromkeys(names[:3], "input")
     errors = [failure.error for failure in project.status().failures]
     assert "is archived" in errors[0] and "is missing" in errors[1] and "access is denied" in errors[2]
@@ -67,7 +67,7 @@ def test_credentials_that_reach_no_input_are_an_outage(project, bucket):
 
 def test_an_input_larger_than_the_scratch_disk_fails_alone(project, bucket):
     in_bucket(project, bucket, {"huge": 3_000_000, "large1": 1_300_000, "large2": 1_300_000, "small": 1})
-    with_small_scratch(project).finish()
+    with_small_scratch(project).finish(expect=4)
     assert project.outputs() == ["large1", "large2", "small"] and failures(project) == {"huge": "input"}
 
 
@@ -107,7 +107,7 @@ def test_deleted_files_among_others_are_their_shards_fault(project):
     lone = project.write("in/folder/lone.txt", "")
     project.publish()
     (project.folder / "in/s001.txt").unlink(), lone.unlink()
-    project.consume().finish()
+    project.consume().finish(expect=4)
     assert project.outputs() == shards[::2]
     assert failures(project) == {"s001.txt": "input", "folder/lone.txt": "input"}
 

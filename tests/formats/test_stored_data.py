@@ -76,6 +76,30 @@ def test_version_2_opens_whole_and_resumes(project_on, servers, own_redis):
     assert project.status().counts == {"rows_in": 20, "rows_out": 19, "rows_failed": 1}
 
 
+def test_version_2_whose_shards_wait_for_types_goes_on_from_their_checkpoints(project_on, servers, own_redis):
+    """Two shards gave only nulls, and were kept as checkpoints. The third had not ended."""
+    project = project_on(ServerUrls(servers.amqp, own_redis.url))
+    shutil.copytree(V2 / "waiting", project.folder, dirs_exist_ok=True)
+    published = int(next(project.records.shards()).inputs[0].version)
+    os.utime(project.folder / "in.jsonl", ns=(published, published))
+    project.cli("run", "run.toml", env={"MENDED": "1"})
+    rows = pq.read_table(project.out / "data").to_pylist()
+    assert [(row["score"], row["mended"]) for row in rows] == [(None, False)] * 4 + [(0.5, True)] * 2
+
+
+def test_version_2_has_its_parts_widened(project_on, servers, own_redis):
+    project = project_on(ServerUrls(servers.amqp, own_redis.url))
+    shutil.copytree(V2 / "project", project.folder, dirs_exist_ok=True)
+    published = int(next(project.records.shards()).inputs[0].version)
+    os.utime(project.folder / "in.jsonl", ns=(published, published))
+    with (project.folder / "h.py").open("a") as handler:
+        handler.write("\n\ndef f(row):\n    return {'n': row['n'] + 0.5}\n")
+    project.cli("run", "run.toml", "--retry-failed")
+    wanted = [n for n in range(10) if n != 3] + [n + 0.5 for n in range(10, 20)]
+    assert pq.read_table(project.out / "data")["n"].to_pylist() == wanted
+    assert "2 outputs verified" in project.cli("verify", "out").stdout
+
+
 def test_version_2_with_folders_opens_whole_and_resumes(project, place):
     """A manifest's run that ended within `max_failed`."""
     sample, store = V2 / "folders", open_store(f"{place}/out")

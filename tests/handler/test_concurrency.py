@@ -103,7 +103,7 @@ def test_when_one_of_four_segfaults_only_that_one_is_charged(project, start):
     )
     project.wait_starts(4)
     project.open_gate()
-    consumer.finish()
+    consumer.finish(expect=4)
     [failure] = project.status().failures
     assert (failure.shard, failure.cause, failure.attempts) == ("s002.txt", "crash", 2)
     assert project.outputs() == [shard for shard in shards if shard != "s002.txt"]

@@ -43,7 +43,7 @@ def test_sigterm_to_every_process_at_once_keeps_the_grace_period(project):
             process.terminate()
     project.wait_status(lambda status: status.consumers[0].state == "stopping", "the consumer to be stopping")
     project.open_gate()
-    consumer.finish()
+    consumer.finish(expect=130)
     assert project.outputs() == ["s000.txt"] and project.starts() == {"s000.txt": 1}
 
 

@@ -46,7 +46,7 @@ class Stage:
         file = self.store.staging("writer", self.project.folder) / f"{shard}-{rows}"
         file.write_bytes(content := b"x" * rows)
         receipt = adopted(shard, shard, {"bytes": rows, "sha256": hashlib.sha256(content).hexdigest()})
-        receipt |= {"counts": {"rows": rows}, "generation": generation, "seconds": 1}
+        receipt |= {"counts": {"rows": rows}, "generation": generation, "seconds": 1, "consumer": "writer"}
         assert self.store.commit("writer", [Staged(str(file), receipt)]) == [True]
 
     def reconcile(self):
@@ -168,7 +168,7 @@ def test_the_totals_of_a_later_finaliser_stand(stage, step):
 
 @on_disk
 @pytest.mark.parametrize(
-    "step", ["Checkpoints.drop", "Records.clear_failures", "Records.clear_stop", "Records.release_only"]
+    "step", ["Checkpoints.drop_all", "Records.clear_failures", "Records.clear_stop", "Records.release_only"]
 )
 def test_the_reopened_run_is_not_cleaned_up(stage, step):
     records = stage.records
@@ -181,7 +181,7 @@ def test_the_reopened_run_is_not_cleaned_up(stage, step):
         records.release_only([FIRST])
         half_made = stage.store.staging("live", stage.project.folder) / FIRST
         half_made.touch()
-    assert Checkpoints(stage.store).keys() == records.failure_keys() == {key_of(FIRST)}
+    assert Checkpoints(stage.store).among([FIRST]) and records.failure_keys() == {key_of(FIRST)}
     assert records.stop().state == "paused" and records.released() == {FIRST}
     assert half_made.exists() and stage.queued()
 

@@ -4,8 +4,13 @@ import tarfile
 
 import pyarrow as pa
 import pyarrow.parquet as pq
+import pytest
 
+from shardfleet.inputs.rows.reading import RowReader
+from shardfleet.inputs.sources import folder_at
+from shardfleet.storage.readers import Readers
 from shardfleet.testing import run_shard
+from tests.inputs.helpers import jobs_in, run_in
 
 
 def parquet(path, count=0, row_group_size=None, **columns):
@@ -44,3 +49,35 @@ def through(handler, path, each="row", *, table=None, fetch=None, concurrency=1,
 
 def unchanged(row):
     return {}
+
+
+def shard_rows(path, per_shard, format=None, **table):
+    """The rows of each shard, with their places."""
+    keys = {
+        "each": "row",
+        "input": path.name,
+        "rows": {"per_shard": per_shard, "format": format},
+        "table": table,
+    }
+    reader = RowReader(folder_at(str(path.parent), Readers()), run_in(path.parent, **keys))
+    return [
+        [
+            pair
+            for _, block in reader.blocks(job.inputs, job.fields)
+            for pair in zip(block.places, block.rows if type(block.rows) is list else block.rows.to_pylist())  # noqa: B905
+        ]
+        for job in jobs_in(path.parent, **keys)
+    ]
+
+
+def _reads_null_vectors():
+    pq.write_table(pa.table({"vector": pa.array([None, [1]], pa.list_(pa.int8(), 1))}), file := io.BytesIO())
+    try:
+        return pq.ParquetFile(file).read().num_rows == 2
+    except pa.ArrowInvalid:
+        return False
+
+
+needs_null_vectors = pytest.mark.skipif(
+    not _reads_null_vectors(), reason="this pyarrow cannot read a null in a list of fixed size from Parquet"
+)

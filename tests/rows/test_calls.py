@@ -11,9 +11,8 @@ import pytest
 
 from shardfleet import Run, ShardfleetError
 from shardfleet.handler.rows import flow
-from shardfleet.handler.rows.arrays import cast, parse_types
 from shardfleet.testing import run_shard
-from tests.rows.helpers import jsonl, parquet, rows_in, through, unchanged
+from tests.rows.helpers import jsonl, parquet, rows_in, through
 
 
 @pytest.fixture
@@ -191,34 +190,6 @@ def test_a_result_of_the_wrong_shape_is_the_recipes_fault(numbers, each, returne
     with pytest.raises(ShardfleetError, match=words) as caught:
         through(lambda _: returned, numbers, each, max_failed_rows="100%")
     assert caught.value.kind == "recipe"
-
-
-def test_declared_types_are_cast_to_and_lose_nothing(tmp_path):
-    path = jsonl(tmp_path / "in.jsonl", [{"id": 1, "meta": {"a": 1}}, {"id": "b", "meta": [2]}])
-    with pytest.raises(ShardfleetError, match=r'Add types = \{"id" = "string"\}'):
-        through(unchanged, path)
-    types = {"id": "string", "meta": "string", "score": "float32", "never": "list<int8>"}
-    result = through(lambda row: {"score": 0.5}, path, types=types)
-    assert [(row["id"], row["meta"]) for row in result.rows] == [("1", '{"a": 1}'), ("b", "[2]")]
-    assert pq.read_schema(result.output).types[2:] == [pa.float32(), pa.list_(pa.int8())]
-    with pytest.raises(ShardfleetError, match="`score` does not fit int64"):
-        through(lambda row: {"score": 1.5}, path, keep=[], types={"score": "int64"})
-
-
-@pytest.mark.parametrize(
-    ("values", "kind", "advice"),
-    [
-        ([1.5], pa.int64(), "double"),
-        ([0.1], pa.float32(), "double"),
-        (["007"], pa.int64(), "string"),
-        ([{"a": 1, "b": 2}], pa.struct({"a": pa.int64()}), "struct<a: int64, b: int64>"),
-        ([[1.0]], pa.list_(pa.float64(), 2), "list<item: double>"),
-    ],
-)
-def test_a_cast_that_would_lose_something_names_a_types_line_that_works(values, kind, advice):
-    with pytest.raises(ShardfleetError, match=f'Add types = {{"c" = "{advice}"}}'):
-        cast("c", pa.array(values), kind)
-    assert pa.array(values).cast(parse_types({"c": advice})["c"]).to_pylist() == values
 
 
 def test_json_lines_are_written_as_given(tmp_path):

@@ -11,13 +11,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from shardfleet import ShardfleetError
-from shardfleet.inputs.rows.reading import RowReader
-from shardfleet.inputs.sources import folder_at
-from shardfleet.model.rows import Rows, TableKeys
-from shardfleet.storage.readers import Readers
 from shardfleet.tables import base
 from tests.inputs.helpers import jobs_in
-from tests.rows.helpers import jsonl, parquet, tar, through, unchanged
+from tests.rows.helpers import jsonl, parquet, shard_rows, tar, through, unchanged
 
 CLEAN = 'id,text,score\n007,"a, b",1.50\n2, crêpes ,\n3,"say ""hi""\r\nagain",12e3\n'
 ROWS = [
@@ -31,20 +27,6 @@ def written(rows, **dialect):
     text = io.StringIO()
     csv.writer(text, **dialect).writerows([list(rows[0]), *(row.values() for row in rows)])
     return text.getvalue()
-
-
-def shard_rows(path, per_shard, **table):
-    """The rows of each shard, with their places."""
-    keys = {"each": "row", "input": path.name, "rows": {"per_shard": per_shard}, "table": table}
-    reader = RowReader(folder_at(str(path.parent), Readers()), Rows(), TableKeys(**table))
-    return [
-        [
-            pair
-            for _, block in reader.blocks(job.inputs, job.fields)
-            for pair in zip(block.places, block.rows if type(block.rows) is list else block.rows.to_pylist())  # noqa: B905
-        ]
-        for job in jobs_in(path.parent, **keys)
-    ]
 
 
 SAVED = {
@@ -125,7 +107,7 @@ def test_bad_lines_are_failed_rows_named_by_file_and_line(tmp_path, monkeypatch)
     (tmp_path / "b.csv").write_text('m,k\n1,2\n3\n4,5,6\n"x" y,7\n8,9\n')
     result = through(unchanged, tmp_path, max_failed_rows=7)
     assert [(row["n"], row["m"]) for row in result.rows] == [(1, None), (6, None), (None, "1"), (None, "8")]
-    causes = ["not JSON", "not an object", "not text", "limit of 100", "1 values", "3 values", "quote"]
+    causes = ["not JSON", "not an object", "not UTF-8", "limit of 100", "1 values", "3 values", "quote"]
     places = [f"a.jsonl, line {n}" for n in (2, 3, 4, 5)] + [f"b.csv, line {n}" for n in (3, 4, 5)]
     assert [row for row, _ in result.failed_rows] == places
     assert all(cause in error for cause, (_, error) in zip(causes, result.failed_rows, strict=True))

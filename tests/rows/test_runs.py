@@ -214,11 +214,11 @@ SPARSE = """
 def test_every_reader_opens_the_data_though_the_first_shards_are_empty_or_null(project, monkeypatch):
     set_up(project, SPARSE, each="row", rows={"per_shard": 10})
     jsonl(project.folder / "in/a.jsonl", [{"n": n} | ({"extra": 0.5} if n == 49 else {}) for n in range(50)])
-    assert "`never` has had no value yet" in project.cli("run", "run.toml").stderr
+    project.cli("run", "run.toml")
     data = project.out / "data"
-    types = {"n": pa.int64(), "extra": pa.float64(), "late": pa.int64(), "never": pa.string()}
+    types = {"n": pa.int64(), "late": pa.int64(), "never": pa.string()}
     assert [pq.read_schema(file) for file in data.iterdir()] == [
-        pa.schema(types | {"tags": pa.list_(pa.string())})
+        pa.schema(types | {"tags": pa.list_(pa.string()), "extra": pa.float64()})
     ] * 5
     assert project.status().counts["rows_in"] == 50 and not project.status().retries
     wanted = [None] * 20 + list(range(40, 50))
@@ -232,26 +232,6 @@ def test_every_reader_opens_the_data_though_the_first_shards_are_empty_or_null(p
     assert pl.read_parquet(data)["late"].to_list() == wanted
     assert [one for (one,) in duckdb.read_parquet(str(data)).select("late").fetchall()] == wanted
     assert list(datasets.load_dataset(str(data), cache_dir=project.folder / "hf")["train"]["late"]) == wanted
-
-
-def test_a_later_value_that_does_not_fit_names_the_types_line_and_a_full_redo_starts_afresh(project):
-    set_up(
-        project,
-        "def Model(row):\n    return {'score': 1 if row['n'] < 10 else 1.5}",
-        20,
-        "row",
-        rows={"per_shard": 10},
-    )
-    project.publish(limit=1)
-    consumer = project.consume()
-    project.wait_status(lambda status: status.shards.done == 1, "the first shard")
-    project.publish()
-    consumer.finish()
-    assert 'Add types = {"score" = "double"}' in project.status().reason
-    project.module("def Model(row):\n    return {'score': 1.5}")
-    project.cli("redo", "out", "part-00000000")
-    project.cli("run", "run.toml")
-    assert column(project, "score") == [1.5] * 20
 
 
 def test_added_inputs_come_last_and_a_file_that_shrinks_leaves_no_old_rows(project):

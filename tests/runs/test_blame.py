@@ -93,7 +93,7 @@ def test_a_bad_host_is_quarantined_and_no_healthy_shard_is_parked(project):
     [first] = quarantined(project.wait_status(quarantined, "a quarantine"))
     assert psutil.Process(first.pid).ppid() == bad.pid and "bad card" in first.detail
     bad.terminate()
-    bad.finish()
+    bad.finish(expect=130)
     bad = project.consume(env={"BAD": "1"})
     [second] = quarantined(project.wait_status(quarantined, "the quarantine to hold"))
     assert second.id != first.id and second.failed == 0
@@ -183,7 +183,7 @@ def test_sixty_corrupt_inputs_among_300_do_not_reload_the_model(project):
         300, 'assert int(shard.id[1:4]) % 10 not in (3, 4), f"{shard.input} is corrupt"', max_attempts=2
     )
     project.publish()
-    project.consume().finish()
+    project.consume().finish(expect=4)
     assert project.status().shards.failed == 60 and len(project.outputs()) == 240
     assert len({row["pid"] for row in project.notes("start")}) == 1
 
@@ -194,7 +194,7 @@ def test_an_output_from_working_code_does_not_vouch_for_broken_code(project):
     project.publish(limit=1)
     working = project.consume()
     project.wait_status(lambda status: status.state == "partial", "one output")
-    working.terminate(), working.finish()
+    working.terminate(), working.finish(expect=130)
 
     project.handler('raise KeyError("wrong column")')
     assert "KeyError: 'wrong column'" in project.cli("run", "run.toml", expect=5).stdout

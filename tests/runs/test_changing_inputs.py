@@ -25,7 +25,7 @@ def test_an_input_that_changes_before_it_is_fetched_fails_until_it_is_published_
     project.configure(input=f"{place}/in/*.txt", output=f"{place}/out")
     project.publish()
     inputs.write("b.txt", b"new")  # of the same size
-    project.consume().finish()
+    project.consume().finish(expect=4)
     assert causes(project) == {"b.txt": "input"} and "b.txt" not in project.starts()
     assert "has changed since it was published" in project.status().failures[0].error
 
@@ -71,6 +71,6 @@ def test_a_host_with_its_own_copies_works_and_an_outdated_copy_does_not(project)
     (copies / "s002.txt").write_text("text 999999\n")
     for path in copies.iterdir():
         os.utime(path, (1, 1))
-    project.consume("--input", "theirs/*.txt").finish()
+    project.consume("--input", "theirs/*.txt").finish(expect=4)
     assert causes(project) == {"s002.txt": "input"}
     assert project.outputs() == ["s000.txt", "s001.txt", "s003.txt"]

@@ -46,7 +46,10 @@ def test_folders_are_verified_redone_and_read_by_a_later_stage(project, place):
     report = project.cli("verify", "run.toml", expect=4).stdout
     assert "s000/frames/7.txt is missing" in report and "s001/extra is not in its receipt" in report
     assert "did not make" in project.cli("run", "run.toml", "--overwrite", expect=2).stderr
-    project.cli("redo", "run.toml", "s000.txt", "s001")
+    assert "did not make" in project.cli("redo", "run.toml", "s001", expect=2).stderr
+    store.delete(["s001/extra"])
+    project.follow(report)
+    project.cli("redo", "run.toml", "s001")
     assert not files_of(project)
 
     merge = 'command = ["cat", "{inputs}"]\nwrites = "stdout"\nfiles_per_shard = "all"\nafter = "run.toml"\n'

@@ -29,7 +29,7 @@ def test_a_shard_that_was_handed_back_does_not_wait_behind_a_busy_consumer(proje
     project.consume()
     project.wait_starts(2)
     preempted.terminate()
-    preempted.finish()
+    preempted.finish(expect=130)
     project.wait_status(lambda status: status.consumers[0].holding == 2, "it to wait behind the other")
     project.consume()
     assert project.wait_starts(3)[2]["shard"] == "s000.txt"

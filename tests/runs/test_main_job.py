@@ -247,7 +247,7 @@ def test_sigterm_lets_the_running_shard_finish_within_grace(project):
     consumer.terminate()
     project.wait_status(lambda status: status.consumers[0].state == "stopping", "the consumer to be stopping")
     project.open_gate()
-    consumer.finish()
+    consumer.finish(expect=130)
     assert project.outputs() == ["s000.txt"] and len(project.starts()) == 1
 
 

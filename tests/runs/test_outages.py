@@ -147,7 +147,7 @@ def test_a_cancelled_run_stays_cancelled_when_redis_is_emptied(project_on, own_r
     project.publish()
     project.cli("cancel", "out")
     own_redis.flush()
-    project.consume().finish()
+    project.consume().finish(expect=5)
     assert project.status().state == "cancelled" and not project.starts()
 
 

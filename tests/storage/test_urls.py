@@ -63,6 +63,10 @@ def test_a_signature_is_told_from_a_query_that_names_the_file():
     assert same("X-Amz-Date=1&X-Amz-Signature=a", "X-Amz-Date=2&X-Amz-Signature=b")
     assert same("sv=1&se=1&sig=a", "sv=1&se=2&sig=b")
     assert not same("id=1&token=a", "id=2&token=a") and not same("page=1", "page=2")
+    for name in ("author", "design", "policy", "pageToken", "key", "expires"):
+        assert not same(f"{name}=a", f"{name}=b") and (name in ("policy", "expires")) == same(
+            f"{name}=a&sig=1", f"{name}=b&sig=2"
+        )
 
 
 def test_a_driver_that_hangs_meets_the_deadline_and_then_reconnects(sftp, tmp_path):

@@ -33,7 +33,7 @@ class _Handler(BaseHTTPRequestHandler):
         server.requests.append(Request(self.command, name, self.headers["Range"], time.monotonic()))
         fault = server.faults[name].popleft() if is_get and server.faults[name] else ""
         faults = {*server.habits, *fault.split()}
-        if url.query != server.signature or (server.signature and not is_get):
+        if "any-query" not in faults and (url.query != server.signature or (server.signature and not is_get)):
             return self._answer(403)
         if "busy" in faults:
             return self._answer(429, {"Retry-After": "1"})

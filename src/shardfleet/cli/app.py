@@ -8,7 +8,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from shardfleet.cli import fleet, invocation, looking, monitor, services, starting, steering, viewing, work
+from shardfleet.cli import fleet, looking, monitor, services, starting, steering, viewing, work
 from shardfleet.cli.signals import unwind_on_signals
 from shardfleet.cli.terminal import show, start_logging, tell
 from shardfleet.model.errors import ExitStatus, ShardfleetError
@@ -64,7 +64,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     try:
         app(args=arguments, prog_name="shardfleet")
     except ShardfleetError as error:
-        tell(invocation.current.spelt_out(f"Error: {error}"))
+        tell(f"Error: {error}")
         sys.exit(error.exit_status)
     except KeyboardInterrupt:
         sys.exit(ExitStatus.INTERRUPTED)

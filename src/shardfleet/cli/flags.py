@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from shardfleet.cli import invocation
+from shardfleet.host.redaction import keep_secret, secrets_among
 from shardfleet.model.errors import UsageError
 from shardfleet.model.keys import KEYS, REPEATED
 
@@ -65,7 +66,9 @@ def takes_run_keys(*, hidden: bool = False) -> Callable[[Callable[..., None]], C
             invocation.current.flags = [
                 word for key, value in given.items() for word in _as_typed(key, value)
             ]
-            command(keys={key: _parse(key, value) for key, value in given.items()}, **arguments)
+            keys = {key: _parse(key, value) for key, value in given.items()}
+            keep_secret(secrets_among(keys))
+            command(keys=keys, **arguments)
 
         own = [
             p.replace(kind=p.KEYWORD_ONLY)

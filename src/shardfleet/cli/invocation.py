@@ -1,13 +1,30 @@
 """The words by which the user named the run, so that a suggested command can be pasted as it stands."""
 
+import os
 import re
 import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from shardfleet.model.text import without_passwords
+from shardfleet.host.redaction import secrets_in, without_values
+from shardfleet.model.text import has_password
 
-_SUGGESTION = re.compile(r"(shardfleet ([a-z]+(?: down)?)) RUN\b")
+_SUGGESTION = re.compile(r"shardfleet ([a-z]+(?: down)?) RUN\b([^`\n]*)")
+_NEEDS_HANDLER = ("run", "publish", "try", " --changed", " --orphans", " --old-code")
+
+
+def _as_typed(word: str) -> str | None:
+    """For a shell, with a variable in the place of its secret value. None if it holds some other secret."""
+    variables = {value: name for value, name in secrets_in(os.environ).items() if os.environ[name] == value}
+    values = "|".join(map(re.escape, sorted(variables, key=len, reverse=True)))
+    parts = re.split(f"({values})", word) if variables else [word]
+    rest = "".join(parts[::2])
+    if has_password(rest) or without_values(rest) != rest:
+        return None
+    quoted = (
+        f'"${variables[part]}"' if at % 2 else shlex.quote(part) for at, part in enumerate(parts) if part
+    )
+    return "".join(quoted) or "''"
 
 
 @dataclass
@@ -16,20 +33,22 @@ class Invocation:
     files: Sequence[str] = ()  # `run` takes several
     stage: str | None = None  # the file or the output that the text is about
     has_handler: bool = False
+    run_flags: Sequence[str] = ()  # that are no keys of the run, and that another `run` should have too
 
     def spelt_out(self, text: str) -> str:
-        """`RUN` stays where the command needs a handler, and only the output was given."""
+        """Where no command would work as it is shown, the text says which one to give."""
+        return _SUGGESTION.sub(lambda match: self._command(match[1], match[2]), text)
 
-        def in_full(match: re.Match[str]) -> str:
-            files = self.files if match[2] == "run" and self.files else filter(None, [self.stage])
-            words = without_passwords(shlex.join([*files, *self.flags]))
-            rest = text[match.end() :]
-            needs_handler = match[2] in ("run", "publish", "try") or rest.startswith(
-                (" --changed", " --orphans", " --old-")
-            )
-            return f"{match[1]} {words}" if words and (self.has_handler or not needs_handler) else match[0]
-
-        return _SUGGESTION.sub(in_full, text)
+    def _command(self, name: str, rest: str) -> str:
+        files = self.files if name == "run" and self.files else [self.stage] if self.stage else []
+        typed = [
+            _as_typed(word) for word in (*files, *self.flags, *(self.run_flags if name == "run" else ()))
+        ]
+        needs_handler = name in _NEEDS_HANDLER or rest.startswith(_NEEDS_HANDLER)
+        if typed and None not in typed and (self.has_handler or not needs_handler):
+            return f"shardfleet {name} {' '.join(filter(None, typed))}{rest}"
+        named_by = "the same run file and flags" if self.has_handler else "the run's file or flags"
+        return f"Give `{name}` {named_by}" + (f", and{rest}" if rest else "")
 
 
 current = Invocation()

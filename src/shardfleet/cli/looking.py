@@ -1,6 +1,7 @@
 """Commands that look at a run."""
 
 import json
+import shlex
 import sys
 import time
 from typing import TYPE_CHECKING, Annotated
@@ -8,12 +9,15 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from shardfleet.cli.flags import Keys, TargetArgument, load_target, takes_run_keys
+from shardfleet.cli.invocation import suggested
 from shardfleet.cli.terminal import show, tell
 from shardfleet.model.errors import ExitStatus
 from shardfleet.model.units import plural
 
 if TYPE_CHECKING:
     from shardfleet.model.status import RunStatus
+
+_MOST_SUGGESTED = 1000
 
 
 @takes_run_keys(hidden=True)
@@ -126,8 +130,11 @@ def verify(keys: Keys, target: TargetArgument = None) -> None:
             ", ".join(part for part in parts if isinstance(part, str)),
         ]
     )
+    if result.others_files:
+        tell("Move away the files that shardfleet did not make; it deletes none of those.")
+    if remakeable := sorted(result.problems.keys() - result.others_files)[:_MOST_SUGGESTED]:
+        show(["To make them again:", suggested(f"redo RUN -- {shlex.join(remakeable)}")])
     if result.problems:
-        tell("Remake them with: shardfleet redo RUN ID...")
         raise typer.Exit(ExitStatus.FAILED)
 
 

@@ -5,11 +5,14 @@ import os
 import sys
 from collections.abc import Iterable
 
-from shardfleet.model.text import printable, without_passwords
+from shardfleet.cli import invocation
+from shardfleet.host.redaction import redact
+from shardfleet.model.text import printable
 
 
 def tell(text: str) -> None:
-    print(printable(without_passwords(text)), file=sys.stderr, flush=True)
+    """A suggested command is spelt out after the masking, which would break it."""
+    print(printable(invocation.current.spelt_out(redact(text))), file=sys.stderr, flush=True)
 
 
 def show(lines: Iterable[str]) -> None:

@@ -78,6 +78,7 @@ def run(
     choices = Choices(limit, keep_changed, redo_changed, retry_failed, overwrite, runs_here=True)
     stages = [(file, load_run(file, keys)) for file in files] if files else [(None, load_run(None, keys))]
     invocation.current.files = files or ()
+    invocation.current.run_flags = ["--gpus", gpus] if gpus else []
 
     page = live_page() if sys.stderr.isatty() else None
 
@@ -187,8 +188,11 @@ def consume(
     gpus: GpusOption = None,
     forever: Annotated[bool, typer.Option("--forever", help="Idle between runs instead of exiting.")] = False,
     exit_status: Annotated[
-        bool, typer.Option("--exit-status", help="Exit as `run` would, not always 0.")
-    ] = False,
+        bool,
+        typer.Option(
+            "--exit-status/--no-exit-status", help="Exit as `run` would, or with 0 however the run ends."
+        ),
+    ] = True,
     health_file: Annotated[
         Path | None,
         typer.Option(metavar="FILE", help="With --forever: exists while the handler can be imported."),
@@ -208,7 +212,7 @@ def consume(
             consuming.consume_forever(lambda: load_run(file, keys), gpus, health_file)
         ending = consuming.consume(load_run(file, keys), gpus)
     except TerminatedError:  # how a container is told to stop
-        if exit_status:
+        if exit_status and not forever:
             raise
         tell("Stopped.")
     else:

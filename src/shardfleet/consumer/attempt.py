@@ -58,7 +58,6 @@ class AlreadyDone(NamedTuple):
 
 class Deferred(NamedTuple):
     retry_in: float
-    last: bool = False  # it comes round behind the shards that have not been tried
 
 
 class HandedBack(NamedTuple):

@@ -5,7 +5,7 @@ import signal
 from collections.abc import Sequence
 
 from shardfleet.consumer import events, judging
-from shardfleet.consumer.attempt import COMMITTING, READY, Attempt, Call, Care, Deferred, HandedBack
+from shardfleet.consumer.attempt import COMMITTING, READY, Attempt, Call, Care, HandedBack
 from shardfleet.consumer.events import Obstacle
 from shardfleet.consumer.instructions import (
     Discard,
@@ -24,7 +24,6 @@ from shardfleet.handler.command import ending_of
 from shardfleet.host.gpu.selection import is_shared
 from shardfleet.host.machine import has_outgrown
 from shardfleet.model import pacing
-from shardfleet.model.blame import DEFER_DELAY
 from shardfleet.model.errors import StoppedError
 from shardfleet.model.failure import Fault
 from shardfleet.model.gpu import Gpu
@@ -255,10 +254,6 @@ def failed(state: State, process: Process, attempt: Attempt, fault: Fault) -> No
         return
     del process.running[call.task.call]
     end_batch(state, process)
-    if fault.cause == "untyped":  # its work is in its checkpoint
-        state.tell(Discard(call.task))
-        state.end(attempt, Deferred(DEFER_DELAY, last=True))
-        return
     if fault.cause == "oom" and call.crowded:
         state.tell(Discard(call.task))
         _try_each_alone(state, [attempt], fault)

@@ -1,20 +1,21 @@
 """From a run's `handler` or `command` to something that takes a Shard."""
 
 import functools
-import hashlib
 import importlib
 import importlib.util
 import inspect
 import os
 import sys
 import traceback
-from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
+from shardfleet.handler.code_files import hash_of, own_files
 from shardfleet.handler.command import Command, check_words
 from shardfleet.handler.wire import Recipe, RowSetup
+from shardfleet.host.redaction import keep_secret, redact, secrets_among
 from shardfleet.model.errors import UsageError
 from shardfleet.model.placeholders import placeholders
 from shardfleet.model.shard import Shard
@@ -51,7 +52,7 @@ def users_traceback(error: BaseException) -> str:
         (_OUR_FOLDER, "<frozen", *importlib.__path__)
     ):
         frames = frames.tb_next
-    return "".join(traceback.format_exception(type(error), error, frames)).rstrip()
+    return redact("".join(traceback.format_exception(type(error), error, frames)).rstrip())
 
 
 def handler_file(handler: str, base_dir: str) -> str | None:
@@ -118,12 +119,13 @@ def _check_sidecar(recipe: Recipe) -> set[str]:
 
 
 def check(recipe: Recipe) -> Found:
+    keep_secret(secrets_among(recipe.arguments))
     optional = _check_sidecar(recipe)
     if recipe.handler is not None:
         target, code_hash = resolve(recipe.handler, recipe.base_dir)
         return examine(target, recipe.arguments, recipe.rows, optional, code_hash)
     program = Command(recipe.command or (), recipe.arguments, recipe.base_dir, optional, recipe.writes)
-    return Found(program, {}, _hash(program.scripts, program.words))
+    return Found(program, {}, hash_of(program.scripts, program.words))
 
 
 def examine(
@@ -135,9 +137,6 @@ def examine(
 ) -> Found:
     if rows is None:
         return Found(target, arguments_for(target, arguments, optional), code_hash)
-    from shardfleet.tables.base import require_pyarrow
-
-    require_pyarrow()
     from shardfleet.handler.rows.user_code import arguments_of_prepare
 
     for_prepare = arguments_of_prepare(target, arguments, rows.run.rows)
@@ -172,25 +171,13 @@ def resolve(handler: str, base_dir: str) -> tuple[Callable[..., Any], str]:
     if not callable(target):
         raise UsageError(f"{handler} is not a function or a class.", "Name one that takes a shard.")
     imported = [loaded for key, loaded in list(sys.modules.items()) if key not in already_loaded]
-    return target, _hash({module.__file__ or "", *_files_in(folder, imported)})
+    return target, hash_of(own_files(module.__file__ or "", imported, sys.path))
 
 
-def hash_if_alone(run: "Run") -> str | None:
-    """The hash of a handler's code if it imports none of the user's other files. This imports nothing."""
+def hash_without_importing(run: "Run") -> str | None:
+    """The hash of a handler's code by its `import` statements alone. This imports nothing."""
     path = run.handler and handler_file(run.handler, run.base_dir)
-    return _hash([path]) if path else None
-
-
-def _files_in(folder: str, modules: Iterable[ModuleType]) -> Iterator[str]:
-    """The user's own files, leaving out a virtual environment that lies among them."""
-    for module in modules:
-        file = getattr(module, "__dict__", {}).get("__file__")  # a lazy module may load on getattr
-        if (
-            isinstance(file, str)
-            and file.startswith(folder + os.sep)
-            and "-packages" not in file[len(folder) :]
-        ):
-            yield file
+    return hash_of(own_files(path, (), [os.path.dirname(path), *sys.path])) if path else None
 
 
 def _failed_to_load(handler: str, error: BaseException) -> LoadError:
@@ -211,15 +198,6 @@ def _import_file(path: str) -> ModuleType:
     with open(path, "rb") as file:
         exec(compile(file.read(), path, "exec", dont_inherit=True), vars(module))
     return module
-
-
-def _hash(files: Iterable[str], words: Iterable[str] = ()) -> str:
-    hasher = hashlib.sha256("\0".join(words).encode())
-    for path in sorted(files):
-        if os.path.isfile(path):
-            with open(path, "rb") as file:
-                hasher.update(file.read())
-    return hasher.hexdigest()[:16]
 
 
 def _call_of(target: Callable[..., Any]) -> object:

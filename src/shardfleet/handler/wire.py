@@ -10,7 +10,6 @@ from shardfleet.model.layout import Layout
 from shardfleet.model.receipt import CallReport
 
 if TYPE_CHECKING:
-    from shardfleet.model.rows import Survey
     from shardfleet.model.run import Run
 
 CHUNK = 256 * 1024
@@ -24,11 +23,7 @@ class RowSetup(NamedTuple):
     cores: int = 1
     scratch: str | None = None
     first: Job | None = None  # to read while the model loads
-    survey: "Survey | None" = None  # given when the shard stands alone, with no run in the output
-
-    @property
-    def is_shared(self) -> bool:
-        return self.survey is None
+    stands_alone: bool = False  # the shard is no part of a run in the output
 
 
 class Recipe(NamedTuple):

@@ -85,7 +85,7 @@ def _from_files(
     if run.manifest is not None:
         location = run.locate(run.manifest)
         output.refuse_to_hold(locations.split(location)[0], "the manifest's folder")
-        jobs = manifest_jobs(location, run.table, readers, output, earlier)
+        jobs = manifest_jobs(location, run.table, readers, output, earlier, oddities)
         wanted = columns_wanted(run.command or (), run.arguments)
         return _with_columns(jobs, wanted) if wanted else jobs
     scopes = scopes_of(run, readers)
@@ -94,10 +94,10 @@ def _from_files(
     files, sources = find_files(scopes, readers, output, oddities), Sources(layout_of(scopes)[0], readers)
     if any(scope.url for scope in scopes):
         files = probed(
-            files, sources, earlier, oddities, cutter.is_table if cutter else lambda _: bool(run.split)
+            files, sources, earlier, oddities, cutter.may_be_a_table if cutter else lambda _: bool(run.split)
         )
     if cutter:
-        return cutter.shards(files, known())
+        return cutter.shards(files, known)
     if run.files_per_shard == "all":
         return iter([Job(numbered_id(0), tuple(Source(*file) for file in files), {})])
     if run.files_per_shard:

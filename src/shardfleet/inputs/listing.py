@@ -11,6 +11,7 @@ from itertools import islice, takewhile
 
 from shardfleet.inputs.braces import expanded
 from shardfleet.inputs.globbing import ANY_DEPTH, Glob
+from shardfleet.inputs.links import Links
 from shardfleet.inputs.own_output import OwnOutput
 from shardfleet.inputs.scopes import Scope, layout_of
 from shardfleet.inputs.sources import folder_at
@@ -34,6 +35,8 @@ class Oddities:
     dead_urls: set[str] = field(default_factory=set)  # by name: their server says that they are not there
     dead_ends: list[str] = field(default_factory=list)  # such links where a folder could be
     other_runs: list[str] = field(default_factory=list)  # outputs whose files were taken in passing
+    second_names: int = 0  # links to files that are taken under another name
+    skipped_lines: int = 0  # of a manifest
 
 
 def find_files(
@@ -43,15 +46,19 @@ def find_files(
 
     Nothing is asked of a web server here, so its files have no size and no version.
     """
-    prefixes, seen = layout_of(scopes)[1], set()
+    prefixes, seen, links = layout_of(scopes)[1], set(), Links(scopes, output)
     for scope in scopes:
         prefix = prefixes[scope.root]
         for file in _files_in(scope, prefix, folder_at(scope.root, readers), output, oddities):
-            if len(scopes) == 1:
-                yield file
-            elif (name := prefix + file.name) not in seen:
+            name = prefix + file.name
+            if name in seen:
+                continue
+            if len(scopes) > 1:
                 seen.add(name)
-                yield file._replace(name=name)
+            if links.is_second_name(scope, file.name):
+                oddities.second_names += 1
+            else:
+                yield file._replace(name=name) if prefix else file
 
 
 def _files_in(
@@ -70,7 +77,12 @@ def _files_in(
     def enter(folder: str) -> bool:
         if folder.endswith(f"/{PRIVATE}") and (not scope.pattern or ANY_DEPTH in scope.pattern):
             runs.append(posixpath.dirname(folder))
-        return glob.may_match_below(folder) and not output.holds(f"{scope.root}/{folder}")
+        path = f"{scope.root}/{folder}"
+        if not glob.may_match_below(folder):
+            return False
+        if output.holds(path) and not store.remote:
+            output.refuse_link(path, os.path.realpath(path))
+        return not output.holds(path)
 
     def dangling(name: str) -> None:
         if glob.matches(name):

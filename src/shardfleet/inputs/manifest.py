@@ -11,6 +11,7 @@ from itertools import islice
 from typing import Any
 from urllib.parse import unquote
 
+from shardfleet.inputs.listing import Oddities
 from shardfleet.inputs.lookup import Lookup
 from shardfleet.inputs.manifest_file import manifest_rows
 from shardfleet.inputs.manifest_formats import Row
@@ -41,11 +42,11 @@ _SHRINK = "Keep large values in files, and list those files."
 
 
 def manifest_jobs(
-    location: str, keys: TableKeys, readers: Readers, output: OwnOutput, earlier: Earlier
+    location: str, keys: TableKeys, readers: Readers, output: OwnOutput, earlier: Earlier, oddities: Oddities
 ) -> Iterator[Job]:
     root, lookup, empty = locations.split(location)[0], Lookup(readers), True
     try:
-        rows = manifest_rows(location, keys, readers)
+        rows = manifest_rows(location, keys, readers, oddities)
         while batch := [
             (_checked(row), _paths_of(row, keys.file, root)) for row in islice(rows, _BATCH_ROWS)
         ]:
@@ -198,6 +199,8 @@ def _source(
             f"{one_line(location)} is in this run's output, or is one of shardfleet's own files.",
             "Remove the line, or give `output` a folder of its own.",
         )
+    if not locations.is_remote(location) and os.path.islink(location):
+        output.refuse_link(location, os.path.realpath(location))
     return Source(path, file.size, file.version)
 
 

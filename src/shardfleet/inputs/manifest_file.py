@@ -1,30 +1,51 @@
 """From a manifest's location to its rows, whether it is text, compressed text or Parquet."""
 
-import gzip
-import io
 import math
 import os
-import re
-import zlib
+import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
-from importlib.util import find_spec
-from typing import IO, Any
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any
 
-from shardfleet.inputs.manifest_formats import Row, rows_of, typed_rows
-from shardfleet.inputs.manifest_text import lines_in
+from shardfleet.inputs.listing import Oddities
+from shardfleet.inputs.manifest_formats import Row, text_rows, typed_rows
 from shardfleet.model import locations
 from shardfleet.model.errors import UsageError
 from shardfleet.model.rows import TableKeys
 from shardfleet.model.text import one_line
+from shardfleet.storage.disk import DiskStore
 from shardfleet.storage.readers import Readers
+from shardfleet.tables.base import RowFile, Span, Unreadable
+from shardfleet.tables.decoding import TextFile
+from shardfleet.tables.formats import open_table, plain_suffix
 from shardfleet.tables.records import BadLine
 
-MAX_MANIFEST_BYTES = 4 * 1024**3  # it is held in memory, since the only accent may be on the last line
-_GZIP, _ZSTD, _PARQUET = b"\x1f\x8b", b"\x28\xb5\x2f\xfd", b"PAR1\x15"
+MAX_MANIFEST_BYTES = 4 * 1024**3
+_COMPRESSIONS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd"}
+_PARQUET = b"PAR1\x15"
 
 
-def manifest_rows(location: str, keys: TableKeys, readers: Readers) -> Iterator[Row]:
+def manifest_rows(location: str, keys: TableKeys, readers: Readers, oddities: Oddities) -> Iterator[Row]:
+    """A manifest may have any name, so its first bytes say what it is."""
+    with _local_copy(location, readers) as path:
+        store = DiskStore(str(path.parent))
+        with store.open(path.name) as stream:
+            head = stream.read(len(_PARQUET))
+        compression = next((name for mark, name in _COMPRESSIONS.items() if head.startswith(mark)), None)
+        file = RowFile(store, path.name, "lines", compression, locations.shown(location))
+        if head == _PARQUET:
+            yield from typed_rows(_parquet_rows(file._replace(format="parquet"), keys), keys)
+            return
+        suffix = plain_suffix(locations.split(location)[1])
+        table, rows = text_rows(TextFile(file, keys.encoding), suffix, keys)
+        yield from rows
+        oddities.skipped_lines += table.skipped_lines
+
+
+@contextmanager
+def _local_copy(location: str, readers: Readers) -> Iterator[Path]:
+    """It is read more than once, which on a server would be slow, and might meet two versions."""
     subject = f"The manifest {one_line(locations.shown(location))}"
     reader, name = readers.find(location)
     if not name or location.endswith("/") or os.path.isdir(location):
@@ -33,62 +54,24 @@ def manifest_rows(location: str, keys: TableKeys, readers: Readers) -> Iterator[
         fix = "Give the path of a file. A relative path in a run file starts at that file's folder."
         raise UsageError(f"{subject} does not exist.", "Correct its URL." if reader.remote else fix)
     if file.size > MAX_MANIFEST_BYTES:
-        raise _too_large(subject)
-    with reader.open(name) as stream:
-        data = _whole(stream, subject)
-    if data.startswith(_PARQUET):
-        return typed_rows(_parquet_rows(data, subject), keys)
-    if data.startswith((_GZIP, _ZSTD)):
-        data = _unpacked(data, subject)
-    plain_name = re.sub(r"(?i)\.(gz|zstd?)$", "", locations.split(location)[1])
-    return rows_of(lines_in(data, subject), plain_name, keys)
+        raise UsageError(f"{subject} is over 4 GiB.", "Drop some columns, or divide it between runs.")
+    if not reader.remote:
+        yield Path(location)
+        return
+    with tempfile.TemporaryDirectory(prefix="shardfleet-") as folder:
+        copy = Path(folder, "manifest")
+        reader.download(name, copy)
+        yield copy
 
 
-def _too_large(subject: str) -> UsageError:
-    return UsageError(f"{subject} is over 4 GiB.", "Drop some columns, or divide it between runs.")
+def _parquet_rows(file: RowFile, keys: TableKeys) -> Iterator[tuple[int, dict[str, Any]]]:
+    from shardfleet.tables.to_python import rows_of  # pyarrow is slow to import
 
-
-def _whole(stream: IO[bytes] | gzip.GzipFile, subject: str) -> bytes:
-    data = io.BytesIO()
-    while chunk := stream.read(16 * 1024**2):
-        if data.tell() + data.write(chunk) > MAX_MANIFEST_BYTES:
-            raise _too_large(subject)
-    return data.getvalue()
-
-
-@contextmanager
-def _damage(subject: str) -> Iterator[None]:
-    try:
-        yield
-    except (BadLine, UsageError):
-        raise
-    except (OSError, EOFError, ValueError, zlib.error) as error:
-        how = one_line(str(error)).rstrip(".")[:200]
-        raise UsageError(f"{subject} is cut short or damaged: {how}.", "Get the whole file again.") from None
-
-
-def _arrow(subject: str) -> Any:
-    if find_spec("pyarrow") is None:
-        raise UsageError(
-            f"{subject} needs pyarrow, which is not installed.", "Run: pip install 'shardfleet[tables]'"
-        )
-    import pyarrow.parquet
-
-    return pyarrow
-
-
-def _unpacked(data: bytes, subject: str) -> bytes:
-    with _damage(subject):
-        if data.startswith(_GZIP):
-            return _whole(gzip.GzipFile(fileobj=io.BytesIO(data)), subject)
-        return _whole(_arrow(subject).input_stream(io.BytesIO(data), compression="zstd"), subject)
-
-
-def _parquet_rows(data: bytes, subject: str) -> Iterator[tuple[int, dict[str, Any]]]:
-    arrow = _arrow(subject)
-    with _damage(subject):
-        batches = arrow.parquet.ParquetFile(arrow.BufferReader(data)).iter_batches(1024)
-        for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
+    with closing(open_table(file, keys)) as table:
+        rows = (row for block in table.read(Span()) for row in rows_of(block.rows))
+        for number, row in enumerate(rows, 1):
+            if isinstance(row, Unreadable):
+                raise BadLine(number, f"i{row.reason[1:]}", "Mend the value, or drop its column.")
             yield number, {name: _as_json(value, number, name) for name, value in row.items()}
 
 

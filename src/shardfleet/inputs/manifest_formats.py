@@ -1,24 +1,23 @@
-"""Lines of text as manifest rows: a table, JSON Lines, or one path a line."""
+"""Text as manifest rows, tidied: a table, JSON, or one path a line."""
 
-import csv
-import json
-import posixpath
 import re
-from collections.abc import Callable, Iterable, Iterator, Set
+from collections.abc import Iterable, Iterator, Set
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
 from shardfleet.inputs.manifest_advice import lacking_columns, lacking_header
-from shardfleet.model.job import MAX_FIELDS_BYTES
 from shardfleet.model.rows import TableKeys, columns_in
 from shardfleet.model.text import BLANKS, clean_name, clean_value
+from shardfleet.tables.base import Span, Table
+from shardfleet.tables.decoding import TextFile
 from shardfleet.tables.dialect import DELIMITERS, HEAD_LINES, dialect_of, marked_dialect, refuse_twins, sample
-from shardfleet.tables.records import BadLine, Dialect, records_of, with_quoting
+from shardfleet.tables.json_array import JsonArrayTable
+from shardfleet.tables.records import BadLine, Dialect
+from shardfleet.tables.text import CsvTable, JsonLinesTable, LinesTable, TextTable
 
 _KEYS = frozenset({"input", "id"})
 _TABLES = {".csv": ",", ".tsv": "\t"}
 _JSON = (".jsonl", ".ndjson", ".json")
-_ONE_OBJECT = 'Write one object a line, such as {"input": "a.wav"}. `jq -c ".[]"` converts an array.'
 
 
 class Row(NamedTuple):
@@ -27,24 +26,29 @@ class Row(NamedTuple):
     advice: str = ""  # for when its file does not exist
 
 
-def rows_of(lines: Callable[[], Iterator[str]], name: str, keys: TableKeys) -> Iterator[Row]:
-    """`lines` starts again at each call."""
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_FIELDS_BYTES))
-    suffix, head = posixpath.splitext(name)[1].lower(), list(islice(lines(), HEAD_LINES))
-    marks = _marks(keys)
-    if suffix in _JSON or re.match(r'\[?\s*\{\s*"', "".join(head).lstrip(BLANKS)):
-        return typed_rows(_json_objects(lines()), keys)
-    usual, is_described = _TABLES.get(suffix, ","), not keys.is_default
+def text_rows(text: TextFile, suffix: str, keys: TableKeys) -> tuple[Table, Iterator[Row]]:
+    """The rows, and the table that they are read from."""
+    head, marks = text.first_lines(HEAD_LINES), _marks(keys)
+    start = text.head.lstrip(BLANKS)
+    if suffix in _JSON or re.match(r'\[?\s*\{\s*"', start):
+        objects = JsonArrayTable(text) if start.startswith("[") else JsonLinesTable(text)
+        return objects, typed_rows(_records(objects), keys)
+    usual = _TABLES.get(suffix, ",")
+    dialect: Dialect | None
     if keys.names:
         dialect = dialect_of(head, keys, usual)._replace(tidy=True, names=list(map(clean_name, keys.names)))
         refuse_twins(1, filter(None, dialect.names))
-        return _with_columns(_table_rows(lines, dialect), marks, keys)
-    if found := marked_dialect(head, keys, marks, surely_a_table=is_described or suffix in _TABLES):
-        return _with_columns(_table_rows(lines, found), marks, keys)
+    else:
+        is_described = any(key != "encoding" for key in keys.model_dump(exclude_defaults=True))
+        dialect = marked_dialect(head, keys, marks, surely_a_table=is_described or suffix in _TABLES)
+    if dialect:
+        table = CsvTable(text, dialect)
+        return table, _with_columns(_table_rows(table), marks, keys)
     bad = lacking_header(head, keys, usual)
     if bad and (keys.file or keys.id or keys.delimiter or (suffix in _TABLES and _has_columns(head))):
         raise bad
-    return _path_rows(lines(), f"If this is no list of paths: {bad.cause} {bad.fix}" if bad else "")
+    paths = LinesTable(text)
+    return paths, _path_rows(paths, f"If this is no list of paths: {bad.cause} {bad.fix}" if bad else "")
 
 
 def typed_rows(objects: Iterable[tuple[int, dict[str, Any]]], keys: TableKeys) -> Iterator[Row]:
@@ -70,31 +74,21 @@ def _with_columns(rows: Iterator[Row], marks: Iterable[str], keys: TableKeys) ->
     return chain(first, rows)
 
 
-def _table_rows(lines: Callable[[], Iterator[str]], dialect: Dialect) -> Iterator[Row]:
-    if any('"' in line for line in lines()):
-        dialect = with_quoting(lines(), dialect)
-    for number, record in records_of(islice(lines(), dialect.above, None), dialect, dialect.above + 1):
+def _records(table: TextTable | JsonArrayTable) -> Iterator[tuple[int, dict[str, Any]]]:
+    """A row that cannot be read stops the publish."""
+    for line, record, _ in table.records(Span()):
         if isinstance(record, BadLine):
             raise record
+        yield line, record
+
+
+def _table_rows(table: CsvTable) -> Iterator[Row]:
+    for line, record in _records(table):
         record.pop("", None)  # a margin or an index
         if any(record.values()):
-            yield Row(number, record)
-
-
-def _json_objects(lines: Iterable[str]) -> Iterator[tuple[int, dict[str, Any]]]:
-    for number, line in enumerate(lines, 1):
-        if not (line := line.strip(BLANKS)):
-            continue
-        try:
-            value = json.loads(line)
-        except json.JSONDecodeError as error:
-            cause = f"it is not a line of JSON ({error.msg}, column {error.colno})."
-            raise BadLine(number, cause, _ONE_OBJECT) from None
-        except (ValueError, RecursionError):
-            raise BadLine(number, "it is not a line of JSON (too large).", _ONE_OBJECT) from None
-        if not isinstance(value, dict):
-            raise BadLine(number, "it is not a JSON object.", _ONE_OBJECT)
-        yield number, value
+            yield Row(line, record)
+        else:
+            table.skipped_lines += 1
 
 
 def _typed_row(number: int, value: dict[str, Any]) -> Row:
@@ -109,11 +103,13 @@ def _typed_row(number: int, value: dict[str, Any]) -> Row:
     return Row(number, fields)
 
 
-def _path_rows(lines: Iterable[str], advice: str) -> Iterator[Row]:
-    for number, line in enumerate(lines, 1):
-        path = clean_value(line)
+def _path_rows(table: LinesTable, advice: str) -> Iterator[Row]:
+    for number, record in _records(table):
+        path = clean_value(record["text"])
         if len(path) > 2 and path[0] == path[-1] == '"':  # as Windows copies a path
             path = path[1:-1]
         if path and path != "#" and not path.startswith("# "):
             yield Row(number, {"input": path}, advice)
             advice = ""  # once one line is a path, the file is a list of them
+        else:
+            table.skipped_lines += 1

@@ -21,6 +21,14 @@ class OwnOutput:
         is_apart = is_remote(location) and os.environ.get(f"{INPUT_AWS}ENDPOINT_URL", here) != here
         self.holds = lru_cache(maxsize=1024)(lambda folder: not is_apart and _real(folder).startswith(real))
 
+    def refuse_link(self, link: str, target: str) -> None:
+        """`target` is a real path. The output folder itself may have any number of names."""
+        if self.holds(os.path.dirname(target)):
+            raise UsageError(
+                f"The input {one_line(link)} leads to {one_line(target)}, which is in this run's output.",
+                "Move that out of the output, or give `output` a folder of its own.",
+            )
+
     def refuse_to_hold(self, folder: str, what: str) -> None:
         if self.holds(folder):
             relation = "is also" if _real(folder) == _real(self.location) else "holds"

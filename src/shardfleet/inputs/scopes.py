@@ -28,7 +28,19 @@ class Scope(NamedTuple):
 
 
 def scopes_of(run: Run, readers: Readers) -> list[Scope]:
-    return [scope for given in run.input_patterns for scope in _scopes(run, given, readers)]
+    return list(_told_apart(scope for given in run.input_patterns for scope in _scopes(run, given, readers)))
+
+
+def _told_apart(scopes: Iterable[Scope]) -> Iterator[Scope]:
+    """Of URLs that differ only in their query, each but the first has a hash of that in its name."""
+    first_queries: dict[tuple[str, str], str] = {}
+    for scope in scopes:
+        if scope.url and scope.file:
+            query = locations.query_hash(scope.url)
+            if first_queries.setdefault((scope.root, scope.file), query) != query:
+                stem, dot, suffixes = scope.file.partition(".")
+                scope = scope._replace(file=f"{stem}-{query or 'plain'}{dot}{suffixes}")
+        yield scope
 
 
 def _scopes(run: Run, given: str, readers: Readers) -> Iterator[Scope]:
@@ -113,10 +125,10 @@ def layout_of(scopes: Sequence[Scope]) -> tuple[Layout, dict[str, str]]:
     urls: dict[str, str] = {}
     for scope in (scope for scope in scopes if scope.url):
         name, url = f"{prefixes[scope.root]}{scope.file}", scope.url or ""
-        if locations.unsigned(urls.setdefault(name, url)) != locations.unsigned(url):
+        if urls.setdefault(name, url).partition("?")[2] != url.partition("?")[2]:
             raise UsageError(
-                f"Two URLs in `input` differ only in their query, so both would be `{one_line(name)}`.",
-                "List them in a `manifest`, each with its own `id`.",
+                f"Two URLs in `input` differ only in their signature or token, so both would be `{one_line(name)}`.",
+                "If they are one file, remove one. If not, list them in a `manifest`, each with its own `id`.",
             )
     return plain._replace(
         urls={name: url for name, url in urls.items() if url != plain.location(name)}

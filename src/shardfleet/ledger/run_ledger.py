@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Literal, NamedTuple
 
+from shardfleet.host.redaction import redact
 from shardfleet.ledger.client import Ledger
 from shardfleet.ledger.snapshot import status_from
 from shardfleet.model.compat import StrEnum
@@ -104,6 +105,11 @@ class RunLedger:
         state: str | None = self.ledger.command("HGET", self.key("meta"), "state")
         return state
 
+    def row_counts(self) -> tuple[float, float]:
+        """The rows that the committed shards have read, and those of them that failed."""
+        read, failed = self.ledger.command("HMGET", self.key("counts"), "rows_in", "rows_failed")
+        return float(read or 0), float(failed or 0)
+
     def output(self) -> str | None:
         """Where it was last reconciled."""
         location: str | None = self.ledger.command("HGET", self.key("meta"), "output")
@@ -121,13 +127,13 @@ class RunLedger:
     def record_event(
         self, kind: str, message: str, consumer: str | None = None, stat: str | None = None
     ) -> None:
-        self.script("note", kind=kind, message=message[-8000:], consumer=consumer, stat=stat)
+        self.script("note", kind=kind, message=redact(message)[-8000:], consumer=consumer, stat=stat)
 
     def report_fleet(self, report: FleetReport) -> None:
         self.script("report_fleet", report=report.model_dump_json())
 
     def set_state(self, state: str, reason: str | None = None) -> None:
-        self.script("set_state", state=state, reason=reason)
+        self.script("set_state", state=state, reason=reason and redact(reason))
 
     def arrive(self) -> None:
         """A command takes the run up. If nobody was working on it, earlier events are no longer news."""
@@ -214,12 +220,16 @@ class RunLedger:
         counts: Mapping[str, float] | None,
         rest: float,
         allowed: int | None = None,
+        allowed_rows: int | None = None,
     ) -> Literal["closed", "again", "lost"]:
-        """End a reconcile; the next unforced one waits `rest` seconds. Past `allowed` failures, no shard starts."""
+        """End a reconcile; the next unforced one waits `rest` seconds.
+
+        Past `allowed` failed shards, or `allowed_rows` failed rows, no shard starts.
+        """
         exact = None if counts is None else {name: repr(amount) for name, amount in counts.items()}
         outcome: Literal["closed", "again", "lost"] = self.script(
             "close", token=token, state=state, reason=reason, total=total, held=held, counts=exact,
-            rest_ms=round(rest * 1000), allowed=allowed,
+            rest_ms=round(rest * 1000), allowed=allowed, allowed_rows=allowed_rows,
         )  # fmt: skip
         return outcome
 

@@ -23,6 +23,11 @@ def _a_number_or_a_share(most: object) -> int | str:
     raise ValueError(f'{most!r:.40} should be a number, such as 10, or a share, such as "1%"')
 
 
+def allowed_by(share: str, total: float) -> int:
+    """How many of `total` a share such as "1%" allows, rounded down."""
+    return int(round(float(share[:-1]) * total / 100, 6))
+
+
 def written_as(*types: str) -> WithJsonSchema:
     """For editors, where a key takes more than the type that it ends up with."""
     return WithJsonSchema({"type": list(types)})

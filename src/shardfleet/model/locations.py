@@ -1,15 +1,16 @@
 """Locations: local paths and URLs, all kept as text."""
 
+import hashlib
 import os
 import re
 from urllib.parse import quote
+
+from shardfleet.model.secret_names import goes_with_a_signature, is_signature
 
 S3 = "s3://"
 INPUT_AWS = "SHARDFLEET_INPUT_AWS_"  # begins the variables that replace the AWS_* ones for inputs
 _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+_]*)://")
 _WILDCARD = re.compile(r"[*?[]|\{[^{}]*(,|\.\.|\{)")
-_SIGNING = re.compile(r"sig|token|expir|credential|policy|auth|secret|hmac|jwt|api_?key", re.IGNORECASE)
-_NAMING = frozenset({"id", "v", "version", "versionid", "generation", "file", "filename", "name", "path"})
 _WEB_QUERY = re.compile(r"""(https?://[^\s?"]*)\?([^\s"]*)""", re.IGNORECASE)
 _NETWORK_SCHEMES = frozenset({"http", "https", "s3", "hf", "gs", "gcs", "az", "abfs", "abfss"})
 
@@ -94,8 +95,16 @@ def unsigned(text: str) -> str:
 
     def reduced(url: re.Match[str]) -> str:
         pairs = [(pair.partition("=")[0], pair) for pair in url[2].split("&")]
-        if not any(_SIGNING.search(name) for name, _ in pairs):
+        if not any(is_signature(name) for name, _ in pairs):
             return url[0]
-        return f"{url[1]}?{'&'.join(pair for name, pair in pairs if name.lower() in _NAMING)}".rstrip("?")
+        return f"{url[1]}?{'&'.join(pair for name, pair in pairs if not goes_with_a_signature(name))}".rstrip(
+            "?"
+        )
 
     return _WEB_QUERY.sub(reduced, text) if "?" in text else text
+
+
+def query_hash(url: str) -> str:
+    """Of what a web URL's query says of which file is meant. Empty if it says nothing."""
+    query = unsigned(url.partition("#")[0]).partition("?")[2]
+    return hashlib.sha256(query.encode(errors="surrogateescape")).hexdigest()[:8] if query else ""

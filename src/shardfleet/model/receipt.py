@@ -17,6 +17,8 @@ class CallReport(TypedDict):
     failed_rows: NotRequired[list[tuple[str, str]]]  # where each is in the input, and its error
     row_traceback: NotRequired[tuple[str, str]]  # of the first of those that has one
     strays: NotRequired[int]  # files that were written beside the output, and not kept
+    skipped_lines: NotRequired[int]  # of its input: titles, blank lines and repeated headers
+    types: NotRequired[str]  # the hash of its columns' types
 
 
 class FolderFile(TypedDict):
@@ -63,12 +65,30 @@ class Origins:
     by_code: dict[str, int] = field(default_factory=dict)  # by the hash of the code
     adopted: int = 0
     strays: int = 0
+    skipped_lines: int = 0
 
     def add(self, receipt: Receipt) -> None:
         if code := receipt["code_hash"]:
             self.by_code[code] = self.by_code.get(code, 0) + 1
         self.adopted += receipt["consumer"] is None
         self.strays += receipt.get("strays", 0)
+        self.skipped_lines += receipt.get("skipped_lines", 0)
+
+
+def files_of(receipt: Receipt) -> list[FolderFile]:
+    """The output's file, or those of its folder, by their names in the run's output."""
+    name = receipt["output"]
+    if "files" not in receipt:
+        return [FolderFile(name=name, bytes=receipt["bytes"], sha256=receipt["sha256"])]
+    return [
+        FolderFile(name=f"{name}/{file['name']}", bytes=file["bytes"], sha256=file["sha256"])
+        for file in receipt["files"]
+    ]
+
+
+def is_outdated(receipt: Receipt, generations: Mapping[str, int]) -> bool:
+    """Whether its shard has been redone since."""
+    return receipt["generation"] is not None and receipt["generation"] < generations.get(receipt["id"], 0)
 
 
 def adopted(shard_id: str, output: str, content: Content) -> Receipt:

@@ -1,8 +1,10 @@
 """The tables of a run file that say how rows are read, fetched and batched."""
 
+import codecs
 import math
 import re
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, Field, field_validator
@@ -10,7 +12,7 @@ from pydantic import BaseModel, BeforeValidator, Field, field_validator
 from shardfleet.model.fields import Duration, Size, Table, Tolerance, Whole, written_as
 from shardfleet.model.shard import MAX_COUNT_NAME_LENGTH, MAX_COUNT_NAMES
 
-Format = Literal["parquet", "jsonl", "csv", "tsv", "tar", "files"]
+Format = Literal["parquet", "arrow", "jsonl", "json", "csv", "tsv", "lines", "tar", "files"]
 ALWAYS_COUNTED = ("rows_in", "rows_out", "rows_failed")
 _PLACEHOLDER = re.compile(r"\{([^{}]+)\}")
 
@@ -47,20 +49,24 @@ class Rows(Table):
                 raise ValueError(f"{name!r:.80} is counted already, or is too long for a count's name")
         return names
 
+    @cached_property
+    def _named_to_keep(self) -> frozenset[str] | None:
+        names = self.columns if self.keep is None else self.keep
+        return None if names is None else frozenset(names)
+
     def keeps(self, name: str, *, is_bytes_or_path: bool = False) -> bool:
         """Whether an input column is copied to the output."""
-        if self.keep is not None:
-            return name in self.keep
-        return name in (self.columns or [name]) and not is_bytes_or_path
+        if self.keep is None and is_bytes_or_path:
+            return False
+        return self._named_to_keep is None or name in self._named_to_keep
 
-    def allowed_failures(self, rows: float) -> float:
+    @property
+    def failures_allowed_in_a_shard(self) -> float:
+        """A share is of the whole run, which is where it is judged."""
         most = self.max_failed_rows
         if isinstance(most, int):
             return most
-        share = float(most[:-1])
-        if not share or math.isinf(rows):
-            return share and rows
-        return math.ceil(round(share * rows / 100, 6))  # or "1%" would allow none in a small shard
+        return math.inf if float(most[:-1]) else 0
 
     @property
     def recipe(self) -> dict[str, Any]:
@@ -77,6 +83,7 @@ class TableKeys(Table):
     names: Names | None = Field(default=None, min_length=1)
     delimiter: str | None = None
     quoted: bool | None = None
+    encoding: str | None = None
 
     @field_validator("file", "id")
     @classmethod
@@ -100,6 +107,20 @@ class TableKeys(Table):
             raise ValueError('it should be one character, such as "|" or "\\t"')
         return delimiter
 
+    @field_validator("encoding", mode="before")
+    @classmethod
+    def _can_be_read_from_any_line(cls, encoding: object) -> str | None:
+        if encoding is None:
+            return None
+        try:
+            "".encode(str(encoding))  # which refuses codecs that are not for text
+            name = codecs.lookup(str(encoding)).name
+        except (LookupError, ValueError):
+            raise ValueError(f'{encoding!r:.40} is not known; write such as "utf-8" or "cp1251"') from None
+        if name.startswith(("iso2022", "utf-7", "hz")):
+            raise ValueError(f"{name} cannot be read from the middle of a file; save the file as UTF-8")
+        return {"utf-8-sig": "utf-8", "utf-16": "utf-16-le", "utf-32": "utf-32-le"}.get(name, name)
+
 
 class Fetching(Table):
     """`[fetch]`: the downloads of URLs."""
@@ -117,8 +138,7 @@ class Survey(BaseModel):
     per_shard: int
     row_bytes: float = 1  # on average
     whole_below: int = 0  # bytes; with files enough to go round, such a one is not read in order to cut it
-    example: dict[str, Any] = {}  # a row with every column, each with a value of its type
-    schemas: list[str] = []  # of Parquet files, in base64
+    hive_numbers: list[str] | None = None  # Hive keys that are numbers; None if folders give no columns
 
 
 def columns_in(template: str) -> list[str]:

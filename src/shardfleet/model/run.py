@@ -21,6 +21,7 @@ from shardfleet.model.errors import UsageError
 from shardfleet.model.fields import Duration, Size, Table, Tolerance, Whole, written_as
 from shardfleet.model.fleet import Fleet
 from shardfleet.model.job import MAX_FILES_PER_SHARD, MAX_SHARDS, Naming, name_problem
+from shardfleet.model.limits import Limits
 from shardfleet.model.rows import Fetching, Rows, TableKeys
 from shardfleet.model.run_file import explain, read_run_file
 
@@ -299,6 +300,10 @@ class Run(Table):
     def naming(self) -> Naming:
         """For a run that begins today. One that has begun has its own, in its record."""
         return Naming.of(self.recipe)
+
+    @property
+    def limits(self) -> Limits:
+        return Limits(checks=self.checks, max_failed_rows=self.rows.max_failed_rows)
 
     def locate(self, location: str) -> str:
         return locations.resolve(location, self.base_dir)

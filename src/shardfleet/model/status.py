@@ -118,10 +118,12 @@ class Caveats(BaseModel):
     code_versions: int = 0
     adopted: int = 0
     strays: int = 0
+    skipped_lines: int = 0  # titles, blank lines and repeated headers
+    kept_changed: int = 0
     # Only the command that published the run knows the rest.
     old_code: int | None = None
     dropped: int = 0
-    kept_changed: int = 0
+    second_names: int = 0  # links to inputs that were taken under another name
 
 
 class RunStatus(BaseModel):

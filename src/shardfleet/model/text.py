@@ -6,6 +6,8 @@ import re
 import unicodedata
 from collections.abc import Iterable, Sequence
 
+from shardfleet.model.secret_names import is_secret_name, is_signature
+
 BLANKS = " \t\n\r\u00a0\u200b\ufeff"
 _BINARY_FORMATS = (
     (rb"\x1f\x8b", "compressed with gzip"),
@@ -34,10 +36,15 @@ _CONTROL = re.compile(
 _NO_CHARACTER = re.compile("[\ue000-\uf8ff\ufffd-\uffff]")
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[mK]")
+MASK = "***"
 _URL_QUERY = re.compile(
     r"""(https?:/[^\s?'"]*|://[^\s?'"]*(?=\?\w+=))\?[^\s'"]*[^\s'".,:)]""", re.IGNORECASE
 )  # it may be a signature
-_URL_PASSWORD = re.compile(r"(://[^:/@\s]*):[^\s,]*@")
+_URL_PASSWORD = re.compile(r"(://[^:/@\s]*):[^\s,]+@")
+_URL_TOKEN = re.compile(r"(https?://)[\w.~%-]{16,}@", re.IGNORECASE)  # in the place of a user
+_PARAMETER = re.compile(r"""(?<=[?&])([\w.-]{1,64})=([^&\s'"]*[^&\s'".,:)])""")
+_PASSWORD = re.compile(r"(password=|\b(?:Bearer|Authorization\W{1,4}(?:Basic|Token)) (?=\S{8}))[^&\s,'\"]+")
+_UNGUESSABLE = re.compile(r"(?=.*\d)[\w%=+/~-]{24,}")
 
 
 def encoding_of(head: bytes) -> str:
@@ -84,9 +91,29 @@ def one_line(text: str) -> str:
     return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text).replace("\n", "\\n")
 
 
+def _without_credentials(text: str) -> str:
+    if "@" in text:
+        text = _URL_TOKEN.sub(rf"\1{MASK}@", _URL_PASSWORD.sub(rf"\1:{MASK}@", text))
+    return _PASSWORD.sub(rf"\1{MASK}", text)
+
+
+def _is_secret(parameter: re.Match[str]) -> bool:
+    name, value = parameter.groups()
+    return is_signature(name) or is_secret_name(name) or bool(_UNGUESSABLE.fullmatch(value))
+
+
+def has_password(text: str) -> bool:
+    """Or a signature. A URL's query that plainly has none does not count, though `without_passwords` hides it."""
+    return _without_credentials(text) != text or any(map(_is_secret, _PARAMETER.finditer(text)))
+
+
 def without_passwords(text: str) -> str:
-    text = _URL_QUERY.sub(r"\1?***", _URL_PASSWORD.sub(r"\1:***@", text))
-    return re.sub(r"(password=)[^&\s,]+", r"\1***", text)
+    text = _without_credentials(text)
+    if "?" not in text and "&" not in text:
+        return text
+    text = _URL_QUERY.sub(rf"\1?{MASK}", text)
+    # HTTP clients quote a request's path without its host.
+    return _PARAMETER.sub(lambda found: f"{found[1]}={MASK}" if _is_secret(found) else found[0], text)
 
 
 def suggestion(word: str, choices: Iterable[str]) -> str:

@@ -130,6 +130,10 @@ def _caveat_lines(caveats: Caveats) -> Iterator[str]:
         yield f"Dropped {plural(caveats.dropped, 'unfinished shard')} whose input has gone."
     if caveats.kept_changed:
         yield f"Kept {plural(caveats.kept_changed, 'output')} made from an input that has changed since."
+    if caveats.skipped_lines:
+        yield f"Skipped {plural(caveats.skipped_lines, 'line')} with no row: blank, a title or a repeated header."
+    if caveats.second_names:
+        yield f"Skipped {plural(caveats.second_names, 'link')} to a file that is an input under another name."
     if caveats.adopted:
         yield f"Kept {plural(caveats.adopted, 'output')} that shardfleet did not make."
     if caveats.strays:

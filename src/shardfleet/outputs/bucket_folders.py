@@ -18,7 +18,7 @@ from pathlib import Path
 
 from shardfleet.model.errors import StoreError, UsageError
 from shardfleet.model.job import PRIVATE
-from shardfleet.model.receipt import Content, Receipt
+from shardfleet.model.receipt import Content, FolderFile, Receipt, files_of
 from shardfleet.model.text import one_line
 from shardfleet.outputs.committed import Files, Shards, UnmendedError
 from shardfleet.storage.base import Staged
@@ -105,12 +105,35 @@ class BucketFolders(Files):
         self._store.delete(self._listed(place))
 
     def receipts(self, names: set[str]) -> Iterator[Receipt]:
-        for data in ordered_map(
-            self._store.read, [f"{_WHOLE}/{name}" for name in sorted(names)], 2 * _THREADS
-        ):
+        def if_sizes_match(receipt: Receipt) -> Receipt | None:
+            sizes = {entry.name: entry.size for entry in self._store.list(receipt["output"])}
+            return (
+                receipt
+                if all(sizes.get(file["name"]) == file["bytes"] for file in files_of(receipt))
+                else None
+            )
+
+        for receipt in filter(None, ordered_map(if_sizes_match, self.past_receipts(names), _THREADS)):
+            names.discard(receipt["output"])
+            yield receipt
+
+    def past_receipts(self, names: Collection[str]) -> Iterator[Receipt]:
+        ordered = sorted(names)
+        found = ordered_map(self._store.read, [f"{_WHOLE}/{name}" for name in ordered], 2 * _THREADS)
+        for name, data in zip(ordered, found, strict=True):
             with suppress(ValueError, KeyError):
-                names.remove((receipt := json.loads(data or ""))["output"])
-                yield receipt
+                receipt = json.loads(data or "")
+                if receipt["output"] == name:
+                    yield receipt
+
+    def is_untouched(self, receipt: Receipt) -> bool:
+        """A file that another has written has none of our metadata, and neither has one in a copied output."""
+
+        def is_ours(file: FolderFile) -> bool:
+            name = file["name"]
+            return _ATTEMPT in self._store.metadata(name) or self._store.digest(name)[1] == file["sha256"]
+
+        return all(ordered_map(is_ours, files_of(receipt), _THREADS))
 
     def content(self, name: str) -> Content:
         return self._store.folder_content(name)

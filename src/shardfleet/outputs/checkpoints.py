@@ -2,6 +2,7 @@
 
 import secrets
 from collections.abc import Iterable, Mapping
+from itertools import islice
 from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
@@ -11,6 +12,7 @@ from shardfleet.outputs.records import key_of
 from shardfleet.storage.base import Store
 
 _FOLDER = f"{PRIVATE}/checkpoints"
+_MOST_LISTED = 200
 
 
 class Checkpoint(BaseModel):
@@ -27,9 +29,15 @@ class Checkpoints:
     def __init__(self, store: Store) -> None:
         self._store = store
 
-    def keys(self) -> set[str]:
-        """`key_of` each shard that may have one."""
-        return {Path(entry.name).name.partition(".")[0] for entry in self._store.list(_FOLDER)}
+    def among(self, shard_ids: Iterable[str]) -> set[str]:
+        """Those that have one. A short listing settles it for most runs, and a long one would cost more than asking."""
+        listed = {entry.name for entry in islice(self._store.list(_FOLDER), _MOST_LISTED)}
+        has = listed.__contains__ if len(listed) < _MOST_LISTED else self._store.stat
+        return (
+            {shard_id for shard_id in shard_ids if has(f"{_FOLDER}/{key_of(shard_id)}.json")}
+            if listed
+            else set()
+        )
 
     def _latest(self, shard_id: str) -> Checkpoint | None:
         try:
@@ -65,10 +73,12 @@ class Checkpoints:
             return None
         return target, checkpoint.counts
 
-    def drop(self, shard_ids: Iterable[str] | None = None) -> None:
-        """Remove these shards' checkpoints, or everyone's."""
-        keys = None if shard_ids is None else set(map(key_of, shard_ids))
-        names = [entry.name for entry in self._store.list(_FOLDER)]
-        self._store.delete(
-            name for name in names if keys is None or Path(name).name.partition(".")[0] in keys
-        )
+    def drop(self, shard_ids: Iterable[str]) -> None:
+        for shard_id in self.among(shard_ids):
+            checkpoint = self._latest(shard_id)
+            self._store.delete([f"{_FOLDER}/{key_of(shard_id)}.json"])
+            if checkpoint is not None:
+                self._store.delete([f"{_FOLDER}/{Path(checkpoint.data).name}"])
+
+    def drop_all(self) -> None:
+        self._store.delete([entry.name for entry in self._store.list(_FOLDER)])

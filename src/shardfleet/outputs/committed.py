@@ -43,6 +43,13 @@ class Files:
     def receipts(self, names: set[str]) -> Iterator[Receipt]:
         return self._store.receipts(names)
 
+    def past_receipts(self, names: Collection[str]) -> Iterator[Receipt]:
+        return self._store.past_receipts(names)
+
+    def is_untouched(self, receipt: Receipt) -> bool:
+        """A closer look at one of `receipts`, before it is deleted."""
+        return True
+
     def content(self, name: str) -> Content:
         """As it is now. Raises FileNotFoundError."""
         size, sha256 = self._store.digest(name)

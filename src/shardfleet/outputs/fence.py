@@ -10,7 +10,6 @@ from abc import abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from pathlib import Path
 
 from shardfleet.model.errors import LedgerError
 from shardfleet.model.job import PRIVATE
@@ -75,8 +74,8 @@ class _DiskFence(Fence, DiskStore):
         with self._faults("write to"):
             self._remove([entry.path for entry in self._staging_folders() if entry.name.startswith(HOLDER)])
 
-    def write(self, name: str, content: bytes | Path) -> None:
-        with self._faults("write"), self._draft(name, content) as draft, self._own_folder() as folder:
+    def _put_in_place(self, draft: str, name: str) -> None:
+        with self._own_folder() as folder:
             os.replace(draft, f"{folder}/draft")
             os.replace(f"{folder}/draft", self._path(name))
 

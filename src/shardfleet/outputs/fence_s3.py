@@ -2,13 +2,14 @@
 
 import os
 import secrets
-from collections.abc import Callable, Collection, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from shardfleet.model.errors import LedgerError, StoreError
 from shardfleet.model.job import PRIVATE, SUCCESS
 from shardfleet.outputs.fence import HOLDER, STAGING, Fence, LockLostError
+from shardfleet.storage.base import Staged
 from shardfleet.storage.parallel import ordered_map
 from shardfleet.storage.s3 import MOST_IN_ONE_REQUEST, S3Store
 
@@ -26,11 +27,21 @@ class S3Fence(Fence, S3Store):
             self._require_lock()
             super().write(name, content)
             return
+        with self._draft_for(name) as draft:
+            super().write(draft, content)
+
+    def replace(self, staged: Staged) -> None:
+        with self._draft_for(staged.receipt["output"], staged.receipt["bytes"]) as draft:
+            self._replace_at(draft, staged)
+
+    @contextmanager
+    def _draft_for(self, name: str, size: int = 0) -> Iterator[str]:
+        """What is written to the draft inside is then copied to `name`."""
         draft = f"{self._folder}/{secrets.token_hex(8)}"  # R2 takes one write a second to a key
         try:
-            super().write(draft, content)
+            yield draft
             self._require_lock()
-            if not self.copy(draft, name):
+            if not self.copy(draft, name, size):
                 raise LockLostError
         finally:
             with suppress(StoreError):  # the next holder removes it

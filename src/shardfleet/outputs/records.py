@@ -10,14 +10,16 @@ from typing import Any, Literal, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
+from shardfleet.host.redaction import redact
 from shardfleet.model.errors import StoreError, UsageError, newer_format
 from shardfleet.model.failure import Failure
+from shardfleet.model.fields import allowed_by
 from shardfleet.model.job import FORMAT, PRIVATE, SUCCESS, Job, Naming, Source
+from shardfleet.model.limits import Limits
 from shardfleet.model.published import PublishedInputs
-from shardfleet.model.receipt import Origins, Receipt, adopted
+from shardfleet.model.receipt import Origins, Receipt
 from shardfleet.model.rows import Survey
 from shardfleet.model.status import RunState
-from shardfleet.model.text import one_line
 from shardfleet.model.timeline import Timeline, joined
 from shardfleet.outputs.committed import DiskFolders, Files
 from shardfleet.outputs.fence import fenced
@@ -33,7 +35,8 @@ _TIMELINE = f"{PRIVATE}/timeline.json"
 _STOP = f"{PRIVATE}/stop.json"
 _LIMIT = f"{PRIVATE}/limit.json"
 _FAILURES = f"{PRIVATE}/failures"
-_WORK = ("failures", "checkpoints", "schema", "untyped", "journals", "long-receipts", "whole", "claims")
+_AGREED_TYPES = ("schema", "untyped")  # folders that format 2 may have, and that nothing reads
+_WORK = ("failures", "checkpoints", "types", "journals", "long-receipts", "whole", "claims", *_AGREED_TYPES)
 
 _compact = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False).encode
 M = TypeVar("M", bound=BaseModel)
@@ -45,6 +48,7 @@ class RunRecord(BaseModel):
     name: str
     stale_after: float = 30
     max_failed: int | str | None = None
+    limits: Limits | None = None  # as the last command with the run file had them
     recipe: dict[str, Any]
     survey: Survey | None = None
     home: str | None = (
@@ -57,16 +61,16 @@ class RunRecord(BaseModel):
 
     def allowed_failures(self, shards: int) -> int | None:
         if isinstance(self.max_failed, str):
-            return int(round(float(self.max_failed[:-1]) * shards / 100, 6))
+            return allowed_by(self.max_failed, shards)
         return self.max_failed
 
     def as_json(self) -> bytes:
-        unset = {key for key in ("survey", "max_failed") if getattr(self, key) is None}
+        unset = {key for key in ("survey", "max_failed", "limits") if getattr(self, key) is None}
         return self.model_dump_json(indent=2, exclude=unset).encode()
 
 
 class Stop(BaseModel):
-    state: Literal[RunState.PAUSED, RunState.CANCELLED, RunState.BLOCKED]
+    state: Literal[RunState.PAUSED, RunState.CANCELLED, RunState.BLOCKED, RunState.FAILED]
     reason: str | None = None
 
 
@@ -207,6 +211,15 @@ class Records:
             self._inputs = (entry, self._load(_INPUTS, PublishedInputs))
         return self._inputs[1]
 
+    def kept_changed(self) -> dict[str, int]:
+        """The shards whose outputs were kept though their inputs had changed, and have not been redone since."""
+        inputs = self.published_inputs()
+        kept = inputs.kept_changed if inputs else {}
+        generations = self.generations() if kept else {}
+        return {
+            shard_id: number for shard_id, number in kept.items() if number == generations.get(shard_id, 0)
+        }
+
     def write_inputs(self, inputs: PublishedInputs) -> None:
         self._grow(_INPUTS, inputs.model_dump_json().encode())
 
@@ -244,54 +257,12 @@ class Records:
         naming, listed = self.require_run().naming, self.outputs()
         return bool(listed) and any(job.output_name(naming) in listed for job in self.shards())
 
-    def made_here(self) -> set[str]:
-        """The files that shardfleet wrote as outputs, as against those that it adopted or never knew of."""
-        others, committed, made = self.outputs(), self.committed(), set()
-        for receipt in committed.receipts(others):
-            made.add(name := receipt["output"])
-            ours = {f"{name}/{file['name']}" for file in receipt.get("files", ())}
-            for stranger in (
-                one.name for one in (self.store.list(name) if ours else ()) if one.name not in ours
-            ):
-                raise UsageError(
-                    f"shardfleet did not make {self.store.location}/{one_line(stranger)}, and its folder is to go.",
-                    "Move it out of that folder, or delete it.",
-                )
-        for receipt in self._listed_receipts(others):  # a copy to or from a bucket keeps only these
-            with suppress(FileNotFoundError):
-                if (
-                    receipt["consumer"]
-                    and committed.content(receipt["output"])["sha256"] == receipt["sha256"]
-                ):
-                    made.add(receipt["output"])
-        return made
-
     def final_receipts(self) -> Iterator[Receipt]:
         """As they were when the run was last complete."""
         with suppress(FileNotFoundError), self.store.open(_RECEIPTS) as lines:
             for line in lines:
                 with suppress(ValueError):
                     yield json.loads(line)
-
-    def _listed_receipts(self, outputs: set[str]) -> Iterator[Receipt]:
-        for receipt in self.final_receipts() if outputs else ():
-            if receipt.get("output") in outputs:
-                outputs.remove(receipt["output"])
-                yield receipt
-
-    def receipts(self, outputs: set[str], naming: Naming) -> Iterator[Receipt]:
-        """The true receipt of each of `outputs`, adopting those that have none. Empties the set."""
-        committed = self.committed(naming)
-        for _ in range(2):  # a folder that was away for a moment must not pass for one with no receipts
-            if outputs:
-                yield from committed.receipts(outputs)
-        yield from self._listed_receipts(outputs)
-        for job in self.shards() if outputs else ():
-            name = job.output_name(naming)
-            if name in outputs:
-                with suppress(FileNotFoundError):
-                    yield adopted(job.id, name, committed.content(name))
-                outputs.remove(name)
 
     def write_receipts(self, receipts: Iterable[Receipt]) -> None:
         self._save_lines(_RECEIPTS, (_compact(receipt).encode() + b"\n" for receipt in receipts))
@@ -337,7 +308,7 @@ class Records:
         return self._load(_STOP, Stop)
 
     def set_stop(self, state: RunState, reason: str | None = None) -> None:
-        self._save(_STOP, Stop(state=state, reason=reason))
+        self._save(_STOP, Stop(state=state, reason=reason and redact(reason)))
 
     def clear_stop(self) -> None:
         self.store.delete([_STOP])

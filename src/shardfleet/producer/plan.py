@@ -3,7 +3,8 @@
 import json
 import shlex
 import tempfile
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from itertools import islice
 from pathlib import PurePosixPath
@@ -24,6 +25,7 @@ from shardfleet.model.run import Run
 from shardfleet.model.status import MOST_NAMED, RunState
 from shardfleet.model.text import one_line, some_of
 from shardfleet.model.units import plural
+from shardfleet.outputs.receipts import SET_ASIDE, Ownership, altered_outputs, ownership_of
 from shardfleet.outputs.records import Records, shard_line
 from shardfleet.producer.names import Names
 from shardfleet.producer.recipe import differences, require_same_recipe
@@ -64,6 +66,16 @@ def require_earlier_stages(run: Run) -> None:
             )
 
 
+def altered_error(names: Sequence[str], choices: Choices) -> UsageError:
+    command = "run RUN --redo-changed" if choices.runs_here else "redo RUN --changed"
+    return UsageError(
+        f"The size or the content of {plural(len(names), 'output')} is not what its receipt says: "
+        f"{some_of(names, MOST_NAMED)}.",
+        f"--keep-changed takes such a file as the output. To move it to {SET_ASIDE} and make it again:\n"
+        f"  shardfleet {command}" + (" --overwrite" if choices.overwrite else ""),
+    )
+
+
 class Plan:
     """Shards are spooled to a temporary file, so that millions of them fit in little memory."""
 
@@ -71,7 +83,7 @@ class Plan:
         self.run, self.records, self.choices = run, records, choices
         stored = records.run()
         self.afresh = choices.overwrite or bool(
-            stored and differences(stored.recipe, run.recipe) and not records.has_outputs()
+            stored and differences(stored, run) and not records.has_outputs()
         )
         self.record = None if self.afresh else stored
         self.replaced = stored if self.afresh else None
@@ -86,6 +98,7 @@ class Plan:
         self.added = 0
         self.changed_done: list[str] = []  # their outputs were made from an older input
         self.changed_open: list[str] = []
+        self.kept_changed: list[str] = []  # as `changed_done`, but an earlier publish was told to keep them
         self.resigned: list[str] = []  # the same inputs, under URLs with a new signature
         self.dropped: list[str] = []  # their inputs went before they had outputs
         self.orphans: list[str] = []  # their inputs went afterwards
@@ -154,13 +167,44 @@ class Plan:
         ]
         some = sources[:: len(sources) // (MOST_SAMPLES + 1) + 1]
         samples = take_samples(some, self._sources, earlier.samples if earlier else ())
+        generations = self.records.generations()
+        kept = self.kept_changed + (self.changed_done if self.choices.keep_changed else [])
         return PublishedInputs(
             host=host_name(),
             root=locations.shown(layout.root),
             output=self.records.store.location,
             samples=samples,
             orphans=self.all_orphans,
+            kept_changed={shard_id: generations.get(shard_id, 0) for shard_id in kept},
+            queries=self._queries_to_record(),
         )
+
+    @cached_property
+    def _queries(self) -> dict[str, str]:
+        """A URL's name in the run leaves out its query, so a change to that has to be noticed apart."""
+        has_urls = any(map(locations.is_web, self.run.input_patterns))
+        urls = self._sources.layout.urls if has_urls else {}
+        return {name: locations.query_hash(url) for name, url in urls.items()}
+
+    def _queries_to_record(self) -> dict[str, str]:
+        if not self._queries:
+            return {}
+        names = {one.path for job in self._spooled_jobs() for one in job.inputs}
+        queries = {name: self._queries.get(name, "") for name in names}
+        [(usual, _)] = Counter(queries.values()).most_common(1)
+        return {"": usual} | {name: query for name, query in sorted(queries.items()) if query != usual}
+
+    def _has_other_query(self, job: Job, published: PublishedInputs | None) -> bool:
+        if published is None or not (self._queries or published.queries):
+            return False
+        return not all(published.has_query(one.path, self._queries.get(one.path, "")) for one in job.inputs)
+
+    @cached_property
+    def altered(self) -> list[str]:
+        """The names of the outputs that have been damaged or edited since they were made."""
+        if self.afresh:
+            return sorted(self._ownership.altered)
+        return [receipt["output"] for receipt in altered_outputs(self.records)] if self.record else []
 
     def require_publishable(self) -> None:
         if self._obstacle and self.orphans:
@@ -171,7 +215,11 @@ class Plan:
             )
         if self._obstacle:
             raise self._obstacle
-        if not self.changed_done or self.choices.keep_changed or self.choices.redo_changed:
+        if self.choices.keep_changed or self.choices.redo_changed:
+            return
+        if self.altered:
+            raise altered_error(self.altered, self.choices)
+        if not self.changed_done:
             return
         cause = (
             f"The input or manifest row of {plural(len(self.changed_done), 'finished shard')} has changed: "
@@ -226,8 +274,14 @@ class Plan:
         return [*self.orphans, *self._past_the_end]
 
     @cached_property
+    def _ownership(self) -> Ownership:
+        return ownership_of(self.records, self.records.outputs())
+
+    @cached_property
     def _going(self) -> set[str]:
-        return self.records.made_here() if self.afresh else set()
+        if not self.afresh:
+            return set()
+        return self._ownership.ours | (self._ownership.altered if self.choices.redo_changed else set())
 
     @cached_property
     def _listing(self) -> tuple[set[str], list[str]]:
@@ -260,6 +314,7 @@ class Plan:
             if exact != known[job.id]:
                 signed[job.id] = exact
         unseen, split_files = len(known), {}
+        published, kept = self.records.published_inputs(), self.records.kept_changed()
         for job in discover(self.run, self._known, self.cutter, self.oddities):
             before = known.get(job.id)
             name = names.add(job)
@@ -276,8 +331,10 @@ class Plan:
                 continue
             unseen -= 1
             now, exact = _fingerprints(job)
-            if before != now:
+            if before != now or self._has_other_query(job, published):
                 (self.changed_done if name in self._outputs else self.changed_open).append(job.id)
+            elif job.id in kept and name in self._outputs:
+                (self.changed_done if self.choices.redo_changed else self.kept_changed).append(job.id)
             elif exact != signed.get(job.id, now):
                 self.resigned.append(job.id)
             elif (dead := self.oddities.dead_urls) and dead >= {one.path for one in job.inputs}:

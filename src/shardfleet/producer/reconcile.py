@@ -11,12 +11,15 @@ from shardfleet.broker.outgoing import Outgoing
 from shardfleet.ledger.run_ledger import BATCH, Finished, Mark
 from shardfleet.model.errors import StoreError
 from shardfleet.model.job import Job
-from shardfleet.model.receipt import Counts, Origins, Receipt, add_counts
+from shardfleet.model.limits import most_rows_in, objection_to
+from shardfleet.model.receipt import Origins, Receipt, add_counts, is_outdated
 from shardfleet.model.status import ENDED, RunState
+from shardfleet.model.text import some_of
 from shardfleet.outputs.checkpoints import Checkpoints
 from shardfleet.outputs.fence import LockLostError
+from shardfleet.outputs.receipts import with_adopted
 from shardfleet.outputs.records import Summary, key_of
-from shardfleet.outputs.schema import SharedSchema
+from shardfleet.producer import revise
 from shardfleet.producer.site import Site
 from shardfleet.producer.tally import Tally, reason_for, state_of, stored_tally
 
@@ -66,6 +69,10 @@ class _Pass:
         self._reopened = False
         self._uncounted: set[str] = set()
         self._outdated: list[Receipt] = []
+        self._altered: list[Receipt] = []
+        self._has_changed = False  # the output, since it was listed
+        self._rows_to_come = 0  # at most, in the shards that have no output
+        self._allowed_rows: int | None = None  # failed ones, before the run stops
 
     def run(self, brand_new: bool) -> bool:
         """False if what it found calls for another pass."""
@@ -87,12 +94,10 @@ class _Pass:
             raise StoreError(f"The shard list of {records.store.location} has gone.", "Publish again.")
         self._count_outputs()
         self.tally.allowed = self._run.allowed_failures(self.tally.total)
-        if state_of(self.tally, self._stop) == RunState.COMPLETE_WITH_FAILURES:
-            records.write_receipts(self._current(stored_tally(records).outputs))
-
-        complete = self.tally.done == self.tally.total
-        summary = self._finalise() if complete and not self._outdated else None
-        if self._outdated or (complete and summary is None):
+        summary = None
+        if not self._outdated:
+            summary = self._conclude()
+        if self._outdated or self._has_changed:
             self._remove_outdated()
             return False
         stop = records.stop()  # a pause or a cancellation may have come meanwhile
@@ -113,6 +118,7 @@ class _Pass:
             total=self.tally.total,
             held=self.tally.held,
             allowed=self.tally.allowed,
+            allowed_rows=self._allowed_rows,
             counts=summary.counts if summary else None,
             rest=max(0.5, 2 * (time.monotonic() - started)),
         )
@@ -155,6 +161,8 @@ class _Pass:
             if mark != Mark.DONE:
                 self._uncounted.add(name)
             return False
+        if self._run.survey:
+            self._rows_to_come += most_rows_in(job)
         if (failures or mark == Mark.FAILED) and self._has_failed(job, mark, failures):
             self.tally.failed += 1
             return False
@@ -186,9 +194,10 @@ class _Pass:
     def _current(self, outputs: set[str]) -> Iterator[Receipt]:
         """Receipts, apart from those of outputs that a late writer put back after a `redo`."""
         generations = self._records.generations()
-        for receipt in self._records.receipts(outputs, self._naming):
-            made_in = receipt["generation"]
-            if made_in is not None and made_in < generations.get(receipt["id"], 0):
+        for receipt, is_altered in with_adopted(self._records, outputs, self._naming):
+            if is_altered:
+                self._altered.append(receipt)
+            if is_outdated(receipt, generations):
                 self._outdated.append(receipt)
             else:
                 yield receipt
@@ -205,35 +214,91 @@ class _Pass:
         self._committed.delete([receipt["output"] for receipt in self._outdated])
         self._site.ledger.forget([receipt["id"] for receipt in self._outdated])
 
-    def _finalise(self) -> Summary | None:
-        """Write the receipts and then `_SUCCESS`. None if an output turns out to be outdated or gone."""
-        records = self._records
-        if summary := records.summary():
+    def _conclude(self) -> Summary | None:
+        """Judge a run that is about to end, by its receipts. Gives the summary of a complete one."""
+        records, state = self._records, state_of(self.tally, self._stop)
+        if state == RunState.COMPLETE and (summary := records.summary()):
             return summary
-        counts: Counts = {}
-        shards, origins = 0, Origins()
+        has_too_many = self._has_too_many_failed_rows()
+        if state not in (RunState.COMPLETE, RunState.COMPLETE_WITH_FAILURES, RunState.PARTIAL):
+            if has_too_many and state in (RunState.RUNNING, RunState.PAUSED):
+                self._judge(self._current(self._outputs()))
+            return None
+        if self._run.survey and self._naming.suffix == ".parquet":
+            self._widen_parts()
+            if self._outdated or self._has_changed:
+                return None
+        if state == RunState.PARTIAL:
+            self._judge(self._current(self._outputs()))
+            return None
+        summary = self._write_receipts()
+        self._has_changed = summary.shards < self.tally.done
+        if self._has_changed or not self._judge(records.final_receipts()) or state != RunState.COMPLETE:
+            return None
+        return self._finalise(summary)
+
+    def _outputs(self) -> set[str]:
+        if self.tally.done == self.tally.total:
+            return {job.output_name(self._naming) for job in self._records.shards()}
+        return stored_tally(self._records).outputs
+
+    def _has_too_many_failed_rows(self) -> bool:
+        """By the ledger's totals, so that a run which is past its share stops early."""
+        limits = self._run.limits
+        if limits is None or isinstance(limits.max_failed_rows, int):
+            return False
+        rows, failed = self._site.ledger.row_counts()
+        self._allowed_rows = limits.failed_rows_allowed(rows + self._rows_to_come)
+        return failed > (self._allowed_rows or 0)
+
+    def _judge(self, receipts: Iterable[Receipt]) -> bool:
+        """Whether the finished shards are within the run's limits. If not, it has failed."""
+        limits = self._run.limits
+        objection = objection_to(receipts, limits, self._rows_to_come) if limits else None
+        reason = objection.reason if objection else None
+        if self._altered:
+            names = some_of(sorted({receipt["output"] for receipt in self._altered}))
+            reason = f"These outputs have been damaged or edited since they were made: {names}."
+        if reason and not self._outdated:
+            self._records.set_stop(RunState.FAILED, reason)
+        return reason is None
+
+    def _widen_parts(self) -> None:
+        from shardfleet.outputs.one_schema import widen_parts  # pyarrow is slow to import
+
+        receipts = [receipt for receipt in self._current(self._outputs()) if receipt["consumer"]]
+        if self._outdated or self._altered:
+            return
+        misfits, self._altered = widen_parts(self._records, receipts)
+        if misfits:
+            log.warning("Making %s again: its types clash with an earlier part's.", some_of(misfits))
+            revise.discard_outputs(self._records, revise.select(self._records, misfits, None, None))
+            self._has_changed = True
+
+    def _write_receipts(self) -> Summary:
+        summary = Summary(shards=0, counts={})
+        origins = summary.origins = Origins()
 
         def summed() -> Iterator[Receipt]:
-            nonlocal shards
-            for receipt in self._current({job.output_name(self._naming) for job in records.shards()}):
-                shards += 1
+            for receipt in self._current(self._outputs()):
+                summary.shards += 1
                 origins.add(receipt)
-                add_counts(counts, receipt["counts"])
+                add_counts(summary.counts, receipt["counts"])
                 yield receipt
 
-        records.write_receipts(summed())
-        if shards < self.tally.total:
-            return None
-        Checkpoints(records.store).drop()
-        SharedSchema(records).drop(marks_only=True)
+        self._records.write_receipts(summed())
+        return summary
+
+    def _finalise(self, summary: Summary) -> Summary:
+        """Clear up, and write `_SUCCESS` last."""
+        records = self._records
+        Checkpoints(records.store).drop_all()
         records.clear_failures(records.failure_keys())
         records.clear_stop()
         records.release_only(None)
         self._committed.tidy(lambda writer: True)
         live = self._site.ledger.status(failures=0, events=1)
-        summary = Summary(
-            shards=shards, counts=counts, origins=origins, slot_seconds=live.slot_seconds if live else {}
-        )
+        summary.slot_seconds = live.slot_seconds if live else {}
         records.extend_timeline(self._site.ledger.timeline())
         records.mark_complete(summary)
         return summary

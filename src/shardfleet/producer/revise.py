@@ -1,5 +1,6 @@
 """Changes to a run's records. Each is made under the run's lock, and a reconcile follows."""
 
+import logging
 import os
 import secrets
 from collections.abc import Collection, Sequence
@@ -7,14 +8,19 @@ from itertools import islice
 
 from shardfleet.model.errors import UsageError
 from shardfleet.model.job import PRIVATE, Job, Naming
+from shardfleet.model.limits import Objection, most_rows_in, objection_to
+from shardfleet.model.run import Run
 from shardfleet.model.status import RunState
-from shardfleet.model.text import one_line, suggestion
+from shardfleet.model.text import one_line, some_of, suggestion
+from shardfleet.model.units import plural
 from shardfleet.outputs.checkpoints import Checkpoints
+from shardfleet.outputs.receipts import examined, ownership_of, set_aside
 from shardfleet.outputs.records import Records, RunRecord, key_of, shard_line
-from shardfleet.outputs.schema import SharedSchema
 from shardfleet.producer.plan import Plan
-from shardfleet.producer.recipe import require_same_recipe
+from shardfleet.producer.recipe import require_same_recipe, stored_recipe
 from shardfleet.producer.site import Site
+
+log = logging.getLogger(__name__)
 
 
 def new_run_id() -> str:
@@ -29,7 +35,8 @@ def _record_for(plan: Plan, run_id: str) -> RunRecord:
         name=run.name,
         stale_after=run.stale_after,
         max_failed=run.max_failed,
-        recipe=run.recipe,
+        limits=run.limits,
+        recipe=stored_recipe(run),
         survey=plan.cutter.survey if plan.cutter else None,
         home=plan.records.store.location,
     )
@@ -50,7 +57,7 @@ def start_run(plan: Plan, run_id: str) -> RunRecord:
     """Create `run.json`. If another publish got there first, its id stands."""
     records = plan.records
     if plan.afresh and records.run() is None:  # its records were deleted by hand
-        records.committed().delete(records.made_here())
+        records.committed().delete(ownership_of(records, records.outputs()).ours)
     records.create_run(_record_for(plan, run_id))
     record = records.require_run()
     require_same_recipe(plan.run, record)
@@ -64,10 +71,13 @@ def replace_run(site: Site, plan: Plan, run_id: str) -> None:
     """
     records = site.records
     records.mark_incomplete()
+    if plan.choices.redo_changed:
+        _set_aside(records, plan.altered)
+    records.committed().delete(ownership_of(records, records.outputs()).ours)
     site.ledger.set_state(RunState.CANCELLED, "Its output was given to a new run.")
     records.raise_generations(job.id for job in records.shards())
     records.committed().stop_commits()
-    records.committed().delete(records.made_here())
+    records.committed().delete(ownership_of(records, records.outputs()).ours)  # those of late writers
     records.forget_work()
     for queue in site.queues.arguments:
         site.broker.delete(queue)
@@ -86,9 +96,15 @@ def apply(site: Site, plan: Plan) -> None:
     }
     if (updated := record.model_copy(update=labels)) != record:
         records.update_run(updated)
-    if plan.choices.redo_changed and plan.changed_done:
-        discard_outputs(records, select(records, plan.changed_done, None, None))
+    set_limits(records, run)
+    altered = [] if plan.afresh else shards_of(records, plan.altered)
+    if plan.choices.redo_changed:
+        changed = {job.id: job for job in (*altered, *select(records, plan.changed_done, None, None))}
+        discard_outputs(records, list(changed.values()), by_name=True)
         plan.leave_out_vanished_pieces()
+    elif altered:  # with its receipts outdated, the file is adopted
+        records.mark_incomplete()
+        _outdate(records, [job.id for job in altered])
     if plan.added or plan.changed_open or plan.dropped:
         records.mark_incomplete()
     _outdate(records, plan.changed_open + plan.dropped)
@@ -101,20 +117,47 @@ def apply(site: Site, plan: Plan) -> None:
         _unqueue(site)
 
 
+def set_limits(records: Records, run: Run) -> None:
+    """Hold the finished shards to this run file's limits from now on."""
+    record = records.require_run()
+    if record.limits == run.limits:
+        return
+    if objection_to_complete(records, run):
+        records.mark_incomplete()
+    withdraw_objection(records)
+    records.update_run(record.model_copy(update={"limits": run.limits, "recipe": stored_recipe(run)}))
+
+
+def objection_to_complete(records: Records, run: Run) -> Objection | None:
+    """To a run that was complete under other limits."""
+    if records.require_run().limits == run.limits or records.summary() is None:
+        return None
+    return objection_to(records.final_receipts(), run.limits)
+
+
+def withdraw_objection(records: Records) -> None:
+    """The next reconcile judges the finished shards afresh."""
+    stop = records.stop()
+    if stop is not None and stop.state == RunState.FAILED:
+        records.clear_stop()
+
+
 def _unqueue(site: Site) -> None:
     site.ledger.distrust_queued()
     for queue in (*site.queues.delayed.values(), site.queues.work):
         site.broker.purge(queue)
 
 
-def delete_orphans(records: Records, shard_ids: Collection[str]) -> None:
+def delete_orphans(records: Records, shard_ids: Collection[str]) -> int:
     """Their outputs first: a kill then leaves shards that the next publish drops, and no file that nothing lists."""
+    deleted = discard_outputs(records, select(records, list(shard_ids), None, None))
     if shard_ids:
-        discard_outputs(records, select(records, list(shard_ids), None, None))
+        records.mark_incomplete()
         gone = set(shard_ids)
         records.write_shards(shard_line(job) for job in records.shards() if job.id not in gone)
     if (inputs := records.published_inputs()) and inputs.orphans:
         records.write_inputs(inputs.model_copy(update={"orphans": []}))
+    return len(deleted)
 
 
 def _outdate(records: Records, shard_ids: Collection[str]) -> None:
@@ -142,6 +185,7 @@ def limit_to(site: Site, count: int | None) -> None:
 
 def unblock(site: Site) -> None:
     """After a broken recipe is mended, nothing that it failed counts against any shard."""
+    withdraw_objection(site.records)
     stop = site.records.stop()
     if stop is not None and stop.state == RunState.BLOCKED:
         site.records.clear_failures(site.records.failure_keys())
@@ -151,12 +195,27 @@ def unblock(site: Site) -> None:
 
 def retry(site: Site) -> int:
     """Give failed shards a fresh set of attempts. Returns how many there were."""
+    over_the_limits = discard_outputs(site.records, _over_the_limits(site.records))
     keys = site.records.failure_keys()
     site.records.clear_failures(keys)
     site.broker.purge(site.queues.dead)
     site.ledger.note_retry(len(keys))
     unblock(site)
-    return len(keys)
+    return len(keys) + len(over_the_limits)
+
+
+def _over_the_limits(records: Records) -> list[Job]:
+    """The finished shards that have made the run fail, if their inputs are still there."""
+    limits, inputs = records.require_run().limits, records.published_inputs()
+    if limits is None or records.summary() is not None:
+        return []
+    naming, outputs = records.require_run().naming, records.outputs()
+    rows_to_come = sum(
+        most_rows_in(job) for job in records.shards() if job.output_name(naming) not in outputs
+    )
+    objection = objection_to((receipt for receipt, _ in examined(records, outputs)), limits, rows_to_come)
+    shard_ids = set(objection.shards if objection else ()) - set(inputs.orphans if inputs else ())
+    return [job for job in records.shards() if job.id in shard_ids] if shard_ids else []
 
 
 def select(
@@ -168,7 +227,7 @@ def select(
     if consumer or code_hash:
         named |= {
             receipt["id"]
-            for receipt in records.receipts(records.outputs(), naming)
+            for receipt, _ in examined(records, records.outputs())
             if (
                 not consumer
                 or consumer in (receipt["consumer"], (receipt["consumer"] or "").rpartition("-")[0])
@@ -188,16 +247,44 @@ def select(
     return jobs
 
 
-def discard_outputs(records: Records, jobs: Sequence[Job]) -> None:
-    """The generation rises before the delete, so that a late writer's old bytes are known for what they are."""
+def shards_of(records: Records, outputs: Collection[str]) -> list[Job]:
+    naming, names = records.require_run().naming, set(outputs)
+    return [job for job in records.shards() if job.output_name(naming) in names] if names else []
+
+
+def discard_outputs(records: Records, jobs: Sequence[Job], *, by_name: bool = False) -> list[Job]:
+    """Returns the shards that are to be made again. A file that is not what shardfleet made stays where it is.
+
+    If the user has asked for these very shards `by_name`, one that was altered is set aside, and a foreign one refused.
+    The generation rises before the delete, so that a late writer's old bytes are known for what they are.
+    """
+    if not jobs:
+        return []
+    naming = records.require_run().naming
+    found = ownership_of(records, records.outputs() & {job.output_name(naming) for job in jobs})
+    if found.foreign and by_name:
+        raise UsageError(
+            f"shardfleet did not make {some_of(sorted(found.foreign))} in {one_line(records.store.location)}, "
+            "and deletes only what it made.",
+            "Move that away, or delete it yourself. It is then made again.",
+        )
+    spared = set() if by_name else found.foreign | found.altered
+    if spared:
+        log.warning(
+            "Keeping %s that shardfleet did not make, or that changed afterwards: %s.",
+            plural(len(spared), "file"), some_of(sorted(spared)),
+        )  # fmt: skip
+    jobs = [job for job in jobs if job.output_name(naming) not in spared]
     if jobs:
-        naming = records.require_run().naming
         records.mark_incomplete()
+        _set_aside(records, found.altered - spared)
         _outdate(records, {job.id for job in jobs})
         records.committed().delete([job.output_name(naming) for job in jobs])
-        if SharedSchema(records).latest()[1] and not records.has_outputs():
-            # No file has the old column types any more, so new code may choose others.
-            _outdate(records, {job.id for job in records.shards()})
-            SharedSchema(records).drop()
         if (released := records.released()) is not None:
             records.release_only(released | {job.id for job in jobs})
+    return jobs
+
+
+def _set_aside(records: Records, outputs: Collection[str]) -> None:
+    for name, place in set_aside(records, sorted(outputs)).items():
+        log.warning("%s had changed since it was made, and is now at %s.", one_line(name), one_line(place))

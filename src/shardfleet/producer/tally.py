@@ -23,7 +23,8 @@ class Tally:
 
 def state_of(tally: Tally, stop: Stop | None) -> RunState:
     is_settled = tally.done + tally.failed == tally.total
-    if tally.done == tally.total:
+    is_objected_to = stop is not None and stop.state == RunState.FAILED
+    if tally.done == tally.total and not is_objected_to:
         return RunState.COMPLETE
     if stop is not None and stop.state != RunState.PAUSED:
         return stop.state

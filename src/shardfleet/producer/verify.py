@@ -4,9 +4,12 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
-from shardfleet.model.receipt import Content, FolderFile, Receipt
+from shardfleet.model.receipt import Content, FolderFile, Receipt, is_outdated
+from shardfleet.outputs.receipts import with_adopted
 from shardfleet.outputs.records import Records
 from shardfleet.producer.reconcile import batched
+
+_NOT_IN_RECEIPT = "is not in its receipt"
 
 
 @dataclass
@@ -15,6 +18,7 @@ class Verification:
     adopted: int = 0  # among the sound: shardfleet did not make them
     unfinished: int = 0
     problems: dict[str, str] = field(default_factory=dict)  # by shard id
+    others_files: set[str] = field(default_factory=set)  # shards with a problem, whose output is not all ours
 
 
 def _difference(name: str, found: Content | FolderFile, noted: Content | FolderFile) -> str | None:
@@ -32,7 +36,7 @@ def _differences(name: str, found: Content, noted: Content) -> Iterator[str | No
             if file["name"] in files
             else f"{path} is missing"
         )
-    yield from (f"{name}/{extra} is not in its receipt" for extra in files)
+    yield from (f"{name}/{extra} {_NOT_IN_RECEIPT}" for extra in files)
     yield _difference(name, found, noted)
 
 
@@ -51,8 +55,14 @@ def verify(records: Records) -> Verification:
         else:
             result.unfinished += 1
 
+    adopted_before = {
+        one["output"]: one for one in records.final_receipts() if one.get("consumer", "") is None
+    }
+
     def problem_with(receipt: Receipt) -> str | None:
         name = receipt["output"]
+        if receipt["consumer"] is None and complete:  # it is held to what it was when it was adopted
+            receipt = adopted_before.get(name, receipt)
         try:
             for difference in filter(
                 None, _differences(name, records.committed(naming).content(name), receipt)
@@ -60,15 +70,17 @@ def verify(records: Records) -> Verification:
                 return difference
         except FileNotFoundError:
             return f"{name} is missing"
-        if receipt["generation"] is not None and receipt["generation"] < generations.get(receipt["id"], 0):
+        if is_outdated(receipt, generations):
             return f"{name} was made before the shard's last redo"
         return None
 
     with ThreadPoolExecutor(8) as pool:
-        for receipts in batched(records.receipts(present, naming)):
+        for receipts in batched(found.receipt for found in with_adopted(records, present, naming)):
             for receipt, problem in zip(receipts, pool.map(problem_with, receipts), strict=True):
                 if problem:
                     result.problems[receipt["id"]] = problem
+                    if receipt["consumer"] is None or problem.endswith(_NOT_IN_RECEIPT):
+                        result.others_files.add(receipt["id"])
                 else:
                     result.sound += 1
                     result.adopted += receipt["consumer"] is None

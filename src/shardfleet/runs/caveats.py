@@ -4,11 +4,12 @@ from collections.abc import Collection
 from contextlib import suppress
 
 from shardfleet.consumer.edges.handler_process import check_handler
-from shardfleet.handler.loading import hash_if_alone
+from shardfleet.handler.loading import hash_without_importing
 from shardfleet.model.errors import ShardfleetError
 from shardfleet.model.receipt import Origins
 from shardfleet.model.run import Run
 from shardfleet.model.status import MOST_NAMED, Caveats, RunStatus
+from shardfleet.outputs.receipts import with_adopted
 from shardfleet.outputs.records import Records
 from shardfleet.producer.plan import Plan
 
@@ -24,6 +25,8 @@ def stored_caveats(records: Records, origins: Origins | None) -> Caveats:
         code_versions=len(origins.by_code),
         adopted=origins.adopted,
         strays=origins.strays,
+        skipped_lines=origins.skipped_lines,
+        kept_changed=len(records.kept_changed()),
     )
 
 
@@ -32,7 +35,8 @@ def with_caveats(status: RunStatus, plan: Plan, *, may_import: bool = True) -> R
     origins = _origins(plan, status)
     status.caveats = caveats = stored_caveats(plan.records, origins)
     caveats.dropped = len(plan.dropped)
-    caveats.kept_changed = len(plan.changed_done) if plan.choices.keep_changed else 0
+    caveats.second_names = plan.oddities.second_names
+    caveats.skipped_lines += plan.oddities.skipped_lines
     if plan.record is None and len(origins.by_code) == 1:  # they have all just been made
         caveats.old_code = 0
     elif origins.by_code and (today := _code_hash(plan.run, origins.by_code, may_import)):
@@ -45,9 +49,8 @@ def _origins(plan: Plan, status: RunStatus) -> Origins:
     if (summary := records.summary()) and summary.origins:
         return summary.origins
     if summary or 0 < status.shards.done <= _MOST_RECEIPTS_READ:
-        for receipt in (
-            records.final_receipts() if summary else records.receipts(records.outputs(), plan.naming)
-        ):
+        unfinished = () if summary else with_adopted(records, records.outputs(), plan.naming)
+        for receipt in records.final_receipts() if summary else (found.receipt for found in unfinished):
             origins.add(receipt)
     return origins
 
@@ -56,7 +59,7 @@ def _code_hash(run: Run, likely: Collection[str], may_import: bool) -> str | Non
     with suppress(
         ShardfleetError, OSError
     ):  # a handler that does not load here takes nothing from a finished run
-        if (alone := hash_if_alone(run)) in likely:
-            return alone
+        if (found := hash_without_importing(run)) in likely:
+            return found
         return check_handler(run) if may_import else None
     return None

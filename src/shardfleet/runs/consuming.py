@@ -6,18 +6,32 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
+from shardfleet.broker.client import Broker
 from shardfleet.consumer.edges.handler_process import check_handler
 from shardfleet.handler.loading import handler_file
 from shardfleet.ledger.client import Ledger
+from shardfleet.ledger.run_ledger import RunLedger
 from shardfleet.model.backoff import delays, patiently
-from shardfleet.model.errors import ExitStatus, ShardfleetError, StoreError, UnreachableError, UsageError
+from shardfleet.model.choices import Choices
+from shardfleet.model.errors import (
+    CallError,
+    ExitStatus,
+    ShardfleetError,
+    StoreError,
+    UnreachableError,
+    UsageError,
+)
 from shardfleet.model.run import Run
 from shardfleet.model.status import ENDED, RunState
 from shardfleet.model.text import one_line
 from shardfleet.model.units import plural
 from shardfleet.monitor.notify import tell_if_ended
+from shardfleet.outputs.receipts import altered_outputs
 from shardfleet.outputs.records import Records, RunRecord
-from shardfleet.producer.recipe import require_same_recipe
+from shardfleet.producer import revise
+from shardfleet.producer.plan import altered_error
+from shardfleet.producer.recipe import differences, require_same_recipe
+from shardfleet.producer.site import Site
 from shardfleet.producer.tally import stored_tally
 from shardfleet.runs.hosting.access import Access
 from shardfleet.runs.hosting.finding import Finder
@@ -39,10 +53,24 @@ def consume(run: Run, gpus: str | None) -> int:
         handler_file(run.handler, run.base_dir)
     if (record := records_of(run).run()) is not None:
         require_same_recipe(run, record)
+        if records_of(run).summary() is not None:
+            _require_still_right(run)
     with ExitStack() as servers:
         state = _serve(run, gpus, servers, run.outage_patience)
-    say("The run has ended.")
+    say(f"The run has ended as {state}.")
+    with suppress(StoreError):
+        if ENDED.get(state) and (stop := records_of(run).stop()) and stop.reason:
+            say(stop.reason)
     return ENDED.get(state, ExitStatus.STOPPED)
+
+
+def _require_still_right(run: Run) -> None:
+    """Of a complete run, which no reconcile will look at again."""
+    records = records_of(run)
+    if altered := altered_outputs(records):
+        raise altered_error([receipt["output"] for receipt in altered], Choices(runs_here=True))
+    if objection := revise.objection_to_complete(records, run):
+        raise CallError("check", objection.reason, "To make them again:\n  shardfleet run RUN --retry-failed")
 
 
 def consume_forever(load: Callable[[], Run], gpus: str | None, health_file: Path | None = None) -> None:
@@ -116,6 +144,8 @@ def _work(
     records, urls = records_of(run), access.urls
     record = patiently(lambda: _published(records), patience, notice)
     ledger = patiently(lambda: own_ledger(records, server), patience, notice)
+    if record.limits != run.limits and not differences(record, run):
+        patiently(lambda: _set_limits(run, records, ledger, access), patience, notice)
     state = patiently(ledger.state, patience, notice)
     if state in ENDED and state != RunState.COMPLETE and _still_ended(state, records):
         return state
@@ -148,9 +178,20 @@ def _work(
     return patiently(lambda: stored_tally(records).state, patience, notice)
 
 
+def _set_limits(run: Run, records: Records, ledger: RunLedger, access: Access) -> None:
+    """Its shards will be made to this run file's limits, so those are what the run is judged by."""
+    access.claim()
+    with Broker(access.urls) as broker, Site(records, ledger, broker).locked():
+        revise.set_limits(records, run)
+    ledger.request_reconcile()
+
+
 def _still_ended(state: str | None, records: Records) -> bool:
     has_failures = state in (RunState.FAILED, RunState.COMPLETE_WITH_FAILURES)
-    return bool(records.failure_keys()) if has_failures else records.stop() is not None
+    stop = records.stop()
+    if has_failures:
+        return bool(records.failure_keys()) or (stop is not None and stop.state == state)
+    return stop is not None
 
 
 def _require_same_run(records: Records, run_id: str) -> None:

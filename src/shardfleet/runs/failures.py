@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from shardfleet.model.receipt import Receipt
+from shardfleet.outputs.receipts import examined
 from shardfleet.outputs.records import Records
 
 _EXAMPLES = 10
@@ -31,7 +32,7 @@ class Group:
 def receipts_with_failed_rows(records: Records) -> Iterator[Receipt]:
     record = records.require_run()
     outputs = records.outputs() if record.survey else set()
-    return (receipt for receipt in records.receipts(outputs, record.naming) if receipt.get("failed_rows"))
+    return (receipt for receipt, _ in examined(records, outputs) if receipt.get("failed_rows"))
 
 
 def failures_of(records: Records) -> Iterator[Failed]:

@@ -75,7 +75,7 @@ class Agent:
             if name not in (*PROVIDER_KEYS, "CONTAINER_API_KEY")
         }
         process = subprocess.Popen(
-            [*module_command("shardfleet"), "consume", str(run_file)],
+            [*module_command("shardfleet"), "consume", str(run_file), "--no-exit-status"],
             env=env | ({"SHARDFLEET_CA": ca_pem} if ca_pem else {}),
             cwd=run.base_dir,
             stdin=subprocess.DEVNULL,

@@ -15,13 +15,13 @@ from shardfleet.model.status import ENDED, UNFIT_STATES, ConsumerState, RunState
 from shardfleet.monitor.monitor import Monitor
 from shardfleet.outputs.records import Records
 from shardfleet.producer.plan import Plan
-from shardfleet.producer.revise import new_run_id
+from shardfleet.producer.revise import new_run_id, objection_to_complete
 from shardfleet.runs.caveats import with_caveats
 from shardfleet.runs.hosting.access import Access
 from shardfleet.runs.hosting.finding import Finder
 from shardfleet.runs.hosting.watch import DisplacedError
 from shardfleet.runs.inspection import status_of, stored_status
-from shardfleet.runs.publishing import Published, checked_plan, publish_plan
+from shardfleet.runs.publishing import AT_WORK, Published, checked_plan, publish_plan
 from shardfleet.runs.sites import WaitNotice, own_ledger, say
 from shardfleet.supervisor.crew import Crew
 from shardfleet.supervisor.supervisor import Supervisor
@@ -94,7 +94,7 @@ class LocalRuns:
                     supervisor = working.enter_context(Supervisor(run, crew, urls, ledger, self.echo, first))
                     if plan.record is None:  # a handler that cannot load must leave the output untouched
                         _await_handler(supervisor, ledger, access)
-                published = _publish(plan, access, ledger.run_id, crew.consumers)
+                published = _publish(plan, access, ledger.run_id, crew.consumers, self._is_joining(access))
                 self._has_published = True
                 self.on_status(published.status)
                 if published.run_id != ledger.run_id:
@@ -113,13 +113,28 @@ class LocalRuns:
             raise
         return ledger
 
+    def _is_joining(self, access: Access) -> Callable[[RunLedger], bool]:
+        """With --share, only the first host retries what has failed, or reopens a run that is blocked."""
 
-def _publish(plan: Plan, access: Access, run_id: str, consumers: int) -> Published:
+        def is_joining(ledger: RunLedger) -> bool:
+            if not self.share or self._has_published:
+                return self._has_published
+            status = ledger.status(failures=0, events=1)
+            if status is None or access.moves:  # shared servers know a run only once a host has published it
+                return status is not None
+            return any(consumer.heartbeat_age < AT_WORK for consumer in status.consumers)
+
+        return is_joining
+
+
+def _publish(
+    plan: Plan, access: Access, run_id: str, consumers: int, is_joining: Callable[[RunLedger], bool]
+) -> Published:
     deadline = time.monotonic() + plan.run.outage_patience
     while True:
         access.claim()
         try:
-            return publish_plan(plan, access.urls, run_id=run_id, consumers=consumers)
+            return publish_plan(plan, access.urls, run_id=run_id, consumers=consumers, is_joining=is_joining)
         except (BrokerError, LedgerError):
             if not access.moves or time.monotonic() > deadline:
                 raise
@@ -132,7 +147,7 @@ def _is_over(status: RunStatus, limit: int | None) -> bool:
 
 def _already_complete(plan: Plan) -> bool:
     records = plan.records
-    if plan.differs or records.summary() is None:
+    if plan.differs or records.summary() is None or plan.altered or objection_to_complete(records, plan.run):
         return False
     published, outputs = records.published_inputs(), records.outputs()
     return (published.orphans if published else []) == plan.orphans and all(
@@ -144,7 +159,12 @@ def _only_resumes(plan: Plan, ledger: RunLedger) -> bool:
     """So consumers that start before the publish will neither find the run ended, nor take too many shards."""
     records = plan.records
     has_news = (
-        plan.differs or plan.choices.limit or records.stop() or records.failure_keys() or records.summary()
+        plan.differs
+        or plan.altered
+        or plan.choices.limit
+        or records.stop()
+        or records.failure_keys()
+        or records.summary()
     )
     with suppress(LedgerError):
         return not has_news and ledger.state() not in ENDED

@@ -10,6 +10,7 @@ from shardfleet.consumer.edges.handler_process import check_handler
 from shardfleet.fleet.state_file import StateFile
 from shardfleet.handler.loading import handler_file
 from shardfleet.inputs.listing import Oddities
+from shardfleet.ledger.run_ledger import RunLedger
 from shardfleet.model import locations
 from shardfleet.model.choices import Choices
 from shardfleet.model.errors import BrokerError, UsageError
@@ -20,7 +21,7 @@ from shardfleet.model.text import one_line, some_of
 from shardfleet.model.units import plural
 from shardfleet.producer import revise
 from shardfleet.producer.plan import Plan
-from shardfleet.producer.recipe import require_same_recipe
+from shardfleet.producer.recipe import differences, require_same_recipe
 from shardfleet.producer.reconcile import reconcile
 from shardfleet.producer.site import Site
 from shardfleet.producer.tally import Tally
@@ -31,7 +32,7 @@ from shardfleet.runs.sites import Target, connected, own_ledger, records_of, sit
 log = logging.getLogger(__name__)
 
 _MANY_CONSUMERS = 64
-_AT_WORK = 3.0  # seconds since a heartbeat
+AT_WORK = 3.0  # seconds since a heartbeat
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,7 @@ def checked_plan(run: Run, choices: Choices | None = None, *, import_handler: bo
     with ExitStack() as cleanup:
         plan = cleanup.enter_context(Plan(run, records_of(run), choices or Choices()))
         plan.require_publishable()
+        plan.records.store.remember_receipts()
         _mention(plan.oddities)
         if import_handler:
             check_handler(run)
@@ -97,9 +99,17 @@ def _require_writable(location: str) -> None:
 
 
 def publish_plan(
-    plan: Plan, urls: ServerUrls, *, run_id: str | None = None, consumers: int | None = None
+    plan: Plan,
+    urls: ServerUrls,
+    *,
+    run_id: str | None = None,
+    consumers: int | None = None,
+    is_joining: Callable[[RunLedger], bool] | None = None,
 ) -> Published:
-    """`run_id` is used if the run begins here. `consumers` is how many there will be, if that is known."""
+    """`run_id` is used if the run begins here. `consumers` is how many there will be, if that is known.
+
+    `is_joining` tells, under the lock, that another host has begun on the run. What that one decided then stands.
+    """
     run, records, choices = plan.run, plan.records, plan.choices
     if plan.cutter and plan.cutter.uncut and plan.total < (consumers or _MANY_CONSUMERS):
         log.warning(
@@ -125,9 +135,10 @@ def publish_plan(
                 current.require_publishable()
                 apply_plan(site, current)
                 brand_new = current.based_on is None
-            if choices.retry_failed:
-                revise.retry(site)
-            revise.unblock(site)
+            if not (is_joining and is_joining(site.ledger)):
+                if choices.retry_failed:
+                    revise.retry(site)
+                revise.unblock(site)
             revise.limit_to(site, choices.limit)
             tally = _reconcile(site, token, brand_new=brand_new)
         return Published(site.run_id, tally, status_of(records, site.ledger))
@@ -145,7 +156,7 @@ def _replace(site: Site, plan: Plan, run_id: str) -> None:
             return
         if not plan.choices.overwrite:
             live = site.ledger.status(failures=0, events=1)
-            at_work = live and any(one.shards and one.heartbeat_age < _AT_WORK for one in live.consumers)
+            at_work = live and any(one.shards and one.heartbeat_age < AT_WORK for one in live.consumers)
             if at_work or records.has_outputs():
                 require_same_recipe(plan.run, record)
         revise.replace_run(site, plan, run_id)
@@ -176,7 +187,10 @@ def revise_run(target: Target, change: Callable[[Site], int]) -> tuple[int, RunS
     with site_of(records) as site:
         with site.locked() as token:
             records.confirm(site.run_id)
+            if isinstance(target, Run) and not differences(records.require_run(), target):
+                revise.set_limits(records, target)
             count = change(site)
+            revise.withdraw_objection(records)
             _reconcile(site, token)
         return count, status_of(records, site.ledger)
 

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -21,6 +21,7 @@ from shardfleet.model.run import Run
 from shardfleet.model.status import RunStatus
 from shardfleet.model.text import some_of
 from shardfleet.model.units import plural
+from shardfleet.outputs.receipts import examined
 from shardfleet.outputs.records import Records
 from shardfleet.producer import revise
 from shardfleet.producer.plan import Plan
@@ -77,21 +78,27 @@ def redo(target: Target, wanted: Selection) -> Redone:
         redone = set(chosen)
         if run and wanted.orphans:
             with Plan(run, records) as plan:
-                revise.delete_orphans(records, plan.orphans)
-                deleted, redone = len(plan.orphans), redone.difference(plan.orphans)
-        if run and wanted.changed:
-            with Plan(run, records, Choices(redo_changed=True)) as plan:
-                plan.require_publishable()
-                revise.discard_outputs(
-                    records, revise.select(records, [*redone.difference(plan.changed_done)], None, None)
+                deleted, redone = (
+                    revise.delete_orphans(records, plan.orphans),
+                    redone.difference(plan.orphans),
                 )
-                apply_plan(site, plan)
-                return len(redone.union(plan.changed_done))
-        revise.discard_outputs(records, revise.select(records, [*redone], None, None))
-        return len(redone)
+        if not (run and wanted.changed):
+            return len(_discard(records, redone, wanted))
+        with Plan(run, records, Choices(redo_changed=True)) as plan:
+            plan.require_publishable()
+            changed = {*plan.changed_done, *(job.id for job in revise.shards_of(records, plan.altered))}
+            others = _discard(records, redone - changed, wanted)
+            apply_plan(site, plan)
+            return len(others) + len(changed)
 
     requeued, status = revise_run(target, discard)
     return Redone(requeued, deleted, status)
+
+
+def _discard(records: Records, shard_ids: Set[str], wanted: Selection) -> list[Job]:
+    named = [job for job in revise.select(records, wanted.ids, None, None) if job.id in shard_ids]
+    others = revise.select(records, [*shard_ids - {job.id for job in named}], None, None)
+    return revise.discard_outputs(records, named, by_name=True) + revise.discard_outputs(records, others)
 
 
 def _remakeable(records: Records, run: Run | None, wanted: Selection) -> list[str]:
@@ -122,7 +129,7 @@ def _remakeable(records: Records, run: Run | None, wanted: Selection) -> list[st
 def _made_by_other_code(records: Records, run: Run) -> list[str]:
     if (today := check_handler(run)) is None:
         raise UsageError("Today's code could not be told from older code.", "Repeat the command.")
-    receipts = records.receipts(records.outputs(), records.require_run().naming)
+    receipts = (receipt for receipt, _ in examined(records, records.outputs()))
     known = {job.id for job in records.shards()}
     return [one["id"] for one in receipts if one["code_hash"] not in (None, today) and one["id"] in known]
 

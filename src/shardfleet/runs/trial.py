@@ -18,6 +18,7 @@ from shardfleet.model.job import Job
 from shardfleet.model.run import Run
 from shardfleet.model.text import one_line, some_of, suggestion
 from shardfleet.producer.plan import require_earlier_stages
+from shardfleet.producer.recipe import differences
 from shardfleet.runs.sites import records_of, say
 from shardfleet.supervisor.crew import cards_here
 
@@ -42,12 +43,10 @@ def try_shard(run: Run, shard_id: str | None, gpus: str | None) -> ShardResult:
     """The handler's own exceptions reach the caller. The output stays in a temporary folder."""
     require_earlier_stages(run)
     record = records_of(run).run() if run.by_rows else None
-    cutter = cutter_for(run, record.survey if record and record.recipe == run.recipe else None)
+    cutter = cutter_for(run, record.survey if record and not differences(record, run) else None)
     job = _choose(run, shard_id, cutter)
     rows = (
-        RowSetup(run, sources_of(run).layout, free_cores(), first=job, survey=cutter.survey)
-        if cutter
-        else None
+        RowSetup(run, sources_of(run).layout, free_cores(), first=job, stands_alone=True) if cutter else None
     )
     cards, each = cards_here(run, gpus)
     if cards or run.requires.gpus == 0:

@@ -122,8 +122,19 @@ class Store(Reader):
         """
 
     @abstractmethod
+    def replace(self, staged: Staged) -> None:
+        """Put a file and its receipt in the place of an output. At any moment the name has one whole pair."""
+
+    @abstractmethod
     def receipts(self, outputs: set[str]) -> Iterator[Receipt]:
-        """Stream the receipts that were committed with these outputs, taking each one found out of the set."""
+        """Stream the receipts of what these outputs now hold, taking each one found out of the set."""
+
+    def past_receipts(self, outputs: Collection[str]) -> Iterator[Receipt]:
+        """Those that were written for these names and outlast their files, whatever the names now hold."""
+        return iter(())
+
+    def remember_receipts(self) -> None:
+        """Spare later commands the reading of outputs that it took to find their receipts."""
 
     @abstractmethod
     def tidy(self, abandoned: Callable[[str], bool], busy_outputs: Collection[str] = ()) -> None:

@@ -9,6 +9,7 @@ import tempfile
 import threading
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
+from functools import cache
 from pathlib import Path, PurePath
 from typing import IO
 
@@ -30,6 +31,7 @@ class DiskStore(Store):
     def __init__(self, location: str) -> None:
         self.location = location
         self._journal_lock = threading.Lock()
+        self._hashed: list[journal.Row] = []
 
     def _path(self, name: str) -> str:
         return f"{self.location}/{name}"
@@ -117,7 +119,10 @@ class DiskStore(Store):
 
     def write(self, name: str, content: bytes | Path) -> None:
         with self._faults("write"), self._draft(name, content) as draft:
-            os.replace(draft, self._path(name))
+            self._put_in_place(draft, name)
+
+    def _put_in_place(self, draft: str, name: str) -> None:
+        os.replace(draft, self._path(name))
 
     def create(self, name: str, content: bytes) -> bool:
         with self._faults("write"), self._draft(name, content) as draft:
@@ -226,12 +231,8 @@ class DiskStore(Store):
 
     def commit(self, writer: str, batch: Sequence[Staged]) -> Sequence[bool]:
         with self._faults("commit to"):
-            journal_name = f"{_JOURNALS}/{writer}.jsonl"
-            journal_path = self._path(journal_name)
-            with self._journal_lock:
-                new_folders = () if os.path.exists(journal_path) else self._make_folders(journal_name)
-                journal.append(journal_path, batch)
-            sync_all([*(path for staged in batch for path in _parts_of(staged)), journal_path, *new_folders])
+            journal_paths = self._append_to_journal(writer, journal.rows_for(batch))
+            sync_all([*(path for staged in batch for path in _parts_of(staged)), *journal_paths])
 
             names = [staged.receipt["output"] for staged in batch]
             one_per_folder = {name.rpartition("/")[0]: name for name in names}.values()
@@ -244,20 +245,56 @@ class DiskStore(Store):
             sync_all(folders)
             return won
 
+    def _append_to_journal(self, writer: str, rows: Sequence[journal.Row]) -> Sequence[str]:
+        """Returns the paths to sync."""
+        name = f"{_JOURNALS}/{writer}.jsonl"
+        with self._journal_lock:
+            new_folders = () if os.path.exists(self._path(name)) else self._make_folders(name)
+            journal.append(self._path(name), rows)
+        return [self._path(name), *new_folders]
+
+    def replace(self, staged: Staged) -> None:
+        name = staged.receipt["output"]
+        with self._faults("write"), self._draft(name, Path(staged.path)) as draft:
+            sync_all(
+                self._append_to_journal(_own_journal(), journal.rows_for([Staged(draft, staged.receipt)]))
+            )
+            self._put_in_place(draft, name)
+
     def make_durable(self, names: Iterable[str]) -> None:
         with self._faults("sync"):
             sync_all({folder for name in names for folder in self._make_folders(name)})
 
     def receipts(self, outputs: set[str]) -> Iterator[Receipt]:
         with self._faults("read"):
-            journals = [self._path(entry.name) for entry in self.list(_JOURNALS)]
-            yield from journal.true_receipts(self, journals, outputs)
+            yield from journal.true_receipts(self, self._journals(), outputs, self._hashed)
+
+    def past_receipts(self, outputs: Collection[str]) -> Iterator[Receipt]:
+        with self._faults("read"):
+            yield from (
+                receipt for receipt, _ in journal.rows_in(self._journals()) if receipt["output"] in outputs
+            )
+
+    def remember_receipts(self) -> None:
+        rows, self._hashed = self._hashed, []
+        with suppress(OSError):  # it only saves time
+            for start in range(0, len(rows), 1000):
+                self._append_to_journal(_own_journal(), rows[start : start + 1000])
+
+    def _journals(self) -> Sequence[str]:
+        return [self._path(entry.name) for entry in self.list(_JOURNALS)]
 
     def tidy(self, abandoned: Callable[[str], bool], busy_outputs: Collection[str] = ()) -> None:
         with suppress(OSError):
             for entry in os.scandir(self._path(_STAGING)):
                 if entry.is_dir() and abandoned(entry.name):
                     shutil.rmtree(entry.path, ignore_errors=True)
+
+
+@cache
+def _own_journal() -> str:
+    """For rows that no consumer writes. Appends from two hosts could mix on NFS, so each process has its own."""
+    return f"later-{secrets.token_hex(4)}"
 
 
 def _parts_of(staged: Staged) -> Iterable[str]:

@@ -3,27 +3,41 @@
 import json
 import os
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from functools import cache
 
-from shardfleet.model.receipt import Receipt
+from shardfleet.model.receipt import Receipt, files_of
 from shardfleet.storage.base import Reader, Staged
 
 # Inode and modification time. A link keeps both, so they tell whose file won without reading it.
 Stamp = list[int]
+Row = tuple[Receipt, Stamp]
 
 
-def _stamp(found: os.stat_result) -> Stamp:
-    return [found.st_ino, found.st_mtime_ns]
+def _stamp(path: str, receipt: Receipt, found: os.stat_result | None = None) -> Stamp | None:
+    """None unless the sizes are the receipt's. A folder's time is that of the newest of the receipt's files."""
+    with suppress(FileNotFoundError, NotADirectoryError):
+        found = found or os.stat(path)
+        if "files" not in receipt:
+            return [found.st_ino, found.st_mtime_ns] if found.st_size == receipt["bytes"] else None
+        files = [os.stat(f"{path}/{file['name']}") for file in receipt["files"]]
+        if [file.st_size for file in files] == [file["bytes"] for file in receipt["files"]]:
+            return [found.st_ino, max((file.st_mtime_ns for file in files), default=0)]
+    return None
 
 
-def append(path: str, batch: Sequence[Staged]) -> None:
-    rows = [[staged.receipt, _stamp(staged.found or os.stat(staged.path))] for staged in batch]
+def rows_for(batch: Sequence[Staged]) -> list[Row]:
+    return [(one.receipt, _stamp(one.path, one.receipt, one.found) or [0, 0]) for one in batch]
+
+
+def append(path: str, rows: Iterable[Row]) -> None:
     with open(path, "ab") as file:
         # The leading newline ends a line that a full disk or a crash cut short.
-        file.write(b"\n" + json.dumps(rows, separators=(",", ":")).encode())
+        file.write(b"\n" + json.dumps(list(rows), separators=(",", ":")).encode())
 
 
-def _rows(journals: Sequence[str]) -> Iterator[tuple[Receipt, Stamp]]:
+def rows_in(journals: Sequence[str]) -> Iterator[Row]:
     for path in journals:
         with open(path, "rb") as file:
             for line in file:
@@ -33,36 +47,33 @@ def _rows(journals: Sequence[str]) -> Iterator[tuple[Receipt, Stamp]]:
                     continue
 
 
-def true_receipts(store: Reader, journals: Sequence[str], outputs: set[str]) -> Iterator[Receipt]:
-    unsure: dict[str, list[tuple[Receipt, Stamp]]] = defaultdict(list)
-    for receipt, stamp in _rows(journals):
+def true_receipts(
+    store: Reader, journals: Sequence[str], outputs: set[str], hashed: list[Row]
+) -> Iterator[Receipt]:
+    """The receipt of each output's present content. `hashed` gains those that it took reading the output to find."""
+    unsure: dict[str, list[Row]] = defaultdict(list)
+    for receipt, stamp in rows_in(journals):
         name = receipt["output"]
         if name not in outputs:
             continue
-        try:
-            found = os.stat(f"{store.location}/{name}")
-        except FileNotFoundError:
-            continue
-        if stamp == _stamp(found) and (receipt["bytes"] == found.st_size or "files" in receipt):
+        stamp_now = _stamp(f"{store.location}/{name}", receipt)
+        if stamp_now == stamp:
             outputs.remove(name)
             unsure.pop(name, None)
             yield receipt
-        else:
-            unsure[name].append((receipt, stamp))
+        elif stamp_now is not None:  # it was copied, touched or edited, or this is a loser's
+            unsure[name].append((receipt, stamp_now))
     for name, rows in unsure.items():
-        if (match := _by_content(store, name, rows)) is not None:
+        if (row := _by_content(store, rows)) is not None:
             outputs.remove(name)
-            yield match
+            hashed.append(row)
+            yield row[0]
 
 
-def _by_content(store: Reader, name: str, rows: list[tuple[Receipt, Stamp]]) -> Receipt | None:
-    """The receipt of an output that was copied, touched or edited since its commit."""
-    found = os.stat(path := f"{store.location}/{name}")
-    if len(rows) == 1 and (rows[0][0]["bytes"] == found.st_size or "files" in rows[0][0]):
-        return rows[0][0]  # spares reading every byte of a folder that was moved to another disk
-    sha256 = store.folder_content(name)["sha256"] if os.path.isdir(path) else store.digest(name)[1]
-    rows.sort(key=lambda row: (row[0]["generation"], row[1][1]), reverse=True)
-    matching = [receipt for receipt, _ in rows if receipt["sha256"] == sha256]
-    # A file damaged in place keeps its receipt, so that `verify` reports it.
-    same_file = [receipt for receipt, stamp in rows if stamp[0] == found.st_ino]
-    return next(iter(matching + same_file), None)
+def _by_content(store: Reader, rows: list[Row]) -> Row | None:
+    digest = cache(store.digest)
+    for receipt, stamp in sorted(rows, key=lambda row: row[0]["generation"] or 0, reverse=True):
+        with suppress(FileNotFoundError):
+            if all(digest(file["name"])[1] == file["sha256"] for file in files_of(receipt)):
+                return receipt, stamp
+    return None

@@ -185,26 +185,39 @@ class S3Store(Store):
         with _local_faults():
             return [*ordered_map(partial(self._commit_one, writer), batch, min(_COMMIT_THREADS, len(batch)))]
 
-    def _commit_one(self, writer: str, staged: Staged) -> bool:
+    def _upload_with_receipt(self, writer: str, staged: Staged, name: str) -> tuple[Upload, str | None]:
+        """And where the receipt has been put, if it is too long for the object's metadata."""
         receipt = json.dumps(staged.receipt, separators=(",", ":")).encode()
-        upload = self._upload(staged.receipt["output"], Path(staged.path))
+        upload = self._upload(name, Path(staged.path))
         upload.writer = writer
         # The same on a repeated call, and different for every other attempt.
         upload.sender = hashlib.sha256(ascii((writer, staged.path, receipt)).encode()).hexdigest()[:32]
         upload.multipart = upload.size > s3_upload.PART_BYTES
-        if upload.multipart and (ours := upload.is_ours()) is not None:
-            return ours  # spares sending gigabytes only to be refused
-
         header = base64.b64encode(receipt).decode()
         if len(header) <= _MOST_RECEIPT_CHARACTERS:
             upload.metadata = {_RECEIPT: header}
-            return upload.create()
+            return upload, None
         beside = f"{_LONG_RECEIPTS}/{upload.sender}.json"
         self.write(beside, receipt)
-        if not (won := upload.create()):
+        return upload, beside
+
+    def _commit_one(self, writer: str, staged: Staged) -> bool:
+        upload, beside = self._upload_with_receipt(writer, staged, staged.receipt["output"])
+        won = upload.is_ours() if upload.multipart else None  # spares sending gigabytes only to be refused
+        if won is None:
+            won = upload.create()
+        if beside and not won:
             with suppress(StoreError):
                 self.delete([beside])
         return won
+
+    def replace(self, staged: Staged) -> None:
+        self._replace_at(staged.receipt["output"], staged)
+
+    def _replace_at(self, name: str, staged: Staged) -> None:
+        with _local_faults():
+            upload, _ = self._upload_with_receipt(staged.receipt["consumer"] or "", staged, name)
+            upload.replace()
 
     def receipts(self, outputs: set[str]) -> Iterator[Receipt]:
         for receipt in ordered_map(self._receipt_of, sorted(outputs), _THREADS):

@@ -1,9 +1,9 @@
 """What the readers of every format have in common."""
 
-import posixpath
-from collections.abc import Iterator, Mapping, Sequence
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from importlib.util import find_spec
 from typing import IO, Any, NamedTuple
 
 from shardfleet.model.errors import UsageError
@@ -15,10 +15,20 @@ MAX_ROW_BYTES = 256 * 1024**2  # of a tar's sample
 MAX_LINE_CHARACTERS = 64 * 1024**2
 BLOCK_ROWS = 4096
 BLOCK_BYTES = 2 * 1024**2
-_FORMATS: dict[str, Format] = {
-    ".parquet": "parquet", ".jsonl": "jsonl", ".ndjson": "jsonl", ".csv": "csv", ".tsv": "tsv", ".tar": "tar",
-}  # fmt: skip
-_COMPRESSIONS = {".gz": "gzip", ".tgz": "gzip", ".zst": "zstd", ".zstd": "zstd"}
+
+
+def for_width(size: int, columns: int, *, enough_for: int = 256) -> int:
+    """A buffer's size for rows that wide.
+
+    Each column of a batch has a fixed cost, so time would grow with the square of the columns if wider rows came in
+    ever shorter batches.
+    """
+    return size * max(columns, enough_for) // enough_for
+
+
+def rows_in_a_block(rows: int, size: int, columns: int) -> int:
+    """Of a table that has so many rows, bytes and columns."""
+    return min(BLOCK_ROWS, for_width(BLOCK_BYTES, columns) * rows // max(size, 1) + 1)
 
 
 class DamagedError(UsageError):
@@ -32,7 +42,7 @@ class ColumnError(UsageError):
 class Unreadable(NamedTuple):
     """In the place of a row."""
 
-    reason: str
+    reason: str  # a sentence that begins with "It"
 
 
 class Block(NamedTuple):
@@ -44,7 +54,7 @@ class Block(NamedTuple):
 
 
 class Span(NamedTuple):
-    """A part of a file: bytes of text and of a tar, rows of Parquet."""
+    """A part of a file: bytes of text and of a tar, rows of Parquet and of Arrow."""
 
     start: int = 0
     end: int | None = None
@@ -56,17 +66,17 @@ class RowFile(NamedTuple):
     store: Reader
     path: str
     format: Format
+    compression: str | None = None  # as pyarrow names it
+    alias: str | None = None  # what to call it, if it is a copy
 
     @property
-    def compression(self) -> str | None:
-        return (
-            _COMPRESSIONS.get(posixpath.splitext(self.path)[1].lower()) if self.format != "parquet" else None
-        )
+    def name(self) -> str:
+        return one_line(self.alias or self.path)
 
     def damaged(self, how: object) -> DamagedError:
         return DamagedError(
-            f"{one_line(self.path)} is cut short or damaged: {one_line(str(how)).rstrip('.')[:300]}.",
-            "Get the whole file again, or leave it out of `input`.",
+            f"{self.name} is cut short or damaged: {one_line(str(how)).rstrip('.')[:300]}.",
+            "Get the whole file again, or leave it out of the run.",
         )
 
     @contextmanager
@@ -85,31 +95,47 @@ class RowFile(NamedTuple):
                 raise
 
 
-def format_of(name: str) -> Format:
-    stem, suffix = posixpath.splitext(name.lower())
-    if suffix in _COMPRESSIONS:
-        suffix = ".tar" if suffix == ".tgz" else posixpath.splitext(stem)[1]
-    return _FORMATS.get(suffix, "files")
+class Table(ABC):
+    """A file that is open to be read as rows."""
+
+    columns: list[str] | None = None  # if the file states them
+    rows: int | None = None  # if the file states them
+    skipped_lines = 0  # so far: titles, blank lines and repeated headers
+
+    @abstractmethod
+    def cut(self, per_shard: int) -> Iterator[Span]:
+        """Spans that together hold every row."""
+
+    @abstractmethod
+    def read(self, span: Span) -> Iterator[Block]:
+        """Raises UsageError if the rest of the file cannot be read."""
+
+    @property
+    def settled_keys(self) -> dict[str, Any]:
+        """The [table] keys that took the whole file to tell. A reader of one span has to be given them."""
+        return {}
+
+    def close(self) -> None:  # noqa: B027
+        """Most formats hold nothing open between reads."""
 
 
-def require_pyarrow() -> None:
-    if find_spec("pyarrow") is None:
-        raise UsageError(
-            "Row handlers need pyarrow, which is not installed.", "Run: pip install 'shardfleet[tables]'"
-        )
+def doubled(names: Iterable[str]) -> str | None:
+    """The first name that is there more than once."""
+    return next((name for name, times in Counter(names).items() if times > 1), None)
 
 
-def require_columns(wanted: Mapping[str, str], found: Sequence[str], where: str) -> None:
+def require_columns(wanted: Mapping[str, str], found: Collection[str], where: str) -> None:
     """`wanted` gives the key that names each column."""
+    present = set(found)
     for name, key in wanted.items():
-        if name not in found:
+        if name not in present:
             raise ColumnError(
-                f"`{key}` names the column `{one_line(name)}`, and {one_line(where)} has {some_of(found, 30)}.",
+                f"`{key}` names the column `{one_line(name)}`, and {one_line(where)} has {some_of(list(found), 30)}.",
                 advice_on(name, found),
             )
 
 
-def advice_on(name: str, found: Sequence[str]) -> str:
+def advice_on(name: str, found: Collection[str]) -> str:
     alike = [other for other in found if other.strip().lower() == name.strip().lower()]
     nearest = f"Did you mean `{alike[0]}`?" if alike else suggestion(name, found)
     return one_line(nearest) or "Correct the name. A CSV file with no header needs `names` in [table]."

@@ -4,18 +4,21 @@ import csv
 import json
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence, Set
+from collections.abc import Iterable, Mapping, Sequence, Set
 from contextlib import suppress
 from typing import NamedTuple
 
 from shardfleet.model.rows import TableKeys
 from shardfleet.model.text import clean_name, clean_value, one_line, some_of
+from shardfleet.tables.base import doubled
 from shardfleet.tables.records import BadLine, Dialect, is_blank
 
 HEAD_LINES = 200
 DELIMITERS = ",\t;|"
 FILE_SUFFIX = re.compile(r"\.[A-Za-z]\w{1,6}$")
 _HEADER_WITHIN = 100
+_NUMBER = re.compile(r"[-+]?[\d.,]*\d")
+_IDENTIFIER = re.compile(r"[a-z][a-z_]*")
 _SPACES = 'Say what divides the columns, for example:\n[table]\ndelimiter = " "'
 _NO_DELIMITER = "\x1f"
 
@@ -55,17 +58,31 @@ def likely_delimiter(head: Sequence[str], keys: TableKeys, usual: str) -> str:
     if keys.names:
         return _delimiter_giving(len(keys.names), widths, usual)
     if samples[usual] and 1 < widths[usual][0] == len(samples[usual][0].cells):
+        _refuse_rival(samples, usual)
         return usual
     fitting = [each for each, (width, _) in widths.items() if width > 1]
     return max(fitting, key=lambda each: widths[each][1], default=usual)
+
+
+def _refuse_rival(samples: Mapping[str, Sequence[Record]], usual: str) -> None:
+    """`Name;Preis, EUR` above `Tee;1,50` has two columns by either. A tab is never punctuation."""
+    if usual == "\t":
+        return
+    for rival in ";\t":
+        width, share = commonest_width(samples[rival])
+        if width > 1 and share == 1:
+            raise BadLine(1, f"both {usual!r} and {rival!r} divide every line alike.", _say_which(rival))
+
+
+def _say_which(delimiter: str) -> str:
+    return f"Say which in [table], for example: delimiter = {json.dumps(delimiter)}"
 
 
 def _delimiter_giving(columns: int, widths: dict[str, tuple[int, float]], usual: str) -> str:
     shares = {each: share for each, (width, share) in widths.items() if width == columns}
     best = [each for each, share in shares.items() if share == max(shares.values())]
     if columns > 1 and best[1:] and best[0] != "\t":  # a tab is never punctuation
-        fix = f"Say which in [table], for example: delimiter = {json.dumps(best[-1])}"
-        raise BadLine(1, f"both {best[0]!r} and {best[-1]!r} give {columns} columns.", fix)
+        raise BadLine(1, f"both {best[0]!r} and {best[-1]!r} give {columns} columns.", _say_which(best[-1]))
     if not best and widths[usual] == (1, 1.0):
         raise BadLine(1, f"it has one column, and `names` has {columns}.", _SPACES)
     return best[0] if best else usual
@@ -77,12 +94,46 @@ def _is_title(record: Record, below: Sequence[Record], width: int) -> bool:
     if below and len(filled) == 1 and filled[0].startswith("# "):
         return True
     if not below or len(cells) >= width > 1:  # a spreadsheet pads a title to the table's width
-        return bool(below) and not cells[-1].strip() and (len(filled) == 1 < width - 1 or is_set_apart)
+        if not below or cells[-1].strip():
+            return False
+        has_fuller_rows = sum(_filled(other.cells) > len(filled) for other in below) > len(below) / 2
+        return has_fuller_rows and (len(filled) == 1 < width - 1 or is_set_apart)
     if width == 1:
         return is_set_apart and " " in "".join(cells).strip()
     is_prose = len(cells) == 1 and bool(re.search(r"\S\s+\S", cells[0]))
     could_be_header = all(len(cell) <= 64 and cell == cell.strip() for cell in below[0].cells)
     return is_set_apart or (is_prose and (len(below[0].cells) < width or could_be_header))
+
+
+def _stands_out(header: Sequence[str], rows: Sequence[Record]) -> bool:
+    """Whether some name is unlike all the values under it: a word over numbers, or an identifier over other text."""
+    for at, name in enumerate(header):
+        values = [row.cells[at].strip() for row in rows if not is_blank(row.cells[at : at + 1])]
+        if values and not _NUMBER.fullmatch(name) and all(map(_NUMBER.fullmatch, values)):
+            return True
+        if values and _IDENTIFIER.fullmatch(name) and not any(map(_IDENTIFIER.fullmatch, values)):
+            return True
+    return False
+
+
+def _refuse_doubtful_title(
+    head: Sequence[str], title: Record, below: Sequence[Record], lone: Dialect
+) -> None:
+    """It could be the header, if the file has one column when it is read as `lone`."""
+    is_one_column = all(len(record.cells) == 1 for record in sample(head, lone))
+    if not is_one_column or _stands_out(below[0].cells, below[1:]):
+        return
+    cause = f"`{one_line(title.cells[0][:80])}` could be a title, or the header of a table of one column."
+    if len(below[0].cells) == 1:
+        raise BadLine(title.end, cause, "Remove it if it is a title, and else the blank line or the `#`.")
+    fix = f"Say what divides the columns in [table]. For one column: delimiter = {json.dumps(lone.delimiter)}"
+    raise BadLine(title.end, cause, fix)
+
+
+def _refuse_fence(first_lines: Sequence[str]) -> None:
+    for line, text in enumerate(first_lines, 1):
+        if text.startswith("```"):
+            raise BadLine(line, "the table is inside a Markdown fence.", "Remove the ``` lines.")
 
 
 def dialect_of(head: Sequence[str], keys: TableKeys, usual: str) -> Dialect:
@@ -91,17 +142,20 @@ def dialect_of(head: Sequence[str], keys: TableKeys, usual: str) -> Dialect:
     dialect = Dialect(stated or likely_delimiter(head, keys, usual), keys.quoted)
     records = sample(head, dialect)
     if not records:
-        return dialect._replace(names=keys.names or (), above=len(head))
+        return dialect._replace(names=keys.names or (), above=len(head), title_lines=len(head))
     if keys.names:
         has_title = len(records[0].cells) == 1 < len(keys.names)
         above = records[0].end if has_title else int(head[0] == "\n")
-        return dialect._replace(names=keys.names, header=keys.names if keys.names[1:] else None, above=above)
+        header = keys.names if keys.names[1:] else None
+        return dialect._replace(names=keys.names, header=header, above=above, title_lines=above)
 
-    if records[0].cells[0].startswith("```"):
-        raise BadLine(records[0].end, "the table is inside a Markdown fence.", "Remove the ``` lines.")
+    _refuse_fence(head[: records[0].end])
     width, _ = commonest_width(records)
+    title = None
     while _is_title(records[0], records[1:], width):
-        del records[0]
+        title = records.pop(0)
+    if title:
+        _refuse_doubtful_title(head, title, records, Dialect(stated or usual, keys.quoted))
     (line, header, _), rows = records[0], records[1:]
     too_wide = sum(not is_blank(row.cells[len(header) :]) for row in rows)
     if too_wide > max(len(rows) / 2, 1):
@@ -122,7 +176,9 @@ def dialect_of(head: Sequence[str], keys: TableKeys, usual: str) -> Dialect:
             "Give the table one header line that names every column.",
         )
     refuse_twins(line, (name for name in names if name is not None))
-    dialect = dialect._replace(names=names, header=header if header[1:] else None, above=line)
+    dialect = dialect._replace(
+        names=names, header=header if header[1:] else None, above=line, title_lines=line - 1
+    )
     return _quoted_as_header(dialect, head[line - 1])
 
 
@@ -189,12 +245,14 @@ def _could_be_a_row(
 
 
 def _headed(head: Sequence[str], index: int, dialect: Dialect) -> Dialect:
+    _refuse_fence(head[:index])
     record = sample(head[index:], dialect)[0]
     header, line = [clean_value(cell) for cell in record.cells], index + record.end
     # Unnamed columns at the left are a margin or a data frame's index. Elsewhere they must be empty.
     names = [clean_name(cell) or (None if any(header[:at]) else "") for at, cell in enumerate(header)]
     refuse_twins(line, filter(None, names))
-    return _quoted_as_header(dialect._replace(names=names, header=header, above=line, pads=True), head[index])
+    dialect = dialect._replace(names=names, header=header, above=line, title_lines=index, pads=True)
+    return _quoted_as_header(dialect, head[index])
 
 
 def _quoted_as_header(dialect: Dialect, line: str) -> Dialect:
@@ -203,7 +261,6 @@ def _quoted_as_header(dialect: Dialect, line: str) -> Dialect:
 
 
 def refuse_twins(line: int, names: Iterable[str]) -> None:
-    for name, times in Counter(names).items():
-        if times > 1:
-            fix = "Rename one. If the file has no header, give its columns as `names` in [table]."
-            raise BadLine(line, f"the column `{one_line(name[:80])}` is there twice.", fix)
+    if (name := doubled(names)) is not None:
+        fix = "Rename one. If the file has no header, give its columns as `names` in [table]."
+        raise BadLine(line, f"the column `{one_line(name[:80])}` is there twice.", fix)

@@ -2,84 +2,92 @@
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import suppress
 from itertools import accumulate, pairwise
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from shardfleet.model.errors import UsageError
+from shardfleet.model.text import one_line
 from shardfleet.tables import base
-from shardfleet.tables.base import Block, RowFile, Span
+from shardfleet.tables.base import RowFile, Span
+from shardfleet.tables.batches import BatchTable
 
 
-class ParquetTable:
-    """A row group can be decoded only from its start, so one span's reading goes on where the last one's ended."""
+class ParquetTable(BatchTable):
+    """Unless `exact`, it is cut at a row group's edge where one is near."""
 
     def __init__(self, file: RowFile, wanted: Sequence[str] | None, *, exact: bool = True) -> None:
-        self._file, self._wanted, self._exact = file, wanted, exact
-        self._open = ExitStack()
-        with ExitStack() as stack:
-            source = stack.enter_context(file.store.open_ranges(file.path))
-            with self._damage():
-                # With either default, a whole row group would be in memory.
-                buffer = (4 if file.store.remote else 1) * 1024**2
-                self._parquet = pq.ParquetFile(source, pre_buffer=False, buffer_size=buffer)
-            self._open = stack.pop_all()
+        super().__init__(file, wanted)
+        self._exact = exact
         metadata = self._parquet.metadata
-        self.schema = self._parquet.schema_arrow
-        self.columns: list[str] = self.schema.names
         self._edges = [0, *accumulate(metadata.row_group(n).num_rows for n in range(metadata.num_row_groups))]
         self.rows = self._edges[-1]
-        self._batches: Iterator[pa.RecordBatch] = iter(())
-        self._ahead: pa.RecordBatch | None = None  # decoded, from `_position` on
-        self._position = 0
+        in_nanoseconds = self._reader("ns", metadata)
+        pairs = zip(self._parquet.schema_arrow, in_nanoseconds.schema_arrow, strict=True)
+        with_int96 = {ours.name for ours, other in pairs if ours.type != other.type}
+        self._int96_columns = [name for name in self._wanted if name in with_int96]
+        self._in_nanoseconds = in_nanoseconds
 
-    def close(self) -> None:
-        self._open.close()
+    def _open(self) -> pa.Schema:
+        self._parquet = self._reader("us")
+        return self._parquet.schema_arrow
 
-    @contextmanager
-    def _damage(self) -> Iterator[None]:
-        try:
-            yield
-        except (pa.ArrowInvalid, OSError) as error:
-            if getattr(error, "errno", None):
-                raise
-            raise self._file.damaged(error) from None
+    def _reader(self, int96_unit: str, metadata: pq.FileMetaData | None = None) -> pq.ParquetFile:
+        return pq.ParquetFile(
+            self._source,
+            metadata=metadata,
+            pre_buffer=False,  # with this default, or the next, a whole row group would be in memory
+            buffer_size=(4 if self._file.store.remote else 1) * 1024**2,
+            coerce_int96_timestamp_unit=int96_unit,
+            page_checksum_verification=True,
+        )
 
     def cut(self, per_shard: int) -> Iterator[Span]:
-        cuts = [0]
-        while (cut := cuts[-1] + per_shard) < self.rows:
+        cuts, rows = [0], self._edges[-1]
+        while (cut := cuts[-1] + per_shard) < rows:
             after = bisect_left(self._edges, cut)
             edge = min(self._edges[after - 1 : after + 1], key=lambda edge: abs(edge - cut))
             cuts.append(cut if self._exact or abs(edge - cut) > per_shard / 2 else edge)
-        for start, end in pairwise(cuts if cuts[-1] == self.rows > 0 else [*cuts, self.rows]):
+        for start, end in pairwise(cuts if cuts[-1] == rows > 0 else [*cuts, rows]):
             yield Span(start, end, rows=end - start)
 
-    def read(self, span: Span) -> Iterator[Block]:
-        start, end = span.start, self.rows if span.end is None else span.end
-        while start < end:
-            with self._damage():
-                batch = self._from(start).slice(0, end - start)
-            yield Block(batch, range(start, start + len(batch)), batch.nbytes)
-            start += len(batch)
+    def _group_start(self, row: int) -> int:
+        return self._edges[bisect_right(self._edges, row) - 1]
 
-    def _from(self, row: int) -> pa.RecordBatch:
-        group = bisect_right(self._edges, row) - 1
-        ahead, self._ahead = self._ahead, None  # after an error, the group is begun again
-        if ahead is None or not self._edges[group] <= self._position <= row:
-            self._batches, self._position = self._group(group), self._edges[group]
-            ahead = next(self._batches)
-        while self._position + len(ahead) <= row:
-            self._position += len(ahead)
-            if (ahead := next(self._batches, None)) is None:
+    def _batches_from(self, group_start: int) -> Iterator[pa.RecordBatch]:
+        for number in range(bisect_left(self._edges, group_start), len(self._edges) - 1):
+            group = self._parquet.metadata.row_group(number)
+            rows = 0
+            for batch in self._group(number, group):
+                rows += len(batch)
+                yield batch
+            if rows != group.num_rows:
                 raise self._file.damaged("it has fewer rows than its footer says")
-        self._ahead = ahead
-        return ahead.slice(row - self._position)
 
-    def _group(self, number: int) -> Iterator[pa.RecordBatch]:
-        group = self._parquet.metadata.row_group(number)
-        rows = min(base.BLOCK_ROWS, base.BLOCK_BYTES * group.num_rows // max(group.total_byte_size, 1) + 1)
-        batches: Iterator[pa.RecordBatch] = self._parquet.iter_batches(
-            rows, [number], self._wanted, use_threads=False
+    def _group(self, number: int, group: pq.RowGroupMetaData) -> Iterator[pa.RecordBatch]:
+        size = base.rows_in_a_block(group.num_rows, group.total_byte_size, group.num_columns)
+        wanted = None if self._wanted == self.columns else self._wanted
+        batches = self._parquet.iter_batches(size, [number], wanted, use_threads=False)
+        if not self._int96_columns:
+            yield from batches
+            return
+        finer = self._in_nanoseconds.iter_batches(size, [number], self._int96_columns, use_threads=False)
+        for batch, in_nanoseconds in zip(batches, finer, strict=True):
+            for name in self._int96_columns:
+                exact = self._exact_times(name, batch[name], in_nanoseconds[name])
+                batch = batch.set_column(batch.schema.get_field_index(name), name, exact)
+            yield batch
+
+    def _exact_times(self, name: str, microseconds: pa.Array, nanoseconds: pa.Array) -> pa.Array:
+        """Spark's INT96 times fit no Arrow unit: microseconds drop digits, and nanoseconds wrap round in 2262."""
+        if microseconds.cast(nanoseconds.type, safe=False).equals(nanoseconds):
+            return microseconds
+        with suppress(pa.ArrowInvalid):
+            microseconds.cast(nanoseconds.type)
+            return nanoseconds
+        raise UsageError(
+            f"The column `{one_line(name)}` of {self._file.name} has both nanoseconds and years past 2262.",
+            "No Arrow type holds those together. Round the times, or leave the column out of `columns`.",
         )
-        return batches

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice, tee
 from typing import TYPE_CHECKING, NamedTuple
 
+from shardfleet.model.errors import UsageError
 from shardfleet.model.text import clean_value
 
 if TYPE_CHECKING:
@@ -20,6 +21,9 @@ class BadLine(Exception):
         super().__init__(line, cause, fix)
         self.line, self.cause, self.fix = line, cause, fix
 
+    def in_file(self, name: str) -> UsageError:
+        return UsageError(f"{name}, line {self.line}: {self.cause}", self.fix)
+
 
 class Dialect(NamedTuple):
     delimiter: str
@@ -28,6 +32,7 @@ class Dialect(NamedTuple):
     names: Sequence[str | None] = ()  # None for a column with neither a name nor values
     header: Sequence[str] | None = None  # skipped wherever it comes again, as in joined files
     above: int = 0  # lines before the first row
+    title_lines: int = 0  # those of them that are not the header
     pads: bool = False  # whether a row may leave out its last values
 
     def reader(self, lines: Iterable[str], *, strict: bool) -> "Reader":
@@ -46,9 +51,12 @@ def is_blank(cells: Sequence[str]) -> bool:
 
 def records_of(
     lines: Iterable[str], dialect: Dialect, first: int
-) -> Iterator[tuple[int, dict[str, str] | BadLine]]:
-    """Each row with its line, counted from `first`. Raises BadLine where rows can no longer be told apart."""
-    _, quoted, tidy, names, header, _, _ = dialect
+) -> Iterator[tuple[int, dict[str, str] | BadLine | None]]:
+    """Each row with its line, counted from `first`. None stands for a blank line or a repeated header.
+
+    Raises BadLine where rows can no longer be told apart.
+    """
+    quoted, tidy, names, header = dialect.quoted, dialect.tidy, dialect.names, dialect.header
     reader, width, is_plain = dialect.reader(lines, strict=True), len(names), None not in names
     while True:
         line = first + reader.line_num
@@ -71,8 +79,8 @@ def records_of(
         # Spreadsheets leave rows of empty cells.
         is_empty = not cells or (not cells[0].strip() and is_blank(cells) and (width > 1 or cells != [""]))
         if is_empty or cells == header:
-            continue
-        if len(cells) == width and is_plain:
+            yield line, None
+        elif len(cells) == width and is_plain:
             yield line, dict(zip(names, cells, strict=True))  # type: ignore[arg-type]
         else:
             yield line, _ragged(line, cells, dialect)

@@ -12,7 +12,7 @@ from typing_extensions import Self
 from shardfleet.model.errors import UsageError
 from shardfleet.model.text import one_line
 from shardfleet.tables import base
-from shardfleet.tables.base import Block, RowFile, Span, Unreadable
+from shardfleet.tables.base import Block, RowFile, Span, Table, Unreadable
 
 
 class _WholeHeader(tarfile.TarInfo):
@@ -43,14 +43,16 @@ def _members(archive: tarfile.TarFile, limit: int | None) -> Iterator[tarfile.Ta
             return
 
 
-class TarTable:
-    columns = None
+def _require_nothing_more(archive: tarfile.TarFile) -> None:
+    """Only padding may follow an archive's end. Reading it also checks a compressed file's checksum."""
+    while rest := archive.fileobj.read(1024**2):
+        if rest.strip(b"\0"):
+            raise tarfile.ReadError("more follows the archive's end, as when tars are joined with `cat`")
 
+
+class TarTable(Table):
     def __init__(self, file: RowFile) -> None:
         self._file = file
-
-    def close(self) -> None:
-        """It holds nothing open between reads."""
 
     def cut(self, per_shard: int) -> Iterator[Span]:
         return base.cut_every(((end, 1) for _, _, end in self._samples(Span(), read=False)), per_shard)
@@ -70,7 +72,7 @@ class TarTable:
                 for key, sample in groupby(members, lambda member: _split(member.name)[0]):
                     if key in seen:
                         raise UsageError(
-                            f"In {one_line(file.path)}, the members named `{one_line(key)}` do not lie together.",
+                            f"In {file.name}, the members named `{one_line(key)}` do not lie together.",
                             "Pack it again with `tar --sort=name`.",
                         )
                     seen.add(key)
@@ -81,8 +83,8 @@ class TarTable:
                         if read and isinstance(row, dict):
                             row = _with(row, archive, member, size)
                     yield key, row, end
-                while file.compression and stream.read(1024**2):  # its checksum comes last
-                    pass
+                if span.end is None:
+                    _require_nothing_more(archive)
             except tarfile.TarError as error:
                 raise file.damaged(error) from None
 

@@ -1,153 +1,161 @@
-"""Rows of JSON Lines, CSV and TSV."""
+"""Rows of text files: CSV and TSV, JSON Lines, and plain lines."""
 
-import codecs
 import csv
-import io
 import json
+import math
 import re
+from abc import abstractmethod
 from collections.abc import Iterator
-from contextlib import contextmanager
-from itertools import islice
+from itertools import islice, takewhile
 from typing import Any
 
 from shardfleet.model.errors import UsageError
-from shardfleet.model.rows import TableKeys
-from shardfleet.model.text import binary_format, encoding_of, one_line
+from shardfleet.model.text import BLANKS, one_line
 from shardfleet.tables import base
-from shardfleet.tables.base import Block, RowFile, Span, Unreadable
-from shardfleet.tables.dialect import HEAD_LINES, dialect_of
-from shardfleet.tables.records import BadLine, records_of, with_quoting
+from shardfleet.tables.base import Block, Span, Table, Unreadable
+from shardfleet.tables.decoding import Lines, TextFile
+from shardfleet.tables.records import BadLine, Dialect, records_of, with_quoting
 
-_HEAD_BYTES = 256 * 1024
-_STRAY_BYTE = re.compile("[\udc80-\udcff]")
-_NOT_TEXT = Unreadable("It holds bytes that are not text in this file's encoding. Save the file as UTF-8.")
-_decode_json = json.JSONDecoder().decode
+Record = dict[str, Any] | BadLine
+_ONE_OBJECT = 'Write one object a line, such as {"input": "a.wav"}.'
 
 
-def _codec_of(head: bytes, *, is_table: bool) -> str:
-    """One that leaves a byte-order mark in the text, so that reading can start anywhere."""
-    encoding = encoding_of(head)
-    if encoding in ("utf-16", "utf-32"):
-        return f"{encoding}-{'le' if head[0] == 0xFF else 'be'}"
-    if encoding == "utf-8" and is_table and not head.isascii():
-        text = codecs.utf_8_decode(head, "surrogateescape")[0]
-        if not text.isascii() and _STRAY_BYTE.sub("", text).isascii():
-            return "cp1252"  # what Excel writes in western Europe and the Americas
-    return encoding.removesuffix("-sig")
-
-
-class _Lines:
-    """A span's lines. `position` and `number` are those of the next one."""
-
-    def __init__(self, text: io.TextIOWrapper, span: Span) -> None:
-        self._text, self._end = text, span.end
-        self.position, self.number = span.start, span.line
-        self.flaw: Unreadable | None = None  # of a line that has been given, until its reader clears this
-
-    def __iter__(self) -> Iterator[str]:
-        read, codec, errors = self._text.readline, self._text.encoding, self._text.errors or "strict"
-        is_narrow, limit = codec in ("utf-8", "cp1252"), base.MAX_LINE_CHARACTERS
-        while self.position != self._end and (line := read(limit)):
-            self.number += 1
-            if is_narrow and line.isascii():
-                self.position += len(line)
-            else:
-                self.position += len(line.encode(codec, errors))
-                self.flaw = _NOT_TEXT if _STRAY_BYTE.search(line) else self.flaw
-                line = line.lstrip("\ufeff")  # joined files have one in the middle too
-            if len(line) >= limit - 1 and line[-1] not in "\r\n":
-                self.flaw = Unreadable(f"It is over the limit of {limit:,} characters.")
-                while line and line[-1] not in "\r\n":
-                    self.position += len((line := read(limit)).encode(codec, errors))
-                line = "?\n"
-            if line != "\x1a":  # how DOS tools end a file
-                yield line
-
-
-class TextTable:
-    def __init__(self, file: RowFile, keys: TableKeys) -> None:
-        self._file = file
-        with file.stream() as stream:
-            head = stream.read(_HEAD_BYTES)
-        if kind := binary_format(head):
-            raise UsageError(
-                f"{one_line(file.path)} cannot be read as {file.format.upper()}: it is {kind}.",
-                "Give it the suffix of what it is, or convert it to Parquet, JSON Lines or CSV.",
-            )
-        self._codec = _codec_of(head, is_table=file.format != "jsonl")
-        text = codecs.getincrementaldecoder(self._codec)("replace").decode(head).lstrip("\ufeff")
-        self._dialect = None
-        if file.format != "jsonl":
-            csv.field_size_limit(max(csv.field_size_limit(), base.MAX_LINE_CHARACTERS))
-            lines = list(islice(io.StringIO(text, newline=""), HEAD_LINES))
-            whole = lines[:-1] if len(head) == _HEAD_BYTES and len(lines) > 1 else lines
-            with self._naming_the_file():
-                dialect = dialect_of(whole, keys, "\t" if file.format == "tsv" else ",")
-                self._dialect = with_quoting(whole, dialect)
-        elif re.match(r"\s*(\[|\{\s*[\r\n])", text) and not re.search(r"^\{.*\}\s*$", text, re.MULTILINE):
-            raise UsageError(
-                f"{one_line(file.path)} does not have one JSON object on each line.",
-                '`jq -c ".[]"` converts an array, and `jq -c .` objects that span lines.',
-            )
+class TextTable(Table):
+    def __init__(self, text: TextFile) -> None:
+        self._text = text
 
     @property
-    def columns(self) -> list[str] | None:
-        """If the file states them."""
-        return [name for name in self._dialect.names if name is not None] or None if self._dialect else None
+    def settled_keys(self) -> dict[str, Any]:
+        return {"encoding": self._text.encoding}
 
-    @contextmanager
-    def _naming_the_file(self) -> Iterator[None]:
-        try:
-            yield
-        except BadLine as bad:
-            raise UsageError(f"{one_line(self._file.path)}, line {bad.line}: {bad.cause}", bad.fix) from None
-        except UnicodeError as error:
-            raise self._file.damaged(error) from None
+    @abstractmethod
+    def _unparsed(self, lines: Lines) -> Iterator[tuple[int, Any]]:
+        """Each row's first line, and what `_parsed` makes the row from. None stands for a line that is skipped."""
 
-    @contextmanager
-    def _lines(self, span: Span) -> Iterator[_Lines]:
-        errors = "surrogateescape" if self._codec in ("utf-8", "cp1252") else "strict"
-        with self._file.stream(span.start) as stream, self._naming_the_file():
-            yield _Lines(io.TextIOWrapper(stream, self._codec, errors, newline=""), span)
+    @abstractmethod
+    def _parsed(self, line: int, unparsed: Any) -> Record:
+        """This is apart from `_unparsed`, since cutting a file has no use for it."""
 
-    def _records(self, lines: _Lines) -> Iterator[tuple[int, Any]]:
-        """Those of JSON Lines are still text."""
-        if self._dialect is None:
-            return ((lines.number - 1, line) for line in lines if line and not line.isspace())
-        rest = iter(lines)
-        for _ in islice(rest, max(self._dialect.above + 1 - lines.number, 0)):
-            lines.flaw = None
-        return records_of(rest, self._dialect, lines.number)
-
-    def close(self) -> None:
-        """It holds nothing open between reads."""
-
-    def cut(self, per_shard: int) -> Iterator[Span]:
-        def ends() -> Iterator[tuple[int, int]]:
-            with self._lines(Span()) as lines:
-                for _ in self._records(lines):
-                    yield lines.position, lines.number
-
-        return base.cut_every(ends(), per_shard)
+    def records(self, span: Span) -> Iterator[tuple[int, Record, int]]:
+        """Each row with its line, and the byte at which it ends. Raises BadLine if no more can be read."""
+        with self._text.lines(span) as lines:
+            for line, unparsed in self._unparsed(lines):
+                flaw, lines.flaw = lines.flaw, None
+                if unparsed is None:
+                    self.skipped_lines += 1
+                else:
+                    yield line, flaw or self._parsed(line, unparsed), lines.position
 
     def read(self, span: Span) -> Iterator[Block]:
-        return base.in_blocks(self._rows(span))
+        rows = (
+            (line, unreadable(record) if type(record) is BadLine else record, end - span.start)
+            for line, record, end in self.records(span)
+        )
+        try:
+            yield from base.in_blocks(rows)
+        except BadLine as bad:
+            raise bad.in_file(self._text.file.name) from None
 
-    def _rows(self, span: Span) -> Iterator[tuple[int, Any, int]]:
-        with self._lines(span) as lines:
-            for number, record in self._records(lines):
-                if lines.flaw:
-                    record, lines.flaw = lines.flaw, None
-                elif type(record) is str:
-                    record = _parsed(record)
-                elif type(record) is BadLine:
-                    record = Unreadable(f"{record.cause[0].upper()}{record.cause[1:]} {record.fix}")
-                yield number, record, lines.position - span.start
+    def cut(self, per_shard: int) -> Iterator[Span]:
+        try:
+            yield from base.cut_every(self._row_ends(), per_shard)
+        except BadLine as bad:
+            raise bad.in_file(self._text.file.name) from None
+
+    def _row_ends(self) -> Iterator[tuple[int, int]]:
+        with self._text.lines(Span()) as lines:
+            for _, unparsed in self._unparsed(lines):
+                if unparsed is not None:
+                    yield lines.position, lines.number
 
 
-def _parsed(line: str) -> dict[str, Any] | Unreadable:
-    try:
-        value = _decode_json(line)
-    except (ValueError, RecursionError) as error:
-        return Unreadable(f"It is not JSON ({getattr(error, 'msg', 'too large').removesuffix(' at')}).")
-    return value if type(value) is dict else Unreadable("It is JSON, but not an object.")
+def unreadable(bad: BadLine) -> Unreadable:
+    return Unreadable(f"{bad.cause[0].upper()}{bad.cause[1:]} {bad.fix}".rstrip())
+
+
+class CsvTable(TextTable):
+    """`dialect` is what the file's head shows. To settle its quotes, up to `limit` bytes are read."""
+
+    def __init__(self, text: TextFile, dialect: Dialect, limit: float = math.inf) -> None:
+        super().__init__(text)
+        csv.field_size_limit(max(csv.field_size_limit(), base.MAX_LINE_CHARACTERS))
+        if dialect.quoted is None and any('"' in line for line in self._lines_within(limit)):
+            dialect = with_quoting(self._lines_within(limit), dialect)
+        self._dialect = dialect
+        self.columns = [name for name in dialect.names if name is not None] or None
+
+    @property
+    def settled_keys(self) -> dict[str, Any]:
+        return super().settled_keys | {"quoted": self._dialect.quoted is not False}
+
+    def _lines_within(self, limit: float) -> Iterator[str]:
+        with self._text.lines(Span()) as lines:
+            yield from takewhile(lambda _: lines.position <= limit, lines)
+
+    def _unparsed(self, lines: Lines) -> Iterator[tuple[int, Any]]:
+        rest, dialect = iter(lines), self._dialect
+        for _ in islice(rest, max(dialect.above + 1 - lines.number, 0)):
+            line = lines.number - 1
+            if line <= dialect.title_lines:
+                yield line, None
+            elif lines.flaw:  # in the header, so in every row
+                raise lines.flaw
+        yield from records_of(rest, dialect, lines.number)
+
+    def _parsed(self, line: int, unparsed: Record) -> Record:
+        return unparsed
+
+
+class LinesTable(TextTable):
+    """Every line is a row, a blank one too, so that rows and lines have the same numbers."""
+
+    def __init__(self, text: TextFile) -> None:
+        super().__init__(text)
+        self.columns = ["text"]
+
+    def _unparsed(self, lines: Lines) -> Iterator[tuple[int, Any]]:
+        return ((lines.number - 1, text) for text in lines)
+
+    def _parsed(self, line: int, unparsed: str) -> Record:
+        return {"text": unparsed.rstrip("\r\n")}
+
+
+class JsonLinesTable(TextTable):
+    def __init__(self, text: TextFile) -> None:
+        super().__init__(text)
+        is_document = re.match(r"\s*(\[|\{\s*[\r\n])", text.head)
+        if is_document and not re.search(r"^\{.*\}\s*$", text.head, re.MULTILINE):
+            raise UsageError(
+                f"{text.file.name} does not have one JSON object on each line.",
+                'For an array of objects, set format = "json" in [rows]. `jq -c .` converts objects that span lines.',
+            )
+
+    def _unparsed(self, lines: Lines) -> Iterator[tuple[int, Any]]:
+        return ((lines.number - 1, text.strip(BLANKS) or None) for text in lines)
+
+    def _parsed(self, line: int, unparsed: str) -> Record:
+        try:
+            value = JSON.decode(unparsed)
+        except json.JSONDecodeError as error:
+            cause = f"it is not JSON ({error.msg.removesuffix(' at')}, column {error.colno})."
+            return BadLine(line, cause, _ONE_OBJECT)
+        except (ValueError, RecursionError):
+            return BadLine(line, "it is not JSON (too large).", _ONE_OBJECT)
+        except DoubledKeyError as error:
+            return error.at(line)
+        return value if type(value) is dict else BadLine(line, "it is JSON, but not an object.", _ONE_OBJECT)
+
+
+class DoubledKeyError(Exception):
+    def at(self, line: int) -> BadLine:
+        return BadLine(line, f"it has the key `{one_line(self.args[0][:80])}` twice.", "Rename one.")
+
+
+def _object_from(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    found = dict(pairs)
+    if len(found) < len(pairs):
+        raise DoubledKeyError(base.doubled(key for key, _ in pairs))
+    return found
+
+
+JSON = json.JSONDecoder(object_pairs_hook=_object_from)

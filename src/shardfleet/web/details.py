@@ -5,6 +5,7 @@ import shlex
 from collections.abc import Callable
 from itertools import islice
 
+from shardfleet.host.redaction import redact_values
 from shardfleet.model.status import RunState
 from shardfleet.model.units import plural, show_duration
 from shardfleet.outputs.records import key_of
@@ -82,7 +83,7 @@ def _group(group: Group, view: Overview, spell: Callable[[str], str]) -> Html:
 
 
 def _cell(value: object) -> str:
-    brief = reprlib.Repr()
+    value, brief = redact_values(value), reprlib.Repr()
     brief.maxlist, brief.maxstring, brief.maxother = 4, 60, 60
     if isinstance(value, list) and len(value) > 4 and all(isinstance(one, float) for one in value[:4]):
         return f"[{', '.join(f'{one:.3g}' for one in value[:4])}, …] ({len(value):,})"

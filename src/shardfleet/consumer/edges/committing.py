@@ -118,7 +118,7 @@ def _stage(wiring: Wiring, attempt: Attempt, call: Call, group: Commit) -> Stage
         attempt=call.task.attempt,
         generation=attempt.job.generation,
         gpu_model=group.gpu_model,
-        tuning=wiring.run.tuning,
+        tuning=wiring.tuning,
     )
     if "files" in content:
         receipt["files"] = content["files"]

@@ -20,8 +20,6 @@ from shardfleet.model.errors import StoreError
 from shardfleet.model.failure import Fault
 from shardfleet.model.job import Job
 from shardfleet.outputs.committed import UnmendedError
-from shardfleet.outputs.records import key_of
-from shardfleet.outputs.schema import SharedSchema
 from shardfleet.storage.parallel import ordered_map
 
 T = TypeVar("T")
@@ -74,17 +72,12 @@ class Fetcher:
         if done := {attempt: outcome for attempt, outcome in found if outcome}:
             store.make_durable(one.job.output_name(wiring.naming) for one in done)
             results |= done
-        if wiring.run.by_rows and (attempts := undecided()):
-            waiting = SharedSchema(wiring.records).still_waiting([attempt.job for attempt in attempts])
-            results |= {one: Deferred(DEFER_DELAY, last=True) for one in attempts if one.job.id in waiting}
         # A shard that cannot start here yet comes round every second. Do not download it each time.
         if copied := [attempt for attempt in undecided() if self.inputs.needs_copy(attempt.job)]:
             results |= self._leaser.foresee(copied, fetch.seat, fetch.suspects)
         if attempts := undecided():
-            keys = wiring.checkpoints.keys()
-            fetched = _each(
-                lambda one: self._get(one, bool(keys) and key_of(one.job.id) in keys), attempts, bool(copied)
-            )
+            checkpointed = wiring.checkpoints.among(attempt.job.id for attempt in attempts)
+            fetched = _each(lambda one: self._get(one, one.job.id in checkpointed), attempts, bool(copied))
             results.update(zip(attempts, fetched, strict=True))
 
     def _already_made(self, attempt: Attempt) -> Outcome | None:

@@ -183,7 +183,7 @@ class HandlerProcess:
 
     def _explained(self, raised: wire.Raised) -> wire.Raised:
         call, cause, error, _ = raised
-        text = self._log_of(call)
+        text, error = self._log_of(call), fit_for_a_log(error)
         if len(error) > _ERROR_KEPT:
             error = f"{error[: _ERROR_KEPT // 2]}\n[...]\n{error[-_ERROR_KEPT // 2 :]}"
         if self._run.command and cause in ("exception", "no_output"):  # a program has only its last words
@@ -191,7 +191,7 @@ class HandlerProcess:
                 cause = "storage"
             elif kind := gpu_fault_in_text(text):
                 cause = "oom" if kind == "oom" else "gpu_error"
-        return wire.Raised(call, cause, fit_for_a_log(error), text)
+        return wire.Raised(call, cause, error, text)
 
     def dump_stack(self, call: int | None, fault: Fault | None) -> Overdue | None:
         """Have every thread's stack written to the log, even while the GIL is held."""

@@ -14,8 +14,9 @@ from shardfleet.handler.wire import Task
 from shardfleet.host.machine import make_scratch
 from shardfleet.ledger.consumer_ledger import Grants
 from shardfleet.model import blame, pacing
-from shardfleet.model.errors import LedgerError
+from shardfleet.model.errors import LedgerError, StoreError
 from shardfleet.model.failure import Fault, History
+from shardfleet.model.job import Job
 from shardfleet.model.receipt import Counts
 from shardfleet.model.run import Run
 
@@ -105,16 +106,27 @@ class Leaser:
 
     def look_for_work(self, look: LookForWork) -> Found:
         """A shard that waits behind a busy consumer, or else a straggler to race."""
-        wiring, run_id = self._wiring, self._wiring.spec.run_id
-        with suppress(LedgerError, message.InvalidMessageError):
+        wiring = self._wiring
+        with suppress(LedgerError, StoreError, message.InvalidMessageError):
             spare = wiring.ledger.spare_work(wiring.run.stale_after, backups=look.backups)
-            if (body := spare.waiting) is not None:
-                return Found(Attempt(message.decode(run_id, body), body, None, wiring.new_folder(), "spare"))
-            for body, elapsed, progress in spare.stragglers:
-                job = message.decode(run_id, body)
+            if spare.waiting is not None:
+                return Found(Attempt(*self._look_up(spare.waiting), None, wiring.new_folder(), "spare"))
+            for offer, elapsed, progress in spare.stragglers:
+                job, body = self._look_up(offer)
                 worth_it = pacing.worth_a_backup(
                     elapsed, progress, pacing.expected_seconds(spare.samples, job.size)
                 )
                 if worth_it and job.id not in look.in_hand and wiring.ledger.claim_backup(job.id):
                     return Found(Attempt(job, body, None, wiring.new_folder(), "backup"))
         return Found(None)
+
+    def _look_up(self, offer: bytes) -> tuple[Job, bytes]:
+        """A shard and its message. The offer of one that holds a secret has only its id and generation."""
+        wiring = self._wiring
+        offered = message.decode(wiring.spec.run_id, offer)
+        if offered.inputs or offered.fields:
+            return offered, offer
+        for job in wiring.records.shards():
+            if (job.id, job.generation) == (offered.id, offered.generation):
+                return job, message.encode(wiring.spec.run_id, job.in_brief(wiring.run.recipe))
+        return offered, offer  # the ledger will refuse it

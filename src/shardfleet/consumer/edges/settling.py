@@ -13,7 +13,7 @@ from shardfleet.broker.client import Broker
 from shardfleet.broker.connection import MissingQueueError
 from shardfleet.broker.outgoing import Outgoing
 from shardfleet.broker.subscription import Delivery
-from shardfleet.consumer.attempt import Deferred, Failed, HandedBack, Rejected
+from shardfleet.consumer.attempt import Failed, HandedBack, Rejected
 from shardfleet.consumer.edges.wiring import Wiring
 from shardfleet.consumer.events import Settled
 from shardfleet.consumer.instructions import Settlement
@@ -64,7 +64,7 @@ class Settler:
 
         acks, returns = [], []
         successors: deque[tuple[Outgoing, Delivery | None]] = deque()
-        for attempt, outcome, _, _, retry_in, dead_letter, give_back in settlements:
+        for attempt, _, _, _, retry_in, dead_letter, give_back in settlements:
             if (
                 attempt.inputs.copied
                 or attempt.inputs.checkpointed
@@ -79,9 +79,8 @@ class Settler:
             elif attempt.delivery is None or not attempt.delivery.live:
                 continue  # the broker still has a message for it
             elif retry_in is not None:
-                urgent = not (isinstance(outcome, Deferred) and outcome.last)
                 successors.append(
-                    (Outgoing(self._queues.after(retry_in), attempt.body, urgent=urgent), attempt.delivery)
+                    (Outgoing(self._queues.after(retry_in), attempt.body, urgent=True), attempt.delivery)
                 )
             elif give_back:
                 returns.append(attempt.delivery)

@@ -3,6 +3,7 @@
 import logging
 from contextlib import suppress
 
+from shardfleet.broker import message
 from shardfleet.broker.connection import MissingQueueError
 from shardfleet.broker.subscription import Subscription
 from shardfleet.consumer.edges.log_tail import LogTail
@@ -10,9 +11,11 @@ from shardfleet.consumer.edges.wiring import Wiring
 from shardfleet.consumer.events import Inspected, Pulsed, RunChanged
 from shardfleet.consumer.instructions import Inspect
 from shardfleet.host.machine import disk_free
+from shardfleet.host.redaction import without_values
 from shardfleet.ledger.consumer_ledger import Beat
 from shardfleet.model.errors import LedgerError, RefusedError, StoreError, UnreachableError
 from shardfleet.model.status import ENDED
+from shardfleet.model.text import has_password
 from shardfleet.producer.reconcile import Reconciler
 
 log = logging.getLogger(__name__)
@@ -26,6 +29,8 @@ class Heart:
     def beat(self, beat: Beat) -> Pulsed:
         wiring, written = self._wiring, self._tail.written
         beat.log = self._tail.since(0) if written != self._log_sent else None
+        beat.waiting = {shard: self._fit_to_offer(body) for shard, body in beat.waiting.items()}
+        beat.stragglers = [(shard, self._fit_to_offer(body), age) for shard, body, age in beat.stragglers]
         try:
             pulse = wiring.ledger.beat(beat)
         except LedgerError as error:
@@ -34,6 +39,13 @@ class Heart:
         if pulse.reconcile:
             wiring.reconcile_due.set()
         return Pulsed(pulse, beat.token, beat.quarantine, bool(beat.places))
+
+    def _fit_to_offer(self, body: bytes) -> bytes:
+        """A manifest's row may hold a signed URL. Then Redis gets only its id, and the shard list has the rest."""
+        run_id, text = self._wiring.spec.run_id, body.decode(errors="replace")
+        if not has_password(text) and without_values(text) == text:
+            return body
+        return message.encode(run_id, message.decode(run_id, body)._replace(inputs=(), fields={}))
 
     def leave(self, beat: Beat) -> None:
         """The last beat carries the end of the log."""

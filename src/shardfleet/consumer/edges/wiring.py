@@ -13,6 +13,7 @@ from typing import Any, ParamSpec, TypeVar
 from shardfleet.broker.client import Broker
 from shardfleet.consumer.events import Broke, Event, Obstacle
 from shardfleet.consumer.spec import ConsumerSpec
+from shardfleet.host.redaction import keep_secret, redact_values, secrets_among
 from shardfleet.inputs.fetching import InputFiles
 from shardfleet.ledger.client import Ledger
 from shardfleet.ledger.consumer_ledger import ConsumerLedger
@@ -33,6 +34,12 @@ T = TypeVar("T")
 class Wiring:
     def __init__(self, spec: ConsumerSpec, post: Callable[[Event], None]) -> None:
         self.spec, self.run, self.post = spec, spec.run, post
+        keep_secret(
+            secrets_among(
+                [spec.run.arguments, spec.run.command, spec.run.sidecar and spec.run.sidecar.command]
+            )
+        )
+        self.tuning = redact_values(spec.run.tuning)  # as receipts have it
         self.store = open_store(spec.run.output_location)
         self.records = Records(self.store)
         self.inputs = InputFiles(spec.run, self.records.published_inputs)

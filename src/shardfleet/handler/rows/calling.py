@@ -7,6 +7,7 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from itertools import chain
 from typing import Any
 
 import async_timeout
@@ -16,9 +17,11 @@ from shardfleet.handler.rows.faults import RowFault, fault_from
 from shardfleet.handler.rows.feeding import start_thread
 from shardfleet.handler.rows.flow import Flow
 from shardfleet.handler.rows.results import results_of, weight_of
-from shardfleet.handler.rows.work import Batch, Items, fresh
+from shardfleet.handler.rows.work import Batch, Items, fresh, item_at
 from shardfleet.model.errors import CallError
 from shardfleet.model.run import Run
+from shardfleet.tables.casting import concatenated
+from shardfleet.tables.from_python import to_array
 
 _MOST_NOTICES = 20
 
@@ -28,9 +31,27 @@ def backoff(tries: int) -> float:
 
 
 def _record_batch(parts: Sequence[Items]) -> pa.RecordBatch:
-    if any(type(part.values) is list for part in parts):
-        return pa.RecordBatch.from_struct_array(pa.array(_items_of(parts)))
-    return parts[0].values if len(parts) == 1 else pa.concat_batches([part.values for part in parts])
+    """Raises MisfitError if the rows have no type in common. The batch is then halved, like any that raises."""
+    if all(type(part.values) is list for part in parts):
+        return _batch_of_rows(_items_of(parts))
+    batches = [_batch_of_rows(part.values) if type(part.values) is list else part.values for part in parts]
+    if all(batch.schema == batches[0].schema for batch in batches):
+        return batches[0] if len(batches) == 1 else pa.concat_batches(batches)
+    tables = [dict(zip(batch.schema.names, batch.columns, strict=True)) for batch in batches]
+    columns = {
+        name: concatenated(
+            [table.get(name, pa.nulls(len(batch))) for table, batch in zip(tables, batches, strict=True)]
+        )
+        for name in dict.fromkeys(chain.from_iterable(tables))
+    }
+    return pa.record_batch(columns)
+
+
+def _batch_of_rows(rows: Sequence[dict[str, Any]]) -> pa.RecordBatch:
+    names = dict.fromkeys(chain.from_iterable(rows))
+    if not names:
+        return pa.RecordBatch.from_struct_array(pa.array(rows))
+    return pa.record_batch({name: to_array([row.get(name) for row in rows]) for name in names})
 
 
 def _items_of(parts: Sequence[Items]) -> list[Any]:
@@ -59,8 +80,11 @@ class Caller:
                 "recipe", "The handler returned a coroutine.", "Make it, and any wrapper, `async def`."
             )
         results = results_of(returned, batch.items, self._each)
+        items = (
+            _items_of(batch.parts) if any(error is not None for error in results.exceptions.values()) else []
+        )
         faults = {
-            position: fault_from(error, "call", _items_of(batch.parts)[position])
+            position: fault_from(error, "call", items[position])
             for position, error in results.exceptions.items()
             if error is not None
         }
@@ -70,7 +94,7 @@ class Caller:
         if isinstance(error, CallError):
             fault = RowFault(str(error), error.kind)
         else:
-            fault = fault_from(error, "call", _items_of(batch.parts[:1])[0])
+            fault = fault_from(error, "call", item_at(batch.parts[0].values, 0))
         kind = f"{fault.cause} {type(error)}"
         if batch.items > 1 and fault.stage and kind not in self._told and len(self._told) < _MOST_NOTICES:
             self._told.add(kind)

@@ -1,43 +1,41 @@
 """Finished rows as an Arrow table: the kept columns, then the results. JSON Lines are one column of text."""
 
 import json
-from collections.abc import Callable, Iterable, Sequence
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from itertools import chain
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shardfleet.handler.rows import arrays
-from shardfleet.handler.rows.arrays import UNFIT
-from shardfleet.handler.rows.results import Columns, Slice
+from shardfleet.handler.rows.results import ABSENT, Absent, Slice
 from shardfleet.model.errors import CallError
 from shardfleet.model.run import Run
+from shardfleet.model.text import one_line
+from shardfleet.tables import casting
+from shardfleet.tables.arrays import ARROW_ERRORS
+from shardfleet.tables.declared import parse_types
+from shardfleet.tables.from_python import to_array
+from shardfleet.tables.parts import Labels
+from shardfleet.tables.to_python import as_json, values_of
+from shardfleet.tables.widening import MisfitError
 
+MAX_VALUE_BYTES = 2**31 - 2**20  # a Parquet page holds whole values, and at most 2 GiB
+Pieces = list[Any]  # of one column, in order: lists and pyarrow.Arrays
 _to_json = json.JSONEncoder(
-    ensure_ascii=False, separators=(",", ":"), default=arrays.plain, allow_nan=False
+    ensure_ascii=False, separators=(",", ":"), default=as_json, allow_nan=False
 ).encode
 
 
-class UnwritableError(Exception):
-    """Some rows hold a value that no column could. `problems` has their positions."""
-
-    def __init__(self, problems: dict[int, str]) -> None:
-        self.problems = problems
-
-
-def _blame_values(values: Iterable[Any], convert: Callable[[Any], object], what: str) -> None:
-    problems = {}
-    for position, value in enumerate(values):
-        try:
-            convert(value)
-        except UNFIT as error:
-            problems[position] = f"{what} cannot be written: {str(error)[:200]}"
-    if problems:
-        raise UnwritableError(problems)
+def column_names(slices: Sequence[Slice]) -> list[str]:
+    sources = {id(columns): columns for columns, _, _ in slices}
+    return list(dict.fromkeys(chain.from_iterable(sources.values())))
 
 
 def _merged(slices: Sequence[Slice]) -> list[Slice]:
-    merged = [slices[0]]
+    merged = list(slices[:1])
     for columns, start, count in slices[1:]:
         before, since, length = merged[-1]
         if before is columns and since + length == start:
@@ -47,77 +45,169 @@ def _merged(slices: Sequence[Slice]) -> list[Slice]:
     return merged
 
 
+def _gathered(slices: Sequence[Slice]) -> dict[str, Pieces]:
+    slices, gathered = _merged(slices), {}
+    for name in column_names(slices):
+        values: list[Any] = []
+        pieces = [values]
+        for columns, start, count in slices:
+            column = columns.get(name)
+            if column is None:
+                values += [ABSENT] * count
+            elif type(column) is list:
+                values += column[start : start + count]
+            else:
+                values = []
+                pieces += [column.slice(start, count), values]
+        gathered[name] = [piece for piece in pieces if len(piece)]
+    return gathered
+
+
+def _as_list(pieces: Pieces) -> list[Any]:
+    return list(chain.from_iterable(piece if type(piece) is list else values_of(piece) for piece in pieces))
+
+
+def _as_array(pieces: Pieces, declared: pa.DataType | None) -> pa.Array:
+    arrays = []
+    for piece in pieces:
+        if type(piece) is not list:
+            arrays.append(piece if declared is None else casting.cast(piece, declared))
+        elif Absent in map(type, piece):
+            arrays.append(to_array([None if value is ABSENT else value for value in piece], declared))
+        else:
+            arrays.append(to_array(piece, declared))
+    return arrays[0] if len(arrays) == 1 else casting.concatenated(arrays or [pa.nulls(0)])
+
+
+def _is_given(pieces: Pieces) -> list[bool]:
+    is_given: list[bool] = []
+    for piece in pieces:
+        is_given += [value is not ABSENT for value in piece] if type(piece) is list else [True] * len(piece)
+    return is_given
+
+
+def _selected(pieces: Pieces, wanted: Sequence[bool]) -> Pieces:
+    selected, start = [], 0
+    for piece in pieces:
+        mask, start = wanted[start : start + len(piece)], start + len(piece)
+        if type(piece) is list:
+            selected.append([value for value, is_wanted in zip(piece, mask, strict=True) if is_wanted])
+        else:
+            selected.append(piece if all(mask) else piece.filter(pa.array(mask)))
+    return selected
+
+
+def _is_handed_back(results: Pieces, kept: Pieces) -> bool:
+    """Whether the handler returned the input's values as it got them. They then keep their types and features."""
+    if any(type(piece) is list for piece in kept):
+        return False
+    with suppress(MisfitError, *ARROW_ERRORS):
+        returned = _as_array(results, None)
+        are_lists = all(type(piece) is list for piece in results)
+        return bool(returned.equals(to_array(_as_list(kept)) if are_lists else _as_array(kept, None)))
+    return False
+
+
+@contextmanager
+def _naming(name: str) -> Iterator[None]:
+    try:
+        yield
+    except MisfitError as error:
+        raise MisfitError(f"A value in its `{one_line(name)}` {error}.") from None
+    except ARROW_ERRORS as error:
+        raise MisfitError(
+            f"A value in its `{one_line(name)}` cannot be written: {str(error)[:200]}."
+        ) from None
+
+
 class Encoder:
     def __init__(self, run: Run) -> None:
-        self.types = arrays.parse_types(run.rows.types)
+        self.types = parse_types(run.rows.types)
         self.as_lines = run.naming.suffix == ".jsonl"
         self._counted = run.rows.count
 
-    def encode(self, kept: Sequence[Slice], results: Sequence[Slice]) -> tuple[pa.Table, dict[str, float]]:
-        """And the sums of the counted columns."""
-        columns = self._gather(kept) | self._gather(results)
-        for name in columns if not self.as_lines else columns.keys() & {*self.types, *self._counted}:
-            columns[name] = self._typed(name, columns[name])
-        counts = {name: _sum(name, columns[name]) for name in self._counted if name in columns}
+    def encode(
+        self, kept: Sequence[Slice], results: Sequence[Slice], labels: Sequence[Mapping[str, Labels]]
+    ) -> tuple[pa.RecordBatch, dict[str, float]]:
+        """And the sums of the counted columns. `labels` are those of each block that the rows were read in.
+
+        Raises MisfitError if the rows cannot be written together.
+        """
+        inputs, outputs = _gathered(kept), _gathered(results)
         if self.as_lines:
-            return pa.table(
-                {"line": pa.array(_lines(columns, sum(count for _, _, count in results)), pa.large_binary())}
-            ), counts
-        return pa.table(columns), counts
+            return self._as_lines(inputs, outputs, sum(count for _, _, count in results))
+        fields, columns = [], []
+        for name in inputs | outputs:
+            with _naming(name):
+                column, is_kept = self._column(name, inputs.get(name), outputs.get(name))
+                _require_small_values(column)
+            found = {block.get(name, ()) for block in labels} if is_kept and name not in self.types else set()
+            fields.append(
+                pa.field(name, column.type, metadata=dict(found.pop()) if len(found) == 1 else None)
+            )
+            columns.append(column)
+        table = pa.RecordBatch.from_arrays(columns, schema=pa.schema(fields))
+        return table, self.counts_of(table)
 
-    def _gather(self, slices: Sequence[Slice]) -> Columns:
-        sources = list({id(columns): columns for columns, _, _ in slices}.values())
-        gathered = {}
-        for name in dict.fromkeys(name for columns in sources for name in columns):
-            having = [columns for columns in sources if name in columns]
-            if self.as_lines or all(type(columns[name]) is list for columns in having):
-                gathered[name] = values = list[Any]()
-                for columns, start, count in slices:
-                    part = columns[name][start : start + count] if name in columns else [None] * count
-                    values += part if isinstance(part, list) else part.to_pylist()
-            else:
-                gathered[name] = self._joined(name, slices)
-        return gathered
-
-    def _joined(self, name: str, slices: Sequence[Slice]) -> pa.Array:
-        parts, position = [], 0
-        for columns, start, count in _merged(slices):
-            try:
-                parts.append(
-                    self._typed(name, columns[name][start : start + count])
-                    if name in columns
-                    else pa.nulls(count)
-                )
-            except UnwritableError as error:
-                raise UnwritableError({position + at: text for at, text in error.problems.items()}) from None
-            position += count
-        kind = parts[0].type
-        for other in {part.type for part in parts}:
-            kind = arrays.widest(name, kind, other)
-        return pa.concat_arrays([arrays.cast(name, part, kind) for part in parts])
-
-    def _typed(self, name: str, values: Any) -> pa.Array:
+    def _column(self, name: str, kept: Pieces | None, results: Pieces | None) -> tuple[pa.Array, bool]:
+        """And whether it is just the input's. A row whose result lacks the column keeps its own value."""
         declared = self.types.get(name)
-        try:
-            return arrays.to_array(values, declared)
-        except UNFIT as error:
-            if type(values) is list:
-                alone = declared if declared in (pa.string(), pa.uint64()) else None
-                _blame_values(values, lambda value: arrays.to_array([value], alone), f"Its `{name}`")
-            if declared is None:
-                raise arrays.type_error(name, f"holds values of several kinds ({str(error)[:200]})") from None
-            raise CallError(
-                "recipe",
-                f"The column `{name}` does not fit {declared}, its type in `rows.types`: {str(error)[:200]}.",
-                "Give it a wider type in `types` and run with --overwrite; or mend the handler.",
-            ) from None
+        if kept is None or results is None:
+            return _as_array(kept or results or [], declared), results is None
+        is_given = _is_given(results)
+        results = _selected(results, is_given)
+        if _is_handed_back(results, _selected(kept, is_given)):
+            return _as_array(kept, declared), True
+        if all(is_given):
+            return _as_array(results, declared), False
+        stays = [not one for one in is_given]
+        groups = [
+            ([at for at, one in enumerate(mask) if one], _as_array(pieces, declared))
+            for mask, pieces in ((stays, _selected(kept, stays)), (is_given, results))
+        ]
+        return casting.interleaved(groups), False
+
+    def _as_lines(
+        self, inputs: Mapping[str, Pieces], outputs: Mapping[str, Pieces], count: int
+    ) -> tuple[pa.RecordBatch, dict[str, float]]:
+        rows: list[dict[str, Any]] = [{} for _ in range(count)]
+        for name, pieces in chain(inputs.items(), outputs.items()):
+            with _naming(name):
+                for row, value in zip(rows, _as_list(pieces), strict=True):
+                    if value is not ABSENT:
+                        row[name] = value
+        counts = {}
+        for name in (inputs.keys() | outputs.keys()) & {*self.types, *self._counted}:
+            with _naming(name):
+                column = to_array([row.get(name) for row in rows], self.types.get(name))
+            if name in self._counted:
+                counts[name] = _sum(name, column)
+            if name in self.types:
+                for row, value in zip(rows, values_of(column), strict=True):
+                    row[name] = dict(value) if value is not None and pa.types.is_map(column.type) else value
+        return pa.record_batch({"line": pa.array(map(_line, rows), pa.large_binary())}), counts
+
+    def counts_of(self, table: pa.RecordBatch) -> dict[str, float]:
+        present = [name for name in self._counted if table.schema.get_field_index(name) >= 0]
+        return {name: _sum(name, table[name]) for name in present}
+
+
+def _require_small_values(column: pa.Array) -> None:
+    if (
+        column.get_total_buffer_size() <= MAX_VALUE_BYTES or column.nbytes <= MAX_VALUE_BYTES
+    ):  # the quick one first
+        return
+    if len(column) == 1:
+        raise MisfitError("is 2 GiB or more, which Parquet cannot hold")
+    _require_small_values(column.slice(0, len(column) // 2))
+    _require_small_values(column.slice(len(column) // 2))
 
 
 def _sum(name: str, column: pa.Array) -> float:
     try:
         is_list = pa.types.is_nested(column.type)
         return pc.sum(pc.list_value_length(column) if is_list else column).as_py() or 0
-    except UNFIT:
+    except ARROW_ERRORS:
         raise CallError(
             "recipe",
             f"`rows.count` has `{name}`, which holds {column.type}.",
@@ -125,22 +215,16 @@ def _sum(name: str, column: pa.Array) -> float:
         ) from None
 
 
-def _without_nan(value: Any) -> Any:
-    return json.loads(json.dumps(value, default=arrays.plain), parse_constant=lambda _: None)
+def _null_for_nan(constant: str) -> None:
+    if not math.isnan(float(constant)):
+        raise MisfitError("is infinite, which JSON cannot hold")
 
 
 def _line(row: dict[str, Any]) -> bytes:
-    try:
+    with suppress(*ARROW_ERRORS):
         return f"{_to_json(row)}\n".encode()
-    except ValueError:  # JSON has no NaN, and UTF-8 no half of a surrogate pair
-        return f"{json.dumps(_without_nan(row), separators=(',', ':'))}\n".encode()
-
-
-def _lines(columns: Columns, count: int) -> list[bytes]:
-    lists = [column if type(column) is list else column.to_pylist() for column in columns.values()]
-    rows = [dict(zip(columns, values, strict=True)) for values in zip(*lists, strict=True)] or [{}] * count
-    try:
-        return [_line(row) for row in rows]
-    except UNFIT:
-        _blame_values(rows, _line, "It")
-        raise
+    plain = {}  # JSON has no NaN, and UTF-8 no half of a surrogate pair
+    for name, value in row.items():
+        with _naming(name):
+            plain[name] = json.loads(json.dumps(value, default=as_json), parse_constant=_null_for_nan)
+    return f"{json.dumps(plain, separators=(',', ':'))}\n".encode()

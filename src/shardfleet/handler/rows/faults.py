@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from shardfleet.handler.loading import users_traceback
 from shardfleet.handler.output import cause_of
+from shardfleet.host.redaction import redact
 from shardfleet.model.errors import CallError
 from shardfleet.model.failure import Fault
 from shardfleet.model.text import one_line, some_of
@@ -30,6 +31,9 @@ class RowFault:
     exception: BaseException | None = None
     row: str = ""
     at: float = field(default_factory=time.monotonic)
+
+    def __post_init__(self) -> None:
+        self.error = redact(self.error)  # before any of it is cut off, stored or printed
 
     @property
     def summary(self) -> str:

@@ -2,7 +2,6 @@
 
 import inspect
 import os
-import pickle
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -11,18 +10,22 @@ from typing import Any
 
 import pyarrow as pa
 
-from shardfleet.handler.rows.arrays import holds_bytes
 from shardfleet.handler.rows.faults import RowFault, fault_from
 from shardfleet.handler.rows.flow import Flow
-from shardfleet.handler.rows.results import Columns, weight_of
+from shardfleet.handler.rows.results import ABSENT, Columns, weight_of
 from shardfleet.handler.rows.user_code import Code
-from shardfleet.handler.rows.work import Chunk, ColumnRows, Work
+from shardfleet.handler.rows.work import Chunk, ColumnRows, Prepared, Work
 from shardfleet.handler.rows.worker import PrepareError, yield_to_calls
 from shardfleet.inputs.rows.named_files import FetchError, NamedFiles
 from shardfleet.inputs.rows.reading import ChangedError, RowReader
 from shardfleet.model.errors import CallError, DeadUrlError, StoreError, UsageError
 from shardfleet.model.rows import Rows
+from shardfleet.tables.arrays import holds_bytes
 from shardfleet.tables.base import Block, ColumnError, RowFile, Unreadable
+from shardfleet.tables.casting import in_plain_layout
+from shardfleet.tables.parts import labels_in
+from shardfleet.tables.to_python import columns_of
+from shardfleet.tables.widening import MisfitError
 
 _ROW_OVERHEAD = 400
 
@@ -33,50 +36,72 @@ def start_thread(name: str, target: Callable[..., object], *arguments: object) -
     return thread
 
 
-def _from_arrow(batch: pa.RecordBatch, rows: Rows) -> tuple[Any, Columns]:
-    kept = {
-        field.name: column
+def _kept_of_batch(batch: pa.RecordBatch, rows: Rows) -> Columns:
+    return {
+        field.name: in_plain_layout(column)
         for field, column in zip(batch.schema, batch.columns, strict=True)
         if rows.keeps(field.name, is_bytes_or_path=holds_bytes(field.type))
     }
-    return batch if rows.batch_as == "arrow" else ColumnRows(batch.to_pydict(), 0, len(batch)), kept
 
 
-def _from_dicts(values: list[Any], names: list[str], rows: Rows, file: RowFile) -> Columns:
+def _rows_of_batch(batch: pa.RecordBatch) -> tuple[ColumnRows, dict[int, Unreadable]]:
+    columns, unreadable = columns_of(batch)
+    nested = {field.name for field in batch.schema if _may_be_changed(field.type)}
+    return ColumnRows(columns, nested, 0, len(batch)), unreadable
+
+
+def _may_be_changed(arrow: pa.DataType) -> bool:
+    if pa.types.is_dictionary(arrow):
+        return _may_be_changed(arrow.value_type)
+    return bool(pa.types.is_nested(arrow)) or isinstance(arrow, pa.BaseExtensionType)
+
+
+def _kept_of_dicts(values: list[Any], names: list[str], rows: Rows, file: RowFile) -> Columns:
     kept = {}
     for name in names:
-        column = [value.get(name) if type(value) is dict else None for value in values]
-        kinds = set(map(type, column))
-        if rows.keeps(name, is_bytes_or_path=bytes in kinds or (file.format, name) == ("files", "file")):
-            # The handler may change a nested value in place.
-            kept[name] = column if kinds.isdisjoint((dict, list)) else pickle.loads(pickle.dumps(column))
+        column = [value.get(name, ABSENT) if type(value) is dict else ABSENT for value in values]
+        if rows.keeps(
+            name, is_bytes_or_path=bytes in map(type, column) or (file.format, name) == ("files", "file")
+        ):
+            kept[name] = column
     return kept
+
+
+def _only_wanted(values: list[Any], wanted: list[str] | None) -> tuple[list[Any], list[str]]:
+    """The rows, and the names of their columns."""
+    found: dict[str, Any] = {}
+    for value in values:
+        if type(value) is dict:
+            found.update(value)
+    if wanted and not found.keys() <= set(wanted):
+        values = [
+            {key: one[key] for key in wanted if key in one} if type(one) is dict else one for one in values
+        ]
+    return values, [name for name in wanted or found if name in found]
 
 
 def _chunk_of(
     work: Work, file: RowFile, block: Block, rows: Rows, wanted: list[str] | None
-) -> tuple[Chunk, Any]:
-    if isinstance(values := block.rows, list):
-        found: dict[str, Any] = {}
-        for value in values:
-            if type(value) is dict:
-                found.update(value)
-        if wanted and not found.keys() <= set(wanted):
-            values = [
-                {key: one[key] for key in wanted if key in one} if type(one) is dict else one
-                for one in values
-            ]
-        names = [name for name in wanted or found if name in found]
-        kept = _from_dicts(values, names, rows, file)
+) -> tuple[Chunk, Any, dict[int, Unreadable]]:
+    """With the block's rows, and those of them that cannot be given to the handler."""
+    values: Any
+    if isinstance(block.rows, list):
+        values, names = _only_wanted(block.rows, wanted)
+        kept, labels = _kept_of_dicts(values, names, rows, file), {}
+        unreadable = {at: value for at, value in enumerate(values) if type(value) is Unreadable}
     else:
-        names, (values, kept) = values.schema.names, _from_arrow(values, rows)
+        names = block.rows.schema.names
+        kept, labels = _kept_of_batch(block.rows, rows), labels_in(block.rows.schema)
+        values, unreadable = (block.rows, {}) if rows.batch_as == "arrow" else _rows_of_batch(block.rows)
     work.columns |= dict.fromkeys(names)
+    if not work.kept_types:
+        work.kept_types = {name: getattr(column, "type", pa.null()) for name, column in kept.items()}
     count = len(values)
     chunk = Chunk(
         work, file.path, file.format, block.places, kept,
-        block.size // count + _ROW_OVERHEAD, weight_of(kept) // count + _ROW_OVERHEAD,
+        block.size // count + _ROW_OVERHEAD, weight_of(kept) // count + _ROW_OVERHEAD, labels,
     )  # fmt: skip
-    return chunk, values
+    return chunk, values, unreadable
 
 
 def read_shards(flow: Flow, reader: RowReader, rows: Rows) -> None:
@@ -96,13 +121,12 @@ def _read(flow: Flow, reader: RowReader, settings: Rows, work: Work) -> None:
         passed, skip = skip, max(skip - len(block.places), 0)
         if passed >= len(block.places):
             continue
-        chunk, values = _chunk_of(work, file, block, settings, reader.wanted)
-        values = values[passed:]
-        parsed = enumerate(values if type(values) is list else ())
-        unreadable = {at: RowFault(value.reason) for at, value in parsed if type(value) is Unreadable}
+        chunk, values, unreadable = _chunk_of(work, file, block, settings, reader.wanted)
+        faults = {at - passed: RowFault(one.reason) for at, one in unreadable.items() if at >= passed}
         if not flow.await_room(work):
             return
-        flow.admit(chunk, passed, values, unreadable)
+        flow.admit(chunk, passed, values[passed:], faults)
+    work.skipped_lines = reader.skipped_lines
 
 
 def _reading_error(error: BaseException) -> BaseException:
@@ -113,6 +137,10 @@ def _reading_error(error: BaseException) -> BaseException:
     if isinstance(error, StoreError | ChangedError):
         is_its_own = isinstance(error, ChangedError | DeadUrlError)
         return CallError("input" if is_its_own else "storage", error.cause, error.fix)
+    if isinstance(error, MisfitError):
+        return CallError(
+            "permanent", f"A value of the input {error}.", "Leave its column out of `keep` in [rows]."
+        )
     if isinstance(error, UsageError):
         return CallError("recipe" if isinstance(error, ColumnError) else "permanent", error.cause, error.fix)
     return error
@@ -143,11 +171,13 @@ def prepare_rows(flow: Flow, code: Code, prepare: Callable[[Any], Iterator[Any]]
         began, fault = time.monotonic(), None
         try:
             items = iter(()) if row.chunk.work.dropped else prepare(row.given)
-            for item in items:
-                if not flow.add_item(row, item, code.size(item), weight_of(item)):
-                    break
-            if inspect.isgenerator(items):
-                items.close()
+            try:
+                for item in items:
+                    if not flow.add_item(row, Prepared(item), code.size(item), 2 * weight_of(item)):
+                        break
+            finally:
+                if inspect.isgenerator(items):
+                    items.close()
         except PrepareError as error:
             fault = error.fault
         except BaseException as error:

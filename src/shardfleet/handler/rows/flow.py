@@ -8,7 +8,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
-from itertools import pairwise
+from itertools import pairwise, takewhile
 from operator import attrgetter
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,12 +16,14 @@ from typing import Any, NamedTuple
 from shardfleet.handler.rows import pace
 from shardfleet.handler.rows.faults import RowFault, Stage, is_not_about_rows
 from shardfleet.handler.rows.results import Results
-from shardfleet.handler.rows.work import Batch, Chunk, Items, Strip, Work
+from shardfleet.handler.rows.work import Batch, Chunk, Items, Prepared, Strip, Work
+from shardfleet.tables.base import for_width
 
 RAW_BYTES = 16 * 1024**2
 READY_BYTES = 64 * 1024**2
 UNWRITTEN_BYTES = 256 * 1024**2
 WRITE_BYTES = 4 * 1024**2
+_TURN_PATIENCE = 5.0
 
 
 class Shape(NamedTuple):
@@ -50,8 +52,8 @@ class Flow:
         self.works: list[Work] = []
         self.on_batch: Callable[[], object] = lambda: None  # for a caller that cannot wait on a lock
         self._lock = threading.RLock()
-        self._reading, self._fetching, self._preparing, self._calling = (
-            threading.Condition(self._lock) for _ in range(4)
+        self._reading, self._fetching, self._preparing, self._calling, self._ruling = (
+            threading.Condition(self._lock) for _ in range(5)
         )
         self._to_read, self._to_fetch, self._to_prepare = deque[Work](), deque[Strip](), deque[Strip]()
         self._batches = deque[Batch]()
@@ -97,6 +99,21 @@ class Flow:
             work.unwritten_bytes = max(work.unwritten_bytes - size, 0) if work.strips else 0
             self._reading.notify()
 
+    def await_earlier_parts(self, work: Work) -> None:
+        """Of shards that finish together, the first one's types stand, whichever thread is quicker."""
+
+        def is_its_turn() -> bool:
+            earlier = takewhile(lambda other: other is not work, self.works)
+            return all(other.is_ruled_on or other.dropped or not other.is_finished for other in earlier)
+
+        with self._lock:
+            self._ruling.wait_for(is_its_turn, _TURN_PATIENCE)
+
+    def ruled_on(self, work: Work) -> None:
+        with self._lock:
+            work.is_ruled_on = True
+            self._ruling.notify_all()
+
     def abort(self, work: Work, error: BaseException) -> None:
         work.error = work.error or error
         self._drop(work)
@@ -135,7 +152,7 @@ class Flow:
             self.serve(False)
 
     def _wake_all(self) -> None:
-        for waiters in (self._reading, self._fetching, self._preparing, self._calling):
+        for waiters in (self._reading, self._fetching, self._preparing, self._calling, self._ruling):
             waiters.notify_all()
         self.on_batch()
 
@@ -159,7 +176,9 @@ class Flow:
 
     def _has_room_to_read(self) -> bool:
         # One slow row keeps those behind it from being written, and may itself wait for a batch to fill.
-        held_back = sum(work.unwritten_bytes for work in self.works) > UNWRITTEN_BYTES
+        width = max((work.width for work in self.works), default=0)
+        most = for_width(UNWRITTEN_BYTES, width, enough_for=4096)
+        held_back = sum(work.unwritten_bytes for work in self.works) > most
         if held_back != self._held_back:
             self._measure()
             self._held_back = held_back
@@ -254,7 +273,7 @@ class Flow:
             self._fetching.notify()
             return row
 
-    def add_item(self, row: Strip, value: Any, size: Any, weight: int) -> bool:
+    def add_item(self, row: Strip, item: Prepared, size: Any, weight: int) -> bool:
         """False once the row's further items are not wanted."""
         work = row.chunk.work
         with self._lock:
@@ -267,7 +286,7 @@ class Flow:
             row.left += 1
             self._items_made += 1
             row.items += 1
-            self._add_items(work, [Items(row, row.items - 1, [value], size)], 1, weight)
+            self._add_items(work, [Items(row, row.items - 1, item, size)], 1, weight)
             return not (self._closed or work.dropped or row.faults)
 
     def prepared(self, row: Strip, began: float, fault: RowFault | None) -> None:
@@ -389,6 +408,7 @@ class Flow:
                         part.strip.results.append((part.number, (columns, position, count)))
                     self._end_items(part.strip, part.number, count, None)
                 position += count
+            work.width = max(work.width, len(work.columns) + len(columns))
             work.unwritten_bytes += weight
             work.fresh_bytes += weight + batch.items * batch.parts[0].strip.chunk.kept_bytes
             self._stepped(work)
@@ -460,7 +480,7 @@ class Flow:
     def _stepped(self, work: Work) -> None:
         work.steps += 1
         self.steps += 1
-        if work.fresh_bytes > WRITE_BYTES or work.is_finished or work.dropped:
+        if work.fresh_bytes > for_width(WRITE_BYTES, work.width) or work.is_finished or work.dropped:
             work.fresh_bytes = 0
             work.wake.set()
 

@@ -1,7 +1,6 @@
 """A row handler as a shard handler. One pipeline serves every shard, so that it never drains between two."""
 
 import shutil
-import sys
 import tempfile
 import threading
 from collections.abc import Callable, Sequence
@@ -14,13 +13,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardfleet.handler.loading import Found, Handler
-from shardfleet.handler.rows import feeding, schema
-from shardfleet.handler.rows.arrays import Types
+from shardfleet.handler.rows import feeding
 from shardfleet.handler.rows.calling import Caller
 from shardfleet.handler.rows.encoding import Encoder
 from shardfleet.handler.rows.feeding import start_thread
 from shardfleet.handler.rows.flow import Flow, Shape
 from shardfleet.handler.rows.spool import Spool
+from shardfleet.handler.rows.standing import CommittedTypes, rule_on_types
 from shardfleet.handler.rows.user_code import Code
 from shardfleet.handler.rows.work import Work
 from shardfleet.handler.rows.worker import Worker
@@ -31,13 +30,12 @@ from shardfleet.inputs.rows.reading import RowReader
 from shardfleet.inputs.sources import Sources, readers_for
 from shardfleet.model.errors import CallError, StoreError
 from shardfleet.model.job import Job
-from shardfleet.model.rows import Survey
 from shardfleet.model.shard import Shard
-from shardfleet.model.text import one_line
 from shardfleet.outputs.records import Records
-from shardfleet.outputs.schema import Agreement, SharedSchema
 from shardfleet.storage import open_store
 from shardfleet.tables.base import ColumnError, require_columns
+from shardfleet.tables.parts import write_part
+from shardfleet.tables.widening import ValueType
 
 if TYPE_CHECKING:
     from shardfleet.handler.sidecar import Sidecar
@@ -55,7 +53,7 @@ class Pipeline:
         folder = Path(tempfile.mkdtemp(prefix="shardfleet-rows-", dir=setup.scratch))
         stack.callback(shutil.rmtree, folder, ignore_errors=True)
         sources = Sources(setup.layout, stack.enter_context(closing(readers_for(run))))
-        self._files, self._reader = NamedFiles(sources, run, folder), RowReader(sources, rows, run.table)
+        self._files, self._reader = NamedFiles(sources, run, folder), RowReader(sources, run)
         workers = (rows.workers or setup.cores) if self.code.has_prepare else 0
         shape = Shape(
             batch_size=rows.batch_size if run.each == "batch" else 1,
@@ -79,7 +77,7 @@ class Pipeline:
 
     def _open(self, work: Work) -> Work:
         run, flow = self._setup.run, self.flow
-        names_files = run.table.file or self._reader.file(work.job.inputs[0].path).format == "files"
+        names_files = run.table.file or not self._reader.reads_tables(work.job.inputs[0], work.job.fields)
         if names_files and not flow.shape.fetchers:
             is_local = not run.table.file and not self._setup.layout.is_remote
             flow.add_fetchers(1 if is_local else run.fetch.parallel)
@@ -108,8 +106,9 @@ class Pipeline:
 class RowHandler(Handler):
     def __init__(self, found: Found, sidecar: "Sidecar | None", setup: RowSetup, pipeline: Pipeline) -> None:
         self._setup, self._pipeline, self._encoder = setup, pipeline, Encoder(setup.run)
-        self._records = Records(open_store(setup.run.output_location)) if setup.is_shared else None
-        self._survey, self._told = setup.survey, set[str]()
+        records = Records(open_store(setup.run.output_location))
+        self._committed = None if setup.stands_alone else CommittedTypes(records)
+        self._ruling = threading.Lock()
         # Arrow's first use imports much, and would hold up the first calls.
         warming = start_thread("warm", lambda: pc.sum(pa.array([1]).take([0])))
         try:
@@ -147,13 +146,14 @@ class RowHandler(Handler):
         spool = Spool(shard.scratch / "rows.spool", shard.checkpoint)
         work = self._pipeline.begin(job, spool.rows_in)
         try:
-            ShardWriter(flow, work, shard, spool, self._encoder, rows).run()
+            writer = ShardWriter(flow, work, shard, spool, self._encoder, rows)
+            writer.run()
             if spool.rows_out:
                 _require_counted(rows.count, [*spool.results, *work.columns, *rows.types])
             if self._encoder.as_lines:
                 spool.write_lines(shard.output)
             else:
-                spool.write_parquet(shard.output, self._types(shard, job, spool))
+                self._write_part(shard, work, spool, writer)
         except StoreError as error:
             raise CallError("storage", error.cause, error.fix) from None
         finally:
@@ -165,37 +165,29 @@ class RowHandler(Handler):
                 work.wake.clear()
         if spool.failed:
             shard._report["failed_rows"] = spool.failed
+        if work.skipped_lines:
+            shard._report["skipped_lines"] = work.skipped_lines
         if self._setup.run.each == "batch":
             shard._report["batch_size"] = work.batch_size or flow.shape.batch_size
 
-    def _types(self, shard: Shard, job: Job, spool: Spool) -> Types:
-        records, rows = self._records, self._setup.run.rows
-        survey = self._survey = (
-            self._survey or (records and records.require_run().survey) or Survey(per_shard=1)
-        )
-        inputs = {
-            name: kind for name, kind in schema.input_types(survey, rows).items() if name not in spool.results
-        }
-
-        def propose(before: Agreement | None) -> Agreement:
-            return schema.proposal(before, inputs, spool.types, self._encoder.types, spool.rows_out > 0)
-
-        if records is None:
-            return schema.types_of(propose(None), inputs, spool.types)
-        shared = SharedSchema(records)
-        agreement = schema.agree(shared, propose)
-        if agreement.settled:
-            return schema.types_of(agreement, inputs, spool.types)
-        shard.save_checkpoint(spool.path)
-        shared.note_waiting(job)
-        for name in set(agreement.open) - self._told:
-            self._told.add(name)
-            print(
-                f"The column `{one_line(name)}` has had no value yet. Finished shards are kept, and are committed "
-                "once its type is known, or at the run's end. `types` in [rows] would spare the wait.",
-                file=sys.stderr,
-            )
-        raise CallError("untyped", "The shard waits for the run's column types.")
+    def _write_part(self, shard: Shard, work: Work, spool: Spool, writer: ShardWriter) -> None:
+        committed = self._committed
+        self._pipeline.flow.await_earlier_parts(work)
+        with self._ruling:
+            types, misfits = committed.rule_on(spool) if committed else rule_on_types(spool, {})
+            writer.leave_out(misfits)
+            if committed:
+                committed.will_commit(types)
+        self._pipeline.flow.ruled_on(work)
+        if not spool.rows_out:
+            types = {name: ValueType(arrow) for name, arrow in work.kept_types.items()}
+        for name, arrow in self._encoder.types.items():
+            if name not in types or not spool.rows_out:
+                types[name] = ValueType(arrow)
+        tables = (segment.without(misfits) for segment in spool.segments())
+        written = write_part(shard.output, tables, types)
+        if committed:
+            shard._report["types"] = committed.note(written)
 
 
 def _require_counted(counted: Sequence[str], columns: Sequence[str]) -> None:

@@ -1,18 +1,32 @@
 """What a call returned, as columns that the handler can no longer change."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
+from contextlib import suppress
 from itertools import chain
 from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from shardfleet.handler.rows.arrays import from_numpy
+from shardfleet.handler.rows.copying import IMMUTABLE
 from shardfleet.model.errors import CallError
 from shardfleet.model.text import one_line
+from shardfleet.tables.arrays import ARROW_ERRORS
+from shardfleet.tables.base import doubled
+from shardfleet.tables.casting import concatenated, in_plain_layout
+from shardfleet.tables.from_python import from_numpy
+from shardfleet.tables.to_python import Pairs
+from shardfleet.tables.widening import MisfitError
 
+
+class Absent:
+    """Stands in a column for a row that lacks the key, which is not the same as having None."""
+
+
+ABSENT = Absent()
 Columns = dict[str, Any]  # each a list or a pyarrow.Array, all of one length
 Slice = tuple[Columns, int, int]  # a start and a count
-_PLAIN = frozenset({str, int, float, bool, bytes, type(None)})
+_PLAIN = IMMUTABLE | {Absent}
+_MISSING_MARKS = ("NAType", "NaTType", "MaskedConstant")  # the classes of pandas' and NumPy's nulls
 _RETURN = {
     "row": "Return a dict of new columns, or None to drop the row.",
     "batch": "Return a dict of columns, or a list with a dict or None for each item of the batch.",
@@ -29,34 +43,95 @@ def _bad(each: str, what: str) -> CallError:
 
 
 def _numpy(value: Any) -> Any:
-    """From NumPy, torch, JAX and pandas alike."""
+    """From NumPy, torch and JAX alike. Floats that NumPy lacks become float32, which holds them exactly."""
+    is_short_float = any(name in str(getattr(value, "dtype", "")) for name in ("bfloat16", "float8"))
     if hasattr(value, "detach"):
         value = value.detach().cpu()
-        value = value.float() if "bfloat16" in str(value.dtype) else value
-    return value.__array__()
+        value = value.to_dense() if "sparse" in str(getattr(value, "layout", "")) else value
+        return (value.float() if is_short_float else value).__array__()
+    array = value if hasattr(value, "filled") else value.__array__()  # which would drop a mask
+    return array.astype("float32") if is_short_float else array
+
+
+def _is_frame(value: Any) -> bool:
+    return hasattr(type(value), "columns") and (
+        hasattr(value, "iloc") or hasattr(value, "__arrow_c_stream__")
+    )
+
+
+def _is_series(value: Any) -> bool:
+    interfaces = ("iloc", "isna", "__arrow_c_stream__", "__arrow_c_array__")
+    return any(hasattr(type(value), name) for name in interfaces)
+
+
+def _columns_of_frame(frame: Any) -> list[tuple[Any, Any]]:
+    if hasattr(frame, "iloc"):
+        return list(frame.items())
+    if hasattr(frame, "get_columns"):
+        return [(series.name, series) for series in frame.get_columns()]
+    return list(zip(frame.column_names, frame.columns, strict=True))
+
+
+def _from_series(series: Any) -> Any:
+    """A column of pandas, Polars or Arrow, by Arrow's own interfaces: NumPy has no nulls, zones or nesting."""
+    dtype = getattr(series, "dtype", None)
+    is_pandas = hasattr(series, "isna")
+    if str(dtype).lower() != "object":
+        with suppress(*ARROW_ERRORS, MisfitError):  # then each value is tried by itself
+            if is_pandas and type(dtype).__module__.startswith("numpy"):  # where NaN is a value
+                return from_numpy(series.to_numpy())
+            if is_pandas:
+                series = pa.array(series)
+            elif not isinstance(series, pa.Array | pa.ChunkedArray):
+                series = (
+                    pa.chunked_array(series) if hasattr(series, "__arrow_c_stream__") else pa.array(series)
+                )
+            chunks = getattr(series, "chunks", [series]) or [pa.nulls(0, series.type)]
+            return concatenated([in_plain_layout(chunk) for chunk in chunks])
+    if is_pandas:
+        return [
+            None if is_missing else _own(value)
+            for value, is_missing in zip(series, series.isna(), strict=True)
+        ]
+    return [_own(value) for value in series]
 
 
 def _own(value: Any) -> Any:
-    if type(value) in _PLAIN:
+    kind = type(value)
+    if kind in _PLAIN:
         return value
-    if isinstance(value, (list, tuple)):
-        return list(value) if _PLAIN.issuperset(map(type, value)) else [_own(item) for item in value]
+    if isinstance(value, (list, tuple, Set)):
+        items = list(value) if _PLAIN.issuperset(map(type, value)) else [_own(item) for item in value]
+        return kind(items) if kind in (tuple, Pairs) else items
     if isinstance(value, Mapping):
-        return {key: _own(item) for key, item in value.items()}
+        return {_own(key) if hasattr(key, "dtype") else key: _own(item) for key, item in value.items()}
+    if kind.__name__ in _MISSING_MARKS:
+        return None
+    if isinstance(value, bytearray | memoryview):
+        return bytes(value)
+    if _is_frame(value):
+        columns = {name: _own(list(_from_series(series))) for name, series in _columns_of_frame(value)}
+        return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+    if _is_series(value):
+        return _from_series(value)
     if hasattr(value, "__array__"):
-        array = _numpy(value).copy()
-        return array[()] if array.ndim == 0 else array if array.ndim == 1 else _own(list(array))
+        return _own_array(_numpy(value))
     return value.__fspath__() if hasattr(value, "__fspath__") else value
+
+
+def _own_array(array: Any) -> Any:
+    if array.dtype.kind in "OUS":
+        return _own(array.tolist())
+    if array.ndim:
+        return array.copy()
+    return None if type(array[()]).__name__ in _MISSING_MARKS else array.copy()[()]
 
 
 def _column(name: str, values: Any, count: int) -> Any:
     if type(values) is list and len(values) == count:
         return _own(values)
-    if (
-        isinstance(values, str | bytes | Mapping)
-        or not hasattr(values, "__len__")
-        or getattr(values, "ndim", 1) == 0
-    ):
+    has_no_order = isinstance(values, str | bytes | Mapping | set | frozenset)
+    if has_no_order or not hasattr(values, "__len__") or getattr(values, "ndim", 1) == 0:
         raise _bad(
             "batch", f"one {type(values).__name__} as the column `{one_line(name)}`, for a batch of {count}"
         )
@@ -64,10 +139,11 @@ def _column(name: str, values: Any, count: int) -> Any:
         raise _bad(
             "batch", f"{len(values):,} values in the column `{one_line(name)}` for a batch of {count:,}"
         )
-    if isinstance(values, pa.ChunkedArray | pa.Array):
-        return pa.concat_arrays(getattr(values, "chunks", [values]))
-    if hasattr(values, "__array__") and (values := _numpy(values)).dtype.kind != "O" and values.size:
-        return from_numpy(values)
+    if _is_frame(values) or _is_series(values):
+        return _own(values)
+    if hasattr(values, "__array__") and (values := _numpy(values)).dtype.kind != "O":
+        with suppress(*ARROW_ERRORS, MisfitError):  # then each value is tried by itself
+            return from_numpy(values)
     return _own(list(values))
 
 
@@ -79,12 +155,10 @@ def results_of(returned: Any, count: int, each: str) -> Results:
         if len(returned) != count:
             raise _bad(each, f"{len(returned):,} results for a batch of {count:,}")
         results = _from_list(returned, each)
-    elif isinstance(returned, pa.RecordBatch | pa.Table) or hasattr(returned, "items"):
-        pairs = (
-            returned.items()
-            if hasattr(returned, "items")
-            else zip(returned.column_names, returned.columns, strict=True)
-        )
+    elif _is_frame(returned) or hasattr(returned, "items"):
+        pairs = _columns_of_frame(returned) if _is_frame(returned) else list(returned.items())
+        if (name := doubled(name for name, _ in pairs)) is not None:
+            raise _bad(each, f"two columns called `{one_line(str(name))}`")
         results = Results({name: _column(str(name), values, count) for name, values in pairs})
     else:
         raise _bad(each, "None" if returned is None else f"a {type(returned).__name__}")
@@ -104,7 +178,9 @@ def _from_list(results: Sequence[Any], each: str) -> Results:
                 raise _bad(each, f"a {type(result).__name__} as a result")
         results = [{} if position in exceptions else result for position, result in enumerate(results)]
     names = dict.fromkeys(chain.from_iterable(results))
-    return Results({name: _own([result.get(name) for result in results]) for name in names}, exceptions)
+    return Results(
+        {name: _own([result.get(name, ABSENT) for result in results]) for name in names}, exceptions
+    )
 
 
 def weight_of(value: Any, depth: int = 0) -> int:

@@ -1,4 +1,4 @@
-"""A shard's finished rows, before the run's types are known. The same file is its checkpoint.
+"""A shard's finished rows, each stretch with the types that it came with. The same file is its checkpoint.
 
 It is a series of segments: the lengths of a JSON note and of an Arrow IPC stream, and then those two.
 """
@@ -6,21 +6,48 @@ It is a series of segments: the lengths of a JSON note and of an Arrow IPC strea
 import json
 import shutil
 import struct
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 
-from shardfleet.handler.rows import arrays
-from shardfleet.handler.rows.arrays import Types
 from shardfleet.model.errors import newer_format
+from shardfleet.tables import parts
+from shardfleet.tables.widening import TableType
 
 VERSION = 1
 _LENGTHS = struct.Struct("!QQ")
-_GROUP_BYTES = 32 * 1024**2
-_GROUP_ROWS = 32 * 1024
+
+# The words that begin some rows' names, and the place in its file that each output row came from.
+Origin = tuple[str, Sequence[int | str]]
+
+
+class Segment(NamedTuple):
+    rows_in: int
+    failed: Sequence[tuple[str, str]]
+    results: Sequence[str]  # the columns that the handler returned
+    origins: Sequence[Origin]
+    table: pa.RecordBatch
+
+    def row_names(self) -> list[str]:
+        """Of the input row behind each output row."""
+        return [f"{words}{place}" for words, places in self.origins for place in places]
+
+    def only(self, rows: Collection[str]) -> pa.RecordBatch:
+        return self.table.filter(pa.array([name in rows for name in self.row_names()], pa.bool_()))
+
+    def without(self, rows: Collection[str]) -> pa.RecordBatch:
+        if not rows or not self.table.num_rows:
+            return self.table
+        return self.table.filter(pa.array([name not in rows for name in self.row_names()]))
+
+
+class Summary(NamedTuple):
+    """Of a segment."""
+
+    types: TableType
+    value_counts: dict[str, int]
 
 
 class Spool:
@@ -28,72 +55,70 @@ class Spool:
         self.path = path
         self.rows_in = self.rows_out = 0
         self.failed: list[tuple[str, str]] = []
-        self.types: Types = {}
-        self.results: dict[str, None] = {}  # the columns that the handler has returned
+        self.results: dict[str, None] = {}
+        self.summaries: list[Summary] = []
         if checkpoint is None:
             path.touch()
             return
         shutil.copyfile(checkpoint, path)
-        for note, table in self._segments():
-            self._take_in(note, table)
+        for segment in self.segments():
+            self._take_in(segment)
 
-    def _take_in(self, note: Mapping[str, Any], table: pa.Table) -> None:
-        self.rows_in += note["rows"]
+    def _take_in(self, segment: Segment) -> None:
+        table = segment.table
+        columns = zip(table.schema.names, table.columns, strict=True)
+        counts = {name: len(column) - column.null_count for name, column in columns}
+        types = parts.types_in(table)
+        if self.summaries and self.summaries[-1].types == types:  # as most are, so memory does not grow
+            before = self.summaries.pop().value_counts
+            counts = {name: count + before[name] for name, count in counts.items()}
+        self.summaries.append(Summary(types, counts))
+        self.rows_in += segment.rows_in
         self.rows_out += table.num_rows
-        self.failed += map(tuple, note["failed"])
-        self.results |= dict.fromkeys(note["results"])
-        self.types = arrays.merged(self.types, {field.name: field.type for field in table.schema})
+        self.failed += segment.failed
+        self.results |= dict.fromkeys(segment.results)
 
-    def add(
-        self, rows_in: int, failed: Sequence[tuple[str, str]], results: Sequence[str], table: pa.Table
-    ) -> None:
-        note = {"format": VERSION, "rows": rows_in, "failed": failed, "results": results}
-        self._take_in(note, table)
+    def add(self, segment: Segment) -> None:
+        """Raises MisfitError, and adds nothing, if Parquet lacks one of its types."""
+        self._take_in(segment)
+        note = {
+            "format": VERSION,
+            "rows": segment.rows_in,
+            "failed": segment.failed,
+            "results": segment.results,
+            "origins": segment.origins,
+        }
         sink = pa.BufferOutputStream()
-        with pa.ipc.new_stream(sink, table.schema) as stream:
-            stream.write_table(table)
+        with pa.ipc.new_stream(sink, segment.table.schema) as stream:
+            stream.write_batch(segment.table)
         text, body = json.dumps(note).encode(), sink.getvalue()
         with self.path.open("ab") as file:
             file.writelines([_LENGTHS.pack(len(text), len(body)), text, body])
 
-    def _segments(self) -> Iterator[tuple[dict[str, Any], pa.Table]]:
+    def segments(self) -> Iterator[Segment]:
+        rows_out = 0
         with self.path.open("rb") as file:
             while lengths := file.read(_LENGTHS.size):
                 text, body = map(file.read, _LENGTHS.unpack(lengths))
-                if (note := json.loads(text))["format"] > VERSION:
+                note: dict[str, Any] = json.loads(text)
+                if note["format"] > VERSION:
                     raise newer_format("A checkpoint", note["format"], VERSION)
-                yield note, pa.ipc.open_stream(body).read_all()
-
-    def _tables(self) -> Iterator[pa.Table]:
-        return (table for _, table in self._segments() if table.num_rows)
+                table = _one_batch(pa.ipc.open_stream(body).read_all())
+                numbered = [("output row ", range(rows_out, rows_out + table.num_rows))]
+                origins = note.get("origins", numbered)  # format 2 kept none
+                rows_out += table.num_rows
+                failed = [(row, error) for row, error in note["failed"]]
+                yield Segment(note["rows"], failed, note["results"], origins, table)
 
     def write_lines(self, output: Path) -> None:
         with output.open("wb") as file:
-            for table in self._tables():
-                file.writelines(table["line"].to_pylist())
-
-    def write_parquet(self, output: Path, types: Types) -> None:
-        """With no rows it has no row group, which is the one form that every reader opens."""
-        schema, group = pa.schema(types), list[pa.Table]()
-        # A dictionary of numbers such as embeddings costs more than all the rest of the writing.
-        texts = [name for name, kind in types.items() if "string" in str(kind) and not kind.num_fields]
-        with pq.ParquetWriter(output, schema, use_dictionary=texts) as writer:
-            size = rows = 0
-            for table in self._tables():
-                group.append(_conformed(table, schema))
-                size, rows = size + table.nbytes, rows + table.num_rows
-                if size > _GROUP_BYTES or rows > _GROUP_ROWS:
-                    writer.write_table(pa.concat_tables(group))
-                    group, size, rows = [], 0, 0
-            if group:
-                writer.write_table(pa.concat_tables(group))
+            for segment in self.segments():
+                if segment.table.num_rows:
+                    file.writelines(segment.table["line"].to_pylist())
 
 
-def _conformed(table: pa.Table, schema: pa.Schema) -> pa.Table:
-    columns = [
-        arrays.cast(field.name, table[field.name].combine_chunks(), field.type)
-        if field.name in table.column_names
-        else pa.nulls(table.num_rows, field.type)
-        for field in schema
-    ]
-    return pa.Table.from_arrays(columns, schema=schema)
+def _one_batch(table: pa.Table) -> pa.RecordBatch:
+    if batches := table.combine_chunks().to_batches():
+        [batch] = batches
+        return batch
+    return parts.no_rows(table.schema)

@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from shardfleet.handler.loading import Found
-from shardfleet.handler.rows.arrays import parse_types
 from shardfleet.handler.rows.worker import items_from
 from shardfleet.model.errors import UsageError
 from shardfleet.model.rows import Rows
+from shardfleet.tables.declared import parse_types
 
 
 def _is_static(target: object, name: str) -> bool:

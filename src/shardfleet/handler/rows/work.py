@@ -2,16 +2,23 @@
 
 import threading
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Set
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import repeat
 from operator import itemgetter, setitem
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from shardfleet.handler.rows.copying import copied
 from shardfleet.handler.rows.faults import RowFault
 from shardfleet.handler.rows.results import Columns, Slice
+from shardfleet.host.redaction import redact
 from shardfleet.model.job import Job
+from shardfleet.tables.arrays import ARROW_ERRORS
+from shardfleet.tables.parts import Labels
+
+_UNITS = {"parquet": "row ", "arrow": "row ", "json": "record ", "tar": ""}
 
 
 class Chunk(NamedTuple):
@@ -24,37 +31,69 @@ class Chunk(NamedTuple):
     kept: Columns
     row_bytes: int
     kept_bytes: int  # of a row
+    labels: Mapping[str, Labels]  # of the kept columns
+
+    @property
+    def words(self) -> str:
+        """What a row's name has before its place."""
+        return "" if self.format == "files" else f"{self.path}, {_UNITS.get(self.format, 'line ')}"
 
 
 class ColumnRows:
-    """Rows that are still columns. Their dicts are made when they are needed, and so need no copying."""
+    """Rows that are still columns. Their dicts are made when they are needed. `nested` columns need copying."""
 
-    __slots__ = ("_columns", "_end", "_start")
+    __slots__ = ("_columns", "_end", "_nested", "_start")
 
-    def __init__(self, columns: dict[str, list[Any]], start: int, end: int) -> None:
-        self._columns, self._start, self._end = columns, start, end
+    def __init__(self, columns: dict[str, list[Any]], nested: Set[str], start: int, end: int) -> None:
+        self._columns, self._nested, self._start, self._end = columns, nested, start, end
 
     def __len__(self) -> int:
         return self._end - self._start
 
     def __getitem__(self, part: slice) -> "ColumnRows":
         start, end, _ = part.indices(self._end - self._start)
-        return ColumnRows(self._columns, self._start + start, self._start + end)
+        return ColumnRows(self._columns, self._nested, self._start + start, self._start + end)
 
     def to_pylist(self) -> list[dict[str, Any]]:
         start, end = self._start, self._end
         rows: list[dict[str, Any]] = [{} for _ in range(start, end)]
         for name, column in self._columns.items():
-            any(map(setitem, rows, repeat(name), column[start:end]))  # the loop, in C
+            values = map(copied, column[start:end]) if name in self._nested else column[start:end]
+            any(map(setitem, rows, repeat(name), values))  # the loop, in C
         return rows
 
 
+class Prepared:
+    """One item, as it was when `prepare` gave it. The copy for its first call is made ahead of that call."""
+
+    __slots__ = ("_original", "_spares")
+
+    def __init__(self, item: Any) -> None:
+        self._original = copied(item)
+        self._spares = [copied(self._original)]
+
+    def __len__(self) -> int:
+        return 1
+
+    def to_pylist(self) -> list[Any]:
+        return [self._spares.pop() if self._spares else copied(self._original)]
+
+
 def fresh(values: Any) -> list[Any]:
-    """The items, with dicts of their own, so that code which changes one can be given it again."""
+    """Copies of the items, so that code which changes one can be given it again."""
     if type(values) is list:
-        return [value.copy() if type(value) is dict else value for value in values]
+        return [copied(value) for value in values]
     rows: list[Any] = values.to_pylist()
     return rows
+
+
+def item_at(values: Any, position: int) -> Any:
+    """For a message."""
+    if isinstance(values, Prepared):
+        return values.to_pylist()[0]
+    with suppress(*ARROW_ERRORS):
+        return fresh(values[position : position + 1])[0]
+    return None
 
 
 class Strip:
@@ -83,24 +122,37 @@ class Strip:
         return row if self.file is None else row | {"file": self.file}
 
     def name(self, row: int) -> str:
-        chunk, place = self.chunk, self.chunk.places[self.at + row]
-        if chunk.format in ("files", "tar"):
-            return f"{chunk.path}, {place}" if chunk.format == "tar" else str(place)
-        value = None if self.values is None else fresh(self.values[row : row + 1])[0]
+        chunk = self.chunk
+        name = f"{chunk.words}{chunk.places[self.at + row]}"
+        if chunk.format in ("files", "tar") or self.values is None:
+            return name
+        value = item_at(self.values, row)
         own_id = value.get("id") if type(value) is dict else None
-        note = f" (id {own_id!s:.80})" if isinstance(own_id, str | int) else ""
-        return f"{chunk.path}, {'row' if chunk.format == 'parquet' else 'line'} {place}{note}"
+        return f"{name} (id {redact(str(own_id)):.80})" if isinstance(own_id, str | int) else name
 
-    def outputs(self) -> Sequence[tuple[int, Slice]]:
-        """The results of the rows that have not failed, in order."""
-        results = sorted(self.results, key=itemgetter(0))
-        if not self.faults:
-            return results
+    def finished(self) -> list["Finished"]:
+        """Its rows, in one piece unless some have failed."""
+        whole = Finished(self, range(self.count), sorted(self.results, key=itemgetter(0)))
+        return whole.row_by_row() if self.faults else [whole]
+
+
+class Finished(NamedTuple):
+    """Rows of one strip that follow one another, with their results in order."""
+
+    strip: Strip
+    rows: range
+    results: Sequence[tuple[int, Slice]]  # each with the number of its first item
+
+    def row_by_row(self) -> list["Finished"]:
+        """A row that has failed has no results."""
+        strip = self.strip
+        results: dict[int, list[tuple[int, Slice]]] = {row: [] for row in self.rows}
+        for number, (columns, start, count) in self.results:
+            for step in range(count):
+                results[strip.row_of(number + step)].append((number + step, (columns, start + step, 1)))
         return [
-            (number + step, (columns, start + step, 1))
-            for number, (columns, start, count) in results
-            for step in range(count)
-            if self.row_of(number + step) not in self.faults
+            Finished(strip, range(row, row + 1), () if row in strip.faults else found)
+            for row, found in results.items()
         ]
 
 
@@ -109,7 +161,7 @@ class Items(NamedTuple):
 
     strip: Strip
     number: int  # of the first
-    values: Any  # a list, ColumnRows or a pyarrow.RecordBatch
+    values: Any  # a list, ColumnRows, Prepared or a pyarrow.RecordBatch
     size: float = 0  # by the handler's `size`
 
 
@@ -152,6 +204,9 @@ class Work:
     is_probe: bool = False
     strips: deque[Strip] = field(default_factory=deque)  # in order, until they are written
     columns: dict[str, None] = field(default_factory=dict)
+    width: int = 0  # the most columns that a row and its result have had together
+    kept_types: dict[str, Any] = field(default_factory=dict)  # Arrow's, for a shard that gives no row
+    skipped_lines: int = 0
     pool: list[Items] = field(default_factory=list)  # not yet in a batch
     pool_items: int = 0
     pool_bytes: int = 0
@@ -165,6 +220,7 @@ class Work:
     batch_size: int | None = None  # the least that the card has forced
     faults: deque[RowFault] = field(default_factory=deque)  # that its thread has not seen yet
     is_read: bool = False
+    is_ruled_on: bool = False  # its part's types are decided
     makes_way: bool = False
     dropped: bool = False
     error: BaseException | None = None

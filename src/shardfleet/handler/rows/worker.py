@@ -8,7 +8,7 @@ import socket
 import subprocess
 import sys
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from itertools import islice
 from multiprocessing.connection import Connection
@@ -26,6 +26,18 @@ _NO_CARDS = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")
 class PrepareError(Exception):
     def __init__(self, fault: RowFault) -> None:
         self.fault = fault
+
+
+class _EndedError(Exception):
+    """The process has gone."""
+
+
+@contextmanager
+def _watching_the_link() -> Iterator[None]:
+    try:
+        yield
+    except (EOFError, OSError):
+        raise _EndedError from None
 
 
 def yield_to_calls() -> None:
@@ -74,20 +86,29 @@ class Worker:
                     given += 1
                     yield item
                 return
-            except (EOFError, OSError):
+            except _EndedError:
                 ending = ending_of(self._process.wait())
                 self._restart()
-            except GeneratorExit:  # it may be in the middle of the row
+            except PrepareError:  # its last word on the row
+                raise
+            except BaseException:  # the rest of this row's items would be taken for the next row's
                 self._restart()
                 raise
         raise PrepareError(RowFault(f"The `prepare` process {ending}.", "exception", "prepare"))
 
     def _items(self, row: Any) -> Iterator[Any]:
-        _send(self._link, row)
-        while isinstance(answer := self._link.recv(), tuple):
+        request = pickle.dumps(row, pickle.HIGHEST_PROTOCOL)
+        with _watching_the_link():
+            self._link.send_bytes(request)
+        while True:
+            with _watching_the_link():
+                data = self._link.recv_bytes()
+            answer = pickle.loads(data)  # which runs the user's code, and may raise anything
+            if answer is None:
+                return
+            if isinstance(answer, RowFault):
+                raise PrepareError(answer)
             yield answer[0]
-        if answer is not None:
-            raise PrepareError(answer)
 
     def _restart(self) -> None:
         self.close()

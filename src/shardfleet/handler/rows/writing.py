@@ -3,24 +3,35 @@
 import math
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from shardfleet.handler.rows import faults
-from shardfleet.handler.rows.encoding import Encoder, UnwritableError
+from shardfleet.handler.rows.encoding import Encoder, column_names
 from shardfleet.handler.rows.faults import RowFault
 from shardfleet.handler.rows.flow import WRITE_BYTES, Flow
-from shardfleet.handler.rows.spool import Spool
-from shardfleet.handler.rows.work import Strip, Work
+from shardfleet.handler.rows.results import Slice
+from shardfleet.handler.rows.spool import Origin, Segment, Spool
+from shardfleet.handler.rows.work import Chunk, Finished, Strip, Work
 from shardfleet.host.redaction import fit_for_a_log
 from shardfleet.model.errors import CallError
+from shardfleet.model.fields import allowed_by
 from shardfleet.model.rows import ALWAYS_COUNTED, Rows
 from shardfleet.model.shard import Shard
 from shardfleet.model.text import one_line
+from shardfleet.tables.base import for_width
+from shardfleet.tables.widening import MisfitError
 
 _TICK = 0.25
+_PAUSE_PER_COLUMN = 0.002  # between writes that nothing urges, since each costs time by the column
 _MOST_ROWS_AT_ONCE = 8192
 _FAILURES_PRINTED = 3
 _TRACEBACK_KEPT = 3000
+_FAILURES_IN_A_CLUSTER = 1000
+
+
+def _print_left_out(found: Sequence[RowFault]) -> None:
+    for fault in found[:_FAILURES_PRINTED]:
+        print(f"Left out {one_line(fault.row)}: {fault.summary}", file=sys.stderr)
 
 
 class ShardWriter:
@@ -35,8 +46,7 @@ class ShardWriter:
         self._checkpoint_at, self._checkpointed = time.monotonic() + rows.checkpoint_every, spool.rows_in
         self._steps: int | None = None
         self._made_way = False
-        span = work.job.fields.get("span")
-        self._total: int | None = span[3] if span else None
+        self._write_at = 0.0
         self._about: int = work.job.fields.get("about", 0)
 
     def run(self) -> None:
@@ -45,9 +55,10 @@ class ShardWriter:
         self._shard.count(**dict.fromkeys([*ALWAYS_COUNTED, *self._rows.count], 0))
         is_finished = False
         while not is_finished:
-            self._await(work)
+            is_woken = self._await(work)
             is_finished = work.is_finished
-            self._write_finished()
+            if is_woken or is_finished or time.monotonic() >= self._write_at:
+                self._write_finished()
             if work.error:  # looked at afterwards, since an error ends the rows that are left with no result
                 raise work.error
             wants_checkpoint = (
@@ -58,15 +69,17 @@ class ShardWriter:
                 self._checkpoint()
         self._report()
 
-    def _await(self, work: Work) -> None:
+    def _await(self, work: Work) -> bool:
+        """Whether it was woken before the tick."""
         self._report()
-        work.wake.wait(_TICK)
+        is_woken = work.wake.wait(_TICK)
         work.wake.clear()
         if self._listener.cancelled:
             raise CallError("handed_back", "The shard is no longer wanted here.")
         if self._work.makes_way and not self._made_way:
             self._made_way = True
             self._listener.make_way()
+        return is_woken
 
     def _report(self) -> None:
         flow, work = self._flow, self._work
@@ -89,43 +102,77 @@ class ShardWriter:
         work, waiting = self._work, self._work.strips
         while waiting and not waiting[0].left:
             share = max(work.unwritten_bytes // (work.skip + work.rows - self._spool.rows_in), 1)
-            most, rows, strips = min(4 * WRITE_BYTES // share + 1, _MOST_ROWS_AT_ONCE), 0, list[Strip]()
+            most = min(4 * for_width(WRITE_BYTES, work.width) // share + 1, _MOST_ROWS_AT_ONCE)
+            rows, strips = 0, list[Strip]()
             while waiting and not waiting[0].left and rows < most:
                 strips.append(waiting.popleft())
                 rows += strips[-1].count
-            self._write(strips, rows)
+            self._write([piece for strip in strips for piece in strip.finished()])
             self._flow.written(work, share * rows)
+            self._write_at = time.monotonic() + _PAUSE_PER_COLUMN * work.width
             if rows < most:
                 return
 
-    def _write(self, strips: Sequence[Strip], rows: int) -> None:
-        while True:
-            outputs = [
-                (strip, strip.row_of(number), result)
-                for strip in strips
-                for number, result in strip.outputs()
-            ]
-            results = [result for _, _, result in outputs]
-            kept = [(strip.chunk.kept, strip.at + row, result[2]) for strip, row, result in outputs]
-            try:
-                table, counts = self._encoder.encode(kept, results)
-                break
-            except UnwritableError as error:
-                owners = [(strip, row + step) for strip, row, result in outputs for step in range(result[2])]
-                for position, problem in error.problems.items():
-                    strip, row = owners[position]
-                    if row not in strip.faults:
-                        strip.faults[row] = RowFault(problem, row=strip.name(row))
-                        self._work.faults.append(strip.faults[row])
-        names = {name: None for columns, _, _ in results for name in columns}
-        failed = [(fault.row, fault.summary) for strip in strips for _, fault in sorted(strip.faults.items())]
-        self._spool.add(rows, failed, list(names), table)
-        rows_out = sum(count for _, _, count in results)
-        self._shard.count(**counts, rows_in=rows, rows_out=rows_out, rows_failed=len(failed))
+    def _write(self, pieces: Sequence[Finished]) -> None:
+        """Rows whose values share no type are written in halves. A row that cannot be written by itself fails."""
+        try:
+            self._write_segment(pieces)
+        except MisfitError as error:
+            if len(pieces) == 1 and len(pieces[0].rows) == 1:
+                [(strip, [row], _)] = pieces
+                strip.faults[row] = RowFault(str(error), row=strip.name(row))
+                self._work.faults.append(strip.faults[row])
+                self._write_segment(pieces[0].row_by_row())
+                return
+            pieces = pieces[0].row_by_row() if len(pieces) == 1 else pieces
+            self._write(pieces[: len(pieces) // 2])
+            self._write(pieces[len(pieces) // 2 :])
+
+    def _write_segment(self, pieces: Sequence[Finished]) -> None:
+        kept: list[Slice] = []
+        results: list[Slice] = []
+        origins: list[Origin] = []
+        chunks: list[Chunk] = []
+        failed: list[tuple[str, str]] = []
+        places: list[int | str] = []
+        for strip, rows, outputs in pieces:
+            chunk = strip.chunk
+            if not chunks or chunk is not chunks[-1]:
+                places = []
+                chunks.append(chunk)
+                origins.append((chunk.words, places))
+            if strip.faults and (fault := strip.faults.get(rows.start)):
+                failed.append((fault.row, fault.summary))
+            for number, result in outputs:
+                first, count = strip.at + strip.row_of(number), result[2]
+                results.append(result)
+                kept.append((chunk.kept, first, count))
+                places += chunk.places[first : first + count]
+        table, counts = self._encoder.encode(kept, results, [chunk.labels for chunk in chunks])
         if results and not table.num_columns:
             raise CallError(
                 "recipe", "The rows have no columns.", "Return one from the handler, or `keep` one."
             )
+        rows_in, names = sum(len(piece.rows) for piece in pieces), column_names(results)
+        self._spool.add(Segment(rows_in, failed, names, origins, table))
+        self._shard.count(**counts, rows_in=rows_in, rows_out=table.num_rows, rows_failed=len(failed))
+
+    def leave_out(self, misfits: Mapping[str, str]) -> None:
+        """Fail rows that are in the spool already, by name."""
+        if not misfits:
+            return
+        for segment in self._spool.segments():
+            if segment.table.num_rows:
+                table = segment.only(misfits)
+                counts = self._encoder.counts_of(table) | {"rows_out": table.num_rows}
+                self._shard.count(**{name: -amount for name, amount in counts.items()})
+        self._shard.count(rows_failed=len(misfits))
+        found = [RowFault(reason, row=row) for row, reason in misfits.items()]
+        self._spool.failed += [(fault.row, fault.summary) for fault in found]
+        self._failed += len(found)
+        if self._failed > self._rows.failures_allowed_in_a_shard:
+            raise faults.too_many([*self._first_faults, *found], self._failed, self._rows.max_failed_rows)
+        _print_left_out(found)
 
     def _judge(self, is_finished: bool, wants_checkpoint: bool) -> None:
         flow, work, rows = self._flow, self._work, self._rows
@@ -139,8 +186,7 @@ class ShardWriter:
                 fault.exception = None
         if not self._first_faults:
             return
-        total = work.skip + work.rows if work.is_read else self._total or math.inf
-        is_over = self._failed > rows.allowed_failures(total)
+        is_over = self._failed > rows.failures_allowed_in_a_shard
         self._doubts = doubts = faults.in_doubt(self._doubts, flow.well_at)
         if doubts and (
             flow.canary is None or any(flow.well_at[one.stage or "call"] == -math.inf for one in doubts)
@@ -148,7 +194,7 @@ class ShardWriter:
             if is_finished or len(doubts) >= faults.FAILURES_UNTIL_HOPELESS:
                 if error := faults.wrong_column(doubts, work.columns):
                     raise error
-                if is_finished or self._failed > rows.allowed_failures(min(total, self._about)):
+                if is_finished or is_over or self._is_hopeless():
                     raise faults.nothing_works(doubts[0], "No row has passed in this process")
             return
         if doubts and (
@@ -163,8 +209,15 @@ class ShardWriter:
                 traced[0].row,
                 fit_for_a_log(traced[0].error)[-_TRACEBACK_KEPT:],
             )
-        for fault in self._first_faults[:_FAILURES_PRINTED] if is_finished else ():
-            print(f"Left out {one_line(fault.row)}: {fault.summary}", file=sys.stderr)
+        if is_finished:
+            _print_left_out(self._first_faults)
+
+    def _is_hopeless(self) -> bool:
+        """While no row has passed. A share is the run's, so one shard may have many more than its own."""
+        most = self._rows.max_failed_rows
+        return isinstance(most, str) and self._failed > max(
+            allowed_by(most, self._about), _FAILURES_IN_A_CLUSTER
+        )
 
     def _probe(self) -> None:
         probe = self._flow.probe()

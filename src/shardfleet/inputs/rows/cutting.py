@@ -2,11 +2,13 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing
 from itertools import chain, count, islice, zip_longest
 from typing import Any
 
 from shardfleet.inputs.groups import grouped, moves, number_of
+from shardfleet.inputs.rows.hidden_tables import are_tables, may_hide_a_table, refuse_hidden_tables
 from shardfleet.inputs.rows.reading import RowReader
 from shardfleet.inputs.rows.survey import SHARDS_WANTED, per_shard_for, survey_tables, unpacked_size
 from shardfleet.inputs.sources import Sources
@@ -17,10 +19,12 @@ from shardfleet.model.run import Run
 from shardfleet.model.text import one_line
 from shardfleet.storage.base import Entry
 from shardfleet.storage.parallel import ordered_map
-from shardfleet.tables.base import DamagedError, Span, require_columns, require_pyarrow
+from shardfleet.tables.base import DamagedError, require_columns
+from shardfleet.tables.formats import format_of
 
 _FILES_COUNTED = SHARDS_WANTED * 1000
 _Fields = dict[str, Any]
+_Known = Callable[[], Iterable[Job]]
 
 
 def part_id(number: int) -> str:
@@ -31,38 +35,65 @@ class Cutter:
     """`survey` is that of the first publish; with none, `shards` makes it."""
 
     def __init__(self, run: Run, sources: Sources, survey: Survey | None) -> None:
-        require_pyarrow()
         self.survey = survey
         self.uncut: list[str] = []  # new files that hold rows enough for several shards, but are compressed
-        self._run, self._reader = run, RowReader(sources, run.rows, run.table)
+        self._run, self._reader = run, RowReader(sources, run)
 
-    def is_table(self, name: str) -> bool:
-        return self._reader.file(name).format != "files"
+    def may_be_a_table(self, name: str) -> bool:
+        return self._reader.file(name, among_tables=True).format != "files"
 
-    def shards(self, files: Iterator[Entry], known: Iterable[Job]) -> Iterator[Job]:
-        first = next(files)
-        files = chain([first], (self._like(first, file) for file in files))
+    def shards(self, files: Iterator[Entry], known: _Known) -> Iterator[Job]:
+        """`known` streams the shards of the previous publish."""
+        head = list(islice(files, _FILES_COUNTED))
         try:
-            if not self.is_table(first.name):
-                yield from self._of_files(files, known)
+            of_tables = self._reads_tables(head, next(iter(known()), None))
+            files = self._all_alike(chain(head, files), of_tables)
+            if of_tables:
+                jobs = self._of_tables(list(files), list(known()))
+                yield from sorted(map(self._described, jobs), key=lambda job: job.id)
             else:
-                yield from sorted(self._of_tables(list(files), list(known)), key=lambda job: job.id)
+                yield from self._of_files(files, known)
         except FileNotFoundError:
             raise StoreError(
                 f"A file in {self._reader.sources.location} vanished while it was being read.",
                 "Publish again once the inputs have stopped changing.",
             ) from None
 
-    def _like(self, first: Entry, file: Entry) -> Entry:
-        if self.is_table(first.name) != self.is_table(file.name):
-            plain, table = map(one_line, sorted((first.name, file.name), key=self.is_table))
-            raise UsageError(
-                f"`input` has both tables, such as {table}, and other files, such as {plain}.",
-                'Narrow it with a glob. To make a row of every file, set format = "files" in [rows].',
-            )
-        return file
+    def _reads_tables(self, head: Sequence[Entry], earlier: Job | None) -> bool:
+        """Where the names leave it open, a run stays as it began."""
+        if self._reader.file(head[0].name, among_tables=False).format != "files":
+            return True
+        if not self.may_be_a_table(head[0].name):
+            return False
+        if earlier is not None:
+            return self._reader.reads_tables(earlier.inputs[0], earlier.fields)
+        return are_tables(self._reader.sources, [Source(*file) for file in head])
 
-    def _of_files(self, files: Iterator[Entry], known: Iterable[Job]) -> Iterator[Job]:
+    def _all_alike(self, files: Iterator[Entry], of_tables: bool) -> Iterator[Entry]:
+        first = next(files)
+        for file in chain([first], files):
+            is_table = self._reader.file(file.name, among_tables=of_tables).format != "files"
+            if is_table != of_tables:
+                table, plain = (file, first) if is_table else (first, file)
+                raise UsageError(
+                    f"`input` has both tables, such as {one_line(table.name)}, "
+                    f"and other files, such as {one_line(plain.name)}.",
+                    'Narrow it with a glob. To make a row of every file, set format = "files" in [rows].',
+                )
+            yield file
+
+    def _described(self, job: Job) -> Job:
+        """With what its consumer could not tell from the shard alone."""
+        assert self.survey is not None
+        fields = {key: value for key, value in job.fields.items() if key not in ("tables", "hive")}
+        if self._run.rows.format is None and any(format_of(one.path) == "files" for one in job.inputs):
+            fields["tables"] = True
+        has_partitions = any(self._reader.partition_of(one.path) for one in job.inputs)
+        if has_partitions and self.survey.hive_numbers is not None:
+            fields["hive"] = self.survey.hive_numbers
+        return job._replace(fields=fields)
+
+    def _of_files(self, files: Iterator[Entry], known: _Known) -> Iterator[Job]:
         require_columns(self._reader.named, ["id", "file"], "a folder's row")
         if not self._run.table.is_default:
             raise UsageError(
@@ -74,9 +105,14 @@ class Cutter:
         if self.survey is None:
             head = list(islice(files, _FILES_COUNTED))
             per_shard = min(per_shard_for(self._run, len(head)), MAX_FILES_PER_SHARD)
-            self.survey, files = Survey(per_shard=per_shard, example={"id": ""}), chain(head, files)
-        for job in grouped(files, self.survey.per_shard, known, part_id):
+            self.survey, files = Survey(per_shard=per_shard), chain(head, files)
+        highest = max((number_of(job.id) for job in known()), default=-1)
+        doubtful: list[Source] = []
+        for job in grouped(files, self.survey.per_shard, known(), part_id):
+            if self._run.rows.format is None and number_of(job.id) > highest:
+                doubtful += (source for source in job.inputs if may_hide_a_table(source.path))
             yield job._replace(fields={"about": len(job.inputs)})
+        refuse_hidden_tables(self._reader.sources, doubtful)
 
     def _of_tables(self, files: Sequence[Entry], known: Sequence[Job]) -> Iterator[Job]:
         self.survey = self.survey or survey_tables(self._run, self._reader, files)
@@ -126,7 +162,7 @@ class Cutter:
 
     def _parts_of(self, source: Source) -> list[_Fields]:
         """`about` is a part's rows, counted or estimated."""
-        survey, file = self.survey, self._reader.file(source.path)
+        survey, file = self.survey, self._reader.file(source.path, among_tables=True)
         assert survey is not None
         if not source.version:  # a URL that is dead, or does not say its length
             return [{"about": survey.per_shard}]
@@ -139,12 +175,12 @@ class Cutter:
         if file.compression or is_small:
             return [{"about": about}]
         try:
-            table = self._reader.open(file)
+            with closing(self._reader.open(file)) as table:
+                spans = list(islice(table.cut(survey.per_shard), MAX_SHARDS + 1))
         except DamagedError:
             return [{"about": survey.per_shard}]
-        table.close()
-        spans: list[Span] = list(islice(table.cut(survey.per_shard), MAX_SHARDS + 1))
+        settled = {"table": table.settled_keys} if table.settled_keys else {}
         return [
-            {"span": list(span), "about": survey.per_shard if span.rows is None else span.rows}
+            {"span": list(span), "about": survey.per_shard if span.rows is None else span.rows, **settled}
             for span in spans
         ]

@@ -82,6 +82,7 @@ end
 set_meta('total', A.total)
 set_meta('held', A.held)
 if A.allowed then set_meta('allowed', A.allowed) else drop_meta('allowed') end
+if A.allowed_rows then set_meta('allowed_rows', A.allowed_rows) else drop_meta('allowed_rows') end
 set_meta('synced', now)
 set_meta('next_reconcile', now + A.rest_ms)
 set_state(A.state, A.reason)

@@ -135,6 +135,7 @@ end
 
 local function too_many_failed()
   return meta.allowed ~= nil and call('HLEN', P .. 'failed') > tonumber(meta.allowed)
+    or meta.allowed_rows ~= nil and tonumber(call('HGET', P .. 'counts', 'rows_failed') or 0) > tonumber(meta.allowed_rows)
 end
 
 -- Reconciles list the whole store, so they rest in between, unless the run may have just ended.

@@ -23,7 +23,7 @@ class Access:
 
     def __init__(self, urls: ServerUrls) -> None:
         self.urls = urls
-        self._fault: ShardfleetError | None = None
+        self._fault: Exception | None = None
 
     def claim(self) -> None:
         """Call it before changing the run. Raises DisplacedError if another host has it."""
@@ -33,13 +33,19 @@ class Access:
         if self._fault:
             raise self._fault
 
+    def fail(self, error: Exception) -> None:
+        self._fault = error
+
     def stand_down(self) -> None:
         """The command is ending, so it should start no servers."""
 
 
 @contextmanager
-def repeating(step: Callable[[], float], watch: Watch) -> Iterator[None]:
-    """Call `step` on a thread, each time after the wait that it last gave. Then give up the record."""
+def repeating(step: Callable[[], float], watch: Watch, access: Access) -> Iterator[None]:
+    """Call `step` on a thread, each time after the wait that it last gave. Then give up the record.
+
+    An error that nobody expects ends the command, which would otherwise work on with a record that has lapsed.
+    """
     finished = threading.Event()
 
     def repeat() -> None:
@@ -50,6 +56,9 @@ def repeating(step: Callable[[], float], watch: Watch) -> Iterator[None]:
             except ShardfleetError as error:
                 log.debug("Keeping the host record: %s", error.cause)
                 pause = watch.interval
+            except Exception as error:
+                access.fail(error)
+                return
 
     thread = threading.Thread(target=repeat, name="host record", daemon=True)
     thread.start()

@@ -106,7 +106,7 @@ class Finder:
                 keep.enter_context(self._local.use_if_running())
             with Ledger(urls) as server:
                 local = LocalAccess(replace(urls, by_record=True), self._local.identity(), watch, server)
-                with repeating(local.step, watch):
+                with repeating(local.step, watch, local):
                     yield local
 
     @contextmanager

@@ -50,6 +50,9 @@ class SharedAccess(Access):
         self._leads_to: str | None = None
         self._is_ready = self._is_reached = self._had_contact = self._told = self._leaving = False
         self._reached_at = self._occupied_at = self._stepped_at = time.monotonic()
+        self._contact = (
+            threading.Lock()
+        )  # over the flags that the ping thread and the record's thread both change
         self._server = Ledger(self.urls)
         self._orders = Orders(watch, self._server)
 
@@ -59,7 +62,7 @@ class SharedAccess(Access):
         threading.Thread(target=self._keep_pinging, args=[finished], name="ping", daemon=True).start()
         try:
             self._step()
-            with repeating(self._step, self._watch):
+            with repeating(self._step, self._watch, self):
                 try:
                     yield
                 finally:
@@ -100,9 +103,10 @@ class SharedAccess(Access):
             except ShardfleetError:
                 self._is_reached = False
                 continue
-            if leads_to == self._leads_to:
-                self._is_reached, self._reached_at, self._told = True, time.monotonic(), False
-                self._had_contact = self._serving is None
+            with self._contact:
+                if leads_to == self._leads_to:
+                    self._is_reached, self._reached_at, self._told = True, time.monotonic(), False
+                    self._had_contact = self._serving is None
 
     def _step(self) -> float:
         watch, serving = self._watch, self._serving
@@ -141,8 +145,12 @@ class SharedAccess(Access):
         return watch.interval
 
     def _is_cut_off(self, record: HostRecord, now: float) -> bool:
-        unreached_for = now - self._reached_at if record.servers == self._leads_to and self._is_ready else 0
-        return is_cut_off(record, unreached_for, had_contact=self._had_contact and self._prefix is not None)
+        with self._contact:
+            unreached_for = (
+                now - self._reached_at if record.servers == self._leads_to and self._is_ready else 0
+            )
+            had_contact = self._had_contact and self._prefix is not None
+        return is_cut_off(record, unreached_for, had_contact=had_contact)
 
     def _fill_vacancy(self, record: HostRecord | None, now: float) -> None:
         watch = self._watch
@@ -166,7 +174,8 @@ class SharedAccess(Access):
             if watch.take(serving.id, serving.endpoint):
                 gone = f"{record.who} has gone silent or is cut off. " if record else ""
                 log.info("%sStarting the run's RabbitMQ and Redis here.", gone)
-                self._serving, self._had_contact = serving, False
+                with self._contact:
+                    self._serving, self._had_contact = serving, False
                 serving.start()
                 assert watch.record is not None
                 self._lead_to(watch.record, now)
@@ -190,9 +199,10 @@ class SharedAccess(Access):
 
     def _lead_to(self, record: HostRecord, now: float) -> None:
         assert record.endpoint is not None
-        self._relay.lead_to(record.servers, record.endpoint)
-        self._leads_to = self.run_id = record.servers
-        self._is_ready, self._is_reached, self._reached_at = False, False, now
+        with self._contact:
+            self._relay.lead_to(record.servers, record.endpoint)
+            self._leads_to = self.run_id = record.servers
+            self._is_ready, self._is_reached, self._reached_at = False, False, now
 
 
 @contextmanager
