@@ -14,6 +14,7 @@ from pathlib import Path
 from benchmarks import results
 from benchmarks.bench import ROOT, Bench
 from benchmarks.cases import (
+    columns,
     cpu,
     crowd,
     demo,
@@ -43,6 +44,7 @@ ROW_CASES: dict[str, Callable[[Bench], results.Result]] = {
     "resnet": feeding.measure_resnet,
     "kills": kills.measure,
     "rows": rows.measure,
+    "columns": columns.measure,
     "slots": slots.measure,
     "padding": padding.measure,
 }
