@@ -4,13 +4,18 @@ import datetime as dt
 import gzip
 import io
 import json
+import weakref
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
 from shardfleet import ShardfleetError
+from shardfleet.model.rows import TableKeys
+from shardfleet.storage.disk import DiskStore
 from shardfleet.tables import decoding, json_array
+from shardfleet.tables.base import Span
+from shardfleet.tables.formats import open_table, row_file
 from tests.inputs.helpers import jobs_in
 from tests.rows.helpers import jsonl, parquet, shard_rows, tar, through, unchanged
 
@@ -234,3 +239,13 @@ def test_sparks_times_keep_their_years_and_their_digits(tmp_path, times):
         pa.table({"at": times}), path := tmp_path / "a.parquet", flavor="spark", store_schema=False
     )
     assert pq.read_table(through(unchanged, path).output)["at"].combine_chunks().equals(times)
+
+
+def test_a_file_that_is_closed_half_read_frees_its_pages_at_once(tmp_path):
+    parquet(tmp_path / "a.parquet", 10_000)
+    table = open_table(row_file(DiskStore(str(tmp_path)), "a.parquet", "parquet"), TableKeys())
+    assert len(list(table.read(Span(0, 10)))) == 1
+    table.close()
+    is_alive = weakref.ref(table)
+    del table
+    assert is_alive() is None

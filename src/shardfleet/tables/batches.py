@@ -43,6 +43,7 @@ class BatchTable(Table):
         """Small ones, in the wanted columns, up to the file's end."""
 
     def close(self) -> None:
+        self._batches = iter(())  # it refers back to us, and would keep its pages until a collection
         self._closing.close()
 
     @contextmanager
