@@ -4,6 +4,7 @@ import csv
 import gzip
 import io
 import json
+from types import SimpleNamespace
 
 import pyarrow as pa
 import pytest
@@ -130,6 +131,23 @@ def test_a_tars_members_make_rows_by_name(tmp_path):
     assert list(through(unchanged, tmp_path / "a.tar").rows[0]) == ["id", "txt", "meta.json"]
     with pytest.raises(ShardfleetError, match="`1` do not lie together"):
         through(unchanged, tar(tmp_path / "b.tar", {"1.a": b"", "2.a": b"", "1.b": b""}))
+
+
+def test_a_tar_is_read_as_webdataset_reads_it(tmp_path):
+    members = [
+        ("__meta__/info.json", b"{}"),
+        ("1.id", b"77"),
+        ("1.txt", b"a"),
+        ("2.txt", b"b"),
+        ("1.txt", b"c"),
+    ]
+    assert shard_rows(tar(tmp_path / "a.tar", SimpleNamespace(items=lambda: members)), 9) == [
+        [
+            ("1", {"__key__": "1", "id": "77", "txt": "a"}),
+            ("2", {"id": "2", "txt": "b"}),
+            ("1 (2)", {"id": "1", "txt": "c"}),
+        ]
+    ]
 
 
 def test_a_sample_past_the_limit_is_a_failed_row(tmp_path, monkeypatch):

@@ -2,6 +2,7 @@
 
 import json
 import posixpath
+import re
 import tarfile
 from collections.abc import Iterator
 from itertools import groupby
@@ -13,6 +14,8 @@ from shardfleet.model.errors import UsageError
 from shardfleet.model.text import one_line
 from shardfleet.tables import base
 from shardfleet.tables.base import Block, RowFile, Span, Table, Unreadable
+
+_METADATA = re.compile(r"__[^/]*__($|/)")  # of the whole archive, such as `__meta__`
 
 
 class _WholeHeader(tarfile.TarInfo):
@@ -37,7 +40,8 @@ def _split(name: str) -> tuple[str, str]:
 def _members(archive: tarfile.TarFile, limit: int | None) -> Iterator[tarfile.TarInfo]:
     while (member := archive.next()) and (limit is None or member.offset < limit):
         archive.members.clear()  # type: ignore[attr-defined]
-        if not member.isdir() and not posixpath.basename(member.name).startswith("."):
+        is_hidden = posixpath.basename(member.name).startswith(".")
+        if not (member.isdir() or is_hidden or _METADATA.match(posixpath.normpath(member.name))):
             yield member
         if archive.offset == limit:
             return
@@ -48,6 +52,25 @@ def _require_nothing_more(archive: tarfile.TarFile) -> None:
     while rest := archive.fileobj.read(1024**2):
         if rest.strip(b"\0"):
             raise tarfile.ReadError("more follows the archive's end, as when tars are joined with `cat`")
+
+
+class _SampleNames:
+    """A key may come again, as when tars are merged. If it then has none of its kinds again, one sample is torn."""
+
+    def __init__(self, file: RowFile) -> None:
+        self._file = file
+        self._seen: dict[str, tuple[frozenset[str], int]] = {}
+        self._shared: dict[frozenset[str], frozenset[str]] = {}  # most samples have the same kinds
+
+    def of(self, key: str, kinds: frozenset[str]) -> str:
+        earlier, count = self._seen.get(key, (kinds, 0))
+        if kinds.isdisjoint(earlier):
+            raise UsageError(
+                f"In {self._file.name}, the members named `{one_line(key)}` do not lie together.",
+                "Pack it again with `tar --sort=name`.",
+            )
+        self._seen[key] = (self._shared.setdefault(earlier, earlier), count + 1)
+        return f"{key} ({count + 1})" if count else key
 
 
 class TarTable(Table):
@@ -61,7 +84,7 @@ class TarTable(Table):
         return base.in_blocks(self._samples(span, read=True))
 
     def _samples(self, span: Span, *, read: bool) -> Iterator[tuple[str, Any, int]]:
-        file, seen = self._file, set()
+        file, names = self._file, _SampleNames(self._file)
         can_seek = not (span.start or file.store.remote or file.compression)
         with file.stream(span.start) as stream:
             try:
@@ -70,19 +93,17 @@ class TarTable(Table):
                 )
                 members = _members(archive, None if span.end is None else span.end - span.start)
                 for key, sample in groupby(members, lambda member: _split(member.name)[0]):
-                    if key in seen:
-                        raise UsageError(
-                            f"In {file.name}, the members named `{one_line(key)}` do not lie together.",
-                            "Pack it again with `tar --sort=name`.",
-                        )
-                    seen.add(key)
-                    row: dict[str, Any] | Unreadable = {"id": key}
+                    row: dict[str, Any] | Unreadable = {}
                     size = end = 0
+                    kinds = set()
                     for member in sample:
+                        kinds.add(_split(member.name)[1])
                         size, end = size + member.size, archive.offset
                         if read and isinstance(row, dict):
                             row = _with(row, archive, member, size)
-                    yield key, row, end
+                    if isinstance(row, dict):
+                        row = ({"__key__": key} if "id" in row else {"id": key}) | row
+                    yield names.of(key, frozenset(kinds)), row, end
                 if span.end is None:
                     _require_nothing_more(archive)
             except tarfile.TarError as error:
@@ -103,7 +124,7 @@ def _with(
         return Unreadable(f"It has `{kind}` twice.")
     value: Any = content.read()
     try:
-        if (suffix := kind.rpartition(".")[2]) in ("txt", "json"):
+        if (suffix := kind.rpartition(".")[2]) in ("txt", "json") or kind == "id":
             value = json.loads(value) if suffix == "json" else value.decode("utf-8-sig")
     except (ValueError, RecursionError) as error:
         return Unreadable(f"Its `{kind}` cannot be decoded: {error}.")
