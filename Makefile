@@ -5,12 +5,29 @@ export HF_HUB_DISABLE_TELEMETRY := 1
 export AWS_EC2_METADATA_DISABLED := true
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow lint format chaos bench up down monitoring test-containers test-clusters test-versions test-gpu gpu-kit
+.PHONY: demo demo-on-cpu demo-on-gpu test test-slow lint format chaos bench up down monitoring test-containers test-clusters test-versions test-gpu gpu-kit
 
-demo: .venv/.embed
-	$(BIN)/python demo/make_shards.py
-	$(BIN)/shardfleet run producers/embed_chunks.toml
-	$(BIN)/python demo/search.py
+# ONNX Runtime's two builds cannot share an environment, and it has none on PyPI for other makers' cards.
+HAS_NVIDIA = $(shell nvidia-smi -L 2>/dev/null | grep -c '^GPU')
+demo:
+	@$(MAKE) --no-print-directory $(if $(filter-out 0,$(HAS_NVIDIA)),demo-on-gpu,demo-on-cpu)
+
+demo-on-cpu: .venv/.embed
+	$(call demo,$(BIN),--requires gpus=0)
+
+demo-on-gpu: .venv-gpu/.installed
+	$(call demo,.venv-gpu/bin)
+
+define demo
+	$(1)/python demo/make_shards.py
+	$(1)/shardfleet run producers/embed_chunks.toml $(2)
+	$(1)/python demo/search.py
+endef
+
+.venv-gpu/.installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv-gpu
+	.venv-gpu/bin/pip install --quiet --constraint constraints.txt --editable '.[embed-gpu]'
+	@touch $@
 
 test: .venv/.dev
 	$(BIN)/pytest -n 4 --dist worksteal -m 'not slow' $(ARGS)
@@ -72,7 +89,7 @@ test-clusters: .venv/.dev
 
 # For a GPU machine with no network, run `make gpu-kit` elsewhere, on the same Python, and carry build/gpu-kit.
 gpu-kit:
-	$(PYTHON) -m pip wheel --quiet --wheel-dir build/gpu-kit . pytest pytest-timeout
+	$(PYTHON) -m pip wheel --quiet --wheel-dir build/gpu-kit . pytest pytest-timeout numpy torch
 
 test-gpu:
 	@$(if $(wildcard build/gpu-kit),,$(MAKE) gpu-kit)

@@ -1,6 +1,9 @@
 # Needs the NVIDIA Container Toolkit. Every replica sees every card, and they divide them through the ledger.
 services:
   consumer:
+    build:
+      args:
+        EXTRAS: ${SHARDFLEET_EXTRAS:-s3,docker,embed-gpu}
     deploy:
       resources:
         reservations:

@@ -63,7 +63,7 @@ x-often: &often
 services:
   rabbitmq:
     <<: *server
-    image: ${RABBITMQ_IMAGE:-rabbitmq:4.2.9}
+    image: ${RABBITMQ_IMAGE:-rabbitmq:4.3.6}
     hostname: rabbitmq  # its data is filed under this name
     environment:
       RABBITMQ_CONFIG_FILE: /etc/shardfleet/rabbitmq.conf
@@ -150,7 +150,7 @@ services:
 
   prometheus:
     <<: *service
-    image: ${PROMETHEUS_IMAGE:-prom/prometheus:v3.5.0}
+    image: ${PROMETHEUS_IMAGE:-prom/prometheus:v3.13.5}
     command:
       - --config.file=/etc/prometheus/prometheus.yml
       - --storage.tsdb.path=/prometheus
@@ -163,7 +163,7 @@ services:
 
   grafana:
     <<: *service
-    image: ${GRAFANA_IMAGE:-grafana/grafana:12.3.1}
+    image: ${GRAFANA_IMAGE:-grafana/grafana:12.4.15}
     environment:
       GF_SECURITY_ADMIN_PASSWORD: ${GRAFANA_PASSWORD:?run `make up` to write .env}
       GF_SERVER_ROOT_URL: http://127.0.0.1:${GRAFANA_PORT}/

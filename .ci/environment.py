@@ -1,7 +1,7 @@
 """Make a second environment for the tests: `oldest` or `newest`, in the folder that is named.
 
 oldest: the first Python that shardfleet supports, with each dependency at its declared floor.
-newest: the latest Python, with nothing pinned.
+newest: the latest Python, with nothing pinned, and torch.
 """
 
 import re
@@ -18,8 +18,16 @@ project = tomli.loads(Path("pyproject.toml").read_text())["project"]
 extras = project["optional-dependencies"]
 oldest = project["requires-python"].removeprefix(">=")
 
-prefix = ensure_installed("python", [f"python {oldest}.*" if kind == "oldest" else "python >=3.14"], print)
-subprocess.run([prefix / "bin/python", "-m", "venv", "--clear", folder], check=True)
+# conda-forge's torch for the CPU is a tenth the size of PyPI's.
+specs = [f"python {oldest}.*"] if kind == "oldest" else ["python >=3.14", "pytorch-cpu"]
+prefix = ensure_installed("python", specs, print)
+venv = [prefix / "bin/python", "-m", "venv", "--clear", "--system-site-packages", folder]
+subprocess.run(venv, check=True)
+if (
+    kind == "newest"
+):  # torch needs conda's C++ library, and a wheel that is imported first would load the system's
+    [packages] = folder.glob("lib/python*/site-packages")
+    (packages / "libstdcxx.pth").write_text(f"import ctypes; ctypes.CDLL('{prefix}/lib/libstdc++.so.6')\n")
 declared = "\n".join([*project["dependencies"], *extras["s3"], *extras["docker"]])
 floors = re.findall(r"^([\w.-]+)>=([\d.]+)", declared, re.MULTILINE) if kind == "oldest" else []
 (folder / "floors.txt").write_text("".join(f"{name}=={floor}\n" for name, floor in floors))

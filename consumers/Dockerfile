@@ -19,6 +19,8 @@ COPY . .
 RUN PIP_BREAK_SYSTEM_PACKAGES=1 python3 -m pip install --no-cache-dir --no-deps --force-reinstall . \
  && chmod -R a+rX /app
 
+# GKE mounts the driver here, and leaves it to the image to look there.
+ENV LD_LIBRARY_PATH=${LD_LIBRARY_PATH:+${LD_LIBRARY_PATH}:}/usr/local/nvidia/lib64 PATH=${PATH}:/usr/local/nvidia/bin
 # Compose runs it under the host user's id, which has no account here; torch asks for a name and a home.
 # A base image may have put HF_HOME where only root can write.
 ENV HOME=/tmp USER=shardfleet PYTHONUNBUFFERED=1 HF_HOME=/tmp/.cache/huggingface

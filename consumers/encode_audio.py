@@ -1,6 +1,6 @@
 """Turn speech into codec tokens: a tar of audio files in, Parquet out, with a row for each clip.
 
-pip install pyarrow soundfile soxr neucodec "torch==2.11.*" torchaudio==2.11.0 torchao==0.17.0
+pip install shardfleet soundfile soxr neucodec "torch==2.11.*" torchaudio==2.11.0 torchao==0.17.0
 
 The pins are needed: neucodec imports a module that torchao 0.18 no longer has.
 """

@@ -20,8 +20,10 @@ class Generate:
 
     def __init__(self, model: str) -> None:
         self.model = model
+        key = os.environ.get("VLLM_API_KEY")  # the server inherits it, and then asks for it
         self.client = httpx.AsyncClient(
             base_url=os.environ["SHARDFLEET_SIDECAR_URL"],
+            headers={"Authorization": f"Bearer {key}"} if key else {},
             timeout=None,  # `[rows] timeout` applies
             # `concurrency` is the limit. Searching a pool of idle connections costs more than a new one.
             limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),

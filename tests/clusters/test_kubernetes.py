@@ -42,9 +42,11 @@ def test_a_restricted_namespace_takes_the_manifests_and_the_job_follows_exit_sta
             kubectl("apply", "--warnings-as-errors", "-f", project.folder / "kubernetes")
         assert "def f(shard)" in kubectl("get", "configmap", "remote-job", "--output=json")
 
-        pods("007", 3)
-        kubectl("patch", "job", "007", "-p", '{"spec": {"parallelism": 4}}')
-        for pod in pods("007", 4):
+        unfit = pods("007", 3)[0]
+        kubectl("patch", "job", "007", "-p", '{"spec": {"parallelism": 4, "backoffLimit": 0}}')
+        pods("007", 4)
+        end(unfit, 6)
+        for pod in set(pods("007", 5)) - {unfit}:  # one more has taken its place
             end(pod, 0)
         end(pods("remote-job", 3)[0], 4)
         kubectl("wait", "--for=condition=Complete", "job/007")

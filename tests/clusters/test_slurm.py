@@ -2,9 +2,13 @@
 
 import json
 import os
+import re
 import signal
+import sys
 import time
 from contextlib import ExitStack, suppress
+from functools import partial
+from pathlib import Path
 
 import psutil
 import pytest
@@ -182,3 +186,35 @@ def test_no_way_of_ending_a_job_charges_a_shard_or_leaves_a_process(slurm_with, 
     slurm.await_states(slurm.submit("--array=0", "run.sbatch"), "COMPLETED")
     project.assert_complete(shards)
     assert {row["attempt"] for row in project.notes("start")} == {1}
+
+
+def test_a_warning_requeues_one_task_alone_and_a_stranger_gets_nothing_from_any_port(slurm_with):
+    slurm, shards = slurm_with("linuxproc", 4, grace=1, max_attempts=1)
+    project, cluster = slurm.project, slurm.cluster
+    job = slurm.submit("--array=0-1", "run.sbatch")
+    project.wait_starts(2)
+
+    def answers_of(node, count):
+        listening = cluster.do("node", node, "ss", "-Hltnp").splitlines()
+        public = [line for line in listening if not re.search(r"127\.0\.0\.1:|\[::1\]|slurm|srun", line)]
+        assert len(public) == count and not any("redis" in line for line in public)
+        ports = [line.split()[3].rpartition(":")[2] for line in public]
+        return slurm.login(sys.executable, Path(__file__).with_name("knock.py"), node, *ports)
+
+    refusals = re.compile(r"b.(|HTTP/1.0 40[03] .*|<!DOCTYPE HTML>.*|-NOAUTH .*|-ERR .*|AMQP.*|\\x15.*).")
+    assert all(map(refusals.fullmatch, answers_of(slurm.serving_node(), 3).splitlines()))
+
+    # The last task's own id is the array's.
+    slurm.login("scancel", "--signal=USR1", f"{job}_1")
+    wait_for(lambda: slurm.states(f"{job}_1") == ["PENDING"], "it to be queued again")
+    assert slurm.states(f"{job}_0") == ["RUNNING"]
+    project.open_gate()
+    slurm.await_states(f"{job}_0", "COMPLETED")
+    assert "Restarts=0" in slurm.login("scontrol", "show", "job", f"{job}_0")
+    project.assert_complete(shards)
+
+    on_n3 = partial(cluster.do, "node", "n3", slurm.program, "services", env=project.environment())
+    on_n3("up", "--public", "n3")
+    answers = answers_of("n3", 2)
+    on_n3("down")
+    assert "-NOAUTH" in answers and all(map(refusals.fullmatch, answers.splitlines()))

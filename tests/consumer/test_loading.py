@@ -71,7 +71,7 @@ def test_a_neighbour_is_waited_for_as_long_as_oom_patience():
         (-9, 4, 2),
         (1, 1, 2),
         (REFUSAL, 2, 2),
-        ("RuntimeError: No CUDA GPUs are available", 1, 5),
+        ("RuntimeError: No CUDA GPUs are available", 1, 6),
     ],
 )
 def test_lasting_trouble_ends_the_consumer(error, loads, status):

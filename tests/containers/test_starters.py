@@ -54,7 +54,7 @@ def test_the_stack_runs_the_users_handler_and_is_unhealthy_while_that_cannot_be_
 
 def test_three_containers_with_the_jobs_command_and_environment_share_a_run(stack, engine, tmp_path):
     project = Project(tmp_path / "job", None)
-    shards = project.setup(9, "gate(shard=shard)", stale_after=5)
+    shards = project.setup(9, "gate(shard=shard)", stale_after=5, requires={"gpus": 0})
     project.cli("init", "kubernetes")
     [pod, secret] = [
         yaml.safe_load((project.folder / f"kubernetes/{name}.yaml").read_text()) for name in ("job", "secret")

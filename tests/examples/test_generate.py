@@ -24,6 +24,8 @@ def asked(monkeypatch):
             data = self.rfile.read(int(self.headers["Content-Length"]))
             body = json.loads(data)
             status = [*body["statuses"], 200][prompts.count(body["prompt"])]
+            if self.headers["Authorization"] != "Bearer the-servers-key":
+                status = 401
             prompts.append(body["prompt"])
             self.send_response(status)
             self.send_header("X-Request-Id", f"req-{body['prompt']}")
@@ -33,6 +35,7 @@ def asked(monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Echo) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         monkeypatch.setenv("SHARDFLEET_SIDECAR_URL", f"http://127.0.0.1:{server.server_port}")
+        monkeypatch.setenv("VLLM_API_KEY", "the-servers-key")
         yield prompts
         server.shutdown()
 

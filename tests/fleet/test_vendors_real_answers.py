@@ -102,7 +102,7 @@ def test_an_image_that_cannot_be_pulled_ends_the_fleet_and_bans_no_host(vast):
 @pytest.mark.parametrize(
     ("keys", "floor"),
     [
-        ({"image": "example/encoder:3"}, "12.8"),
+        ({"image": "example/encoder:3"}, "13.0"),
         ({"image": "pytorch/pytorch:2.5.1-cuda12.4-cudnn9-runtime"}, "12.4"),
         ({"image": "nvidia/cuda:13.0.1-runtime-ubuntu24.04"}, "13.0"),
         ({"image": "runpod/pytorch:1.0.2-cu1281-torch280"}, "12.8"),
@@ -120,7 +120,7 @@ def test_the_cuda_floor_suits_the_image(keys, floor):
 def test_hosts_whose_driver_is_too_old_are_not_rented(vendor):
     vendor.boots, vendor.cuda = False, 12.4
     provider = provider_for(vendor.name)
-    assert (provider.offers(), "CUDA 12.8" in provider.search_terms) == ([], True)
+    assert (provider.offers(), "CUDA 13.0" in provider.search_terms) == ([], True)
     own_filter = {"cuda_max_good": {"gte": 12}} if vendor.name == "vast" else {"minCudaVersion": "12.0"}
     assert provider_for(vendor.name, filter=own_filter).offers()
     provider = provider_for(vendor.name, min_cuda="12.4")
@@ -154,8 +154,8 @@ def test_a_card_sold_with_24_gb_is_not_rented_for_24_gib_and_the_gap_is_explaine
 def test_doctor_and_plan_name_what_the_vendor_shows(project, vast, bucket, tls_servers):
     project.describe(VAST, output=f"{bucket}/tokens")
     vast.cuda = 12.2
-    assert "CUDA 12.8 (`min_cuda`" in cli("doctor", project.file)[1]
-    assert "CUDA 12.8 (`min_cuda`" in cli("fleet", "plan", project.file)[1]
+    assert "CUDA 13.0 (`min_cuda`" in cli("doctor", project.file)[1]
+    assert "CUDA 13.0 (`min_cuda`" in cli("fleet", "plan", project.file)[1]
     vast.inject(vast.list_route, EXPIRED)
     status, said = cli("doctor", project.file)
     assert (status, "may still be billing" in said) == (3, True)

@@ -8,6 +8,7 @@ import subprocess
 import time
 from pathlib import Path
 
+import pyarrow.parquet as pq
 import pytest
 
 from shardfleet.host.gpu.faults import gpu_fault_in_text
@@ -37,7 +38,7 @@ def smi(*fields):
 @pytest.fixture
 def start(tmp_path):
     smi("index")
-    for name in ("driver.py", "handlers.py"):
+    for name in ("driver.py", "handlers.py", "torch_model.py"):
         shutil.copy(Path(__file__).with_name(name), tmp_path)
     env = {name: value for name, value in os.environ.items() if not name.startswith("SHARDFLEET_")}
     env |= {"SHARDFLEET_HOME": str(tmp_path / "home"), "SHARDFLEET_SECRET": "the tests' own secret"}
@@ -127,3 +128,55 @@ def test_a_row_jobs_use_of_the_card(start, tmp_path, command):
         f"\n{command}: NVML saw {read_gpus()[0].name} {statistics.mean(during):.1%} busy in {len(during)} readings"
     )
     assert len(calls) == rows / 32 and max(during) > 0
+
+
+def start_model(start, tmp_path, rows, *words):
+    (tmp_path / "in.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return start("run", "--handler", "torch_model.py:Model", "--each", "batch", "--input", "in.jsonl", *words)
+
+
+def calls_in(tmp_path):
+    return [json.loads(line) for line in (tmp_path / "calls").read_text().splitlines()]
+
+
+def right_rows(process, tmp_path, count):
+    """Rows whose numbers differ by seven are the same image."""
+    assert process.wait() == 0, (tmp_path / "log").read_text()
+    rows = pq.read_table(tmp_path / "out/data").to_pylist()
+    assert [row["n"] for row in rows] == list(range(count))
+    scores = [row["score"] for row in rows]
+    assert scores[7:] == pytest.approx(scores[:-7], abs=1e-3)
+    return rows
+
+
+def test_a_torch_model_is_pinned_and_its_busy_share_agrees_with_nvml(start, tmp_path):
+    index, uuid = smi("index", "uuid")[-1]
+    count, readings = 20_000, []
+    process = start_model(start, tmp_path, [{"n": n} for n in range(count)], "--gpus", index)
+    while process.poll() is None:
+        readings.append((time.time(), read_gpus()[-1].utilization))
+        time.sleep(0.2)
+    rows = right_rows(process, tmp_path, count)
+    assert {tuple(row["cards"]) for row in rows} == {(uuid.removeprefix("GPU-"),)}
+
+    times = [call["at"] for call in calls_in(tmp_path)]
+    by_nvml = statistics.mean(use for at, use in readings if times[0] + 1 <= at <= times[-1])
+    start("status", "--json").wait()
+    busy = json.loads((tmp_path / "log").read_text())["busy"]
+    print(f"\ntorch: shardfleet says {busy:.1%} busy, and NVML {by_nvml:.1%}")
+    assert busy > by_nvml - 0.1  # ours also counts the call's own work on the CPU
+
+
+def test_a_batch_that_does_not_fit_on_the_card_is_halved(start, tmp_path):
+    rows = [{"n": n, "do": "fill"} for n in range(64)]
+    right_rows(start_model(start, tmp_path, rows, "--gpus", "0", "--rows", "per_shard=64"), tmp_path, 64)
+    calls = calls_in(tmp_path)
+    assert [call["rows"] for call in calls[:4]] == [32, 16, 8, 4]
+    assert len({call["pid"] for call in calls}) == 1
+
+
+@pytest.mark.parametrize("fault", ["assert", "die"])
+def test_a_sticky_error_or_a_kill_costs_one_process_and_no_row(start, tmp_path, fault):
+    rows = [{"n": n, "do": fault if n == 300 else None} for n in range(512)]
+    right_rows(start_model(start, tmp_path, rows, "--gpus", "0", "--retry-delay", "0"), tmp_path, 512)
+    assert len({call["pid"] for call in calls_in(tmp_path)}) == 2

@@ -3,11 +3,15 @@
 import os
 import signal
 import sys
+import textwrap
+from contextlib import closing
 
 import pytest
 
 from shardfleet import ShardfleetError
 from shardfleet.consumer.edges.handler_process import check_handler
+from shardfleet.handler import sidecar
+from shardfleet.handler.wire import SidecarSetup
 from tests.support.waiting import wait_for
 
 SERVER = [sys.executable, "-m", "http.server", "{port}", "--bind", "127.0.0.1", "--directory", "{folder}"]
@@ -77,3 +81,36 @@ def test_mistakes_are_refused_before_anything_starts(project_on, command, words)
     with pytest.raises(ShardfleetError) as caught:
         check_handler(project.run)
     assert words in str(caught.value) and caught.value.exit_status == 2
+
+
+SLOW_HEALTH = """
+    import http.server, os, pathlib, sys, threading, time
+
+    class Health(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            if pathlib.Path("ill").exists():
+                time.sleep(4) if sys.argv[2] == "late" else threading.Event().wait()
+            self.send_response(503 if pathlib.Path("ill").exists() else 200)
+            self.end_headers()
+
+    pathlib.Path("threads").write_text(os.environ.get("OMP_NUM_THREADS", "its own choice"))
+    http.server.ThreadingHTTPServer(("127.0.0.1", int(sys.argv[1])), Health).serve_forever()
+"""
+
+
+@pytest.mark.parametrize(
+    ("illness", "silence", "reason"), [("late", 60, "answers 503"), ("silent", 0.5, "has not answered")]
+)
+def test_a_late_refusal_and_a_lasting_silence_are_noticed(tmp_path, monkeypatch, illness, silence, reason):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("OMP_NUM_THREADS", "4")
+    monkeypatch.setenv(sidecar.URL_VARIABLE, "")
+    monkeypatch.setattr(sidecar, "_BAD_PROBES", 1)
+    command = [sys.executable, "-c", textwrap.dedent(SLOW_HEALTH), "{port}", illness]
+    reasons = []
+    with closing(sidecar.Sidecar(SidecarSetup(command, "/", silence, ["OMP_NUM_THREADS"]), {})) as server:
+        assert server.await_ready() is None
+        (tmp_path / "ill").touch()
+        server.watch(reasons.append)
+        assert reason in wait_for(lambda: reasons, "the verdict")[0]
+    assert (tmp_path / "threads").read_text() == "its own choice"

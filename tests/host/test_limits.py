@@ -9,7 +9,7 @@ from shardfleet.host import cgroups
 from shardfleet.host.gpu.selection import usable_gpus
 from shardfleet.model.gpu import Gpu
 from shardfleet.model.hosting import Endpoint, HostRecord, is_cut_off
-from shardfleet.servers import folder
+from shardfleet.servers import files
 from shardfleet.servers.folder import HostFolder
 
 TASK = "system.slice/slurmstepd.scope/job_7/step_0/user/task_0"
@@ -65,7 +65,7 @@ def test_the_servers_data_stays_off_a_network_home(tmp_path, monkeypatch):
         SimpleNamespace(mountpoint=str(home.parent), fstype="nfs4"),
     ]
     monkeypatch.setattr(psutil, "disk_partitions", lambda all: mounts)
-    monkeypatch.setattr(folder, "_LOCAL_DISKS", (str(home.parent), str(local)))
+    monkeypatch.setattr(files, "_LOCAL_DISKS", (str(home.parent), str(local)))
     assert HostFolder.in_home(home).path.is_relative_to(local)
     assert HostFolder.for_sharing(home, "abc").path.is_relative_to(local)
     assert HostFolder.in_home(tmp_path / "own").path.is_relative_to(tmp_path / "own")

@@ -1,8 +1,12 @@
 """Consumers on stand-in cards."""
 
+import sys
+
 import pytest
 
-from tests.support.cards import GIB, Cards
+from shardfleet.host.gpu import nvidia
+from shardfleet.model.errors import DriverError
+from tests.support.cards import FAKE_NVML, GIB, Cards
 from tests.support.waiting import wait_for
 
 pytestmark = pytest.mark.slow
@@ -71,14 +75,57 @@ def test_inherited_and_chosen_cards_and_free_memory(project, cards):
     command.finish()
 
 
-def test_a_required_gpu_is_never_replaced_by_the_cpu(project, cards):
+def test_a_gpu_is_never_replaced_by_the_cpu(project, cards):
     project.setup(1, requires={"gpus": 1}, consumers=1)
-    assert "0 usable" in project.cli("run", "run.toml", env={"CUDA_VISIBLE_DEVICES": ""}, expect=2).stderr
+    assert "0 usable" in project.cli("run", "run.toml", env={"CUDA_VISIBLE_DEVICES": ""}, expect=6).stderr
     pytest.importorskip("onnxruntime")
     project.module("import onnxruntime\ndef f(shard): finish(shard)")
+    project.configure(requires=None)
+    assert "would run on the CPU" in project.cli("try", "run.toml", expect=2).stderr
     assert "would run on the CPU" in project.cli("run", "run.toml", expect=2).stderr
     assert not project.out.exists()
     assert "compute capability 8.9" in project.cli("doctor").stdout
+
+
+@pytest.mark.parametrize("each", ["shard", "row"])
+@pytest.mark.parametrize(
+    ("body", "status", "words"),
+    [
+        ("import onnxruntime", 2, "would run on the CPU"),
+        (
+            'raise RuntimeError("CUDA error: no kernel image is available for execution")',
+            6,
+            "driver is at fault",
+        ),
+    ],
+)
+def test_what_only_the_first_call_shows_stops_the_host_and_charges_no_shard(
+    project, cards, each, body, status, words
+):
+    pytest.importorskip("onnxruntime")
+    project.setup(2, consumers=1, max_attempts=1, each=each)
+    work = "finish(given)" if each == "shard" else "return {}"
+    project.module(f"def f(given):\n    {body}\n    {work}")
+    assert words in project.cli("run", "run.toml", expect=status).stderr
+    assert not project.records.outputs() and not project.records.failure_keys()
+    project.module(f"def f(given): {work}")
+    project.cli("run", "run.toml")
+
+
+def test_a_ready_handler_is_given_the_build_for_this_machine(project, cards):
+    project.cli("init", "--example", "embed_chunks")
+    assert "onnxruntime-gpu[cuda,cudnn]" in (project.folder / "requirements.txt").read_text().split()
+
+
+def test_a_card_whose_library_is_missing_is_no_machine_without_one(monkeypatch, tmp_path):
+    monkeypatch.syspath_prepend(FAKE_NVML)
+    monkeypatch.delitem(sys.modules, "pynvml", raising=False)
+    monkeypatch.setattr(nvidia, "_DEVICE_FILES", f"{tmp_path}/nvidia[0-9]*")
+    assert nvidia.read_cards() == []
+    (tmp_path / "nvidia0").touch()
+    with pytest.raises(DriverError, match="LD_LIBRARY_PATH"):
+        nvidia.read_cards()
+    del sys.modules["pynvml"]
 
 
 def test_cpu_only_hides_the_cards_and_divides_the_cores(project, cards, monkeypatch):

@@ -6,6 +6,7 @@ import socket
 import ssl
 import threading
 from dataclasses import replace
+from functools import partial
 
 import httpx
 import pytest
@@ -59,9 +60,14 @@ def test_a_shared_run_is_steered_from_elsewhere_keeps_strangers_out_and_outlives
     assert "paused" in project.cli("pause", "run.toml").stdout
     assert "running" in project.cli("resume", "run.toml").stdout
     assert not (project.folder / "home-login/servers").exists()
-    assert (
-        "shardfleet_shards" in httpx.get(f"http://127.0.0.1:{ports['metrics']}/metrics", trust_env=False).text
+    scrape, token = (
+        partial(httpx.get, f"http://127.0.0.1:{ports['metrics']}/metrics", trust_env=False),
+        Secret(SECRET).token,
     )
+    assert f"/metrics?token={token}" in server.command.text
+    assert [scrape().status_code, scrape(params={"token": "a guess"}).status_code] == [403, 403]
+    assert "shardfleet_shards" in scrape(params={"token": token}).text
+    assert "shardfleet_shards" in scrape(headers={"Authorization": f"Bearer {token}"}).text
 
     secret, other = Secret(SECRET), SharedAuthority(Secret("another user's secret").derive("authority"))
     ours, password = SharedAuthority(secret.derive("authority")), secret.passwords("redis").owner

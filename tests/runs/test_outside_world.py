@@ -41,17 +41,20 @@ def test_flaws_are_known_by_version(server, version, named):
 def test_flaws_are_named_where_a_port_opens_beyond_loopback(tmp_path):
     (tmp_path / "conda-meta").mkdir()
     (tmp_path / "conda-meta/redis-server-8.8.0-h1234_0.json").touch()
+    (tmp_path / "conda-meta/rabbitmq-server-4.2.5-h1234_0.json").touch()
     said = []
     for address in ("127.0.0.1", "0.0.0.0"):
         warn_of_flaws(tmp_path, address, said.append)
-    assert len(said) == 1 and "CVE-2026-81934" in said[0] and "SSH tunnel" in said[0]
+    assert (
+        len(said) == 1 and "CVE-2026-66079" in said[0] and "Redis" not in said[0] and "SSH tunnel" in said[0]
+    )
 
 
-def test_the_pinned_images_are_free_of_the_flaws_that_need_no_login(monkeypatch):
+def test_the_pinned_images_are_free_of_known_flaws(monkeypatch):
     for name in ("REDIS_IMAGE", "RABBITMQ_IMAGE"):
         monkeypatch.delenv(name, raising=False)
-    assert re.findall(r"CVE-[\d-]+", str(image_flaws(Stack(ROOT, {})))) == ["CVE-2026-67414"]
-    assert "CVE-2026-81934" in str(image_flaws(Stack(ROOT, {"REDIS_IMAGE": "redis:8.8.0-alpine"})))
+    assert image_flaws(Stack(ROOT, {})) == []
+    assert "CVE-2026-67414" in str(image_flaws(Stack(ROOT, {"RABBITMQ_IMAGE": "rabbitmq:4.2.9-alpine"})))
 
 
 def test_doctor_warns_of_the_running_servers_flaws_and_of_bad_packages(project):
@@ -59,8 +62,9 @@ def test_doctor_warns_of_the_running_servers_flaws_and_of_bad_packages(project):
         project.write(f"site/{name}-{version}.dist-info/METADATA", f"Name: {name}\nVersion: {version}\n")
     env = {"PYTHONPATH": str(project.folder / "site"), "HF_HOME": "/proc/sys/huggingface"}
     said = project.cli("doctor", env=env).stdout
-    for server, version in re.findall(r"ok +(RabbitMQ|Redis) +([\d.]+)", said):
-        assert (flaws.flaws_in(server, version) or server) in said
+    [version] = re.findall(r"ok +RabbitMQ +([\d.]+)", said)
+    assert (flaws.flaws_in("RabbitMQ", version) or "RabbitMQ") in said
+    assert "through its TLS" not in said  # which this Redis does not use
     for words in ("Redis ", "docker>=7.1", "torchao==0.17.0", "set HF_HOME", "of memory"):
         assert words in said
 
@@ -113,7 +117,7 @@ def test_a_driver_mismatch_stops_a_run_instead_of_sending_it_to_the_cpu(project)
     project.env |= cards.env
     shards = project.setup(1)
     for command in ("run", "try", "doctor"):
-        result = project.cli(command, "run.toml", expect=5)
+        result = project.cli(command, "run.toml", expect=6)
         assert (
             "different versions" in result.stdout + result.stderr
             and "Reboot" in result.stdout + result.stderr

@@ -3,13 +3,14 @@
 import asyncio
 import io
 import json
+import os
 import tarfile
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from shardfleet.model.errors import UnreachableError
-from shardfleet.servers import install
+from shardfleet.servers import files, install
 from shardfleet.servers.install import ensure_installed, prefix_for
 
 
@@ -19,9 +20,13 @@ def channel(tmp_path, monkeypatch):
     folder.mkdir(parents=True)
     index = {"name": "tool", "version": "1", "build": "0", "build_number": 0, "subdir": "noarch"}
     paths = {"paths_version": 1, "paths": [{"_path": "bin/tool", "path_type": "hardlink"}]}
-    files = {"info/index.json": json.dumps(index), "info/paths.json": json.dumps(paths), "bin/tool": "tool"}
+    contents = {
+        "info/index.json": json.dumps(index),
+        "info/paths.json": json.dumps(paths),
+        "bin/tool": "tool",
+    }
     with tarfile.open(folder / "tool-1-0.tar.bz2", "w:bz2") as package:
-        for name, text in files.items():
+        for name, text in contents.items():
             member = tarfile.TarInfo(name)
             member.size = len(text)
             package.addfile(member, io.BytesIO(text.encode()))
@@ -64,3 +69,15 @@ def test_a_failed_fetch_points_to_your_own_servers(channel):
     (channel / "tool-1-0.tar.bz2").unlink()
     with pytest.raises(UnreachableError, match="SHARDFLEET_AMQP_URL and SHARDFLEET_REDIS_URL"):
         ensure_installed("tool", ["tool"], print)
+
+
+def test_a_cache_that_has_no_locks_is_passed_over_for_a_local_disk(tmp_path, monkeypatch):
+    def flock(file, operation):
+        if "a cache" in os.readlink(f"/proc/self/fd/{file if isinstance(file, int) else file.fileno()}"):
+            raise OSError(524, "Unknown error 524")  # as on Cray's DVS
+
+    monkeypatch.setattr(files.fcntl, "flock", flock)
+    monkeypatch.setattr(files, "_LOCAL_DISKS", [tmp_path])
+    monkeypatch.setattr(files, "is_on_network_disk", lambda _: False)
+    prefix = ensure_installed("tools", ["tool"], print)
+    assert (prefix / "bin/tool").exists() and "a cache" not in str(prefix)

@@ -52,7 +52,7 @@ def other_command():
 
 
 def processes_of(host):
-    slots = (host.keeper, *host.servers)
+    slots = (host.keeper, host.rabbit, host.redis, host.epmd)
     wait_for(lambda: all(slot.running() for slot in slots), "the keeper and its servers")
     return [slot.running() for slot in slots]
 

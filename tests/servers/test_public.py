@@ -2,6 +2,7 @@
 
 import os
 import resource
+import signal
 import socket
 import ssl
 import subprocess
@@ -39,7 +40,7 @@ def channel_to(urls):
 
 
 def ledger(urls):
-    return redis.Redis.from_url(urls.redis, ssl_ca_data=urls.ca_pem)
+    return redis.Redis.from_url(urls.redis, **{"ssl_ca_data": urls.ca_pem} if urls.ca_pem else {})
 
 
 class Served:
@@ -146,6 +147,15 @@ def test_everything_listens_on_loopback_and_no_password_shows(served):
     assert not [secret for secret in [*secrets, state.cookie] if secret in "".join(shown)]
     for private in (host.path, host.path / "state.json", *(host.path / "tls").iterdir()):
         assert private.stat().st_mode & 0o077 == 0
+
+
+def test_tls_ends_in_front_of_redis_and_the_proxy_comes_back_if_it_dies(served):
+    assert ledger(served.owner).config_get("tls-port") == {"tls-port": "0"}
+    large = os.urandom(8 * 1024**2)
+    assert ledger(served.consumer).set("shardfleet:large", large)
+    served.host.tls_proxy.running().stop(signal.SIGKILL)
+    wait_for(served.host.read_state().redis_answers, "a new proxy")
+    assert ledger(served.consumer).get("shardfleet:large") == large
 
 
 def test_both_servers_take_a_thousand_connections(served):

@@ -5,6 +5,7 @@ import sys
 
 import httpx
 import pytest
+from fsspec.implementations.memory import MemoryFileSystem
 
 from shardfleet.inputs.sources import folder_at
 from shardfleet.model import locations
@@ -108,3 +109,20 @@ def test_the_hub_is_listed_and_read_at_a_revision(tmp_path):
     assert b"hidden_size" in (tmp_path / "copy").read_bytes()
     with pytest.raises(UsageError, match="HF_TOKEN"):
         jobs_in(tmp_path, input=f"hf://{MODEL}@no-such-branch/*.json")
+
+
+def test_a_content_encoding_that_is_no_compression_is_passed_over(site, tmp_path):
+    site.files["a.txt"], site.habits = b"plain", {"charset-as-encoding"}
+    folder_at(site.url, Readers()).download("a.txt", tmp_path / "copy")
+    assert (tmp_path / "copy").read_bytes() == b"plain"
+
+
+def test_a_denial_in_googles_words_is_no_outage(monkeypatch):
+    def forbidden(*_):
+        raise OSError(
+            "Forbidden: b/bucket/o/a.txt\nAnonymous caller does not have storage.objects.get access"
+        )
+
+    monkeypatch.setattr(MemoryFileSystem, "info", forbidden)
+    with pytest.raises(NeedsUserError, match="denies access"):
+        folder_at("memory://bucket", Readers()).stat("a.txt")

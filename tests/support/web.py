@@ -31,6 +31,7 @@ class _Handler(BaseHTTPRequestHandler):
         server, url = self.server, urlsplit(self.path)
         name, is_get = unquote(url.path)[1:], self.command == "GET"
         server.requests.append(Request(self.command, name, self.headers["Range"], time.monotonic()))
+        time.sleep(server.delay)
         fault = server.faults[name].popleft() if is_get and server.faults[name] else ""
         faults = {*server.habits, *fault.split()}
         if "any-query" not in faults and (url.query != server.signature or (server.signature and not is_get)):
@@ -42,6 +43,8 @@ class _Handler(BaseHTTPRequestHandler):
         if (body := server.files.get(name)) is None:
             return self._answer(404)
         status, headers = 200, {"ETag": f'"{zlib.crc32(body):x}"'}
+        if "charset-as-encoding" in faults:
+            headers["Content-Encoding"] = "UTF-8"
         if "gzip" in faults:
             body, headers["Content-Encoding"] = gzip.compress(body, mtime=0), "gzip"
             body = body[:-20] if "cut-gzip" in faults else body
@@ -79,6 +82,7 @@ class WebServer(ThreadingHTTPServer):
     def __init__(self, tls: ssl.SSLContext | None = None):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.files, self.faults, self.habits, self.requests = {}, defaultdict(deque), set(), []
+        self.delay = 0.0
         self.signature, self.closing = "", threading.Event()
         self.url = f"http{'s' if tls else ''}://127.0.0.1:{self.server_port}"
         if tls:

@@ -17,12 +17,12 @@ if TYPE_CHECKING:
     from shardfleet.web.server import LivePage
 
 
-def live_page(target: "Target | None" = None) -> "LivePage":
+def live_page(target: "Target | None" = None, token: str | None = None) -> "LivePage":
     from shardfleet.web.server import LivePage, is_not_the_pages
 
     for handler in logging.getLogger("shardfleet").handlers:
         handler.addFilter(is_not_the_pages)
-    return LivePage(invocation.current.spelt_out, target)
+    return LivePage(invocation.current.spelt_out, target, token)
 
 
 @takes_run_keys(hidden=True)

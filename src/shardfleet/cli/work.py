@@ -38,6 +38,13 @@ def _conclude(status: "RunStatus", seconds: float | None) -> None:
     show(summary_lines(status, seconds))
 
 
+def _shared_token() -> str | None:
+    from shardfleet.servers.secret import load_secret
+
+    secret = load_secret(create=True)
+    return secret.token if secret else None
+
+
 def _debug(error: BaseException) -> None:
     import pdb
 
@@ -80,7 +87,7 @@ def run(
     invocation.current.files = files or ()
     invocation.current.run_flags = ["--gpus", gpus] if gpus else []
 
-    page = live_page() if sys.stderr.isatty() else None
+    page = live_page(token=_shared_token() if share else None) if sys.stderr.isatty() else None
 
     def each_stage() -> Iterator["Run"]:
         for invocation.current.stage, stage in stages:
@@ -128,7 +135,7 @@ def try_(
 
     loaded, started = load_run(file, keys), time.monotonic()
     try:
-        result = try_shard(loaded, shard, gpus)
+        result = try_shard(loaded, shard, gpus, debug=debug)
     except ShardfleetError as error:
         if debug and isinstance(error, CallError) and error.__cause__:
             tell(str(error))

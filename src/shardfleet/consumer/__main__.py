@@ -50,7 +50,9 @@ def main() -> int:
     from shardfleet.consumer.events import Stop
     from shardfleet.consumer.loop import Consumer
     from shardfleet.consumer.spec import STOPPED, ConsumerSpec
+    from shardfleet.handler.wire import Paused
     from shardfleet.model.status import ENDED
+    from shardfleet.storage import pauses
 
     line = sys.stdin.readline()
     if not line:
@@ -62,6 +64,7 @@ def main() -> int:
     logger.setLevel(logging.INFO)
     try:
         consumer = Consumer(spec, tail)
+        pauses.tell(lambda reason, seconds: consumer.post(Paused(reason, seconds)))
         _obey_signals_and_parent(lambda grace: consumer.post(Stop(grace)), spec.run.grace)
         gc.freeze()
         gc.enable()

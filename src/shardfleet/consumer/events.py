@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from shardfleet.consumer.attempt import Attempt, Inputs, Lease, Outcome
-from shardfleet.handler.wire import Report, Task
+from shardfleet.handler.wire import Paused, Report, Task
 from shardfleet.ledger.consumer_ledger import Pulse
 from shardfleet.model.blame import Scene
 from shardfleet.model.errors import LedgerError, ShardfleetError
@@ -150,5 +150,5 @@ class Broke(NamedTuple):
 Event = (
     Arrived | Found | Fetched | Leased | Heard | CheckpointKept | Overdue | Diagnosed | Stored | Settled
     | Signalled | Died | Unloaded
-    | Tick | Pulsed | Seat | Inspected | Reviewed | Obstacle | RunChanged | Stop | Broke
+    | Tick | Pulsed | Seat | Inspected | Reviewed | Obstacle | Paused | RunChanged | Stop | Broke
 )  # fmt: skip

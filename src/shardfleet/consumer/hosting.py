@@ -17,7 +17,13 @@ from shardfleet.consumer.instructions import (
     SendBeat,
     Unload,
 )
-from shardfleet.consumer.load_faults import LoadTrouble, ends_as, load_trouble, worth_another_load
+from shardfleet.consumer.load_faults import (
+    LoadTrouble,
+    ends_as,
+    load_trouble,
+    unfitness_in,
+    worth_another_load,
+)
 from shardfleet.consumer.state import Process, Stage, State
 from shardfleet.handler import wire
 from shardfleet.handler.command import ending_of
@@ -249,6 +255,11 @@ def end_batch(state: State, process: Process) -> None:
 def failed(state: State, process: Process, attempt: Attempt, fault: Fault) -> None:
     call = attempt.call
     assert call is not None
+    if error := unfitness_in(fault, has_succeeded=state.standing.done > 0 or bool(process.finished)):
+        end_batch(state, process)
+        state.stop(0, error)
+        watch(state, -math.inf)  # which hands every shard back, with its attempts intact
+        return
     if fault.cause in ("gpu_error", "sidecar"):  # every later call would fail too
         _lose(state, process, fault)
         return

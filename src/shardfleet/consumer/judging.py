@@ -27,7 +27,7 @@ from shardfleet.consumer.instructions import Diagnose, Inspect, Review, Say, Sen
 from shardfleet.consumer.state import Stage, State
 from shardfleet.host.gpu.selection import is_shared, room_on
 from shardfleet.model import blame
-from shardfleet.model.errors import StoppedError
+from shardfleet.model.errors import HostError
 from shardfleet.model.failure import Fault
 from shardfleet.model.gpu import Gpu
 from shardfleet.model.proof import kind_of
@@ -246,7 +246,7 @@ def _charge(state: State, attempt: Attempt) -> None:
 
 def note_lost_card(state: State) -> bool:
     lost = state.lost_card
-    error = StoppedError(f"GPU {lost.index} ({lost.uuid}) is lost.") if lost else None
+    error = HostError(f"GPU {lost.index} ({lost.uuid}) is lost.") if lost else None
     state.obstruct(Obstacle(ConsumerState.DOWN, error, math.inf))
     return lost is not None
 
@@ -259,4 +259,4 @@ def wait_for_room(state: State, cards: Sequence[Gpu]) -> None:
         (room_on(cards) or 0) + total // 20,
         state.now + loads.room_patience * state.random.uniform(0.75, 1),
     )
-    state.obstruct(Obstacle("room", StoppedError("Waiting for a neighbour to free GPU memory."), math.inf))
+    state.obstruct(Obstacle("room", HostError("Waiting for a neighbour to free GPU memory."), math.inf))

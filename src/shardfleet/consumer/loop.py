@@ -135,7 +135,9 @@ class Consumer:
         )
         first = spec.first if load.process == 1 else None
         rows = RowSetup(spec.run, self._fetcher.inputs.sources.layout, spec.cores, str(spec.scratch), first)
-        self._process.send(recipe_of(spec.run, rows=rows))
+        self._process.send(
+            recipe_of(spec.run, rows=rows, has_card=spec.gpus_each > 0, thread_variables=spec.variables)
+        )
 
     def _unload(self, patience: float) -> Unloaded:
         if self._process:

@@ -279,6 +279,8 @@ def _heard(state: State, event: events.Heard) -> None:
             hosting.reported(state, process, report)
         elif isinstance(report, wire.Spent):
             state.readings.slot_time.add(report.seconds)
+        elif isinstance(report, wire.Paused):
+            presence.paused(state, report)
         elif report.call in process.running:
             _reported(state, process, report, *process.running[report.call])
         else:

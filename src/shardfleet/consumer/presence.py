@@ -17,12 +17,13 @@ from shardfleet.consumer.attempt import (
     Deferred,
 )
 from shardfleet.consumer.events import Obstacle
-from shardfleet.consumer.instructions import ClaimSeat, Inspect, LookForWork, Review, SendBeat
+from shardfleet.consumer.instructions import ClaimSeat, Inspect, LookForWork, Review, Say, SendBeat
 from shardfleet.consumer.state import Stage, State
+from shardfleet.handler import wire
 from shardfleet.host.gpu.selection import room_on
 from shardfleet.ledger.consumer_ledger import Beat
 from shardfleet.model import blame, pacing
-from shardfleet.model.errors import LedgerError, RefusedError, StoppedError, UnreachableError
+from shardfleet.model.errors import HostError, LedgerError, RefusedError, UnreachableError
 from shardfleet.model.receipt import Counts, add_counts
 from shardfleet.model.status import ENDED, UNFIT_STATES, ConsumerState, ConsumerStatus, RunState
 
@@ -124,6 +125,8 @@ def hear(state: State, event: events.Event) -> None:
                 put_first(state, event.probe)
         case events.Obstacle():
             state.obstruct(event)
+        case wire.Paused():
+            paused(state, event)
         case events.RunChanged():
             state.hasten(SendBeat)
         case events.Stop():
@@ -131,6 +134,12 @@ def hear(state: State, event: events.Event) -> None:
         case events.Broke():
             is_no_news = state.stopping and isinstance(event.error, UnreachableError)
             _stop(state, 0, None if is_no_news else event.error)
+
+
+def paused(state: State, pause: wire.Paused) -> None:
+    state.readings.pause = (pause.reason, state.now + pause.seconds)
+    state.tell(Say(pause.reason))
+    state.hasten(SendBeat)
 
 
 def _stop(state: State, grace: float, error: BaseException | None = None) -> None:
@@ -148,7 +157,7 @@ def put_first(state: State, attempt: Attempt | None) -> None:
 
 def _set_quarantine(state: State, reason: str | None) -> None:
     state.standing.quarantine = reason
-    state.obstruct(Obstacle(ConsumerState.QUARANTINED, StoppedError(reason) if reason else None, math.inf))
+    state.obstruct(Obstacle(ConsumerState.QUARANTINED, HostError(reason) if reason else None, math.inf))
 
 
 def _tick(state: State, tick: events.Tick) -> None:
@@ -326,6 +335,9 @@ def _condition(state: State) -> tuple[ConsumerState, str | None]:
     process, trouble = state.process, state.readings.broker_trouble
     if state.stopping:
         return ConsumerState.STOPPING, None
+    reason, until = state.readings.pause
+    if state.now < until and (state.run.by_rows or not state.phases[RUNNING]):
+        return ConsumerState.WAITING, reason
     if state.phases[RUNNING]:
         return ConsumerState.BUSY, None
     for unfit in UNFIT_STATES:

@@ -111,6 +111,7 @@ class Readings:
     holding: int = 0
     broker_trouble: ShardfleetError | None = None
     broker_seen: float = 0
+    pause: tuple[str, float] = ("", 0)  # why inputs cannot be fetched, and until when
     counted: Counts = field(default_factory=dict)
     rates: Rates = field(default_factory=Rates)
     slot_time: SlotTime = field(default_factory=SlotTime)

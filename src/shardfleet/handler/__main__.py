@@ -10,7 +10,7 @@ from contextlib import ExitStack, suppress
 from shardfleet.handler import loading, wire
 from shardfleet.handler.link import Link
 from shardfleet.handler.serving import Server
-from shardfleet.host.gpu.faults import cpu_fallback
+from shardfleet.host.gpu.fallback import FallbackError
 from shardfleet.model.errors import UsageError
 
 
@@ -46,6 +46,10 @@ def _outlast_sigterm(tell: int) -> None:
 
 def _work(link: Link, recipe: wire.Recipe) -> None:
     os.chdir(recipe.base_dir)
+    if recipe.rows:
+        from shardfleet.storage import pauses
+
+        pauses.tell(lambda reason, seconds: link.send(wire.Paused(reason, seconds)))
     if recipe.rows:  # Arrow's own allocator keeps tens of megabytes for each thread that has used it
         os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
     with ExitStack() as stack:
@@ -54,11 +58,9 @@ def _work(link: Link, recipe: wire.Recipe) -> None:
                 link.send(wire.Loaded(loading.check(recipe).code_hash, False))
                 return
             handler = stack.enter_context(loading.opened(recipe))
-            if recipe.needs_gpu and not recipe.sidecar and (reason := cpu_fallback()):
-                raise UsageError(
-                    f"The run requires a GPU, and the handler would run on the CPU: {reason}",
-                    "Install the GPU build of that library, or remove [requires].",
-                )
+        except FallbackError as error:
+            link.send(wire.LoadFailed(error.cause, error.fix, True, is_hosts_fault=error.kind == "host"))
+            return
         except UsageError as error:
             link.send(wire.LoadFailed(error.cause, error.fix, not isinstance(error, loading.LoadError)))
             return

@@ -14,7 +14,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from shardfleet.handler.code_files import hash_of, own_files
 from shardfleet.handler.command import Command, check_words
-from shardfleet.handler.wire import Recipe, RowSetup
+from shardfleet.handler.wire import Recipe, RowSetup, SidecarSetup
+from shardfleet.host.gpu.fallback import refuse_cpu_fallback
 from shardfleet.host.redaction import keep_secret, redact, secrets_among
 from shardfleet.model.errors import UsageError
 from shardfleet.model.placeholders import placeholders
@@ -69,24 +70,41 @@ def handler_file(handler: str, base_dir: str) -> str | None:
     return path
 
 
-def recipe_of(run: "Run", *, import_only: bool = False, rows: RowSetup | None = None) -> Recipe:
-    sidecar = (run.sidecar.command, run.sidecar.ready) if run.sidecar else None
+def recipe_of(
+    run: "Run",
+    *,
+    import_only: bool = False,
+    rows: RowSetup | None = None,
+    has_card: bool = False,
+    thread_variables: Collection[str] = (),
+) -> Recipe:
+    """`thread_variables` are those that we have set. A server chooses its own threads."""
+    sidecar = None
+    if run.sidecar:
+        sidecar = SidecarSetup(
+            run.sidecar.command, run.sidecar.ready, run.stall_timeout, list(thread_variables)
+        )
     return Recipe(
         run.handler, run.command, run.arguments, run.base_dir, run.checks, sidecar, run.shard_slots,
-        run.requires.needs_gpu, import_only, (rows or RowSetup(run)) if run.by_rows else None, run.writes,
+        has_card, import_only, (rows or RowSetup(run)) if run.by_rows else None, run.writes,
     )  # fmt: skip
 
 
 @contextmanager
 def opened(recipe: Recipe) -> Iterator["Handler"]:
     """The handler, built once its sidecar is ready. Both are closed afterwards."""
+    os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")  # a fork is unsafe beside our threads
+    if (recipe.rows.run.concurrency if recipe.rows else recipe.concurrency) > 1:
+        from shardfleet.host.processes import raise_file_limit
+
+        raise_file_limit()  # each call may have a connection
     with ExitStack() as stack:
         sidecar = None
         if recipe.sidecar:
             from shardfleet.handler.sidecar import Sidecar
 
             _check_sidecar(recipe)
-            sidecar = stack.enter_context(closing(Sidecar(*recipe.sidecar, recipe.arguments)))
+            sidecar = stack.enter_context(closing(Sidecar(recipe.sidecar, recipe.arguments)))
         found = check(recipe)
         build = stack.enter_context(builder(found, recipe.rows))
         if sidecar and (ending := sidecar.await_ready()):
@@ -95,7 +113,11 @@ def opened(recipe: Recipe) -> Iterator["Handler"]:
             handler = build(sidecar)
         except (Exception, SystemExit) as error:
             raise _failed_to_load(recipe.handler or "", error) from error
-        yield stack.enter_context(closing(handler))
+        stack.enter_context(closing(handler))
+        if recipe.has_card and not sidecar:
+            refuse_cpu_fallback(has_worked=False)
+            handler.must_show_gpu_use = True
+        yield handler
 
 
 @contextmanager
@@ -114,8 +136,8 @@ def _check_sidecar(recipe: Recipe) -> set[str]:
     """Returns the placeholders that it uses."""
     if not recipe.sidecar:
         return set()
-    check_words("sidecar.command", recipe.sidecar[0], recipe.arguments, ["port"], recipe.base_dir)
-    return placeholders(recipe.sidecar[0])
+    check_words("sidecar.command", recipe.sidecar.command, recipe.arguments, ["port"], recipe.base_dir)
+    return placeholders(recipe.sidecar.command)
 
 
 def check(recipe: Recipe) -> Found:
@@ -256,6 +278,7 @@ class Handler:
     def __init__(self, found: Found, sidecar: "Sidecar | None" = None) -> None:
         self.code_hash, self.sidecar = found.code_hash, sidecar
         self.is_async = self.is_cancellable = inspect.iscoroutinefunction(_call_of(found.target))
+        self.must_show_gpu_use = False
         self._runner: Any = None
         self._is_class = inspect.isclass(found.target)
         self.target: Callable[..., Any] = functools.partial(found.target, **found.arguments)
@@ -276,6 +299,13 @@ class Handler:
             raise TypeError(
                 "The handler returned a coroutine. Make it, and any wrapper around it, `async def`."
             )
+        self.after_call()
+
+    def after_call(self) -> None:
+        """A model that loads in the first call is not there to be looked at before."""
+        if self.must_show_gpu_use:
+            refuse_cpu_fallback(has_worked=True)
+            self.must_show_gpu_use = False
 
     def while_calling(self, action: Callable[[], T]) -> T:
         """Shards are given to the handler inside `action`. A row handler makes its calls on this thread meanwhile."""

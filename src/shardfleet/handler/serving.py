@@ -11,6 +11,7 @@ from shardfleet.handler.call import Call
 from shardfleet.handler.link import Link
 from shardfleet.handler.loading import Handler
 from shardfleet.handler.output import Strays
+from shardfleet.handler.torch_threads import TorchModes
 
 _MOST_OVERLAPPING = 4096  # the row pipeline sets its own, lower limit
 
@@ -22,6 +23,7 @@ class Server:
         self._link, self._handler, self._recipe = link, handler, recipe
         self._cancelled: set[int] = set()
         self._strays = Strays()
+        self._modes = TorchModes(recipe.concurrency)
 
     def serve(self) -> None:
         if self._recipe.concurrency > 1:
@@ -38,7 +40,7 @@ class Server:
                 if isinstance(order, wire.Cancel):
                     self._cancelled.add(order.call)
                 elif isinstance(order, wire.Start) and pool:
-                    pool.submit(self._run, order)
+                    pool.submit(self._run if self._recipe.rows else self._run_as_built, order)
                 elif isinstance(order, wire.Start):
                     self._run(order)
 
@@ -63,10 +65,16 @@ class Server:
             with call as shard:
                 self._handler(shard)
 
+    def _run_as_built(self, start: wire.Start) -> None:
+        for call in self._calls(start):
+            with call as shard, self._modes.applied():
+                self._handler(shard)
+
     async def _await(self, start: wire.Start) -> None:
         for call in self._calls(start):
             with call as shard:
                 await self._handler.target(shard)
+                self._handler.after_call()
 
     async def _serve_tasks(self) -> None:
         import asyncio

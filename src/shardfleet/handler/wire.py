@@ -24,6 +24,14 @@ class RowSetup(NamedTuple):
     scratch: str | None = None
     first: Job | None = None  # to read while the model loads
     stands_alone: bool = False  # the shard is no part of a run in the output
+    debug: bool = False  # a failed row's frames are kept for the debugger
+
+
+class SidecarSetup(NamedTuple):
+    command: Sequence[str]
+    ready: str  # the path that says so
+    longest_silence: float
+    hidden_variables: Sequence[str]  # that were set for the handler's sake
 
 
 class Recipe(NamedTuple):
@@ -34,9 +42,9 @@ class Recipe(NamedTuple):
     arguments: Mapping[str, Any]
     base_dir: str
     checks: Mapping[str, tuple[float, float]]
-    sidecar: tuple[Sequence[str], str] | None  # its command, and the path that says it is ready
+    sidecar: SidecarSetup | None
     concurrency: int
-    needs_gpu: bool
+    has_card: bool
     import_only: bool
     rows: RowSetup | None = None
     writes: str = "file"
@@ -87,6 +95,7 @@ class LoadFailed(NamedTuple):
     fix: str
     refused: bool  # by our own checks, so there is no error of the handler's to interpret
     log: str = ""
+    is_hosts_fault: bool = False  # of a refusal
 
 
 class Done(NamedTuple):
@@ -149,10 +158,17 @@ class SidecarDied(NamedTuple):
     reason: str
 
 
+class Paused(NamedTuple):
+    """A server of inputs has asked for a wait."""
+
+    reason: str
+    seconds: float
+
+
 Order = Recipe | Start | Trace | Cancel
 Report = (
     Loaded | LoadFailed | Done | Raised | Skipped | Progressed | Counted | Printed | Checkpoint | SidecarDied
-    | MadeWay | Spent
+    | MadeWay | Spent | Paused
 )  # fmt: skip
 
 

@@ -16,8 +16,8 @@ from shardfleet.model.errors import StoreError
 THREAD_VARIABLES = (
     "OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "NUMEXPR_NUM_THREADS", "RAYON_NUM_THREADS",
 )  # fmt: skip
-_NETWORK_DISKS = re.compile(
-    r"nfs.*|lustre|gpfs|beegfs|cifs|smb.*|ceph|glusterfs|panfs|wekafs|afs|pvfs2|fuse\.(?!.*overlay).*"
+_LOCAL_DISKS = re.compile(
+    r"ext[234]|xfs|btrfs|zfs|f2fs|bcachefs|jfs|reiserfs|tmpfs|ramfs|rootfs|overlay|aufs|ecryptfs|fuse\..*overlay.*"
 )
 
 
@@ -76,7 +76,8 @@ def disk_free(path: Path | str) -> int | None:
 
 
 def is_on_network_disk(path: Path) -> bool:
+    """Any kind that is not known to be local counts."""
     real = path.resolve()
     mounts = [mount for mount in psutil.disk_partitions(all=True) if real.is_relative_to(mount.mountpoint)]
     nearest = max(reversed(mounts), key=lambda mount: len(mount.mountpoint), default=None)
-    return nearest is not None and _NETWORK_DISKS.fullmatch(nearest.fstype) is not None
+    return nearest is not None and _LOCAL_DISKS.fullmatch(nearest.fstype) is None

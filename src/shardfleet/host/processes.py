@@ -14,6 +14,7 @@ from contextlib import suppress
 
 import psutil
 
+_OPEN_FILES = 65536
 OWNER_VARIABLE = "SHARDFLEET_CONSUMER"
 # RLIMIT_LOCKS, which Linux stores and never enforces. Unlike a parent, a session or an environment, a limit
 # passes to every descendant and outlasts setsid and setproctitle.
@@ -119,3 +120,12 @@ def wait_until(condition: Callable[[], bool], seconds: float) -> bool:
 
 if __name__ == "__main__":
     end_tree(owner=sys.argv[1])
+
+
+def raise_file_limit() -> None:
+    """Many systems allow a process only 1,024 connections unless it asks for more."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
+    if 0 <= soft < wanted:
+        with suppress(OSError, ValueError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

@@ -21,6 +21,8 @@ from shardfleet.model.placeholders import columns_wanted, field_for, misspelt
 from shardfleet.model.rows import Survey
 from shardfleet.model.run import Run
 from shardfleet.model.text import one_line
+from shardfleet.storage.commits import Commits
+from shardfleet.storage.readers import Readers
 
 if TYPE_CHECKING:
     from shardfleet.inputs.rows.cutting import Cutter
@@ -28,21 +30,21 @@ if TYPE_CHECKING:
 _RENAME = "Rename it (`convmv` does whole folders), or leave it out of `input`."
 
 
-def sources_of(run: Run) -> Sources:
-    readers = readers_for(run)
+def sources_of(run: Run, commits: Commits | None = None) -> Sources:
+    readers = readers_for(run, commits)
     if run.input is not None:
         return Sources(layout_of(scopes_of(run, readers))[0], readers)
     root = locations.split(run.locate(run.manifest))[0] if run.manifest else run.base_dir
     return Sources(Layout(root, is_open=run.manifest is not None), readers)
 
 
-def cutter_for(run: Run, survey: Survey | None) -> "Cutter | None":
+def cutter_for(run: Run, survey: Survey | None, commits: Commits | None = None) -> "Cutter | None":
     if not run.by_rows:
         return None
     from shardfleet.inputs.rows.cutting import Cutter
 
     with _blaming_the_user():
-        return Cutter(run, sources_of(run), survey)
+        return Cutter(run, sources_of(run, commits), survey)
 
 
 def discover(
@@ -50,6 +52,7 @@ def discover(
     known: Callable[[], Iterable[Job]],
     cutter: "Cutter | None" = None,
     oddities: Oddities | None = None,
+    commits: Commits | None = None,
 ) -> Iterator[Job]:
     """Stream every shard, in a repeatable order. `known` streams the shards of the previous publish."""
     if run.num_shards is not None:
@@ -57,7 +60,7 @@ def discover(
             yield Job(numbered_id(index), (), {"index": index, "num_shards": run.num_shards})
         return
     with _blaming_the_user():
-        yield from _from_files(run, known, cutter, oddities or Oddities())
+        yield from _from_files(run, known, cutter, oddities or Oddities(), readers_for(run, commits))
 
 
 @contextmanager
@@ -79,9 +82,13 @@ def _blaming_the_user() -> Iterator[None]:
 
 
 def _from_files(
-    run: Run, known: Callable[[], Iterable[Job]], cutter: "Cutter | None", oddities: Oddities
+    run: Run,
+    known: Callable[[], Iterable[Job]],
+    cutter: "Cutter | None",
+    oddities: Oddities,
+    readers: Readers,
 ) -> Iterator[Job]:
-    output, readers, earlier = OwnOutput(run.output_location), readers_for(run), Earlier(known)
+    output, earlier = OwnOutput(run.output_location), Earlier(known)
     if run.manifest is not None:
         location = run.locate(run.manifest)
         output.refuse_to_hold(locations.split(location)[0], "the manifest's folder")

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from shardfleet.host.machine import disk_free, make_scratch
 from shardfleet.inputs.discovery import sources_of
-from shardfleet.inputs.sources import local_name
+from shardfleet.inputs.sources import local_name, published_commits
 from shardfleet.inputs.versions import Versions
 from shardfleet.model import locations
 from shardfleet.model.errors import DeadUrlError, NeedsUserError, StoreError
@@ -68,7 +68,7 @@ def _changed(location: str) -> InputError:
 
 class InputFiles:
     def __init__(self, run: Run, published: Callable[[], PublishedInputs | None] = lambda: None) -> None:
-        self.sources = sources_of(run)
+        self.sources = sources_of(run, published_commits(published))
         self.location = self.sources.layout.location
         self._in_place = run.by_rows  # whose handler process reads only what it needs
         self.copied = (self.sources.remote or run.split is not None) and not self._in_place

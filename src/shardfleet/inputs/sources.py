@@ -10,14 +10,20 @@ from urllib.parse import unquote
 
 from shardfleet.model import locations
 from shardfleet.model.layout import Layout
+from shardfleet.model.published import PublishedInputs
 from shardfleet.model.run import Run
 from shardfleet.storage.base import Entry, OnName, Reader
+from shardfleet.storage.commits import Commits
 from shardfleet.storage.readers import Readers
 
 
-def readers_for(run: Run) -> Readers:
+def readers_for(run: Run, commits: Commits | None = None) -> Readers:
     """An earlier stage's output is taken to be in this one's bucket, where the credentials for inputs are no use."""
-    return Readers(run.fetch, locations.origin_of(run.output_location) if run.after else "")
+    return Readers(run.fetch, locations.origin_of(run.output_location) if run.after else "", commits)
+
+
+def published_commits(published: Callable[[], PublishedInputs | None]) -> Commits:
+    return Commits(lambda: inputs.commits if (inputs := published()) else {})
 
 
 def local_name(location: str) -> str:

@@ -178,11 +178,8 @@ class Ledger:
         return name
 
     def clients(self) -> list[tuple[str, int]]:
-        """The address of each connection, and the seconds since it last spoke."""
-        return [
-            (one["addr"].rpartition(":")[0].strip("[]"), int(one["idle"]))
-            for one in self.command("CLIENT LIST")
-        ]
+        """The name of each connection, and the seconds since it last spoke."""
+        return [(one["name"], int(one["idle"])) for one in self.command("CLIENT LIST")]
 
     def run_ids(self, *, ended: bool = True) -> list[str]:
         """Published runs; with `ended`, also those that ended in the last week."""

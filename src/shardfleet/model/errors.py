@@ -10,6 +10,7 @@ class ExitStatus(IntEnum):
     UNREACHABLE = 3
     FAILED = 4
     STOPPED = 5
+    HOST = 6
     INTERRUPTED = 130
 
 
@@ -76,11 +77,17 @@ class StoppedError(ShardfleetError):
     exit_status = ExitStatus.STOPPED
 
 
-class DriverError(StoppedError):
+class HostError(StoppedError):
+    """This machine cannot do the work. Another may."""
+
+    exit_status = ExitStatus.HOST
+
+
+class DriverError(HostError):
     """This machine has a GPU driver, and it does not work."""
 
-    def __init__(self, cause: str) -> None:
-        super().__init__(cause, "Reboot the machine. To use the CPU instead, set `gpus = 0` in [requires].")
+    def __init__(self, cause: str, fix: str = "Reboot the machine.") -> None:
+        super().__init__(cause, f"{fix} To use the CPU instead, set `gpus = 0` in [requires].")
 
 
 class CallError(ShardfleetError):

@@ -7,7 +7,7 @@ from pydantic import BaseModel
 Cause = Literal[
     "exception", "permanent", "check", "no_output", "crash", "timeout", "stall", "input",
     "oom", "gpu_error", "gpu_lost", "storage", "lost", "handed_back", "terminated", "sidecar",
-    "recipe", "rows", "unclosed",
+    "recipe", "rows", "unclosed", "host", "cpu_build",
 ]  # fmt: skip
 
 

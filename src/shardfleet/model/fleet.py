@@ -17,7 +17,7 @@ Dollars = Annotated[float, Field(gt=0, allow_inf_nan=False, strict=True)]
 PAID_PROVIDERS = ("vast", "runpod")
 PROVIDER_KEYS = ("VAST_API_KEY", "RUNPOD_API_KEY")
 MAX_MACHINES = 2000
-_USUAL_CUDA = "12.8"
+_USUAL_CUDA = "13.0"  # what PyPI's torch is built for
 _CUDA_IN_IMAGE = re.compile(r"cuda[-_:]?(1\d)\.(\d+)|(?<![a-z])cu(1\d)(\d)\d?(?!\d)", re.IGNORECASE)
 _AMD = re.compile(r"\b(amd|radeon|instinct|mi ?\d\d+|rx ?\d+)", re.IGNORECASE)
 

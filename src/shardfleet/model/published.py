@@ -19,6 +19,7 @@ class PublishedInputs(BaseModel):
     samples: list[Sample] = []  # by which another host can show that it holds copies
     orphans: list[str] = []  # shards that have an output, and whose inputs are gone
     kept_changed: dict[str, int] = {}  # shards whose older output the user has kept, with their generations
+    commits: dict[str, str] = {}  # that the Hub's branches were at
     # The hashes of the queries of `input`'s URLs, by name. The name "" stands for all those that are not listed.
     queries: dict[str, str] | None = None
 

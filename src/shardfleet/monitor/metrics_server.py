@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager
 from http import HTTPStatus
 
 from shardfleet.monitor.metrics import CONTENT_TYPE, Reading, exposition
-from shardfleet.servers.http import Answer, HttpServer, Request
+from shardfleet.servers.http import NO_TOKEN, Answer, HttpServer, Request
 
 
 class MetricsServer(HttpServer):
@@ -13,9 +13,11 @@ class MetricsServer(HttpServer):
         super().__init__(address, port, "metrics")
 
     def serving(
-        self, read: Callable[[], Reading], healthy: Callable[[], bool]
+        self, read: Callable[[], Reading], healthy: Callable[[], bool], token: str | None = None
     ) -> AbstractContextManager[None]:
         def answer(request: Request) -> Answer:
+            if token is not None and not request.has_token(token):
+                return NO_TOKEN
             if request.path == "/metrics":
                 return Answer(HTTPStatus.OK, exposition(read(), monitor_healthy=healthy()), CONTENT_TYPE)
             if request.path != "/healthz":

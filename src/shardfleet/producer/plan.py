@@ -31,6 +31,7 @@ from shardfleet.producer.names import Names
 from shardfleet.producer.recipe import differences, require_same_recipe
 from shardfleet.producer.tally import stored_tally
 from shardfleet.storage import open_store
+from shardfleet.storage.commits import Commits
 
 MAX_SHARD_BYTES = 3 * 1024 * 1024  # of one shard's description, so that it fits in a message
 _OFFSET_BITS = 48
@@ -92,7 +93,8 @@ class Plan:
         require_earlier_stages(run)
         self.naming = self.record.naming if self.record else run.naming
         self.based_on = None if self.afresh else records.shards_version()
-        self.cutter = cutter_for(run, self.record.survey if self.record else None)
+        self._commits = Commits()
+        self.cutter = cutter_for(run, self.record.survey if self.record else None, self._commits)
         self.oddities = Oddities()
         self.total = 0
         self.added = 0
@@ -176,6 +178,7 @@ class Plan:
             samples=samples,
             orphans=self.all_orphans,
             kept_changed={shard_id: generations.get(shard_id, 0) for shard_id in kept},
+            commits=self._commits.asked,
             queries=self._queries_to_record(),
         )
 
@@ -315,7 +318,7 @@ class Plan:
                 signed[job.id] = exact
         unseen, split_files = len(known), {}
         published, kept = self.records.published_inputs(), self.records.kept_changed()
-        for job in discover(self.run, self._known, self.cutter, self.oddities):
+        for job in discover(self.run, self._known, self.cutter, self.oddities, self._commits):
             before = known.get(job.id)
             name = names.add(job)
             self._add(job, name)
@@ -410,7 +413,7 @@ class Plan:
 
     @cached_property
     def _sources(self) -> Sources:
-        return sources_of(self.run)
+        return sources_of(self.run, self._commits)
 
     def _refuse_own_input(self, job: Job, name: str) -> None:
         output = f"{self.records.store.location}/{name}"

@@ -89,16 +89,17 @@ class _Server(NamedTuple):
     product: str
     version: str
     address: str
+    is_exposed: bool = True  # to its known flaws
 
 
 def _server(subject: str, ask: Callable[[], _Server]) -> Iterator[Finding]:
     try:
-        product, version, address = ask()
+        product, version, address, is_exposed = ask()
     except ShardfleetError as error:
         yield Finding(subject, error.cause, error)
         return
     yield Finding(subject, f"{'' if product == subject else f'{product} '}{version} at {address}")
-    if text := flaws.flaws_in(product, version):
+    if is_exposed and (text := flaws.flaws_in(product, version)):
         yield Finding("Security", text, advice=flaws.ADVICE)
 
 
@@ -121,9 +122,12 @@ def _ledger(urls: ServerUrls) -> _Server:
             raise LedgerError(f"Redis {version} will not do.", "Use 6.2 or later.")
         if info.get("maxmemory") and str(info.get("maxmemory_policy", "")).startswith("allkeys"):
             raise LedgerError("Redis may evict the run's keys.", "Set its maxmemory-policy to noeviction.")
+        ends_tls = any(
+            isinstance(one, dict) and one.get("name") == "tls" for one in info.values()
+        )  # a listener
         if own_version := info.get("valkey_version"):
-            return _Server("Valkey", str(own_version), ledger.address)
-        return _Server("Redis", version, ledger.address)
+            return _Server("Valkey", str(own_version), ledger.address, ends_tls)
+        return _Server("Redis", version, ledger.address, ends_tls)
 
 
 def _surroundings() -> Iterator[Finding]:

@@ -9,7 +9,7 @@ from shardfleet.ledger.client import Ledger
 from shardfleet.ledger.run_ledger import RunLedger
 from shardfleet.model.backoff import patiently
 from shardfleet.model.choices import Choices
-from shardfleet.model.errors import BrokerError, LedgerError, ShardfleetError, StoppedError, UsageError
+from shardfleet.model.errors import BrokerError, HostError, LedgerError, ShardfleetError, UsageError
 from shardfleet.model.run import Run
 from shardfleet.model.status import ENDED, UNFIT_STATES, ConsumerState, RunState, RunStatus
 from shardfleet.monitor.monitor import Monitor
@@ -210,7 +210,7 @@ def _follow(
         if not status.consumers or any(consumer.state not in UNFIT_STATES for consumer in status.consumers):
             fit_at = time.monotonic()
         elif time.monotonic() - fit_at > _UNFIT_PATIENCE:
-            raise StoppedError(
+            raise HostError(
                 "No consumer is fit to work:\n  "
                 + "\n  ".join(sorted({c.detail or c.state for c in status.consumers})),
                 "Mend the machine. Then lift any quarantine, and run again:\n  shardfleet resume RUN",

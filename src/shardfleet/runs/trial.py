@@ -39,14 +39,16 @@ def _choose(run: Run, shard_id: str | None, cutter: "Cutter | None") -> Job:
     )
 
 
-def try_shard(run: Run, shard_id: str | None, gpus: str | None) -> ShardResult:
+def try_shard(run: Run, shard_id: str | None, gpus: str | None, *, debug: bool = False) -> ShardResult:
     """The handler's own exceptions reach the caller. The output stays in a temporary folder."""
     require_earlier_stages(run)
     record = records_of(run).run() if run.by_rows else None
     cutter = cutter_for(run, record.survey if record and not differences(record, run) else None)
     job = _choose(run, shard_id, cutter)
     rows = (
-        RowSetup(run, sources_of(run).layout, free_cores(), first=job, stands_alone=True) if cutter else None
+        RowSetup(run, sources_of(run).layout, free_cores(), first=job, stands_alone=True, debug=debug)
+        if cutter
+        else None
     )
     cards, each = cards_here(run, gpus)
     if cards or run.requires.gpus == 0:
@@ -56,7 +58,7 @@ def try_shard(run: Run, shard_id: str | None, gpus: str | None) -> ShardResult:
             else:
                 os.environ[name] = value
     os.chdir(run.base_dir)
-    with loading.opened(loading.recipe_of(run, rows=rows)) as handler:
+    with loading.opened(loading.recipe_of(run, rows=rows, has_card=each > 0)) as handler:
         return _try(run, job, handler)
 
 

@@ -1,8 +1,11 @@
 """The host name under which the local servers are offered to other machines."""
 
+import hashlib
 import ipaddress
 import re
+import socket
 from contextlib import suppress
+from functools import cache
 
 from shardfleet.model.errors import UsageError
 from shardfleet.servers.ports import LOOPBACK
@@ -47,3 +50,24 @@ def local_address(host: str) -> str:
 
 def in_url(host: str) -> str:
     return f"[{host}]" if ":" in host else host
+
+
+def own_addresses() -> list[str]:
+    """Of every interface that may lead to another host: IPv4 if there is any."""
+    import psutil
+
+    states = psutil.net_if_stats()
+    found = [
+        ipaddress.ip_address(one.address.partition("%")[0])
+        for name, addresses in psutil.net_if_addrs().items()
+        for one in addresses
+        if one.family in (socket.AF_INET, socket.AF_INET6) and (name not in states or states[name].isup)
+    ]
+    usable = [ip for ip in found if not (ip.is_loopback or ip.is_link_local)]
+    return [str(ip) for ip in [ip for ip in usable if ip.version == 4] or usable]
+
+
+@cache
+def network_identity() -> str:
+    """The same for commands that the network cannot part. It lasts when an interface goes down."""
+    return hashlib.sha256(repr((socket.gethostname(), sorted(own_addresses()))).encode()).hexdigest()[:16]

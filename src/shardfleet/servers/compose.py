@@ -182,12 +182,10 @@ def _device_groups(values: Mapping[str, str]) -> dict[str, str]:
 
 
 def image_flaws(stack: Stack) -> list[str]:
-    """Known flaws in the servers' images, as far as their tags tell."""
+    """Known flaws in RabbitMQ's image, as far as its tag tells. No port of Redis's own is public."""
     pins = dict(re.findall(r"\$\{(\w+_IMAGE):-([^}]+)\}", (stack.folder / "compose.yaml").read_text()))
-    found = []
-    for variable, server in (("RABBITMQ_IMAGE", "RabbitMQ"), ("REDIS_IMAGE", "Redis")):
-        image = os.environ.get(variable) or stack.values.get(variable) or pins.get(variable, "")
-        if version := re.search(r":(\d+\.\d+\.\d+)[^/]*$", image):
-            text = flaws_in("Valkey" if "valkey" in image else server, version[1])
-            found += [f"{text} {variable} in .env names another image."] if text else []
-    return found
+    variable = "RABBITMQ_IMAGE"
+    image = os.environ.get(variable) or stack.values.get(variable) or pins.get(variable, "")
+    version = re.search(r":(\d+\.\d+\.\d+)[^/]*$", image)
+    text = flaws_in("RabbitMQ", version[1]) if version else None
+    return [f"{text} {variable} in .env names another image."] if text else []

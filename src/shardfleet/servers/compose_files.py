@@ -47,11 +47,8 @@ def _rabbit_conf(stack: Stack) -> str:
 
 
 def _redis_conf(stack: Stack) -> str:
-    plain = Listener(_CONTAINER_WIDE, 6379)
-    listener = TlsListener(_CONTAINER_WIDE, 6380, _MOUNT) if stack.public_host else plain
-    access = config.redis_conf(listener, stack.redis).removeprefix(config.REDIS_SETTINGS)
-    # The plain port stays beside the TLS one, since Compose offers it on loopback only.
-    return f"{_operators_settings(stack, 'redis.conf')}{access}port {plain.port}\n"
+    whole = config.redis_conf(Listener(_CONTAINER_WIDE, 6379), stack.redis)
+    return _operators_settings(stack, "redis.conf") + whole.removeprefix(config.REDIS_SETTINGS)
 
 
 def _tls_files(stack: Stack, host: str) -> dict[str, str]:

@@ -100,24 +100,13 @@ def rabbit_definitions(passwords: Passwords) -> str:
 
 
 def redis_conf(listener: Listener, passwords: Passwords) -> str:
-    """One listener only: Redis binds every port to the same address, so a plain one would be public too."""
+    """It has no TLS of its own. `tls_proxy` stands before it."""
     lines = [
         f"bind {listener.address}",
+        f"port {listener.port}",
         f"user default on #{_redis_hash(passwords.owner)} ~* &* +@all",
         f"user {CONSUMER} on #{_redis_hash(passwords.consumer)} {_CONSUMER_REDIS_RULES}",
     ]
-    if isinstance(listener, TlsListener):
-        lines += [
-            "port 0",
-            f"tls-port {listener.port}",
-            f'tls-cert-file "{listener.certificates / CERTIFICATE_FILE}"',
-            f'tls-key-file "{listener.certificates / KEY_FILE}"',
-            f"tls-auth-clients {'yes' if listener.mutual else 'no'}",
-        ]
-        if listener.mutual:
-            lines.append(f'tls-ca-cert-file "{listener.certificates / CA_FILE}"')
-    else:
-        lines.append(f"port {listener.port}")
     return REDIS_SETTINGS + "\n".join(lines) + "\n"
 
 

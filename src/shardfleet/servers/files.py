@@ -2,11 +2,41 @@
 
 import errno
 import fcntl
+import hashlib
 import os
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 from typing_extensions import Self
+
+from shardfleet.host.machine import is_on_network_disk
+
+_NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP, 524)  # the last is the kernel's own ENOTSUPP
+_LOCAL_DISKS = ("/tmp", "/var/tmp", "/dev/shm")  # not TMPDIR, which differs between one user's commands
+
+
+def local_stand_in_for(folder: Path) -> Path | None:
+    """A private folder on this host's own disk, for what cannot be kept in `folder`."""
+    for disk in map(Path, _LOCAL_DISKS):
+        own = disk / f"shardfleet-{os.getuid()}-{hashlib.sha256(os.fsencode(folder)).hexdigest()[:8]}"
+        with suppress(OSError):
+            if not is_on_network_disk(disk):
+                own.mkdir(mode=0o700, exist_ok=True)
+                if (found := own.lstat()).st_uid == os.getuid() and not found.st_mode & 0o077:
+                    return own
+    return None
+
+
+def refuses_locks(folder: Path) -> bool:
+    """As Cray's DVS does, and Lustre and NFS when they are mounted so."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryFile(dir=folder) as file:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        return error.errno in _NO_LOCKS
+    return False
 
 
 def write_private(path: Path, text: str) -> None:
@@ -51,6 +81,7 @@ class FileLock:
 
     def close(self) -> None:
         if self._descriptor >= 0:
-            self.release()  # closing is not enough while a forked child has the file open
+            with suppress(OSError):
+                self.release()  # closing is not enough while a forked child has the file open
             os.close(self._descriptor)
             self._descriptor = -1

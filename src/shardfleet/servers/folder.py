@@ -1,6 +1,5 @@
 """The files through which commands and the keeper share one host's local servers."""
 
-import hashlib
 import json
 import os
 import re
@@ -16,7 +15,7 @@ from typing_extensions import Self
 
 from shardfleet.host.machine import is_on_network_disk
 from shardfleet.host.scheduler import job_id
-from shardfleet.servers.files import FileLock, write_private
+from shardfleet.servers.files import FileLock, local_stand_in_for, write_private
 from shardfleet.servers.launch import DATA, LOG
 from shardfleet.servers.process import ProcessId, ServerProcess
 from shardfleet.servers.state import State
@@ -24,7 +23,6 @@ from shardfleet.servers.state import State
 CERTIFICATES = "tls"
 _PASSING = "+"  # in no host's name
 _KEPT_FOR = 3600.0
-_LOCAL_DISKS = ("/tmp", "/var/tmp", "/dev/shm")  # not TMPDIR, which differs between one user's commands
 
 
 @dataclass(frozen=True)
@@ -67,7 +65,8 @@ class HostFolder:
         self.rabbit = Slot("RabbitMQ", path / "rabbitmq")
         self.redis = Slot("Redis", path / "redis")
         self.epmd = Slot("epmd", path / "epmd")
-        self.servers = (self.rabbit, self.redis, self.epmd)
+        self.tls_proxy = Slot("TLS proxy for Redis", path / "tls-proxy")
+        self.servers = (self.rabbit, self.tls_proxy, self.redis, self.epmd)
 
     @classmethod
     def in_home(cls, home: Path) -> Self:
@@ -134,11 +133,5 @@ def _place(home: Path, suffix: str) -> Path:
     usual = home / "servers" / _name(suffix)
     if os.path.exists(usual / "state.json") or not is_on_network_disk(home):
         return usual
-    for disk in map(Path, _LOCAL_DISKS):
-        own = disk / f"shardfleet-{os.getuid()}-{hashlib.sha256(os.fsencode(home)).hexdigest()[:8]}"
-        with suppress(OSError):
-            if not is_on_network_disk(disk):
-                own.mkdir(mode=0o700, exist_ok=True)
-                if (found := own.lstat()).st_uid == os.getuid() and not found.st_mode & 0o077:
-                    return own / _name(suffix)
-    return usual
+    local = local_stand_in_for(home)
+    return local / _name(suffix) if local else usual

@@ -1,6 +1,7 @@
 """A small read-only HTTP server, for the metrics and the page."""
 
 import errno
+import secrets
 import socket
 import socketserver
 import threading
@@ -9,6 +10,7 @@ from contextlib import contextmanager, suppress
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
 from typing import NamedTuple
+from urllib.parse import parse_qs
 
 from shardfleet.model.errors import UsageError
 from shardfleet.model.text import one_line
@@ -23,6 +25,11 @@ class Request(NamedTuple):
     path: str
     query: str
     host: str
+    authorization: str = ""
+
+    def has_token(self, token: str) -> bool:
+        given = (*parse_qs(self.query).get("token", ()), self.authorization.removeprefix("Bearer "))
+        return any(secrets.compare_digest(one.encode(), token.encode()) for one in given)
 
 
 class Answer(NamedTuple):
@@ -30,6 +37,9 @@ class Answer(NamedTuple):
     body: bytes
     content_type: str = "text/plain; charset=utf-8"
     headers: Mapping[str, str] = {}
+
+
+NO_TOKEN = Answer(HTTPStatus.FORBIDDEN, b"Use the whole address that shardfleet printed, with its token.\n")
 
 
 class HttpServer(socketserver.ThreadingTCPServer):
@@ -79,7 +89,8 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_GET(self) -> None:
         path, _, query = self.path.partition("?")
-        answer = self.server.answer(Request(path, query, self.headers.get("Host", "")))
+        request = Request(path, query, self.headers.get("Host", ""), self.headers.get("Authorization", ""))
+        answer = self.server.answer(request)
         self.send_response(answer.status)
         self.send_header("Content-Type", answer.content_type)
         self.send_header("Content-Length", str(len(answer.body)))

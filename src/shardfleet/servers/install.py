@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+import os
 import platform
 import shutil
 import tempfile
@@ -17,7 +18,7 @@ import platformdirs
 from shardfleet.model.errors import UnreachableError
 from shardfleet.model.text import one_line, without_passwords
 from shardfleet.model.units import plural, show_duration, show_size
-from shardfleet.servers.files import FileLock
+from shardfleet.servers.files import FileLock, local_stand_in_for, refuses_locks
 from shardfleet.servers.flaws import installed_flaws
 
 if TYPE_CHECKING:
@@ -26,13 +27,7 @@ if TYPE_CHECKING:
 Say = Callable[[str], None]
 
 SERVER_SPECS = ("rabbitmq-server >=4,<5", "redis-server >=7.2")
-_FIXED_RABBIT = "rabbitmq-server >=4.2.10,<4.3|>=4.3.4,<5"
-_FIXED_REDIS = "redis-server >=8.8.2,<8.9|>=8.10.1"
-_BETTER_SPECS = (
-    (_FIXED_RABBIT, _FIXED_REDIS),
-    (SERVER_SPECS[0], _FIXED_REDIS),
-    (_FIXED_RABBIT, SERVER_SPECS[1]),
-)
+_FIXED_SPECS = ("rabbitmq-server >=4.2.10,<4.3|>=4.3.4,<5", SERVER_SPECS[1])
 _ASKING_PATIENCE = 120.0
 CHANNEL = "conda-forge"
 OWN_SERVERS = "use your own RabbitMQ and Redis by setting SHARDFLEET_AMQP_URL and SHARDFLEET_REDIS_URL"
@@ -43,7 +38,7 @@ _DEADLINE = 1800.0
 
 def installed_servers() -> Path | None:
     """The best of the installs that exist. An older one stays, since servers may be running from it."""
-    prefixes = (prefix_for("servers", specs) for specs in (*_BETTER_SPECS, SERVER_SPECS))
+    prefixes = (prefix_for("servers", specs) for specs in (_FIXED_SPECS, SERVER_SPECS))
     return next((prefix for prefix in prefixes if (prefix / _MARKER).exists()), None)
 
 
@@ -54,11 +49,8 @@ def ensure_servers_installed(say: Say) -> Path:
 def refresh_servers(say: Say) -> Path:
     """Install them, and replace builds with known flaws if the channel has better ones by now."""
     prefix = ensure_servers_installed(say)
-    for specs in _BETTER_SPECS if installed_flaws(prefix) else ():
-        if prefix_for("servers", specs) == prefix:
-            break
-        if _is_offered(specs):
-            return ensure_installed("servers", specs, say)
+    if installed_flaws(prefix) and _is_offered(_FIXED_SPECS):
+        return ensure_installed("servers", _FIXED_SPECS, say)
     return prefix
 
 
@@ -96,7 +88,11 @@ def prefix_for(name: str, specs: Sequence[str]) -> Path:
     # Hosts of different kinds may share one cache over NFS.
     identity = "\n".join([platform.system(), platform.machine(), *sorted(specs)])
     digest = hashlib.sha256(identity.encode()).hexdigest()[:10]
-    return platformdirs.user_cache_path("shardfleet").absolute() / f"{name}-{digest}"
+    cache = platformdirs.user_cache_path("shardfleet").absolute()
+    usual = cache / f"{name}-{digest}"
+    if os.path.exists(usual / _MARKER) or not refuses_locks(cache):
+        return usual
+    return (local_stand_in_for(cache) or cache) / usual.name  # two hosts could install over each other
 
 
 def _install_once(prefix: Path, specs: Sequence[str], programs: str, say: Say) -> None:

@@ -31,7 +31,7 @@ class Keeper:
         self._is_shared = state.client_pem is not None
         prefix, ports = Path(state.prefix), state.ports
         rabbit = _rabbit_spec(folder, state)
-        redis = _tls_listener(state, "redis_tls", "../..") or Listener(LOOPBACK, ports["redis"])
+        redis = Listener(LOOPBACK, ports["redis"])
         self._epmd = Supervised(
             folder.epmd,
             lambda: launch.prepare_epmd(prefix, folder.epmd.path, ports["epmd"]),
@@ -47,10 +47,18 @@ class Keeper:
         self._redis = Supervised(
             folder.redis,
             lambda: launch.prepare_redis(prefix, folder.redis.path, redis, state.redis),
-            state.redis_answers,
+            lambda: probes.redis_answers(redis.port, state.redis.owner),
             [redis.port],
         )
-        self._servers = (self._rabbit, self._redis, self._epmd)
+        self._tls_proxy = None
+        if tls := _tls_listener(state, "redis_tls"):
+            self._tls_proxy = Supervised(
+                folder.tls_proxy,
+                lambda: launch.prepare_tls_proxy(folder.tls_proxy.path, tls, redis),
+                state.tls_proxy_answers,
+                [tls.port],
+            )
+        self._servers = [*filter(None, (self._rabbit, self._tls_proxy, self._redis, self._epmd))]
 
     def ask_to_stop(self, *_: object) -> None:
         self._told_to_stop = True
@@ -73,6 +81,8 @@ class Keeper:
     def _tend(self) -> None:
         self._epmd.tend()
         self._redis.tend()
+        if self._tls_proxy:
+            self._tls_proxy.tend()
         if self._epmd.is_ready:
             self._rabbit.tend()
 
@@ -100,11 +110,11 @@ class Keeper:
             shutil.rmtree(self._folder.path, ignore_errors=True)
 
 
-def _tls_listener(state: State, port_name: str, way_up: str) -> TlsListener | None:
-    """`way_up` leads from where the server works to the host's folder. Relative paths need no quoting."""
+def _tls_listener(state: State, port_name: str) -> TlsListener | None:
+    """A server works in a folder beside the certificates. Relative paths need no quoting."""
     if state.public is None:
         return None
-    address, certificates = bind_address(state.public.host), PurePath(way_up, CERTIFICATES)
+    address, certificates = bind_address(state.public.host), PurePath("..", CERTIFICATES)
     return TlsListener(address, state.ports[port_name], certificates, mutual=state.client_pem is not None)
 
 
@@ -116,7 +126,7 @@ def _rabbit_spec(folder: HostFolder, state: State) -> launch.RabbitSpec:
         epmd_port=state.ports["epmd"],
         passwords=state.rabbit,
         cookie=state.cookie,
-        tls=_tls_listener(state, "amqp_tls", ".."),
+        tls=_tls_listener(state, "amqp_tls"),
         extra_config="" if state.client_pem else f"loopback_users.{OWNER} = true",
     )
 

@@ -1,12 +1,15 @@
 """Command lines and configuration files for a private RabbitMQ and Redis, each in its own folder."""
 
 import os
+import shutil
 from dataclasses import dataclass, field
 from pathlib import Path, PurePath
 
+from shardfleet.model.compat import module_command
 from shardfleet.servers import config
 from shardfleet.servers.config import Listener, Passwords, TlsListener
 from shardfleet.servers.files import write_private
+from shardfleet.servers.flaws import installed_versions
 from shardfleet.servers.ports import LOOPBACK
 from shardfleet.servers.process import Launch
 
@@ -59,6 +62,7 @@ def prepare_rabbit(prefix: Path, spec: RabbitSpec) -> Launch:
     """Runs Erlang directly: RabbitMQ's shell scripts break on a path with spaces, and hide its pid."""
     folder = spec.folder
     folder.mkdir(mode=0o700, exist_ok=True)
+    _drop_data_of_another_series(prefix, folder)
     conf = config.rabbit_conf(Listener(LOOPBACK, spec.port), PurePath("definitions.json"), spec.tls)
     write_private(folder / "rabbitmq.conf", f"{conf}{spec.extra_config}\n")
     write_private(folder / "definitions.json", config.rabbit_definitions(spec.passwords))
@@ -76,6 +80,15 @@ def prepare_rabbit(prefix: Path, spec: RabbitSpec) -> Launch:
         *spec.erlang_args,
     ]
     return Launch(argv, rabbit_env(prefix, spec), folder, folder / LOG)
+
+
+def _drop_data_of_another_series(prefix: Path, folder: Path) -> None:
+    """RabbitMQ opens data only of its own minor version or the one before. Reconcile refills the queues."""
+    version = dict(installed_versions(prefix)).get("RabbitMQ", "")
+    series, record = ".".join(version.split(".")[:2]), folder / "series"
+    if record.exists() and record.read_text() != series:
+        shutil.rmtree(folder / DATA, ignore_errors=True)
+    write_private(record, series)
 
 
 def rabbit_env(prefix: Path, spec: RabbitSpec) -> dict[str, str]:
@@ -107,6 +120,13 @@ def prepare_redis(prefix: Path, folder: Path, listener: Listener, passwords: Pas
     conf = config.redis_conf(listener, passwords)
     write_private(folder / "redis.conf", f"{conf}dir {DATA}\n")
     return Launch([str(prefix / "bin/redis-server"), "redis.conf"], _base_env(prefix), folder, folder / LOG)
+
+
+def prepare_tls_proxy(folder: Path, tls: TlsListener, redis: Listener) -> Launch:
+    folder.mkdir(mode=0o700, exist_ok=True)
+    words = [tls.address, tls.port, redis.address, redis.port, tls.certificates]
+    argv = [*module_command("shardfleet.servers.tls_proxy"), *map(str, words)]
+    return Launch([*argv, "--mutual"] if tls.mutual else argv, dict(os.environ), folder, folder / LOG)
 
 
 def _quotable(working_folder: Path, name: str) -> str:

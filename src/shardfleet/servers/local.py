@@ -74,7 +74,7 @@ class LocalServers:
         return self.folder.read_state() if self.folder.anything_runs() else None
 
     def wait_for_redis(self, state: State, seconds: float = _READY_DEADLINE) -> None:
-        self._wait_for(state.redis_answers, seconds, self.folder.redis)
+        self._wait_for(state.redis_answers, seconds, self.folder.redis, self.folder.tls_proxy)
 
     def wait_for_rabbit(
         self, state: State, seconds: float = _READY_DEADLINE, *, unless: Callable[[], bool] = lambda: False

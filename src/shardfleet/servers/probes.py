@@ -32,6 +32,10 @@ def redis_answers(
     return _replies(address, port, f"AUTH {password}\r\nPING\r\n".encode(), b"+OK\r\n+PONG", tls)
 
 
+def completes_handshake(port: int, address: str, tls: ssl.SSLContext) -> bool:
+    return _replies(address, port, b"", b"", tls)
+
+
 def epmd_answers(port: int) -> bool:
     return _replies(LOOPBACK, port, _EPMD_LIST_NAMES, port.to_bytes(4, "big"))
 

@@ -1,7 +1,6 @@
 """Starting and stopping one server process."""
 
 import os
-import resource
 import signal
 import subprocess
 from collections.abc import Mapping, Sequence
@@ -12,10 +11,9 @@ from pathlib import Path
 import psutil
 from typing_extensions import Self
 
-from shardfleet.host.processes import end_tree, is_alive
+from shardfleet.host.processes import end_tree, is_alive, raise_file_limit
 from shardfleet.model.text import printable, without_passwords
 
-_OPEN_FILES = 65536
 _LOG_LIMIT = 10 * 1024 * 1024
 
 
@@ -57,7 +55,7 @@ class ServerProcess:
 
     @classmethod
     def start(cls, launch: Launch) -> Self:
-        _raise_file_limit()
+        raise_file_limit()
         with suppress(FileNotFoundError):
             if launch.log.stat().st_size > _LOG_LIMIT:
                 launch.log.replace(launch.log.with_suffix(".old"))
@@ -101,11 +99,3 @@ def log_tail(log: Path, lines: int = 20) -> str:
 def _birth(process: psutil.Process) -> float:
     # Linux counts from boot, so only the difference stays the same when the clock is set.
     return process.create_time() - (psutil.boot_time() if psutil.LINUX else 0)
-
-
-def _raise_file_limit() -> None:
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
-    if 0 <= soft < wanted:
-        with suppress(OSError, ValueError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

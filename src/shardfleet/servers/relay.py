@@ -13,16 +13,15 @@ from typing_extensions import Self
 
 from shardfleet.model.hosting import Endpoint
 from shardfleet.model.servers import ServerUrls
+from shardfleet.servers.addresses import network_identity
 from shardfleet.servers.certificates import SharedAuthority
 from shardfleet.servers.config import OWNER
+from shardfleet.servers.piping import CHUNK, Streams, pipe
 from shardfleet.servers.ports import LOOPBACK
 from shardfleet.servers.probes import tls_context
 from shardfleet.servers.secret import Secret
 
 _DIAL_PATIENCE = 4.0
-_CHUNK = 256 * 1024
-
-Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 
 
 def certified_name(servers: str) -> str:
@@ -42,14 +41,16 @@ class Relay:
         self._links: set[asyncio.Task[None]] = set()
         self._listeners = {
             name: asyncio.run_coroutine_threadsafe(
-                asyncio.start_server(partial(self._accept, name), LOOPBACK, 0, limit=_CHUNK), self._loop
+                asyncio.start_server(partial(self._accept, name), LOOPBACK, 0, limit=CHUNK), self._loop
             ).result()
             for name in ("amqp", "redis")
         }
         self.ports = {name: server.sockets[0].getsockname()[1] for name, server in self._listeners.items()}
+        # Behind the TLS proxy, a name is all that tells one host's connections from another's.
+        redis = f"{LOOPBACK}:{self.ports['redis']}/0?client_name={network_identity()}"
         self.urls = ServerUrls(
             f"amqp://{OWNER}:{secret.passwords('rabbitmq').owner}@{LOOPBACK}:{self.ports['amqp']}/%2F",
-            f"redis://default:{secret.passwords('redis').owner}@{LOOPBACK}:{self.ports['redis']}/0",
+            f"redis://default:{secret.passwords('redis').owner}@{redis}",
             connect_timeout=connect_timeout,
             by_record=True,
             place="the serving host",
@@ -87,12 +88,9 @@ class Relay:
     async def _carry(self, name: str, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         if self._target is None or (far := await self._dial(name, *self._target)) is None:
             return
-        copies = [asyncio.ensure_future(_copy(*ends)) for ends in ((reader, far[1]), (far[0], writer))]
         try:
-            await asyncio.wait(copies, return_when=asyncio.FIRST_COMPLETED)
+            await pipe((reader, writer), far)
         finally:
-            for copy in copies:
-                copy.cancel()
             far[1].transport.abort()
 
     async def _dial(self, name: str, servers: str, endpoint: Endpoint) -> Streams | None:
@@ -108,7 +106,7 @@ class Relay:
                     endpoint.ports[name],
                     ssl=self._tls,
                     server_hostname=certified_name(servers),
-                    limit=_CHUNK,
+                    limit=CHUNK,
                 )
                 if winner:
                     streams[1].transport.abort()
@@ -125,10 +123,3 @@ class Relay:
             for one in tries:
                 one.cancel()
         return winner[0] if winner else None
-
-
-async def _copy(source: asyncio.StreamReader, sink: asyncio.StreamWriter) -> None:
-    with suppress(OSError):
-        while data := await source.read(_CHUNK):
-            sink.write(data)
-            await sink.drain()

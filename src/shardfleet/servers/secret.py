@@ -28,6 +28,11 @@ class Secret:
     def fingerprint(self) -> str:
         return self.derive("fingerprint").hex()[:12]
 
+    @property
+    def token(self) -> str:
+        """For a shared run's page and metrics. Every host has the same, so a scraper can follow the servers."""
+        return self.derive("token").hex()[:32]
+
     def passwords(self, server: str) -> Passwords:
         return Passwords(*(self.derive(f"{server} {account}").hex() for account in ("owner", "consumer")))
 

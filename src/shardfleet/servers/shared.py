@@ -1,16 +1,12 @@
 """One run's shared servers, as the host that starts them sees them."""
 
-import ipaddress
 import secrets
-import socket
 from contextlib import AbstractContextManager
 from pathlib import Path
 
-import psutil
-
 from shardfleet.model.errors import UsageError
 from shardfleet.model.hosting import Endpoint
-from shardfleet.servers.addresses import bind_address, local_address
+from shardfleet.servers.addresses import bind_address, local_address, own_addresses
 from shardfleet.servers.certificates import SharedAuthority
 from shardfleet.servers.folder import HostFolder
 from shardfleet.servers.local import LocalServers
@@ -21,19 +17,6 @@ from shardfleet.servers.settings import load_settings
 from shardfleet.servers.state import Public, State
 
 METRICS_PORT = 9410
-
-
-def own_addresses() -> list[str]:
-    """Of every interface that may lead to another host: IPv4 if there is any."""
-    states = psutil.net_if_stats()
-    found = [
-        ipaddress.ip_address(one.address.partition("%")[0])
-        for name, addresses in psutil.net_if_addrs().items()
-        for one in addresses
-        if one.family in (socket.AF_INET, socket.AF_INET6) and (name not in states or states[name].isup)
-    ]
-    usable = [ip for ip in found if not (ip.is_loopback or ip.is_link_local)]
-    return [str(ip) for ip in [ip for ip in usable if ip.version == 4] or usable]
 
 
 class SharedServers:

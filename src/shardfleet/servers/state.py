@@ -62,9 +62,7 @@ class State:
 
     def owner_urls(self) -> ServerUrls:
         amqp = f"amqp://{OWNER}:{self.rabbit.owner}@{LOOPBACK}:{self.ports['amqp']}/%2F"
-        address, port, ca_pem = self._redis_address()
-        scheme = "rediss" if ca_pem else "redis"
-        return ServerUrls(amqp, f"{scheme}://default:{self.redis.owner}@{in_url(address)}:{port}/0", ca_pem)
+        return ServerUrls(amqp, f"redis://default:{self.redis.owner}@{LOOPBACK}:{self.ports['redis']}/0")
 
     def consumer_urls(self) -> ServerUrls | None:
         if self.public is None:
@@ -85,14 +83,18 @@ class State:
         return probes.rabbit_answers(self.ports["amqp_tls"], address, self._tls)
 
     def redis_answers(self) -> bool:
-        address, port, _ = self._redis_address()
-        return probes.redis_answers(port, self.redis.owner, address, self._tls)
+        """On each port that it is meant to be reached by."""
+        if not probes.redis_answers(self.ports["redis"], self.redis.owner):
+            return False
+        if self.public is None:
+            return True
+        address = local_address(self.public.host)
+        return probes.redis_answers(self.ports["redis_tls"], self.redis.owner, address, self._tls)
+
+    def tls_proxy_answers(self) -> bool:
+        assert self.public is not None and self._tls is not None
+        return probes.completes_handshake(self.ports["redis_tls"], local_address(self.public.host), self._tls)
 
     @cached_property
     def _tls(self) -> ssl.SSLContext | None:
         return probes.tls_context(self.public.ca_pem, self.client_pem) if self.public else None
-
-    def _redis_address(self) -> tuple[str, int, str | None]:
-        if self.public:
-            return local_address(self.public.host), self.ports["redis_tls"], self.public.ca_pem
-        return LOOPBACK, self.ports["redis"], None

@@ -90,12 +90,17 @@ def kubernetes_files(run: Run, file: Path) -> Files:
                 "Give a path inside that folder, or an s3:// URL.",
             )
     source = {"configMap": {"name": name}} if code else {"persistentVolumeClaim": {"claimName": name}}
+    command = ["shardfleet", "run", f"./{file.name}".replace("$", "$$"), "--share"]
+    limits: dict[str, str | int] = {"cpu": "4"}
+    if gpus := _gpus(run):
+        command += ["--requires", f"gpus={gpus}"]  # a pod that cannot see its card must not use the CPU
+        limits["nvidia.com/gpu"] = gpus
     job = template(
         "job.yaml",
         name=json.dumps(name),
         grace=math.ceil(exit_patience(run)) + _FAREWELL,
-        command=json.dumps(["shardfleet", "run", f"./{file.name}".replace("$", "$$"), "--share"]),
-        limits=json.dumps({"nvidia.com/gpu": _gpus(run)} if _gpus(run) else {}),
+        command=json.dumps(command),
+        limits=json.dumps(limits),
         volume=json.dumps({"name": "job"} | source),
         image=f"{name}:latest",
     )

@@ -9,10 +9,10 @@ import struct
 import tarfile
 import wave
 from collections.abc import Callable
-from importlib.util import find_spec
 from typing import NamedTuple
 
-from shardfleet.model.errors import UsageError
+from shardfleet.host.gpu.watch import survey_cards
+from shardfleet.model.errors import DriverError, UsageError
 from shardfleet.model.text import one_line, suggestion
 from shardfleet.starters.shipped import Files, shipped, template
 
@@ -66,25 +66,36 @@ class Example(NamedTuple):
     needs: str
 
 
-_ONNX = "huggingface-hub numpy onnxruntime pyarrow tokenizers"
+_ONNX = "huggingface-hub numpy onnxruntime tokenizers"
 EXAMPLES = {
-    "classify_images": Example("data", _images, "pillow pyarrow timm"),
+    "classify_images": Example("data", _images, "pillow timm"),
     "embed": Example("data/*.jsonl", _reviews, _ONNX),
     "embed_chunks": Example("data/*.jsonl", _reviews, _ONNX),
     "encode_audio": Example(
         "data/*.tar",
         _tones,
-        "neucodec pyarrow soundfile soxr torch==2.11.* torchao==0.17.0 torchaudio==2.11.0",
+        "neucodec soundfile soxr torch==2.11.* torchao==0.17.0 torchaudio==2.11.0",
     ),
-    "generate": Example("data/*.jsonl", _requests, "pyarrow vllm"),
-    "transcribe": Example("data/*.tar", _tones, "pyarrow soundfile soxr torch transformers"),
+    "generate": Example("data/*.jsonl", _requests, "vllm"),
+    "transcribe": Example("data/*.tar", _tones, "soundfile soxr torch transformers"),
 }
 
 
 def first_project() -> Files:
-    """A row handler, unless pyarrow is missing: the first command has to work as it stands."""
-    kind = "rows" if find_spec("pyarrow") else "files"
-    return {"handler.py": template(f"{kind}.py.txt"), RUN_FILE: template(f"{kind}.toml"), **_reviews()}
+    return {"handler.py": template("rows.py.txt"), RUN_FILE: template("rows.toml"), **_reviews()}
+
+
+def _requirements(example: Example) -> bytes:
+    """torch and vLLM come built for a GPU. ONNX Runtime has a package for it."""
+    for_gpu = {"onnxruntime": "onnxruntime-gpu[cuda,cudnn]"} if _has_nvidia_card() else {}
+    return "".join(f"{for_gpu.get(name, name)}\n" for name in example.needs.split()).encode()
+
+
+def _has_nvidia_card() -> bool:
+    try:
+        return any(card.vendor == "nvidia" for card in survey_cards())
+    except DriverError:
+        return True
 
 
 def example_project(wanted: str) -> Files:
@@ -103,6 +114,6 @@ def example_project(wanted: str) -> Files:
     return {
         f"{name}.py": handler,
         RUN_FILE: f"# Point `input` at your own data.\n{keys}".encode(),
-        "requirements.txt": "".join(f"{line}\n" for line in example.needs.split()).encode(),
+        "requirements.txt": _requirements(example),
         **example.samples(),
     }

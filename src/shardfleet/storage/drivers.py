@@ -55,6 +55,17 @@ def require_driver(scheme: str) -> None:
         ) from None
 
 
+def status_of(error: BaseException) -> object:
+    """The HTTP status, where the Hub's, Azure's and Google's clients keep it."""
+    return getattr(getattr(error, "response", None), "status_code", None) or getattr(error, "code", None)
+
+
+def _is_denial(error: Exception) -> bool:
+    if isinstance(error, PermissionError) or "Authentication" in type(error).__name__:
+        return True
+    return status_of(error) in (401, 403) or str(error).startswith("Forbidden")  # as gcsfs words a 403
+
+
 class Driver(Resuming):
     """`location` is a host or a bucket. Not every driver can be shared by threads, so each use borrows its own."""
 
@@ -98,10 +109,13 @@ class Driver(Resuming):
             raise FileNotFoundError(errno.ENOENT, "No such file", self.shown(name)) from None
         except Exception as error:
             said = one_line(without_passwords(f"{type(error).__name__}: {error}"))[:300].rstrip(": .")
-            if isinstance(error, PermissionError) or "Authentication" in type(error).__name__:
-                fix = "Check the credentials that its driver is given."
-                raise NeedsUserError(self._cannot(name, f"denies access ({said})"), fix) from None
+            if _is_denial(error):
+                raise self._denied(name, said) from None
             raise Interrupted(f"gave no whole answer ({said})") from None
+
+    def _denied(self, name: str, said: str) -> NeedsUserError:
+        fix = "Check the credentials that its driver is given."
+        return NeedsUserError(self._cannot(name, f"denies access ({said})"), fix)
 
     @contextmanager
     def _borrowed(self, name: str) -> Iterator[tuple[Any, str]]:
@@ -159,11 +173,12 @@ class Driver(Resuming):
             file = self._call(name, lambda: system.open(path, "rb", cache_type="none"))
 
             def chunks() -> Iterator[bytes]:
-                at, step, stop = start, _FIRST_CHUNK, found.size if end is None else min(end, found.size)
+                at, stop = start, found.size if end is None else min(end, found.size)
+                step = _FIRST_CHUNK if end is None else _LARGEST_CHUNK
                 self._call(name, lambda: file.seek(min(start, stop)))
                 while at < stop:
-                    read = partial(_read, file, at, min(step, stop - at))
-                    if not (chunk := self._call(name, read, 1 + step / 1024**2)):
+                    size = min(step, stop - at)
+                    if not (chunk := self._call(name, partial(_read, file, at, size), 1 + size / 1024**2)):
                         return
                     at, step = at + len(chunk), min(8 * step, _LARGEST_CHUNK)
                     if at == stop and look() != found:  # the next try finds out how

@@ -3,24 +3,63 @@
 import re
 import threading
 import time
-from functools import lru_cache
-from typing import Any
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeVar
 from urllib.parse import unquote
 
-from shardfleet.model.errors import DeadUrlError
+from shardfleet.model import addresses
+from shardfleet.model.errors import DeadUrlError, NeedsUserError, ShardfleetError, StoreError
 from shardfleet.model.rows import Fetching
-from shardfleet.storage.drivers import Driver
+from shardfleet.storage.commits import Commits
+from shardfleet.storage.drivers import Driver, status_of
+from shardfleet.storage.pauses import Pause
 
+T = TypeVar("T")
 _PATH = re.compile(r"(datasets/|spaces/)?([^/@]+/[^/@]+)(?:@(refs/(?:pr|convert)/[^/]+|[^/]+))?(/.*)?")
-_COMMIT_KEPT = 60.0  # seconds, so that a consumer which lives long sees what a later publish did
+_RESET = re.compile(r";\s*t\s*=\s*(\d+)")  # in `RateLimit: "api";r=0;t=55`
+_USUAL_WAIT = 30.0
+_MOST_WAITING = 3600.0  # for one request. The Hub's windows last five minutes
+_HIGHER_LIMIT = "Set HF_TOKEN, which has a higher limit, or read fewer and larger files."
+
+_pause = Pause()  # the limit is on this host's address or token
+_ours = threading.local()  # the client is shared with the user's handler
+
+
+class _RateLimited(ShardfleetError):
+    def __init__(self, response: Any) -> None:
+        super().__init__("The Hub's rate limit is reached")
+        reset = _RESET.search(response.headers.get("RateLimit", ""))
+        asked = addresses.retry_after(response.headers.get("Retry-After"), time.time())
+        self.seconds = int(reset[1]) + 1 if reset else asked or _USUAL_WAIT
+
+
+def _raise_if_limited(response: Any) -> None:
+    """Or the client would sleep until the limit is reset, which cannot be told from a hang."""
+    if response.status_code == 429 and getattr(_ours, "is_calling", False):
+        raise _RateLimited(response)
+
+
+def _without_sleeping(action: Callable[[], T]) -> T:
+    from huggingface_hub.utils import get_session  # type: ignore[attr-defined]
+
+    hooks = getattr(get_session(), "event_hooks", {}).get("response", [])  # before 1.0 it does not sleep
+    if _raise_if_limited not in hooks:
+        hooks.append(_raise_if_limited)
+    _ours.is_calling = True
+    try:
+        return action()
+    except Exception as error:
+        if status_of(error) == 429:
+            raise _RateLimited(error.response) from None  # type: ignore[attr-defined]
+        raise
 
 
 class Hub(Driver):
-    def __init__(self, location: str, settings: Fetching) -> None:
+    def __init__(self, location: str, settings: Fetching, commits: Commits) -> None:
         super().__init__(location, settings)
         self._shared: Any = None
-        self._commit = lru_cache(maxsize=64)(self._ask_for_commit)
-        self._lock = threading.Lock()
+        self._commits = commits
 
     def _connect(self) -> Any:
         from huggingface_hub import HfFileSystem
@@ -31,6 +70,23 @@ class Hub(Driver):
     def _afresh(self, system: Any) -> Any:
         return system  # the listing of a commit never changes
 
+    def _call(self, name: str, action: Callable[[], T], patience: float = 1) -> T:
+        deadline = time.monotonic() + _MOST_WAITING
+        while True:
+            _pause.wait()
+            try:
+                return super()._call(name, partial(_without_sleeping, action), patience)
+            except _RateLimited as limited:
+                if time.monotonic() + limited.seconds > deadline:
+                    raise StoreError(self._cannot(name, "stays over the rate limit"), _HIGHER_LIMIT) from None
+                _pause.extend(limited.seconds, limited.cause)
+
+    def _denied(self, name: str, said: str) -> NeedsUserError:
+        return NeedsUserError(
+            self._cannot(name, "is gated or private, and this user has no access"),
+            "Accept its terms on its page at the Hub, and set HF_TOKEN to a token that may read it.",
+        )
+
     def _path(self, system: Any, name: str) -> str:
         path = self._url(name).removeprefix("hf://").rstrip("/")
         if (parts := _PATH.fullmatch(path)) is None or parts[2].startswith(("datasets/", "spaces/")):
@@ -38,25 +94,26 @@ class Hub(Driver):
                 self._cannot(name, "names no repository"), "Write hf://datasets/owner/name/folder."
             )
         kind, repository, revision, below = parts.groups("")
-        with self._lock:
-            commit = self._commit(kind, repository, unquote(revision), time.monotonic() // _COMMIT_KEPT)
-        return f"{kind}{repository}@{commit}{below}"
+        ask = partial(_ask_for_commit, kind, repository, unquote(revision))
+        return f"{kind}{repository}@{self._commits.of(f'{kind}{repository}@{revision}', ask)}{below}"
 
-    def _ask_for_commit(self, kind: str, repository: str, revision: str, _period: float) -> str:
-        from huggingface_hub import HfApi
-        from huggingface_hub.errors import HfHubHTTPError
 
-        revision = "refs/convert/parquet" if revision == "~parquet" else revision
-        try:
-            found = HfApi().repo_info(
-                repository, repo_type=kind.rstrip("s/") or None, revision=revision or None
-            )
-        except HfHubHTTPError as error:
-            if error.response.status_code not in (401, 403, 404):
-                raise
-            raise DeadUrlError(
-                f"The Hub has no {kind}{repository}{revision and '@'}{revision}, or keeps it from this user.",
-                "Check the name and the revision; a data set's begins with hf://datasets/. "
-                "For a private or gated one, set HF_TOKEN.",
-            ) from None
-        return str(found.sha)
+def _ask_for_commit(kind: str, repository: str, revision: str) -> str:
+    from huggingface_hub import HfApi
+    from huggingface_hub.errors import HfHubHTTPError
+
+    api, repo_type = HfApi(), kind.rstrip("s/") or None
+    revision = "refs/convert/parquet" if revision == "~parquet" else revision
+    try:
+        found = api.repo_info(repository, repo_type=repo_type, revision=revision or None)
+    except HfHubHTTPError as error:
+        if status_of(error) not in (401, 403, 404):
+            raise
+        raise DeadUrlError(
+            f"The Hub has no {kind}{repository}{revision and '@'}{revision}, or keeps it from this user.",
+            "Check the name and the revision; a data set's begins with hf://datasets/. "
+            "For a private or gated one, set HF_TOKEN.",
+        ) from None
+    if getattr(found, "gated", False):  # anyone may list it, so only a download would show this
+        api.auth_check(repository, repo_type=repo_type)
+    return str(found.sha)

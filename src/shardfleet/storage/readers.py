@@ -7,6 +7,7 @@ from shardfleet.model import locations
 from shardfleet.model.rows import Fetching
 from shardfleet.storage import open_store
 from shardfleet.storage.base import Reader
+from shardfleet.storage.commits import Commits
 from shardfleet.storage.disk import DiskStore
 
 if TYPE_CHECKING:
@@ -18,7 +19,10 @@ _DEFAULTS = Fetching()
 class Readers:
     """`own_bucket` is read with the output's credentials, and all others with those for inputs."""
 
-    def __init__(self, settings: Fetching = _DEFAULTS, own_bucket: str = "") -> None:
+    def __init__(
+        self, settings: Fetching = _DEFAULTS, own_bucket: str = "", commits: Commits | None = None
+    ) -> None:
+        self._commits = commits or Commits()
         self._settings, self._own_bucket = settings, own_bucket
         self._by_origin: dict[str, Reader] = {"": DiskStore("")}
         self._web: Web | None = None
@@ -45,8 +49,9 @@ class Readers:
         from shardfleet.storage.drivers import Driver
         from shardfleet.storage.hub import Hub
 
-        is_repository = locations.scheme_of(origin) == "hf" and origin != "hf://buckets"
-        return (Hub if is_repository else Driver)(origin, self._settings)
+        if locations.scheme_of(origin) == "hf" and origin != "hf://buckets":
+            return Hub(origin, self._settings, self._commits)
+        return Driver(origin, self._settings)
 
     def close(self) -> None:
         if self._web:

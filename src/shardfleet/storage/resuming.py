@@ -16,6 +16,7 @@ from shardfleet.model.rows import Fetching
 from shardfleet.model.text import one_line
 from shardfleet.model.units import show_size
 from shardfleet.storage.base import Entry, Reader
+from shardfleet.storage.ranges import Ranges
 
 T = TypeVar("T")
 NO_VERSION = "-"  # of a file that is known only by its size
@@ -182,27 +183,3 @@ class _Stream(io.RawIOBase):
         size = min(len(buffer), len(rest))
         buffer[:size], self._rest = rest[:size], rest[size:]
         return size
-
-
-class Ranges(io.RawIOBase):
-    """A remote file to seek in. Each read is one request, for exactly those bytes."""
-
-    def __init__(self, size: int, fetch: Callable[[int, int], bytes]) -> None:
-        self._size, self._fetch, self._position = size, fetch, 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._size)[whence]
-        return self._position
-
-    def read(self, size: int = -1) -> bytes:
-        end = self._size if size < 0 else min(self._position + size, self._size)
-        if end <= self._position:
-            return b""
-        data, self._position = self._fetch(self._position, end), end
-        return data

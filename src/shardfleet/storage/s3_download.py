@@ -9,7 +9,7 @@ from botocore.exceptions import BotoCoreError
 
 from shardfleet.model.errors import StoreError
 from shardfleet.storage.parallel import ordered_map
-from shardfleet.storage.resuming import Ranges
+from shardfleet.storage.ranges import Ranges
 from shardfleet.storage.s3_client import Answered, Bucket
 
 RANGE_BYTES = 16 * 1024 * 1024

@@ -1,7 +1,6 @@
 """Web URLs, which may be other people's data: no stored credentials, no cookies, and no link-local addresses."""
 
 import errno
-import random
 import re
 import socket
 import ssl
@@ -24,6 +23,7 @@ from shardfleet.model.errors import DeadUrlError, NeedsUserError
 from shardfleet.model.rows import Fetching
 from shardfleet.model.units import show_duration
 from shardfleet.storage.base import Entry, OnName
+from shardfleet.storage.pauses import Pause
 from shardfleet.storage.resuming import NO_VERSION, Answer, Interrupted, Resuming
 
 _MOST_REDIRECTS = 10
@@ -32,6 +32,7 @@ _WORTH_A_RETRY = (408, 425, 429)
 _ABSENT = (404, 410)
 _CONTENT_RANGE = re.compile(r"bytes (?:(\d+)-\d+|\*)/(\d+|\*)")
 _CHUNK = 1024 * 1024
+_PACKINGS = frozenset({"gzip", "x-gzip", "deflate", "br", "zstd", "compress"})
 
 
 class _Refused(Exception):
@@ -41,7 +42,7 @@ class _Refused(Exception):
 @dataclass
 class _Host:
     slots: threading.Semaphore
-    not_before: float = 0
+    pause: Pause
 
 
 class Web(Resuming):
@@ -74,7 +75,7 @@ class Web(Resuming):
 
     def _host(self, url: str) -> _Host:
         with self._lock:
-            new = _Host(threading.Semaphore(self._settings.per_host))
+            new = _Host(threading.Semaphore(self._settings.per_host), Pause())
             return self._hosts.setdefault(locations.origin_of(url), new)
 
     def stat(self, name: str) -> Entry | None:
@@ -123,10 +124,7 @@ class Web(Resuming):
     @contextmanager
     def _response(self, method: str, url: str, headers: dict[str, str]) -> Iterator[httpx.Response]:
         host = self._host(url)
-        while (pause := host.not_before - time.monotonic()) > 0:
-            time.sleep(
-                pause + random.uniform(0, min(pause / 4, 5))
-            )  # so that a fleet does not return in step
+        host.pause.wait()
         try:
             with closing(self._follow(self._client.build_request(method, url, headers=headers))) as response:
                 if response.status_code not in (200, 206, 416):
@@ -168,14 +166,15 @@ class Web(Resuming):
                 return NeedsUserError(
                     self._cannot(url, f"{why}, and asks for a wait of {show_duration(pause)}")
                 )
-            host.not_before = max(host.not_before, time.monotonic() + pause)
+            host.pause.extend(pause, f"{self.shown(locations.origin_of(url))} {why}")
             self._pausing.append(host)
         return Interrupted(why)
 
 
 def _is_packed(response: httpx.Response) -> bool:
     """Some servers compress whatever is asked, and some say so of a file that is stored compressed."""
-    is_said = response.headers.get("Content-Encoding", "identity").lower() != "identity"
+    said = re.findall(r"[\w-]+", response.headers.get("Content-Encoding", "").lower())
+    is_said = not _PACKINGS.isdisjoint(said)  # people also put `UTF-8` there
     return is_said and not response.url.path.lower().endswith((".gz", ".tgz", ".zst"))
 
 

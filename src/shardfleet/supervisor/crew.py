@@ -11,7 +11,7 @@ from typing_extensions import Self
 from shardfleet.host.gpu.selection import usable_gpus
 from shardfleet.host.gpu.watch import survey_cards
 from shardfleet.host.scheduler import was_granted_no_gpu
-from shardfleet.model.errors import DriverError, UsageError
+from shardfleet.model.errors import DriverError, HostError
 from shardfleet.model.gpu import Gpu
 from shardfleet.model.run import Run
 from shardfleet.model.units import plural, show_size
@@ -58,14 +58,14 @@ def cards_for(run: Run, cards: Sequence[Gpu], wanted: str | None) -> tuple[list[
     if needed := requires.free_vram:
         large = [card for card in usable if card.memory_total is None or card.memory_total >= needed]
         if usable and not large:
-            raise UsageError(
+            raise HostError(
                 f"The run requires {show_size(needed)} of free GPU memory, and no card here is that large.",
                 "Use another machine, or lower `free_vram` in [requires].",
             )
         usable = large
     each = requires.gpus if requires.gpus is not None else int(bool(usable) or requires.needs_gpu)
     if len(usable) < each:
-        raise UsageError(
+        raise HostError(
             f"The run requires {plural(each, 'GPU')} per consumer, and this machine has {len(usable)} usable.",
             "`shardfleet doctor` shows what was found. For the CPU, set `gpus = 0` in [requires].",
         )

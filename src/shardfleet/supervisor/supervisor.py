@@ -27,6 +27,7 @@ from shardfleet.model import pacing
 from shardfleet.model.compat import module_command
 from shardfleet.model.errors import (
     ExitStatus,
+    HostError,
     LedgerError,
     ShardfleetError,
     StoppedError,
@@ -49,6 +50,7 @@ _ERRORS: dict[int, type[ShardfleetError]] = {
     ExitStatus.USAGE: UsageError,
     ExitStatus.UNREACHABLE: UnreachableError,
     ExitStatus.STOPPED: StoppedError,
+    ExitStatus.HOST: HostError,
 }
 _EXIT_PATIENCE = 10.0  # past the grace period, for a consumer to commit and say goodbye
 _MAX_QUICK_CRASHES = 8

@@ -10,6 +10,7 @@ import pyarrow.parquet as pq
 
 from shardfleet.model.errors import UsageError
 from shardfleet.model.text import one_line
+from shardfleet.storage.ranges import Ranges
 from shardfleet.tables import base
 from shardfleet.tables.base import RowFile, Span
 from shardfleet.tables.batches import BatchTable
@@ -59,12 +60,22 @@ class ParquetTable(BatchTable):
     def _batches_from(self, group_start: int) -> Iterator[pa.RecordBatch]:
         for number in range(bisect_left(self._edges, group_start), len(self._edges) - 1):
             group = self._parquet.metadata.row_group(number)
+            if isinstance(self._source, Ranges):
+                self._source.expect(self._wanted_bytes(group))
             rows = 0
             for batch in self._group(number, group):
                 rows += len(batch)
                 yield batch
             if rows != group.num_rows:
                 raise self._file.damaged("it has fewer rows than its footer says")
+
+    def _wanted_bytes(self, group: pq.RowGroupMetaData) -> Iterator[tuple[int, int]]:
+        wanted = set(self._wanted)
+        for number, path in enumerate(self._parquet.reader.column_paths):
+            if path[0] in wanted:
+                chunk = group.column(number)
+                start = min(chunk.data_page_offset, chunk.dictionary_page_offset or chunk.data_page_offset)
+                yield start, start + chunk.total_compressed_size
 
     def _group(self, number: int, group: pq.RowGroupMetaData) -> Iterator[pa.RecordBatch]:
         size = base.rows_in_a_block(group.num_rows, group.total_byte_size, group.num_columns)

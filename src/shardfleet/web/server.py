@@ -16,7 +16,7 @@ from shardfleet.runs.inspection import all_statuses
 from shardfleet.runs.overview import Overseer, Remembered
 from shardfleet.runs.sites import Target
 from shardfleet.servers.addresses import as_ip
-from shardfleet.servers.http import Answer, HttpServer, Request
+from shardfleet.servers.http import NO_TOKEN, Answer, HttpServer, Request
 from shardfleet.web import page
 
 _FRESH = 0.25  # seconds for which one look serves every viewer
@@ -47,9 +47,11 @@ def is_not_the_pages(_: logging.LogRecord) -> bool:
 class LivePage:
     """Of `target`, which may be changed; with none, of every run on the servers."""
 
-    def __init__(self, spell: Callable[[str], str], target: Target | None = None) -> None:
+    def __init__(
+        self, spell: Callable[[str], str], target: Target | None = None, token: str | None = None
+    ) -> None:
         self.target, self._spell = target, spell
-        self._token = secrets.token_urlsafe(18)
+        self._token = token or secrets.token_urlsafe(18)
         self._lock = threading.Lock()
         self._overseers: dict[str, Overseer] = {}
         self._drawn: dict[str, Remembered[tuple[float, bytes]]] = {}
@@ -74,10 +76,8 @@ class LivePage:
             return Answer(
                 HTTPStatus.FORBIDDEN, b"Ask for this page by the address that shardfleet printed.\n"
             )
-        if not secrets.compare_digest(asked.get("token", [""])[0].encode(), self._token.encode()):
-            return Answer(
-                HTTPStatus.FORBIDDEN, b"Use the whole address that shardfleet printed, with its token.\n"
-            )
+        if not request.has_token(self._token):
+            return NO_TOKEN
         if request.path != "/":
             return Answer(HTTPStatus.NOT_FOUND, b"There is only one page.\n")
         run_id = asked.get("run", [""])[0]

@@ -2,14 +2,13 @@
 
 import subprocess
 import sys
-from types import SimpleNamespace
 
 import pytest
 from exceptiongroup import ExceptionGroup
 
 from shardfleet.consumer.load_faults import LoadTrouble, ends_as, load_trouble
 from shardfleet.handler.wire import LoadFailed
-from shardfleet.host.gpu.faults import cpu_fallback, gpu_fault, gpu_fault_in_text
+from shardfleet.host.gpu.faults import gpu_fault, gpu_fault_in_text
 
 TORCH_TIPS = (
     "\nCUDA kernel errors might be asynchronously reported at some other API call."
@@ -23,6 +22,7 @@ TORCH_TIPS = (
         ("CUDA out of memory. Tried to allocate 2.00 GiB", "oom"),
         ("CUDA error: out of memory" + TORCH_TIPS, "oom"),
         ("HIP out of memory.", "oom"),
+        ('NVML_SUCCESS == r INTERNAL ASSERT FAILED at "../c10/cuda/CUDACachingAllocator.cpp":830', "oom"),
         ("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`", "oom"),
         ("[ONNXRuntimeError] : 6 : Failed to allocate memory for requested buffer of size 8", "oom"),
         ("RESOURCE_EXHAUSTED: Out of memory while trying to allocate 8 bytes.", "oom"),
@@ -93,30 +93,6 @@ def test_vllms_reason_for_not_loading_is_read_from_the_log(logged, trouble):
     failure = LoadFailed(cause=raised, fix="", refused=False, log=f"(EngineCore pid=7) ERROR {logged}\n")
     assert load_trouble(failure, killed=False, card_shared=False) is trouble
     assert logged in ends_as(trouble, failure).cause
-
-
-class Session:
-    def __init__(self, *providers):
-        self.get_providers = lambda: providers
-
-
-def test_cpu_fallback_needs_every_imported_framework_to_agree(monkeypatch):
-    for name in ("torch", "onnxruntime", "jax", "cupy", "tensorflow"):
-        monkeypatch.delitem(sys.modules, name, raising=False)
-    assert cpu_fallback() is None
-
-    cuda, version = SimpleNamespace(is_available=lambda: False), SimpleNamespace(cuda=None)
-    monkeypatch.setitem(sys.modules, "torch", SimpleNamespace(cuda=cuda, version=version, __version__="2"))
-    assert cpu_fallback() == "torch 2 is a CPU-only build"
-
-    runtime = SimpleNamespace(
-        get_available_providers=lambda: ["CUDAExecutionProvider"], InferenceSession=Session
-    )
-    monkeypatch.setitem(sys.modules, "onnxruntime", runtime)
-    sessions = [Session("CPUExecutionProvider")]
-    assert "every onnxruntime session runs on the CPU" in cpu_fallback()
-    sessions.append(Session("CUDAExecutionProvider"))
-    assert cpu_fallback() is None
 
 
 def test_importing_it_loads_nothing_heavy():

@@ -8,7 +8,7 @@ from shardfleet.consumer.events import Seat
 from shardfleet.host.gpu.selection import is_shared, pinning
 from shardfleet.host.gpu.tenancy import Tenancy
 from shardfleet.host.gpu.watch import PROBE_TIMEOUT, GpuWatcher
-from shardfleet.model.errors import StoppedError
+from shardfleet.model.errors import HostError
 from shardfleet.model.gpu import Gpu
 from shardfleet.model.units import show_size
 
@@ -34,9 +34,7 @@ class Usher:
         while isinstance(
             seat := wiring.persist(self._claim_cards if self._watcher else self._claim_slot), str
         ):
-            wiring.obstruct(
-                StoppedError(seat, "Mend it and start the consumer again."), wiring.run.oom_patience
-            )
+            wiring.obstruct(HostError(seat, "Mend it and start the consumer again."), wiring.run.oom_patience)
             if wiring.closing.wait(1):
                 return None
         wiring.obstruct(None)

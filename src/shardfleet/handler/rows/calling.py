@@ -16,8 +16,9 @@ import pyarrow as pa
 from shardfleet.handler.rows.faults import RowFault, fault_from
 from shardfleet.handler.rows.feeding import start_thread
 from shardfleet.handler.rows.flow import Flow
-from shardfleet.handler.rows.results import results_of, weight_of
+from shardfleet.handler.rows.results import results_of, seconds_waited_for_cards, weight_of
 from shardfleet.handler.rows.work import Batch, Items, fresh, item_at
+from shardfleet.handler.torch_threads import TorchModes
 from shardfleet.model.errors import CallError
 from shardfleet.model.run import Run
 from shardfleet.tables.casting import concatenated
@@ -61,9 +62,12 @@ def _items_of(parts: Sequence[Items]) -> list[Any]:
 
 
 class Caller:
-    def __init__(self, flow: Flow, target: Callable[[Any], Any], run: Run) -> None:
+    def __init__(
+        self, flow: Flow, target: Callable[[Any], Any], run: Run, after_call: Callable[[], None]
+    ) -> None:
         self._flow, self._target, self._each, self._slots = flow, target, run.each, run.concurrency
         self._timeout, self._as_arrow = run.rows.timeout, run.rows.batch_as == "arrow"
+        self._after_call, self._modes = after_call, TorchModes(self._slots)
         self._told: set[str] = set()
 
     def _given(self, batch: Batch) -> Any:
@@ -79,12 +83,15 @@ class Caller:
             raise CallError(
                 "recipe", "The handler returned a coroutine.", "Make it, and any wrapper, `async def`."
             )
+        self._after_call()
+        waited = seconds_waited_for_cards()
         results = results_of(returned, batch.items, self._each)
+        ended += seconds_waited_for_cards() - waited  # a call only queues its kernels
         items = (
             _items_of(batch.parts) if any(error is not None for error in results.exceptions.values()) else []
         )
         faults = {
-            position: fault_from(error, "call", items[position])
+            position: fault_from(error, "call", items[position], self._flow.shape.keeps)
             for position, error in results.exceptions.items()
             if error is not None
         }
@@ -94,7 +101,7 @@ class Caller:
         if isinstance(error, CallError):
             fault = RowFault(str(error), error.kind)
         else:
-            fault = fault_from(error, "call", item_at(batch.parts[0].values, 0))
+            fault = fault_from(error, "call", item_at(batch.parts[0].values, 0), self._flow.shape.keeps)
         kind = f"{fault.cause} {type(error)}"
         if batch.items > 1 and fault.stage and kind not in self._told and len(self._told) < _MOST_NOTICES:
             self._told.add(kind)
@@ -109,10 +116,14 @@ class Caller:
         return TimeoutError(f"The call took longer than `timeout` in [rows] ({self._timeout:g}s).")
 
     def call_until_stopped(self) -> None:
-        """The first slot is this thread, which keeps what the model set for it, such as torch's grad mode."""
+        """The first slot is this thread, which built the model and has whatever that set for it."""
         for _ in range(self._slots - 1):
-            start_thread("call", self._work)
+            start_thread("call", self._work_as_built)
         self._work()
+
+    def _work_as_built(self) -> None:
+        with self._modes.applied():
+            self._work()
 
     def _work(self) -> None:
         while batch := self._flow.next_batch(wait=True):
@@ -132,7 +143,9 @@ class Caller:
 
         def call() -> None:
             try:
-                outcome.set_result(self._target(given))
+                with self._modes.applied():
+                    returned = self._target(given)
+                outcome.set_result(returned)
             except BaseException as error:
                 outcome.set_exception(error)
 

@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from shardfleet.handler.loading import users_traceback
 from shardfleet.handler.output import cause_of
+from shardfleet.host.gpu.faults import chain_of
 from shardfleet.host.redaction import redact
 from shardfleet.model.errors import CallError
 from shardfleet.model.failure import Fault
@@ -16,6 +17,7 @@ from shardfleet.model.units import plural
 from shardfleet.tables.base import advice_on
 
 Stage = Literal["fetch", "prepare", "call"]
+Kept = Literal["text", "exception", "frames"]  # of what a row has raised
 DOUBTS_UNTIL_PROBE = 8
 FAILURES_UNTIL_HOPELESS = 32
 
@@ -50,24 +52,35 @@ class RowFault:
         return f"{one_line(self.row)}: {self.summary}{rest}"
 
 
-def fault_from(error: BaseException, stage: Stage, given: Any) -> RowFault:
+def fault_from(error: BaseException, stage: Stage, given: Any, keep: Kept = "text") -> RowFault:
     """`given` is the row or the item that the code was given."""
     cause, text = cause_of(error), users_traceback(error)
-    if cause == "oom":
-        traceback.clear_frames(error.__traceback__)  # which hold on to the card's memory
+    keep = "text" if cause == "oom" else keep
+    if keep != "frames":
+        _let_go_of_values(error)
     key = error.args[0] if isinstance(error, KeyError) and error.args else None
     values = (
         [value for value in given.values() if isinstance(value, str)] if isinstance(given, dict) else [key]
     )
     missing = key if isinstance(key, str) and key not in values and key not in given else None
     return RowFault(
-        text, cause, None if cause == "permanent" else stage, missing, None if cause == "oom" else error
+        text, cause, None if cause == "permanent" else stage, missing, None if keep == "text" else error
     )
+
+
+def _let_go_of_values(error: BaseException) -> None:
+    """An exception holds the variables of every frame that it left, and they may be on the card."""
+    for link in chain_of(error):
+        traceback.clear_frames(link.__traceback__)
+        if link.__suppress_context__:
+            link.__context__ = None
+        if isinstance(link, AttributeError):
+            link.obj = None
 
 
 def is_not_about_rows(fault: RowFault) -> bool:
     """The card, the disk or the run file would fail any row."""
-    return fault.cause in ("gpu_error", "storage", "recipe")
+    return fault.cause in ("gpu_error", "host", "cpu_build", "storage", "recipe")
 
 
 def in_doubt(faults: Sequence[RowFault], well_at: Mapping[Stage, float]) -> list[RowFault]:

@@ -161,7 +161,7 @@ def fetch_files(flow: Flow, files: NamedFiles) -> None:
                 None if is_certain else "fetch",
             )
         except Exception as error:
-            fault = fault_from(error, "fetch", None)
+            fault = fault_from(error, "fetch", None, flow.shape.keeps)
         flow.fetched(row, began, fault)
 
 
@@ -181,6 +181,6 @@ def prepare_rows(flow: Flow, code: Code, prepare: Callable[[Any], Iterator[Any]]
         except PrepareError as error:
             fault = error.fault
         except BaseException as error:
-            fault = fault_from(error, "prepare", row.given)
+            fault = fault_from(error, "prepare", row.given, flow.shape.keeps)
         items = item = None  # type: ignore[assignment]  # or they would be held while this waits for room
         flow.prepared(row, began, fault)

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from shardfleet.handler.rows import pace
-from shardfleet.handler.rows.faults import RowFault, Stage, is_not_about_rows
+from shardfleet.handler.rows.faults import Kept, RowFault, Stage, is_not_about_rows
 from shardfleet.handler.rows.results import Results
 from shardfleet.handler.rows.work import Batch, Chunk, Items, Prepared, Strip, Work
 from shardfleet.tables.base import for_width
@@ -33,6 +33,7 @@ class Shape(NamedTuple):
     sorts: bool
     retries: int
     fetchers: int = 0
+    keeps: Kept = "text"
 
 
 class Canary(NamedTuple):

@@ -24,10 +24,11 @@ from shardfleet.handler.rows.user_code import Code
 from shardfleet.handler.rows.work import Work
 from shardfleet.handler.rows.worker import Worker
 from shardfleet.handler.rows.writing import ShardWriter
+from shardfleet.handler.torch_threads import keep_threads
 from shardfleet.handler.wire import RowSetup
 from shardfleet.inputs.rows.named_files import NamedFiles
 from shardfleet.inputs.rows.reading import RowReader
-from shardfleet.inputs.sources import Sources, readers_for
+from shardfleet.inputs.sources import Sources, published_commits, readers_for
 from shardfleet.model.errors import CallError, StoreError
 from shardfleet.model.job import Job
 from shardfleet.model.shard import Shard
@@ -49,10 +50,13 @@ class Pipeline:
     def __init__(self, found: Found, setup: RowSetup) -> None:
         run, rows = setup.run, setup.run.rows
         self._setup, self.code = setup, Code(found)
+        keep_threads()
         self._closing = stack = ExitStack()
         folder = Path(tempfile.mkdtemp(prefix="shardfleet-rows-", dir=setup.scratch))
         stack.callback(shutil.rmtree, folder, ignore_errors=True)
-        sources = Sources(setup.layout, stack.enter_context(closing(readers_for(run))))
+        self.records = Records(open_store(run.output_location))
+        commits = None if setup.stands_alone else published_commits(self.records.published_inputs)
+        sources = Sources(setup.layout, stack.enter_context(closing(readers_for(run, commits))))
         self._files, self._reader = NamedFiles(sources, run, folder), RowReader(sources, run)
         workers = (rows.workers or setup.cores) if self.code.has_prepare else 0
         shape = Shape(
@@ -61,6 +65,7 @@ class Pipeline:
             preparers=workers or int(self.code.has_size),
             sorts=self.code.has_size and run.each == "batch",
             retries=rows.retries,
+            keeps="frames" if setup.debug else "exception" if setup.stands_alone else "text",
         )
         self.flow = flow = Flow(shape, self._files.discard)
         for _ in range(workers or 1):
@@ -73,7 +78,11 @@ class Pipeline:
         stack.callback(reading.join, 1)  # Arrow aborts a process that exits in the middle of a read
         stack.callback(flow.close)
         self._lock = threading.Lock()
-        self._early = self._open(Work(setup.first)) if setup.first else None
+        # Until the publish has ended, it is not known which commit of a Hub repository is meant.
+        is_on_the_hub = any(
+            place.startswith("hf://") for place in (*setup.layout.roots, run.table.file or "")
+        )
+        self._early = self._open(Work(setup.first)) if setup.first and not is_on_the_hub else None
 
     def _open(self, work: Work) -> Work:
         run, flow = self._setup.run, self.flow
@@ -106,8 +115,7 @@ class Pipeline:
 class RowHandler(Handler):
     def __init__(self, found: Found, sidecar: "Sidecar | None", setup: RowSetup, pipeline: Pipeline) -> None:
         self._setup, self._pipeline, self._encoder = setup, pipeline, Encoder(setup.run)
-        records = Records(open_store(setup.run.output_location))
-        self._committed = None if setup.stands_alone else CommittedTypes(records)
+        self._committed = None if setup.stands_alone else CommittedTypes(pipeline.records)
         self._ruling = threading.Lock()
         # Arrow's first use imports much, and would hold up the first calls.
         warming = start_thread("warm", lambda: pc.sum(pa.array([1]).take([0])))
@@ -128,7 +136,7 @@ class RowHandler(Handler):
                 outcome.set_exception(error)
             flow.serve(False)
 
-        caller = Caller(flow, self.target, self._setup.run)
+        caller = Caller(flow, self.target, self._setup.run, self.after_call)
         try:
             flow.serve(True)
             start_thread("shards", act)

@@ -1,5 +1,7 @@
 """What a call returned, as columns that the handler can no longer change."""
 
+import threading
+import time
 from collections.abc import Mapping, Sequence, Set
 from contextlib import suppress
 from itertools import chain
@@ -42,13 +44,35 @@ def _bad(each: str, what: str) -> CallError:
     return CallError("recipe", f"The handler returned {what}.", _RETURN[each])
 
 
+class _Waits(threading.local):
+    seconds = 0.0
+
+
+_waits = _Waits()
+
+
+def seconds_waited_for_cards() -> float:
+    """By this thread so far, for results to reach the host."""
+    return _waits.seconds
+
+
 def _numpy(value: Any) -> Any:
-    """From NumPy, torch and JAX alike. Floats that NumPy lacks become float32, which holds them exactly."""
+    began = time.monotonic()
+    array = _on_host(value)
+    if str(getattr(value, "device", "cpu")) != "cpu":
+        _waits.seconds += time.monotonic() - began
+    return array
+
+
+def _on_host(value: Any) -> Any:
+    """From NumPy, torch, CuPy and JAX alike. Floats that NumPy lacks become float32, which holds them exactly."""
     is_short_float = any(name in str(getattr(value, "dtype", "")) for name in ("bfloat16", "float8"))
     if hasattr(value, "detach"):
         value = value.detach().cpu()
         value = value.to_dense() if "sparse" in str(getattr(value, "layout", "")) else value
         return (value.float() if is_short_float else value).__array__()
+    if hasattr(value, "get") and hasattr(value, "__cuda_array_interface__"):  # CuPy refuses `__array__`
+        value = value.get()
     array = value if hasattr(value, "filled") else value.__array__()  # which would drop a mask
     return array.astype("float32") if is_short_float else array
 

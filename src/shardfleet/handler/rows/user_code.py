@@ -7,6 +7,7 @@ from typing import Any
 
 from shardfleet.handler.loading import Found
 from shardfleet.handler.rows.worker import items_from
+from shardfleet.handler.torch_threads import limit_threads
 from shardfleet.model.errors import UsageError
 from shardfleet.model.rows import Rows
 from shardfleet.tables.declared import parse_types
@@ -74,4 +75,6 @@ class Code:
     def prepare(self, row: Any) -> Iterator[Any]:
         if not self.has_prepare:
             return iter([row])
-        return items_from(self._method("prepare")(row, **self.prepare_arguments))
+        prepare = self._method("prepare")
+        limit_threads(1)  # there is a `prepare` thread for each core already
+        return items_from(prepare(row, **self.prepare_arguments))

@@ -2,6 +2,7 @@
 
 import faulthandler
 import inspect
+import io
 import os
 import pickle
 import socket
@@ -9,7 +10,6 @@ import subprocess
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 from itertools import islice
 from multiprocessing.connection import Connection
 from typing import Any
@@ -53,9 +53,23 @@ def items_from(prepared: Any) -> Iterator[Any]:
     return prepared if inspect.isgenerator(prepared) else iter([prepared])
 
 
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        """A slice of a tensor would take the whole of it along."""
+        torch = sys.modules.get("torch")
+        is_tensor = isinstance(value, getattr(torch, "Tensor", ()))
+        if not is_tensor or str(value.layout) != "torch.strided":
+            return NotImplemented
+        if value.untyped_storage().nbytes() <= value.numel() * value.element_size():
+            return NotImplemented
+        return value.detach().clone().__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+
+
 def _send(link: Connection, message: object) -> None:
     """Not `link.send`, for which torch would pass a tensor as a handle that only multiprocessing's children open."""
-    link.send_bytes(pickle.dumps(message, pickle.HIGHEST_PROTOCOL))
+    pickled = io.BytesIO()
+    _Pickler(pickled, pickle.HIGHEST_PROTOCOL).dump(message)
+    link.send_bytes(pickled.getbuffer())
 
 
 class Worker:
@@ -129,7 +143,7 @@ def _serve(link: Connection) -> None:
             for item in items_from(prepare(row.copy(), **arguments)):
                 _send(link, (item,))
         except (Exception, SystemExit) as error:
-            _send(link, replace(fault_from(error, "prepare", row), exception=None))
+            _send(link, fault_from(error, "prepare", row))
         else:
             _send(link, None)
 

@@ -3,11 +3,9 @@
 "oom": the card is full. "sticky": the process can no longer use the card. "host": no shard would work here.
 """
 
-import gc
 import re
-import sys
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Literal
+from collections.abc import Iterable, Iterator
+from typing import Literal
 
 Fault = Literal["oom", "sticky", "host"]
 
@@ -46,16 +44,16 @@ _BY_ITSELF: dict[Fault, str] = {
         r"|free memory on device .{0,200}is less than|no available memory for the cache blocks"  # vLLM
         r"|error in memory profiling"
         r"|out of memory allocating [\d,]+ bytes \(allocated so far"  # CuPy
+        r"|nvml_success == r internal assert failed.{0,200}cudacachingallocator"  # torch on a MIG slice
     ),
 }
 _OOM_CLASS = re.compile(r"(torch|cupy)\b.*\.OutOfMemoryError")
-_GPU_PROVIDERS = ("CUDA", "Tensorrt", "NvTensorRT", "ROCM", "MIGraphX")
 _MOST_TEXT = 64 * 1024
 
 
 def gpu_fault(error: BaseException) -> Fault | None:
     """The gravest fault in `error` or in what led to it."""
-    return _gravest(_fault_of(link) for link in _chain(error))
+    return _gravest(_fault_of(link) for link in chain_of(error))
 
 
 def gpu_fault_in_text(text: str) -> Fault | None:
@@ -76,7 +74,8 @@ def _fault_in_line(line: str) -> Fault | None:
     return next((fault for fault, phrases in _BY_ITSELF.items() if re.search(phrases, line)), None)
 
 
-def _chain(error: BaseException) -> Iterator[BaseException]:
+def chain_of(error: BaseException) -> Iterator[BaseException]:
+    """It, and the exceptions that led to it."""
     waiting: list[BaseException | None] = [error]
     seen = set()
     while waiting:
@@ -96,64 +95,3 @@ def _fault_of(error: BaseException) -> Fault | None:
     except Exception:
         return None
     return _gravest(map(gpu_fault_in_text, (text[:_MOST_TEXT], text)))
-
-
-def cpu_fallback() -> str | None:
-    """Why a loaded handler cannot be using its GPU. None unless every framework that it imported says so."""
-    reasons = []
-    for name, reason_of in _FRAMEWORKS.items():
-        if (module := sys.modules.get(name)) is None:
-            continue
-        try:
-            reason = reason_of(module)
-        except AttributeError:
-            continue  # something else by that name
-        except Exception as error:
-            reason = f"{name} cannot start the GPU ({error})"
-        if reason is None:
-            return None
-        reasons.append(reason)
-    return "; ".join(reasons) or None
-
-
-def _torch(torch: Any) -> str | None:
-    if torch.cuda.is_available():
-        return None
-    if torch.version.cuda or getattr(torch.version, "hip", None):
-        return f"torch {torch.__version__} finds no GPU; the driver may be too old for this build"
-    return f"torch {torch.__version__} is a CPU-only build"
-
-
-def _onnxruntime(onnxruntime: Any) -> str | None:
-    def any_gpu(providers: Iterable[str]) -> bool:
-        return any(provider.startswith(_GPU_PROVIDERS) for provider in providers)
-
-    if not any_gpu(onnxruntime.get_available_providers()):
-        return "onnxruntime has no GPU provider; install onnxruntime-gpu in its place"
-    # A provider that fails to start only logs a warning, so the sessions themselves are asked.
-    sessions = [each for each in gc.get_objects() if issubclass(type(each), onnxruntime.InferenceSession)]
-    if sessions and not any(any_gpu(session.get_providers()) for session in sessions):
-        return "every onnxruntime session runs on the CPU; check `providers` and the CUDA and cuDNN libraries"
-    return None
-
-
-def _cupy(cupy: Any) -> str | None:
-    return None if cupy.cuda.runtime.getDeviceCount() else "cupy finds no GPU"
-
-
-def _tensorflow(tensorflow: Any) -> str | None:
-    return None if tensorflow.config.list_physical_devices("GPU") else "tensorflow finds no GPU"
-
-
-def _jax(jax: Any) -> str | None:
-    return "jax runs on the CPU; install its CUDA or ROCm plugin" if jax.default_backend() == "cpu" else None
-
-
-# JAX is last, because asking it starts its backend, which can reserve most of the card.
-_FRAMEWORKS: dict[str, Callable[[Any], str | None]] = {
-    "torch": _torch,
-    "onnxruntime": _onnxruntime,
-    "cupy": _cupy,
-    "tensorflow": _tensorflow,
-    "jax": _jax,
-}

@@ -1,5 +1,6 @@
 """NVIDIA cards, through NVML."""
 
+import glob
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,7 +9,8 @@ from shardfleet.model.errors import DriverError
 from shardfleet.model.gpu import Gpu
 
 _NO_PERMISSION = 4
-_NO_DRIVER = (9, 12)  # not loaded; no library
+_NOT_LOADED, _NO_LIBRARY = 9, 12
+_DEVICE_FILES = "/dev/nvidia[0-9]*"
 _VERSION_MISMATCH = 18
 _LOST = (15, 16)  # fallen off the bus; needs a reset
 _HARMFUL_THROTTLING = 0xE8  # heat, power brake, hardware slowdown. Idling and the power cap are normal
@@ -23,7 +25,13 @@ def read_cards() -> list[Gpu]:
         pynvml.nvmlInit()
         count = pynvml.nvmlDeviceGetCount()
     except pynvml.NVMLError as error:
-        if error.value in _NO_DRIVER:
+        if error.value == _NO_LIBRARY and glob.glob(_DEVICE_FILES):
+            raise DriverError(
+                "This machine has an NVIDIA GPU, and the driver's library libnvidia-ml.so.1 is not found.",
+                "Put its folder on LD_LIBRARY_PATH: /usr/local/nvidia/lib64 on GKE. "
+                "With NVIDIA's container toolkit, allow the `utility` capability.",
+            ) from None
+        if error.value in (_NOT_LOADED, _NO_LIBRARY):
             return []
         if error.value == _VERSION_MISMATCH:
             raise DriverError(

@@ -1,6 +1,7 @@
 """Being the host that serves a shared run: its RabbitMQ, its Redis and its metrics."""
 
 import logging
+import sys
 import threading
 import time
 from contextlib import ExitStack, suppress
@@ -12,10 +13,9 @@ from shardfleet.model.hosting import Endpoint
 from shardfleet.model.servers import ServerUrls
 from shardfleet.monitor.metrics_reader import ServerReader
 from shardfleet.monitor.metrics_server import MetricsServer
-from shardfleet.servers.access import warn_of_flaws
-from shardfleet.servers.addresses import as_ip, in_url
+from shardfleet.servers.addresses import in_url, network_identity
 from shardfleet.servers.secret import Secret
-from shardfleet.servers.shared import SharedServers, own_addresses
+from shardfleet.servers.shared import SharedServers
 
 log = logging.getLogger(__name__)
 
@@ -31,8 +31,7 @@ class Serving:
         self.id = self._servers.id
         self.endpoint: Endpoint = self._servers.endpoint
         self.fault: ShardfleetError | None = None
-        self._prefix, self._urls = prefix, urls
-        self._own = {*own_addresses()}  # now, since an interface that goes down is no longer listed
+        self._urls, self._token = urls, secret.token
         self._stop = threading.Event()
         self._thread = threading.Thread(target=self._serve, name="serving", daemon=True)
 
@@ -56,7 +55,6 @@ class Serving:
         local = self._servers.local
         try:
             with self._servers.running() as state, Ledger(self._urls) as server, ExitStack() as stack:
-                warn_of_flaws(self._prefix, self._servers.bound_to, log.warning)
                 local.wait_for_redis(state)
                 local.wait_for_rabbit(state, unless=self._stop.is_set)
                 if not self._stop.is_set():
@@ -77,13 +75,12 @@ class Serving:
             log.warning("%s Going on without them.", error.cause)
             return
         reader = stack.enter_context(ServerReader(self._urls))
-        stack.enter_context(metrics.serving(reader.read, lambda: True))
-        log.info(
-            "Metrics are at http://%s:%s/metrics", in_url(endpoint.addresses[0]), endpoint.ports["metrics"]
-        )
+        stack.enter_context(metrics.serving(reader.read, lambda: True, self._token))
+        address = f"http://{in_url(endpoint.addresses[0])}:{endpoint.ports['metrics']}/metrics"
+        print(f"Metrics are at {address}?token={self._token}", file=sys.stderr)  # a log would mask the token
 
     def _peers(self, server: Ledger) -> int:
         with suppress(LedgerError):
-            others = {address for address, idle in server.clients() if idle <= _IN_USE} - self._own
-            return sum(not ip.is_loopback for ip in map(as_ip, others) if ip)
+            hosts = {name for name, idle in server.clients() if name and idle <= _IN_USE}
+            return len(hosts - {network_identity()})
         return 0

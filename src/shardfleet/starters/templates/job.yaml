@@ -10,13 +10,13 @@ spec:
     rules:
       - action: Ignore  # evicted or preempted
         onPodConditions: [{type: DisruptionTarget, status: "True"}]
+      - action: Ignore  # this node's GPU or driver is at fault, so the pod is replaced
+        onExitCodes: {operator: In, values: [6]}
       - action: FailJob  # a wrong run file, failed shards or a cancelled run, which a new pod would not mend
         onExitCodes: {operator: In, values: [2, 4, 5]}
   template:
     metadata:
-      annotations:  # only the pod that has the servers answers
-        prometheus.io/scrape: "true"
-        prometheus.io/port: "9410"
+      labels: {app.kubernetes.io/name: shardfleet}
     spec:
       restartPolicy: Never
       terminationGracePeriodSeconds: @@grace@@
@@ -39,10 +39,10 @@ spec:
           env:
             - name: SHARDFLEET_ADDRESS
               valueFrom: {fieldRef: {fieldPath: status.podIP}}
-          ports: [{name: metrics, containerPort: 9410}]
+          ports: [{name: metrics, containerPort: 9410}]  # of the pod that has the servers; it needs a token
           resources:
             requests: {cpu: "4", memory: 8Gi}
-            limits: @@limits@@
+            limits: @@limits@@  # threads follow `cpu` here, or with none, all the node's cores
           securityContext:
             allowPrivilegeEscalation: false
             capabilities: {drop: [ALL]}

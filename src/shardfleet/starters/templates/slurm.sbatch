@@ -6,6 +6,7 @@
 #SBATCH --nodes=1
 #SBATCH --ntasks=1
 #SBATCH --cpus-per-task=4
+#SBATCH --mem=16G
 @@gres@@#SBATCH --time=04:00:00
 #SBATCH --signal=@@warning@@
 #SBATCH --requeue
@@ -26,6 +27,7 @@ status=$?
 
 # 130: it was warned of the time limit, and has handed its shards back. Queue this task again.
 if ((status == 130 && ${SLURM_RESTART_COUNT:-0} < 100)) && [[ -z $ending ]]; then
-    scontrol requeue "$SLURM_JOB_ID"
+    # One task's SLURM_JOB_ID is also the whole array's.
+    scontrol requeue "${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}${SLURM_ARRAY_TASK_ID:+_$SLURM_ARRAY_TASK_ID}"
 fi
 exit "$status"
