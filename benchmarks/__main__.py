@@ -25,6 +25,7 @@ from benchmarks.cases import (
     page,
     publishing,
     recovery,
+    remote,
     rows,
     s3,
     scale,
@@ -45,6 +46,7 @@ ROW_CASES: dict[str, Callable[[Bench], results.Result]] = {
     "kills": kills.measure,
     "rows": rows.measure,
     "columns": columns.measure,
+    "remote": remote.measure,
     "slots": slots.measure,
     "padding": padding.measure,
 }
