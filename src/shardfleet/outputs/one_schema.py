@@ -22,8 +22,6 @@ class Leftovers(NamedTuple):
 def widen_parts(records: Records, receipts: Sequence[Receipt]) -> Leftovers:
     """Call it under the run's lock. Each part is replaced together with its receipt, so a kill loses nothing."""
     notes = PartTypes(records)
-    if len({receipt.get("types") for receipt in receipts}) <= 1:
-        return Leftovers([], [])
     groups = notes.by_types(receipts)
     widest = widening.first_that_fit(types for types, _ in groups)
     misfits = [

@@ -264,11 +264,11 @@ class _Pass:
         return reason is None
 
     def _widen_parts(self) -> None:
+        receipts = [receipt for receipt in self._current(self._outputs()) if receipt["consumer"]]
+        if self._outdated or self._altered or len({receipt.get("types") for receipt in receipts}) <= 1:
+            return
         from shardfleet.outputs.one_schema import widen_parts  # pyarrow is slow to import
 
-        receipts = [receipt for receipt in self._current(self._outputs()) if receipt["consumer"]]
-        if self._outdated or self._altered:
-            return
         misfits, self._altered = widen_parts(self._records, receipts)
         if misfits:
             log.warning("Making %s again: its types clash with an earlier part's.", some_of(misfits))
