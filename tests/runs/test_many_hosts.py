@@ -56,7 +56,7 @@ def test_a_shared_run_is_steered_from_elsewhere_keeps_strangers_out_and_outlives
     ports = record.endpoint.ports
 
     assert len(status_of(project)["consumers"]) == 2
-    assert "at s00" in project.cli("logs", "run.toml").stdout
+    wait_for(lambda: "at s00" in project.cli("logs", "run.toml").stdout, "a heartbeat to carry the log")
     assert "paused" in project.cli("pause", "run.toml").stdout
     assert "running" in project.cli("resume", "run.toml").stdout
     assert not (project.folder / "home-login/servers").exists()
@@ -71,14 +71,13 @@ def test_a_shared_run_is_steered_from_elsewhere_keeps_strangers_out_and_outlives
 
     secret, other = Secret(SECRET), SharedAuthority(Secret("another user's secret").derive("authority"))
     ours, password = SharedAuthority(secret.derive("authority")), secret.passwords("redis").owner
-    for client, is_let_in in (
-        (None, False),
-        (other.issue_to_client(), False),
-        (ours.issue_to_client(), True),
-    ):
+    member = probes.tls_context(ours.pem, ours.issue_to_client())
+    wait_for(lambda: probes.rabbit_answers(ports["amqp"], tls=member), "RabbitMQ to let a member in")
+    wait_for(lambda: probes.redis_answers(ports["redis"], password, tls=member), "Redis to let a member in")
+    for client in (None, other.issue_to_client()):
         tls = probes.tls_context(ours.pem, client)
-        assert probes.rabbit_answers(ports["amqp"], tls=tls) == is_let_in
-        assert probes.redis_answers(ports["redis"], password, tls=tls) == is_let_in
+        assert not probes.rabbit_answers(ports["amqp"], tls=tls)
+        assert not probes.redis_answers(ports["redis"], password, tls=tls)
     stored = b"".join(path.read_bytes() for path in (project.out / "_shardfleet").glob("*/*.json"))
     assert record.servers.encode() in stored
     for private in (SECRET, password, secret.passwords("rabbitmq").owner, "PRIVATE KEY"):
