@@ -4,6 +4,7 @@ import time
 import traceback
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from typing import Any, cast
 
 from shardfleet.handler import wire
@@ -11,7 +12,7 @@ from shardfleet.handler.call import Call
 from shardfleet.handler.link import Link
 from shardfleet.handler.loading import Handler
 from shardfleet.handler.output import Strays
-from shardfleet.handler.torch_threads import TorchModes
+from shardfleet.handler.torch_threads import Mode, TorchModes
 
 _MOST_OVERLAPPING = 4096  # the row pipeline sets its own, lower limit
 
@@ -23,7 +24,8 @@ class Server:
         self._link, self._handler, self._recipe = link, handler, recipe
         self._cancelled: set[int] = set()
         self._strays = Strays()
-        self._modes = TorchModes(recipe.concurrency)
+        # A row handler's calls are made on the pipeline's own threads.
+        self._pool_modes: Mode = nullcontext if recipe.rows else TorchModes(recipe.concurrency).applied
 
     def serve(self) -> None:
         if self._recipe.concurrency > 1:
@@ -40,7 +42,7 @@ class Server:
                 if isinstance(order, wire.Cancel):
                     self._cancelled.add(order.call)
                 elif isinstance(order, wire.Start) and pool:
-                    pool.submit(self._run if self._recipe.rows else self._run_as_built, order)
+                    pool.submit(self._run, order, self._pool_modes)
                 elif isinstance(order, wire.Start):
                     self._run(order)
 
@@ -60,14 +62,9 @@ class Server:
             if not call.succeeded:
                 return
 
-    def _run(self, start: wire.Start) -> None:
+    def _run(self, start: wire.Start, modes: Mode = nullcontext) -> None:
         for call in self._calls(start):
-            with call as shard:
-                self._handler(shard)
-
-    def _run_as_built(self, start: wire.Start) -> None:
-        for call in self._calls(start):
-            with call as shard, self._modes.applied():
+            with call as shard, modes():
                 self._handler(shard)
 
     async def _await(self, start: wire.Start) -> None:

@@ -122,9 +122,8 @@ def _ledger(urls: ServerUrls) -> _Server:
             raise LedgerError(f"Redis {version} will not do.", "Use 6.2 or later.")
         if info.get("maxmemory") and str(info.get("maxmemory_policy", "")).startswith("allkeys"):
             raise LedgerError("Redis may evict the run's keys.", "Set its maxmemory-policy to noeviction.")
-        ends_tls = any(
-            isinstance(one, dict) and one.get("name") == "tls" for one in info.values()
-        )  # a listener
+        listeners = [value for key, value in info.items() if key.startswith("listener")]
+        ends_tls = any(listener.get("name") == "tls" for listener in listeners)  # its flaws are all there
         if own_version := info.get("valkey_version"):
             return _Server("Valkey", str(own_version), ledger.address, ends_tls)
         return _Server("Redis", version, ledger.address, ends_tls)
