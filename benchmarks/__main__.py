@@ -35,7 +35,6 @@ from benchmarks.cases import (
     throughput,
 )
 from benchmarks.feeding.trial import NAMES
-from tests.support.release import RELEASE, NoReleaseError
 from tests.support.servers import RabbitNode, RedisServer
 
 ROW_CASES: dict[str, Callable[[Bench], results.Result]] = {
@@ -75,9 +74,6 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--repeats", type=int, metavar="N", help="default: 3, or 1 with --quick")
     parser.add_argument("--quick", action="store_true", help="a smoke test, saved only with --results")
     parser.add_argument(
-        "--release", action="store_true", help="measure the last release; saved only with --results"
-    )
-    parser.add_argument(
         "--system",
         action="append",
         choices=NAMES,
@@ -98,11 +94,6 @@ def parse_options() -> argparse.Namespace:
         parser.error(f"there is no case `{unknown[0]}`; choose from {', '.join(CASES)}")
     if options.repeats is not None and options.repeats < 1:
         parser.error("--repeats should be at least 1")
-    if options.release:
-        too_new = ("crowd", "page", "takeover", *ROW_CASES)
-        if refused := [case for case in options.cases if case in too_new]:
-            parser.error(f"`{refused[0]}` is built on today's code; leave it out, or leave out --release")
-        options.cases = options.cases or [case for case in CASES if case not in ("cpu", *too_new)]
     return options
 
 
@@ -112,9 +103,6 @@ def measure(case: str, bench: Bench) -> results.Result | None:
     bench.redis.flush()
     try:
         return CASES[case](bench)
-    except NoReleaseError as error:
-        print(error, file=sys.stderr)
-        return None
     except Exception:
         traceback.print_exc()
         return None
@@ -130,21 +118,19 @@ def main() -> int:
         draw(options.results or RESULTS, options.chart)
         return 0
     os.environ |= {"AWS_EC2_METADATA_DISABLED": "true", "HF_HUB_DISABLE_TELEMETRY": "1"}
-    file = options.results or (None if options.quick or options.release or options.system else RESULTS)
+    file = options.results or (None if options.quick or options.system else RESULTS)
     cases, measured = list(dict.fromkeys(options.cases or CASES)), {}
     folder = Path(tempfile.mkdtemp(prefix="shardfleet-bench-")).resolve()
     with RabbitNode(folder / "rabbit") as rabbit, RedisServer(folder / "redis") as redis:
         repeats = options.repeats or (1 if options.quick else 3)
-        bench = Bench(folder, rabbit, redis, repeats, options.quick, options.release, tuple(options.system))
-        setting = results.setting_of(bench) | {"quick": options.quick, "release": options.release}
+        bench = Bench(folder, rabbit, redis, repeats, options.quick, tuple(options.system))
+        setting = results.setting_of(bench) | {"quick": options.quick}
         for case in cases:
             if result := measure(case, bench):
                 measured[case] = result
                 if file:
                     results.merge(file, case, result, setting)
     print(results.markdown(measured))
-    if options.release:
-        print(f"\nHere `shardfleet` is the last release, commit {RELEASE}.")
     if options.quick:
         print("\nThis was a smoke test at a small scale: its figures and verdicts mean little.")
     if broken := [case for case in cases if case not in measured]:

@@ -8,7 +8,6 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -18,14 +17,12 @@ from shardfleet.broker.queues import Queues
 from shardfleet.model.servers import ServerUrls
 from shardfleet.servers.ports import LOOPBACK, free_port
 from tests.support.project import Command, Project
-from tests.support.release import unpack_release
 from tests.support.servers import RabbitNode, RedisServer
 from tests.support.waiting import wait_for
 
 ROOT = Path(__file__).resolve().parents[1]
 PATIENCE = 900
 T = TypeVar("T")
-_unpacked = cache(unpack_release)
 
 
 @dataclass(frozen=True)
@@ -35,16 +32,11 @@ class Bench:
     redis: RedisServer
     repeats: int
     quick: bool
-    on_release: bool = False  # shardfleet's commands run the last release's code
     systems: tuple[str, ...] = ()  # those that feed a model; none means all
 
     @property
     def urls(self) -> ServerUrls:
         return ServerUrls(self.rabbit.url, self.redis.url)
-
-    def release(self) -> dict[str, str]:
-        """The variables under which a command is the last release's."""
-        return _unpacked(self.folder / "release")
 
     def scaled(self, full: T, quick: T) -> T:
         return quick if self.quick else full
@@ -63,8 +55,6 @@ class Bench:
         project = Project(Path(tempfile.mkdtemp(dir=self.folder)), self.urls)
         project.env["SHARDFLEET_HOME"] = str(project.folder / "home")
         project.env["SHARDFLEET_SCRATCH"] = str(project.folder / "scratch")
-        if self.on_release:
-            project.env |= self.release()
         try:
             yield project
         finally:

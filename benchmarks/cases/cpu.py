@@ -1,19 +1,15 @@
-"""The processor time that a shard costs, against the last release."""
+"""The processor time that a shard costs."""
 
 import time
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack
-from statistics import median
+from collections.abc import Callable
 
 import psutil
 
 from benchmarks.bench import PATIENCE, Bench, configure, outputs_in, publish_paused
 from benchmarks.results import Result, Row
-from tests.support.project import Command, Project
-from tests.support.release import RELEASE
+from tests.support.project import Command
 
 CONSUMERS = 2
-LIMIT = 1.1
 SLEEP = 0.05
 
 
@@ -21,9 +17,7 @@ def measure(bench: Bench) -> Result:
     tiny, slow = bench.scaled((4000, 200), (3000, 60))
     return Result(
         f"User and system time of `consume` and all that it starts, with {CONSUMERS} consumers and without the "
-        f"servers, between two marks in mid-run that are about {tiny:,} tiny shards or {slow} sleeping ones apart. "
-        f"Today's code and the release, commit {RELEASE}, each do a run of their own at the same time. "
-        "The verdict is on the median of the rounds' ratios.",
+        f"servers, between two marks in mid-run that are about {tiny:,} tiny shards or {slow} sleeping ones apart.",
         [
             _row(bench, "CPU per batched 1 KB shard, ms", 0, tiny),
             _row(bench, f"CPU per {SLEEP * 1000:.0f} ms shard, ms", SLEEP, slow),
@@ -32,79 +26,43 @@ def measure(bench: Bench) -> Result:
 
 
 def _row(bench: Bench, name: str, seconds: float, count: int) -> Row:
-    codes = {"shardfleet": {}, "release": bench.release()}
-    rounds = []
-    for _ in range(bench.repeats):
-        rounds.append(_side_by_side(bench, codes, seconds, count))
-        codes = dict(reversed(codes.items()))
-    ratios = [one["shardfleet"] / one["release"] for one in rounds]
     return Row(
-        name,
-        {who: [one[who] for one in rounds] for who in rounds[0]},
-        f"at most {LIMIT} times the release's",
-        median(ratios) <= LIMIT,
-        f"{median(ratios):.2f} times the release's ({min(ratios):.2f} to {max(ratios):.2f})",
+        name, {"shardfleet": [_milliseconds_per_shard(bench, seconds, count) for _ in range(bench.repeats)]}
     )
 
 
-class _Side:
-    """A paused run with its consumers started."""
+def _milliseconds_per_shard(bench: Bench, seconds: float, count: int) -> float:
+    shards = 3 * count  # the run must not reach its end
+    with bench.project() as project:
 
-    def __init__(self, project: Project, seconds: float, shards: int) -> None:
-        self.project = project
+        def done() -> int:
+            return len(outputs_in(project.out))
+
         configure(project, seconds, num_shards=shards, consumers=CONSUMERS)
         publish_paused(project)
-        self.command: Command = project.consume()
-
-    def loaded(self) -> bool:
-        return len(self.project.notes("loaded")) >= CONSUMERS
-
-    def done(self) -> int:
-        return len(outputs_in(self.project.out))
-
-    def mark(self) -> tuple[int, float]:
-        """Its outputs and its CPU seconds so far."""
-        root = psutil.Process(self.command.pid)
-        tree = [root, *root.children(recursive=True)]
-        return self.done(), sum(map(_cpu_seconds, tree))
+        command = project.consume()
+        _until(command, lambda: len(project.notes("loaded")) >= CONSUMERS)
+        project.cli("resume", "run.toml")
+        _until(command, lambda: done() >= count // 8)  # batches have grown
+        first_done, first_cpu = done(), _cpu_of_tree(command)
+        _until(command, lambda: done() >= first_done + count)
+        last_done, last_cpu = done(), _cpu_of_tree(command)
+    if last_done == shards:
+        raise RuntimeError("The run ended before the second mark. Give this case more shards.")
+    return 1000 * (last_cpu - first_cpu) / (last_done - first_done)
 
 
-def _side_by_side(
-    bench: Bench, codes: Mapping[str, Mapping[str, str]], seconds: float, count: int
-) -> dict[str, float]:
-    """Milliseconds per shard. A shared core's speed drifts by far more than LIMIT, so both use the same seconds."""
-    shards = 3 * count  # one may get going a heartbeat before the other, and neither may reach its end
-    with ExitStack() as stack:
-        sides = []
-        for code in codes.values():
-            project = stack.enter_context(bench.project())
-            project.env |= code
-            sides.append(_Side(project, seconds, shards))
-        _until(sides, lambda: all(side.loaded() for side in sides))
-        for command in [side.project.start("resume", "run.toml") for side in sides]:
-            command.finish()
-        _until(sides, lambda: all(side.done() >= count // 8 for side in sides))  # batches have grown
-        first = [side.mark() for side in sides]
-        _until(
-            sides,
-            lambda: any(side.done() >= done + count for side, (done, _) in zip(sides, first, strict=True)),
-        )
-        last = [side.mark() for side in sides]
-        if any(done == shards for done, _ in last):
-            raise RuntimeError("A run ended before the second mark. Give this case more shards.")
-    return {
-        who: 1000 * (cpu - first_cpu) / (done - first_done)
-        for who, (first_done, first_cpu), (done, cpu) in zip(codes, first, last, strict=True)
-    }
-
-
-def _until(sides: list[_Side], reached: Callable[[], bool]) -> None:
+def _until(command: Command, reached: Callable[[], bool]) -> None:
     deadline = time.monotonic() + PATIENCE
     while not reached():
-        for side in sides:
-            if side.command.poll() is not None or time.monotonic() > deadline:
-                raise RuntimeError(f"`consume` did not reach a mark:\n{side.command.text}")
+        if command.poll() is not None or time.monotonic() > deadline:
+            raise RuntimeError(f"`consume` did not reach a mark:\n{command.text}")
         time.sleep(0.2)
+
+
+def _cpu_of_tree(command: Command) -> float:
+    root = psutil.Process(command.pid)
+    return sum(map(_cpu_seconds, [root, *root.children(recursive=True)]))
 
 
 def _cpu_seconds(process: psutil.Process) -> float:

@@ -25,7 +25,7 @@ EXAMPLE = Path(__file__).parents[2] / "producers/fleet.toml"
 def fleet_on_record(output, vendor, run_id, machines=1, *, controlled=False):
     store = open_store(str(output))
     store.prepare()
-    Records(store).create_run(RunRecord(run_id=run_id, name="run", recipe={}))
+    Records(store).create_run(RunRecord(format=2, run_id=run_id, name="run", recipe={}))
     file = StateFile(store)
     state = file.claim(FleetState(run_id=run_id, provider=vendor.name), lease=60)
     made = [vendor.add(labels.new_label(run_id), env={labels.OUTPUT: str(output)}) for _ in range(machines)]

@@ -130,3 +130,15 @@ def test_a_host_record_keeps_its_signature_and_a_timeline_opens():
     assert Secret("the sample's own secret").has_signed(record) and record.endpoint.ports["amqp"] == 20001
     timeline = Records(store).timeline()
     assert [span.done for span in spans_of(timeline.lanes[0])] == [2] and timeline.slowest == [("a.txt", 1.5)]
+
+
+def test_version_1_keeps_cutting_a_manifests_ids_at_their_last_dot(project_on, servers, own_redis):
+    project = project_on(ServerUrls(servers.amqp, own_redis.url))
+    shutil.copytree(V1 / "names", project.folder, dirs_exist_ok=True)
+    made = (project.out / "talk.v1.json").stat()
+    project.write("rows.csv", "id\ntalk.v1.2\nsong.v3.4\n")
+    project.cli("run", "run.toml")
+    assert project.outputs() == ["song.v3.json", "talk.v1.json"]
+    assert (project.out / "talk.v1.json").stat().st_ino == made.st_ino
+    project.cli("run", "run.toml", "--overwrite")
+    assert project.outputs() == ["song.v3.4.json", "talk.v1.2.json"]

@@ -50,7 +50,7 @@ def test_a_recipe_is_stored_without_its_secrets_and_still_tells_a_change(monkeyp
         )
 
     monkeypatch.setenv("HF_TOKEN", "hidden-4")
-    record = RunRecord(run_id="a", name="a", recipe=stored_recipe(run()), limits=Limits())
+    record = RunRecord(format=2, run_id="a", name="a", recipe=stored_recipe(run()), limits=Limits())
     assert b"hidden" not in record.as_json() and b"speaker" in record.as_json()
     monkeypatch.delenv("HF_TOKEN")  # as on another host
     assert not differences(record, run(source=URL.replace("hidden2", "signed-anew")))

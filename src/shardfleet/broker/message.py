@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 import msgpack
 from pydantic import Field, StrictInt, StrictStr, TypeAdapter, ValidationError
-from typing_extensions import NotRequired, TypedDict
+from typing_extensions import TypedDict
 
 from shardfleet.model.job import Job, Source, name_problem
 
@@ -20,7 +20,7 @@ class _Message(TypedDict):
     id: StrictStr
     inputs: list[tuple[StrictStr, _Natural, StrictStr, _Natural | None]]
     fields: dict[StrictStr, Any]
-    generation: NotRequired[_Natural]
+    generation: _Natural
 
 
 _validate = TypeAdapter(_Message).validate_python
@@ -66,4 +66,4 @@ def decode(run_id: str, body: bytes) -> Job:
     inputs = tuple(map(Source._make, message["inputs"]))
     if any("\0" in source.path for source in inputs):
         raise InvalidMessageError("malformed: an input path holds a NUL character")
-    return Job(message["id"], inputs, message["fields"], message.get("generation", 0))
+    return Job(message["id"], inputs, message["fields"], message["generation"])

@@ -8,7 +8,7 @@ from shardfleet.consumer.attempt import Attempt, Inputs, Lease, Outcome
 from shardfleet.handler.wire import Paused, Report, Task
 from shardfleet.ledger.consumer_ledger import Pulse
 from shardfleet.model.blame import Scene
-from shardfleet.model.errors import LedgerError, ShardfleetError
+from shardfleet.model.errors import Cause, LedgerError, ShardfleetError
 from shardfleet.model.failure import Fault
 from shardfleet.model.gpu import Gpu
 
@@ -56,7 +56,7 @@ class Overdue(NamedTuple):
 
 class Diagnosed(NamedTuple):
     attempt: Attempt
-    cause: str
+    cause: Cause
     scene: Scene | None  # None if the lease is someone else's
     cards: Sequence[Gpu] = ()
 

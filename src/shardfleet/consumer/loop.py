@@ -28,6 +28,7 @@ from shardfleet.consumer.state import State
 from shardfleet.handler.loading import recipe_of
 from shardfleet.handler.wire import RowSetup
 from shardfleet.model.errors import ShardfleetError
+from shardfleet.model.status import RunState
 
 log = logging.getLogger(__name__)
 
@@ -56,7 +57,7 @@ class Consumer:
                 job, message.encode(spec.run_id, job), None, wiring.new_folder(), "spare"
             )
 
-    def run(self) -> str | None:
+    def run(self) -> RunState | None:
         """Work until the run ends or a Stop is posted, and return the run's state. Raises what else ended it."""
         self._wiring.spec.scratch.mkdir(parents=True, exist_ok=True, mode=0o700)
         self._wiring.do("upkeep", upkeep.keep_up, self._wiring, self._feed)

@@ -20,6 +20,7 @@ from shardfleet.model.gpu import Gpu
 from shardfleet.model.pacing import Rates
 from shardfleet.model.proof import Doubts
 from shardfleet.model.receipt import Counts
+from shardfleet.model.status import RunState
 from shardfleet.model.timeline import Trace
 
 
@@ -125,7 +126,7 @@ class State:
     def __init__(self, spec: ConsumerSpec, pid: int, now: float) -> None:
         self.spec, self.run, self.pid, self.now = spec, spec.run, pid, now
         self.random = random.Random(spec.id)
-        self.run_state: str | None = None
+        self.run_state: RunState | None = None
         self.phases: dict[Phase, OrderedDict[Attempt, None]] = {phase: OrderedDict() for phase in Phase}
         self.begun: dict[str, Attempt] = {}  # by shard id: those that may hold its lease
         self.trial: Attempt | None = None  # shows whether a fresh process does better

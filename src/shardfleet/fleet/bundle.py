@@ -45,11 +45,10 @@ def pack(run: Run, ca_pem: str | None, secrets: Mapping[str, str]) -> Bundle:
     """The same files give the same bytes. `secrets` maps values that must not travel to their names."""
     assert run.fleet is not None
     folder, root, handler = _layout(run)
-    # Defaults are left out, so that an image with an earlier release meets no key that it does not know.
-    keys: dict[str, Any] = run.model_dump(exclude={"fleet", "base_dir", "after"}, exclude_defaults=True)
+    keys: dict[str, Any] = run.model_dump(exclude={"fleet", "base_dir", "after"}, exclude_none=True)
     keys |= {key: run.locate(keys[key]) for key in ("manifest", "output") if key in keys}
     if inputs := [run.locate(one) for one in run.input_patterns]:
-        keys["input"] = inputs if len(inputs) > 1 else inputs[0]  # an older image takes no list
+        keys["input"] = inputs
     keys["handler"] = handler
     # The CA is public, but long: vendors limit the length of a variable.
     manifest = json.dumps({"format": FORMAT, "run": keys, "ca_pem": ca_pem}, sort_keys=True).encode()

@@ -43,13 +43,14 @@ class Notes:
         self._written = funding
 
     def funded_until(self) -> float | None:
-        """A note that this version cannot read funds nothing."""
+        """A damaged note funds nothing."""
         content = self._store.read(_FUNDING)
-        with suppress(ValueError):
-            funding = Funding.model_validate_json(content) if content else Funding(until=None)
-            if funding.format <= FORMAT:
-                return funding.until
-        return 0.0
+        if not content:
+            return None
+        try:
+            return Funding.model_validate_json(content).until
+        except ValueError:
+            return 0.0
 
     def bid_farewell(self, label: str, farewell: Farewell) -> None:
         self._store.create(f"{_FAREWELLS}/{label}.json", farewell.model_dump_json().encode())
@@ -60,7 +61,5 @@ class Notes:
             label = entry.name.rpartition("/")[2].removesuffix(".json")
             if label in labels and entry.size < 65536:
                 with suppress(ValueError):
-                    farewell = Farewell.model_validate_json(self._store.read(entry.name) or b"")
-                    if farewell.format <= FORMAT:
-                        found[label] = farewell
+                    found[label] = Farewell.model_validate_json(self._store.read(entry.name) or b"")
         return found

@@ -19,7 +19,7 @@ from shardfleet.model.run import Run
 from shardfleet.model.servers import ServerUrls
 from shardfleet.model.text import one_line
 
-AGENT = "shardfleet.execution.fleet_agent"
+AGENT = "shardfleet.runs.fleet_agent"
 _STORE_KEYS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY")
 _STORE_ADDRESSES = ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3")
 _OPEN_SERVERS = (

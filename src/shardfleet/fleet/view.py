@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from shardfleet.model.status import ConsumerState
+from shardfleet.model.status import ConsumerState, RunState
 
 
 @dataclass
@@ -21,7 +21,7 @@ class MachineView(NamedTuple):
 
 
 class RunView(NamedTuple):
-    state: str
+    state: RunState
     remaining: int  # shards that are queued, or running on the fleet
     machines: Mapping[str, MachineView]  # by label
     exit_status: int | None = None  # set once nothing is left for a fleet to do

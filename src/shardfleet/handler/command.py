@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from shardfleet.handler.link import PRINTING_FOR
-from shardfleet.model.errors import PermanentError, UsageError
+from shardfleet.model.errors import Cause, PermanentError, UsageError
 from shardfleet.model.placeholders import BUILT_IN, command_for, fill, placeholders
 from shardfleet.model.shard import Shard
 from shardfleet.model.text import one_line
@@ -38,7 +38,7 @@ class CommandError(Exception):
     def __init__(self, words: Sequence[str], code: int) -> None:
         hint = f"\n{_NO_SHELL}" if any(map(_OPERATOR.fullmatch, words)) else ""
         super().__init__(f"{words[0]} {ending_of(code)}: {shlex.join(words)[:2000]}{hint}")
-        self.kind = "terminated" if code in (-signal.SIGTERM, 128 + signal.SIGTERM) else "exception"
+        self.kind: Cause = "terminated" if code in (-signal.SIGTERM, 128 + signal.SIGTERM) else "exception"
 
 
 def ending_of(code: int | None) -> str:

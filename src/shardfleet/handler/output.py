@@ -17,7 +17,7 @@ from shardfleet.handler.wire import SEALED
 from shardfleet.host import writers
 from shardfleet.host.gpu.faults import gpu_fault
 from shardfleet.model.checks import failed_check
-from shardfleet.model.errors import CallError, PermanentError
+from shardfleet.model.errors import CallError, Cause, PermanentError
 from shardfleet.model.text import some_of
 
 _WRITERS_PATIENCE = 5.0
@@ -27,7 +27,7 @@ _CLOSE = "Open it in a `with` block, or call close() on whatever writes it, befo
 _collected = cache(writers.Collected)
 
 
-def cause_of(error: BaseException) -> str:
+def cause_of(error: BaseException) -> Cause:
     if isinstance(error, CallError | CommandError):
         return error.kind
     if isinstance(error, PermanentError):

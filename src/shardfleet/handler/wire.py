@@ -5,6 +5,7 @@ import struct
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, get_args
 
+from shardfleet.model.errors import Cause
 from shardfleet.model.job import Job
 from shardfleet.model.layout import Layout
 from shardfleet.model.receipt import CallReport
@@ -109,7 +110,7 @@ class Done(NamedTuple):
 
 class Raised(NamedTuple):
     call: int
-    cause: str
+    cause: Cause
     error: str
     log: str = ""
 

@@ -125,10 +125,8 @@ def _paths_of(row: Row, template: str | None, root: str) -> list[str]:
         raise BadLine(row.line, f"it has over {MAX_FILES_PER_SHARD:,} inputs.", "Spread them over more rows.")
     paths = [_clean_path(row, path) for path in paths]
     for path in paths if locations.is_remote(root) else ():
-        is_released = locations.is_s3(root) and not locations.is_remote(
-            path
-        )  # a bucket's may name local files
-        if not is_released and not locations.may_name(root, locations.resolve(path, root)):
+        is_local_file_of_a_bucket = locations.is_s3(root) and not locations.is_remote(path)
+        if not is_local_file_of_a_bucket and not locations.may_name(root, locations.resolve(path, root)):
             raise BadLine(
                 row.line,
                 f"a manifest from a URL cannot name {one_line(locations.shown(path))[:200]}.",

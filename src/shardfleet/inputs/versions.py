@@ -71,7 +71,7 @@ class Versions:
         )
         if found.version == source.version:
             return True
-        if (published := self._published()) is None:  # by a release that took no samples
+        if (published := self._published()) is None:  # format 1 has no samples
             return is_steady
         for sample in published.samples:
             if (sample.path, sample.version) == (source.path, source.version):

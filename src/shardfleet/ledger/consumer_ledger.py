@@ -10,10 +10,11 @@ from typing import Literal, NamedTuple
 from shardfleet.ledger.run_ledger import RunLedger
 from shardfleet.ledger.snapshot import samples_from
 from shardfleet.model.blame import Peer, Scene, Tally
+from shardfleet.model.errors import Cause
 from shardfleet.model.failure import Failure, History
 from shardfleet.model.job import Job
 from shardfleet.model.pacing import STRAGGLER_FLOOR
-from shardfleet.model.status import ConsumerStatus
+from shardfleet.model.status import ConsumerStatus, RunState
 from shardfleet.model.timeline import MOST_LANES, Lane, Point
 
 Verdict = Literal["granted", "held", "unwanted", "unknown", "wait"]
@@ -60,7 +61,7 @@ class Beat:
 
 
 class Pulse(NamedTuple):
-    state: str | None
+    state: RunState | None
     reconcile: bool
     revoked: Sequence[str]  # done, failed or redone elsewhere
     outranked: Sequence[str]  # leased to another live consumer
@@ -146,7 +147,7 @@ class ConsumerLedger:
         token: int,
         *,
         history: History | None = None,
-        cause: str | None = None,
+        cause: Cause | None = None,
         failure: Failure | None = None,
         log: str | None = None,
     ) -> bool:

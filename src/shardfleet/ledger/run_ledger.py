@@ -13,7 +13,7 @@ from shardfleet.model.compat import StrEnum
 from shardfleet.model.failure import Failure
 from shardfleet.model.fleet import FleetReport
 from shardfleet.model.job import Job
-from shardfleet.model.status import DURATION_BUCKETS, MAX_FAILURES_SHOWN, ConsumerStatus, RunStatus
+from shardfleet.model.status import DURATION_BUCKETS, MAX_FAILURES_SHOWN, ConsumerStatus, RunState, RunStatus
 from shardfleet.model.timeline import SLOWEST_KEPT, Lane, Timeline
 
 BATCH = 1000  # shards per script call; Lua's stack allows about 8,000 values
@@ -61,7 +61,7 @@ class RollCall(NamedTuple):
     now: float
     silent: list[Silent]
     consumers: int
-    state: str | None
+    state: RunState | None
     output: str | None
     stale_after: float
 
@@ -101,9 +101,9 @@ class RunLedger:
         records = self.ledger.command("HVALS", self.key("consumers"))
         return [ConsumerStatus.model_validate_json(record) for record in records]
 
-    def state(self) -> str | None:
-        state: str | None = self.ledger.command("HGET", self.key("meta"), "state")
-        return state
+    def state(self) -> RunState | None:
+        state = self.ledger.command("HGET", self.key("meta"), "state")
+        return RunState(state) if state else None
 
     def row_counts(self) -> tuple[float, float]:
         """The rows that the committed shards have read, and those of them that failed."""
@@ -132,7 +132,7 @@ class RunLedger:
     def report_fleet(self, report: FleetReport) -> None:
         self.script("report_fleet", report=report.model_dump_json())
 
-    def set_state(self, state: str, reason: str | None = None) -> None:
+    def set_state(self, state: RunState, reason: str | None = None) -> None:
         self.script("set_state", state=state, reason=reason and redact(reason))
 
     def arrive(self) -> None:
@@ -213,7 +213,7 @@ class RunLedger:
         self,
         token: str,
         *,
-        state: str,
+        state: RunState,
         reason: str | None,
         total: int,
         held: int,

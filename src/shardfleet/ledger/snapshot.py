@@ -53,7 +53,7 @@ def status_from(run_id: str, raw: dict[str, Any]) -> RunStatus | None:
         run_id=run_id,
         name=meta["name"],
         output=meta.get("output", ""),
-        state=RunState.INCOMPLETE.value if is_left else meta["state"],
+        state=RunState.INCOMPLETE if is_left else meta["state"],
         reason=meta.get("reason"),
         shards=shards,
         counts={name: _amount(float(value)) for name, value in sorted(raw["counts"].items())},
@@ -89,7 +89,7 @@ def _aged(record: str, age: float, stale: bool) -> ConsumerStatus:
     consumer.heartbeat_age = max(age, 0)
     if stale:
         # Its last readings are no longer measurements of the present.
-        consumer.state, consumer.disk_free = ConsumerState.STALE.value, None
+        consumer.state, consumer.disk_free = ConsumerState.STALE, None
         consumer.rates, consumer.shard_progress, consumer.slot_shares = {}, {}, {}
         consumer.shard_seconds = consumer.progress = consumer.detail = None
         identity = {"uuid", "index", "vendor", "name", "up"}

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from shardfleet.model.errors import Cause
 from shardfleet.model.failure import Charge, History
 from shardfleet.model.run import Run
 
@@ -90,7 +91,7 @@ def admit(run: Run, shard: str, history: History, losses: int, scene: Scene) -> 
     return Admission("start", attempt)
 
 
-def rule(run: Run, cause: str, history: History, scene: Scene, *, card_shared: bool = False) -> Ruling:
+def rule(run: Run, cause: Cause, history: History, scene: Scene, *, card_shared: bool = False) -> Ruling:
     """Charge or excuse one fault."""
     charges = scene.charges(history)
     history = history.model_copy(update={"charges": charges, "ooms": history.ooms + (cause == "oom")})

@@ -1,6 +1,14 @@
 """The errors that users meet, each tied to an exit status."""
 
 from enum import IntEnum
+from typing import Literal
+
+# Why a shard's attempt ended without an output.
+Cause = Literal[
+    "exception", "permanent", "check", "no_output", "crash", "timeout", "stall", "input",
+    "oom", "gpu_error", "gpu_lost", "storage", "lost", "handed_back", "terminated", "sidecar",
+    "recipe", "rows", "unclosed", "host", "cpu_build",
+]  # fmt: skip
 
 
 class ExitStatus(IntEnum):
@@ -91,13 +99,13 @@ class DriverError(HostError):
 
 
 class CallError(ShardfleetError):
-    """A failed call, in our own words. `kind` is its `Cause`."""
+    """A failed call, in our own words."""
 
     exit_status = ExitStatus.FAILED
 
-    def __init__(self, kind: str, cause: str, fix: str = "") -> None:
+    def __init__(self, kind: Cause, cause: str, fix: str = "") -> None:
         super().__init__(cause, fix)
-        self.kind = kind
+        self.kind: Cause = kind
 
 
 def newer_format(what: str, found: object, known: int) -> UsageError:

@@ -1,20 +1,14 @@
 """What went wrong with a shard, and what the ledger remembers of its tries."""
 
-from typing import Literal
-
 from pydantic import BaseModel
 
-Cause = Literal[
-    "exception", "permanent", "check", "no_output", "crash", "timeout", "stall", "input",
-    "oom", "gpu_error", "gpu_lost", "storage", "lost", "handed_back", "terminated", "sidecar",
-    "recipe", "rows", "unclosed", "host", "cpu_build",
-]  # fmt: skip
+from shardfleet.model.errors import Cause
 
 
 class Fault(BaseModel):
     """One try that ended without an output."""
 
-    cause: str  # a Cause, or one that a later release added
+    cause: Cause
     error: str  # the traceback, where there is one
     log: str = ""
 

@@ -4,8 +4,7 @@ from enum import auto
 from html import escape
 from typing import Any
 
-from pydantic import BaseModel, Field, model_validator
-from typing_extensions import Self
+from pydantic import BaseModel, Field
 
 from shardfleet.model.compat import StrEnum
 from shardfleet.model.errors import ExitStatus
@@ -38,8 +37,7 @@ class ConsumerState(StrEnum):
     STALE = auto()
 
 
-# Records hold their states as plain text, since a later release may have written one that is not listed here.
-ENDED: dict[str, ExitStatus] = {
+ENDED = {
     RunState.COMPLETE: ExitStatus.OK,
     RunState.COMPLETE_WITH_FAILURES: ExitStatus.OK,
     RunState.FAILED: ExitStatus.FAILED,
@@ -67,7 +65,7 @@ class ConsumerStatus(BaseModel):
     id: str
     host: str
     pid: int
-    state: str
+    state: ConsumerState
     detail: str | None = None  # why it takes no shard
     shard: str | None = None  # the oldest that it runs, which the next two describe
     shard_seconds: float | None = None
@@ -88,14 +86,6 @@ class ConsumerStatus(BaseModel):
     failed: int = 0
     streak: int = 0  # failures since its last success
     holding: int = 0  # deliveries
-
-    @model_validator(mode="after")
-    def _list_the_only_shard(self) -> Self:
-        """Consumers of earlier releases name just one."""
-        if self.shard is not None and not self.shards:
-            self.shards = [self.shard]
-            self.shard_progress = {} if self.progress is None else {self.shard: self.progress}
-        return self
 
 
 class Event(BaseModel):
@@ -130,7 +120,7 @@ class RunStatus(BaseModel):
     run_id: str | None = None
     name: str
     output: str
-    state: str
+    state: RunState
     reason: str | None = None
     shards: ShardTally = ShardTally()
     counts: Amounts = {}

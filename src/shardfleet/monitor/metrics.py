@@ -82,7 +82,8 @@ def _several(labels: Labels, **values: float | None) -> Iterator[Sample]:
 
 def _of_run(run: RunStatus, depths: Mapping[str, int]) -> Iterator[Sample]:
     labels = {"run": label_value(run.name), "run_id": run.run_id or ""}
-    states = dict.fromkeys(ConsumerState, 0) | Counter(consumer.state for consumer in run.consumers)
+    states: dict[str, int] = dict.fromkeys(ConsumerState, 0)
+    states |= Counter(consumer.state for consumer in run.consumers)
     # A finished run's totals are summed afresh. A last digit that fell would look like a counter's reset.
     counts = {name: n if isinstance(n, int) else float(f"{n:.12g}") for name, n in run.counts.items()}
     yield from _each("run_state", labels, "state", {run.state: 1})

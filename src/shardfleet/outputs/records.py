@@ -43,7 +43,7 @@ M = TypeVar("M", bound=BaseModel)
 
 
 class RunRecord(BaseModel):
-    format: int = 1  # 2 only where a reader of version 1 would look for the outputs in the wrong place
+    format: int
     run_id: str
     name: str
     stale_after: float = 30

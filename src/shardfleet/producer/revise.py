@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 from itertools import islice
 
 from shardfleet.model.errors import UsageError
-from shardfleet.model.job import PRIVATE, Job, Naming
+from shardfleet.model.job import FORMAT, PRIVATE, Job
 from shardfleet.model.limits import Objection, most_rows_in, objection_to
 from shardfleet.model.run import Run
 from shardfleet.model.status import RunState
@@ -30,7 +30,7 @@ def new_run_id() -> str:
 def _record_for(plan: Plan, run_id: str) -> RunRecord:
     run = plan.run
     return RunRecord(
-        format=2 if run.by_rows or run.naming != Naming(run.suffix) else 1,
+        format=FORMAT,
         run_id=run_id,
         name=run.name,
         stale_after=run.stale_after,

@@ -119,7 +119,7 @@ def _published(records: Records) -> RunRecord:
     return record
 
 
-def _serve(run: Run, gpus: str | None, servers: ExitStack, patience: float) -> str:
+def _serve(run: Run, gpus: str | None, servers: ExitStack, patience: float) -> RunState:
     records, notice = records_of(run), WaitNotice()
     finder = Finder(records, run.stale_after)
     if urls := load_settings().urls:  # a wrong password should not wait for a run to be published
@@ -140,7 +140,7 @@ def _serve(run: Run, gpus: str | None, servers: ExitStack, patience: float) -> s
 
 def _work(
     run: Run, gpus: str | None, access: Access, server: Ledger, notice: WaitNotice, patience: float
-) -> str:
+) -> RunState:
     records, urls = records_of(run), access.urls
     record = patiently(lambda: _published(records), patience, notice)
     ledger = patiently(lambda: own_ledger(records, server), patience, notice)
@@ -186,7 +186,7 @@ def _set_limits(run: Run, records: Records, ledger: RunLedger, access: Access) -
     ledger.request_reconcile()
 
 
-def _still_ended(state: str | None, records: Records) -> bool:
+def _still_ended(state: RunState | None, records: Records) -> bool:
     has_failures = state in (RunState.FAILED, RunState.COMPLETE_WITH_FAILURES)
     stop = records.stop()
     if has_failures:

@@ -169,3 +169,7 @@ def main() -> int:
             except ShardfleetError as error:
                 print(f"This machine could not destroy itself. {error}", file=sys.stderr)
     return ExitStatus.OK if farewell.kind == "unneeded" else ExitStatus.UNEXPECTED
+
+
+if __name__ == "__main__":
+    sys.exit(main())

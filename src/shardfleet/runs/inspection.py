@@ -49,7 +49,7 @@ def looking_at(run: Target) -> Iterator[tuple[RunStatus, RunLedger | None]]:
     with _ledger_if_up(finder) as server:
         found = status_of(records, ledger := ledger_to_read(records, server))
         if server is None and found.state == RunState.INCOMPLETE and (host := finder.host_at_work()):
-            found.state = RunState.RUNNING.value
+            found.state = RunState.RUNNING
             found.reason = (
                 f"{host.who} is working on it. Its servers are out of reach, so this is read from the output."
             )
@@ -73,7 +73,7 @@ def status_of(records: Records, ledger: RunLedger | None) -> RunStatus:
     if live is None or (live.state == RunState.COMPLETE and summary is None):
         return stored_status(records)
     if summary is not None and live.state != RunState.COMPLETE:  # the store is the truth
-        live.state, live.counts, live.failures = RunState.COMPLETE.value, summary.counts, []
+        live.state, live.counts, live.failures = RunState.COMPLETE, summary.counts, []
         live.shards, live.eta_seconds = ShardTally(total=summary.shards, done=summary.shards), 0
     live.output, live.caveats = (
         records.store.location,
@@ -102,7 +102,7 @@ def stored_status(records: Records) -> RunStatus:
     for receipt in records.committed().receipts(tally.outputs):
         add_counts(counts, receipt["counts"])
     is_open = tally.state in (RunState.RUNNING, RunState.COMPLETE)
-    result.state = (RunState.INCOMPLETE if is_open else tally.state).value
+    result.state = RunState.INCOMPLETE if is_open else tally.state
     result.reason = reason_for(tally, records.stop())
     result.counts = counts
     queued = tally.total - tally.done - tally.failed - tally.held

@@ -16,7 +16,7 @@ from shardfleet.host.machine import disk_free
 from shardfleet.inputs.fetching import InputError
 from shardfleet.ledger.consumer_ledger import Evidence
 from shardfleet.model import blame
-from shardfleet.model.errors import StoreError, UnreachableError
+from shardfleet.model.errors import Cause, StoreError, UnreachableError
 from shardfleet.model.job import Job
 from shardfleet.model.sampling import spread
 from shardfleet.model.status import RunState
@@ -51,7 +51,7 @@ class Examiner:
             wiring.persist(lambda: self._block(f"{asked.fault.error}\nThat was in {job.id}."))
         return Diagnosed(asked.attempt, cause, scene, cards)
 
-    def _trouble_with_files(self, attempt: Attempt, staging: str) -> str | None:
+    def _trouble_with_files(self, attempt: Attempt, staging: str) -> Cause | None:
         try:
             self._wiring.confirm()
             try:

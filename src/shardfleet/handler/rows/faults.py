@@ -10,7 +10,7 @@ from shardfleet.handler.loading import users_traceback
 from shardfleet.handler.output import cause_of
 from shardfleet.host.gpu.faults import chain_of
 from shardfleet.host.redaction import redact
-from shardfleet.model.errors import CallError
+from shardfleet.model.errors import CallError, Cause
 from shardfleet.model.failure import Fault
 from shardfleet.model.text import one_line, some_of
 from shardfleet.model.units import plural
@@ -25,7 +25,7 @@ FAILURES_UNTIL_HOPELESS = 32
 @dataclass
 class RowFault:
     error: str  # the traceback, where there is one
-    cause: str = "permanent"
+    cause: Cause = "permanent"
     stage: Stage | None = (
         None  # which may be what is broken, until it succeeds again; None if only the row can be
     )
@@ -41,7 +41,7 @@ class RowFault:
     def summary(self) -> str:
         return Fault(cause=self.cause, error=self.error).summary.removeprefix("shardfleet.model.errors.")
 
-    def raised(self, cause: str, text: str, fix: str = "") -> CallError:
+    def raised(self, cause: Cause, text: str, fix: str = "") -> CallError:
         error = CallError(cause, text, fix)
         error.__cause__ = self.exception
         return error
@@ -102,8 +102,8 @@ def wrong_column(faults: Sequence[RowFault], columns: Collection[str]) -> CallEr
 
 def nothing_works(fault: RowFault, how: str) -> CallError:
     """No row is blamed, so the consumer judges the process, the host or the recipe."""
-    is_outage = fault.stage == "fetch" and fault.cause == "unreachable"
-    cause = "storage" if is_outage else "oom" if fault.cause == "oom" else "exception"
+    is_outage = fault.stage == "fetch" and fault.cause == "input"
+    cause: Cause = "storage" if is_outage else "oom" if fault.cause == "oom" else "exception"
     return fault.raised(cause, f"{how}, so no row is blamed. {fault.in_full}")
 
 

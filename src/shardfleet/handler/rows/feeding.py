@@ -157,7 +157,7 @@ def fetch_files(flow: Flow, files: NamedFiles) -> None:
             is_certain = error.kind == "refused"
             fault = RowFault(
                 str(error),
-                "exception" if error.kind != "unreachable" else error.kind,
+                "input" if error.kind == "unreachable" else "exception",
                 None if is_certain else "fetch",
             )
         except Exception as error:

@@ -230,5 +230,5 @@ class ShardWriter:
             raise error
         if probe.faults:
             fault = probe.faults[0]
-            fault.cause = "unreachable" if fault.stage == "fetch" else fault.cause
+            fault.cause = "input" if fault.stage == "fetch" else fault.cause
             raise faults.nothing_works(fault, "A row that passed earlier now fails too")

@@ -186,7 +186,7 @@ for _, shard in ipairs(A.backups and call('ZRANGEBYSCORE', P .. 'stragglers', 0,
   if record and offer then
     local elapsed = now - tonumber(call('ZSCORE', P .. 'stragglers', shard))
     record = cjson.decode(record)
-    local progress = (record.shard_progress or {[shard] = record.progress})[shard]
+    local progress = (record.shard_progress or {})[shard]
     stragglers[#stragglers + 1] = {offer, elapsed / 1000, progress or 0}
   end
 end

@@ -1,1 +1,0 @@
-"""Holds only the name by which rented machines are started."""

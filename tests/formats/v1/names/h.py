@@ -1,0 +1,2 @@
+def f(shard):
+    shard.output.write_text(shard.id)
