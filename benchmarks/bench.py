@@ -12,10 +12,10 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from benchmarks import workload
-from shardfleet.broker.client import Broker
-from shardfleet.broker.queues import Queues
-from shardfleet.model.servers import ServerUrls
-from shardfleet.servers.ports import LOOPBACK, free_port
+from shardfleet.host.ports import LOOPBACK, free_port
+from shardfleet.queue.broker.client import Broker
+from shardfleet.queue.broker.queues import Queues
+from shardfleet.queue.urls import ServerUrls
 from tests.support.project import Command, Project
 from tests.support.servers import RabbitNode, RedisServer
 from tests.support.waiting import wait_for

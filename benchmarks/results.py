@@ -16,7 +16,7 @@ from typing import Any
 import psutil
 
 from benchmarks.bench import Bench
-from shardfleet.broker.client import Broker
+from shardfleet.queue.broker.client import Broker
 
 _PACKAGES = ("shardfleet", "pika", "redis", "celery", "dramatiq", "daft", "ray", "pyarrow", "torch")
 

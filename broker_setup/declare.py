@@ -11,16 +11,16 @@ import sys
 import time
 from contextlib import suppress
 
-from shardfleet.broker.client import Broker
-from shardfleet.broker.outgoing import Outgoing
-from shardfleet.broker.queues import DELAYS, Queues
+from shardfleet.api.doctor import examine_servers
 from shardfleet.cli.terminal import show, start_logging, tell
-from shardfleet.ledger.client import Ledger
-from shardfleet.ledger.run_ledger import RunLedger
-from shardfleet.model.errors import BrokerError, LedgerScriptError, RefusedError, ShardfleetError, UsageError
-from shardfleet.runs.doctor import examine_servers
-from shardfleet.runs.sites import connected
+from shardfleet.queue.broker.client import Broker
+from shardfleet.queue.broker.outgoing import Outgoing
+from shardfleet.queue.broker.queues import DELAYS, Queues
+from shardfleet.queue.ledger.client import Ledger
+from shardfleet.queue.ledger.run_ledger import RunLedger
+from shardfleet.servers.connections import connected
 from shardfleet.servers.settings import load_settings
+from shardfleet.spec.errors import BrokerError, LedgerScriptError, RefusedError, ShardfleetError, UsageError
 
 RETURN_PATIENCE = 20.0
 

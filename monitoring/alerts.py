@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from shardfleet.model.status import ConsumerState, RunState
+from shardfleet.spec.status import ConsumerState, RunState
 
 RUN = ("run", "run_id")
 GPU = ("gpu", "host")

@@ -7,7 +7,7 @@ from grafana_foundation_sdk.builders import common, dashboard, prometheus, stat,
 from grafana_foundation_sdk.models import common as kinds
 from grafana_foundation_sdk.models import dashboard as model
 
-from shardfleet.model.status import UNFIT_STATES, ConsumerState
+from shardfleet.spec.status import UNFIT_STATES, ConsumerState
 
 DATASOURCE_UID = "shardfleet-prometheus"
 _SOURCE = kinds.DataSourceRef(type_val="prometheus", uid=DATASOURCE_UID)

@@ -5,13 +5,14 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
 import hypothesis
 import pytest
 
-from shardfleet.model.servers import ServerUrls
-from shardfleet.servers.local import LocalServers
+from shardfleet.queue.urls import ServerUrls
+from shardfleet.servers.local.servers import LocalServers
 from tests.support.servers import Minio, RabbitNode, RedisServer, Sftp
 from tests.support.web import WebServer
 
@@ -109,3 +110,9 @@ def own_redis(tmp_path_factory: pytest.TempPathFactory) -> Iterator[RedisServer]
     """A running, empty Redis to break."""
     with RedisServer(tmp_path_factory.mktemp("redis")) as server:
         yield server
+
+
+@pytest.fixture
+def quiet_urls(servers, own_redis):
+    """The shared RabbitMQ, with a Redis that holds no other test's runs."""
+    return replace(servers, redis=own_redis.url)

@@ -11,7 +11,7 @@ import psutil
 
 from benchmarks.bench import PATIENCE, Bench, launch
 from benchmarks.results import Result, Row
-from shardfleet.servers.ports import free_port
+from shardfleet.host.ports import free_port
 from tests.support.project import Project
 from tests.support.servers import Minio
 from tests.support.waiting import wait_for

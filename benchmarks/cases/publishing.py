@@ -6,7 +6,7 @@ from statistics import median
 from benchmarks.bench import PATIENCE, Bench, configure, seconds_for
 from benchmarks.peers.drivers import PEERS, Peer
 from benchmarks.results import Result, Row
-from shardfleet.runs.publishing import checked_plan, publish_plan
+from shardfleet.api.publish import checked_plan, publish_plan
 
 _WHOLE = "shardfleet, whole command"
 

@@ -24,9 +24,9 @@ def measure(bench: Bench) -> Result:
     table = pa.table({f"c{number}": random.random(_GROUPS * group) for number in range(_COLUMNS)})
     pq.write_table(table, sink := pa.BufferOutputStream(), row_group_size=group)
     data = sink.getvalue().to_pybytes()
-    with WebServer() as site:
-        site.files["table.parquet"], site.delay = data, _DELAY
-        trials = bench.interleaved({"shardfleet": partial(_read, site)})["shardfleet"]
+    with WebServer() as stores:
+        stores.files["table.parquet"], stores.delay = data, _DELAY
+        trials = bench.interleaved({"shardfleet": partial(_read, stores)})["shardfleet"]
     requests, seconds = (list(figures) for figures in zip(*trials, strict=True))
     return Result(
         f"`run_shard` takes {len(data) / 2**20:.0f} MiB of Parquet, in {_COLUMNS} columns and {_GROUPS} row groups, "
@@ -44,9 +44,9 @@ def _first_column(batch: Any) -> dict[str, Any]:
     return {"first": batch["c0"]}
 
 
-def _read(site: WebServer) -> tuple[float, float]:
-    site.requests.clear()
+def _read(stores: WebServer) -> tuple[float, float]:
+    stores.requests.clear()
     began = time.monotonic()
     rows = {"batch_as": "arrow", "batch_size": 4096}
-    run_shard(_first_column, f"{site.url}/table.parquet", each="batch", rows=rows)
-    return len(site.requests), time.monotonic() - began
+    run_shard(_first_column, f"{stores.url}/table.parquet", each="batch", rows=rows)
+    return len(stores.requests), time.monotonic() - began

@@ -97,8 +97,8 @@ def _from_https(bench: Bench, count: int) -> float:
         issue_certificates(project.folder, ["127.0.0.1"])
         tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         tls.load_cert_chain(project.folder / CERTIFICATE_FILE, project.folder / KEY_FILE)
-        with WebServer(tls) as site, Throttle(site.url) as throttle:
-            site.files |= {f"{number}.bin": os.urandom(2 * SHARD_BYTES) for number in range(count)}
+        with WebServer(tls) as stores, Throttle(stores.url) as throttle:
+            stores.files |= {f"{number}.bin": os.urandom(2 * SHARD_BYTES) for number in range(count)}
             project.env["SSL_CERT_FILE"] = str(project.folder / CA_FILE)
             configure(project, SHARD_SECONDS, input=f"{throttle.url}/{{0..{count - 1}}}.bin")
             project.cli("run", "run.toml", timeout=PATIENCE)

@@ -10,7 +10,7 @@ import psutil
 
 from benchmarks.bench import PATIENCE, Bench, Metrics, configure, delete_queues, seconds_for
 from benchmarks.results import Result, Row
-from shardfleet.model.job import Naming
+from shardfleet.spec.shard_spec import Naming
 from tests.support.project import Project
 
 _LOOKS = 5

@@ -11,7 +11,7 @@ from benchmarks.bench import PATIENCE, Bench, launch
 from benchmarks.programs import uneven_server
 from benchmarks.results import Result, Row
 from benchmarks.row_runs import configure_rows, output_of, parts_of
-from shardfleet.servers.ports import free_port
+from shardfleet.host.ports import free_port
 from tests.support.waiting import wait_for
 
 SLOTS = 256

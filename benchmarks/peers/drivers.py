@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from typing_extensions import Self
 
 from benchmarks.bench import PATIENCE, launch
-from shardfleet.broker.client import Broker
+from shardfleet.queue.broker.client import Broker
 from tests.support.project import Command, Project
 
 

@@ -6,12 +6,12 @@ import threading
 from pathlib import Path
 
 from shardfleet import Run
-from shardfleet.consumer.edges.log_tail import LogTail
+from shardfleet.consumer.io.log_tail import LogTail
 from shardfleet.consumer.loop import Consumer
 from shardfleet.consumer.spec import ConsumerSpec
 from shardfleet.host.machine import host_name, total_memory
-from shardfleet.model.servers import ServerUrls
-from shardfleet.runs.sites import records_of
+from shardfleet.output.records import records_of
+from shardfleet.queue.urls import ServerUrls
 
 
 def main(run_file: str, count: int) -> None:

@@ -4,13 +4,15 @@ import sys
 from pathlib import Path
 
 from shardfleet import Run, Shard
-from shardfleet.handler import loading
-from shardfleet.model.shard import Listener
+from shardfleet.handler import loader
+from shardfleet.spec.shard import ShardListener
+from shardfleet.usercode.handler import Handler
+from shardfleet.usercode.setup import setup_of
 
 
 def main(run_file: Path, inputs: Path, outputs: Path) -> None:
     run = Run.load(run_file)
-    handler = loading.Handler(loading.check(loading.recipe_of(run)))
+    handler = Handler(loader.check(setup_of(run)))
     outputs.mkdir()
     for path in sorted(inputs.iterdir(), key=lambda path: (-path.stat().st_size, path.name)):
         shard = Shard(
@@ -19,7 +21,7 @@ def main(run_file: Path, inputs: Path, outputs: Path) -> None:
             output=f"{outputs}/{path.stem}{run.suffix}",
             scratch=f"{outputs}/_scratch",
             fields={},
-            listener=Listener(),
+            listener=ShardListener(),
         )
         handler(shard)
 

@@ -4,24 +4,22 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from shardfleet.cli.python import execute
-    from shardfleet.model.errors import PermanentError, ShardfleetError
-    from shardfleet.model.run import Run
-    from shardfleet.model.shard import Shard
-    from shardfleet.runs.inspection import status
-    from shardfleet.runs.publishing import publish
+    from shardfleet.api.python import execute, status
+    from shardfleet.spec.errors import PermanentError, ShardfleetError
+    from shardfleet.spec.run import Run
+    from shardfleet.spec.shard import Shard
 
 __all__ = ["PermanentError", "Run", "Shard", "ShardfleetError", "execute", "publish", "status"]
 
 # Loaded on first use, so that a handler which imports `Shard` does not pay for pika, redis and pydantic.
 _HOMES = {
-    "PermanentError": "model.errors",
-    "Run": "model.run",
-    "Shard": "model.shard",
-    "ShardfleetError": "model.errors",
-    "execute": "cli.python",
-    "publish": "runs.publishing",
-    "status": "runs.inspection",
+    "PermanentError": "spec.errors",
+    "Run": "spec.run",
+    "Shard": "spec.shard",
+    "ShardfleetError": "spec.errors",
+    "execute": "api.python",
+    "publish": "api.python",
+    "status": "api.python",
 }
 
 if not TYPE_CHECKING:

@@ -9,10 +9,11 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from shardfleet.handler import loading
+from shardfleet.handler import loader
 from shardfleet.handler.foreground import SavedCheckpoint, ShardResult, run_in_foreground
-from shardfleet.handler.wire import RowSetup
-from shardfleet.model.job import Job, Naming, Source
+from shardfleet.spec.shard_spec import Naming, ShardSpec, Source
+from shardfleet.usercode.imports import resolve
+from shardfleet.usercode.setup import RowSetup
 
 __all__ = ["SavedCheckpoint", "ShardResult", "run_shard"]
 
@@ -42,7 +43,7 @@ def run_shard(
     paths: list[str]
     given = [input] if isinstance(input, str | os.PathLike) else input or []
     if each != "shard":
-        job, rows = _shard_of_rows(handler, given, each=each, suffix=suffix, writes=writes, **keys)
+        shard, rows = _shard_of_rows(handler, given, each=each, suffix=suffix, writes=writes, **keys)
         paths, naming = [], rows.run.naming
     elif keys:
         raise TypeError(f"run_shard() takes `{next(iter(keys))}` only with each='row' or each='batch'.")
@@ -53,16 +54,16 @@ def run_shard(
             None,
         )
         shard_id = os.path.basename(paths[0]) if len(paths) == 1 else "shard_00000"
-        job = Job(shard_id, tuple(Source(path, 0, "") for path in paths), dict(fields or {}))
-    target = loading.resolve(handler, os.getcwd())[0] if isinstance(handler, str) else handler
-    found = loading.examine(target, dict(params or {}), rows)
+        shard = ShardSpec(shard_id, tuple(Source(path, 0, "") for path in paths), dict(fields or {}))
+    target = resolve(handler, os.getcwd())[0] if isinstance(handler, str) else handler
+    found = loader.examine(target, dict(params or {}), rows)
     folder = tempfile.mkdtemp(prefix="shardfleet-test-")
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    with loading.builder(found, rows) as build, closing(build(None)) as built:
+    with loader.builder(found, rows) as build, closing(build(None)) as built:
         return run_in_foreground(
             built,
             Path(folder),
-            job=job,
+            spec=shard,
             naming=naming,
             inputs=paths,
             checks=checks or {},
@@ -72,10 +73,10 @@ def run_shard(
 
 def _shard_of_rows(
     handler: str | Callable[..., Any], inputs: Sequence[_Path], **keys: Any
-) -> tuple[Job, RowSetup]:
+) -> tuple[ShardSpec, RowSetup]:
     from shardfleet.host.machine import free_cores
-    from shardfleet.inputs.discovery import cutter_for, discover, sources_of
-    from shardfleet.model.run import Run
+    from shardfleet.inputs.discovery import discover, sharder_for, sources_of
+    from shardfleet.spec.run import Run
 
     if len(inputs) != 1:
         raise TypeError("A row handler takes one `input`: a file, a folder or a glob.")
@@ -84,10 +85,12 @@ def _shard_of_rows(
     run = Run(
         handler=handler if needs_name else "unnamed:handler", input=inputs[0], output=os.devnull, **keys
     )
-    cutter = cutter_for(run, None)
-    assert cutter is not None
-    jobs = list(discover(run, list, cutter))
-    sources = tuple(dict.fromkeys(source for job in jobs for source in job.inputs))
-    fields = {key: job.fields[key] for job in jobs for key in ("tables", "hive") if key in job.fields}
-    whole = Job(jobs[0].id, sources, fields | {"about": sum(job.fields["about"] for job in jobs)})
+    sharder = sharder_for(run, None)
+    assert sharder is not None
+    shards = list(discover(run, list, sharder))
+    sources = tuple(dict.fromkeys(source for shard in shards for source in shard.inputs))
+    fields = {key: shard.fields[key] for shard in shards for key in ("tables", "hive") if key in shard.fields}
+    whole = ShardSpec(
+        shards[0].id, sources, fields | {"about": sum(shard.fields["about"] for shard in shards)}
+    )
     return whole, RowSetup(run, sources_of(run).layout, free_cores(), stands_alone=True)

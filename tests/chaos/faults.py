@@ -10,12 +10,12 @@ from itertools import islice
 import msgpack
 import psutil
 
-from shardfleet.broker import message
-from shardfleet.broker.client import Broker
-from shardfleet.broker.connection import MissingQueueError
-from shardfleet.broker.outgoing import Outgoing
-from shardfleet.model.backoff import patiently
-from shardfleet.model.job import Job
+from shardfleet.queue.broker import message
+from shardfleet.queue.broker.client import Broker
+from shardfleet.queue.broker.connection import MissingQueueError
+from shardfleet.queue.broker.outgoing import Outgoing
+from shardfleet.spec.backoff import patiently
+from shardfleet.spec.shard_spec import ShardSpec
 from tests.support.proxy import Proxy
 from tests.support.waiting import wait_for
 
@@ -132,8 +132,8 @@ def send_malformed(stage, fault):
         msgpack.packb({"v": message.VERSION + 1}),
         message.encode(stage.run_id, job)[:-5],
         message.encode("anotherrun", job),
-        message.encode(stage.run_id, Job("../escaped.txt", job.inputs, {})),
-        message.encode(stage.run_id, Job("stranger.txt", job.inputs, {})),
+        message.encode(stage.run_id, ShardSpec("../escaped.txt", job.inputs, {})),
+        message.encode(stage.run_id, ShardSpec("stranger.txt", job.inputs, {})),
     ]
     return _send(stage, bodies)
 

@@ -7,8 +7,8 @@ from collections import Counter
 from contextlib import ExitStack, suppress
 from typing import NamedTuple
 
-from shardfleet.model.errors import ShardfleetError
-from shardfleet.model.status import ENDED
+from shardfleet.spec.errors import ShardfleetError
+from shardfleet.spec.status import ENDED
 from tests.chaos.faults import FAULTS
 from tests.chaos.promises import violations_of
 from tests.chaos.schedule import LEDGER_LOSSES

@@ -7,12 +7,12 @@ from pathlib import Path
 
 import psutil
 
-from shardfleet.broker.client import Broker
-from shardfleet.broker.queues import Queues
-from shardfleet.ledger.client import Ledger
-from shardfleet.ledger.run_ledger import RunLedger
-from shardfleet.model.servers import ServerUrls
-from shardfleet.servers.access import variables_for
+from shardfleet.queue.broker.client import Broker
+from shardfleet.queue.broker.queues import Queues
+from shardfleet.queue.ledger.client import Ledger
+from shardfleet.queue.ledger.run_ledger import RunLedger
+from shardfleet.queue.urls import ServerUrls
+from shardfleet.servers.services import variables_for
 from tests.chaos import handler
 from tests.chaos.watcher import Watcher
 from tests.support.project import Project

@@ -5,8 +5,8 @@ import threading
 from contextlib import suppress
 from pathlib import Path
 
-from shardfleet.model.errors import LedgerError
-from shardfleet.model.job import RESERVED_NAMES, SUCCESS
+from shardfleet.spec.errors import LedgerError
+from shardfleet.spec.shard_spec import RESERVED_NAMES, SUCCESS
 from tests.chaos.handler import bytes_of, weight_in
 
 

@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 from shardfleet.host.processes import is_alive
-from shardfleet.servers.install import ensure_servers_installed
+from shardfleet.servers.local.installer import ensure_servers_installed
 from tests.support.hosts import record_of
 from tests.support.installing import installed
 from tests.support.waiting import wait_for

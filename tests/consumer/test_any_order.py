@@ -5,12 +5,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shardfleet.consumer import events
-from shardfleet.consumer.attempt import COMMITTING, FETCHING, MOVES, SETTLING, Attempt
-from shardfleet.consumer.instructions import Fetch
+from shardfleet.consumer.machine import events
+from shardfleet.consumer.machine.attempt import COMMITTING, FETCHING, MOVES, SETTLING, Attempt
+from shardfleet.consumer.machine.instructions import Fetch
 from shardfleet.handler import wire
-from shardfleet.model.errors import StoreError
-from shardfleet.model.job import Job
+from shardfleet.spec.errors import StoreError
+from shardfleet.spec.shard_spec import ShardSpec
 from tests.consumer.world import World
 
 SHARDS = 12
@@ -47,7 +47,7 @@ worlds = st.fixed_dictionaries(
 def world_of(bad, **keys):
     bad = {f"s{number:03}": result for number, result in bad.items()}
     world = World(
-        SHARDS, lambda _, task: bad.get(task.id, "done"), shard_timeout=20, max_memory=10**9, **keys
+        SHARDS, lambda _, request: bad.get(request.id, "done"), shard_timeout=20, max_memory=10**9, **keys
     )
     return world, bad
 
@@ -133,14 +133,14 @@ def test_a_wait_runs_out_only_when_no_running_shard_can_get_further():
     world.tick(60)
     assert not world.state.stopping
     [call] = world.state.process.running
-    world.post(events.Heard(world.engine.number, [wire.Checkpoint(call, "state", {}, b"")]))
+    world.post(events.Heard(world.engine.number, [wire.SaveCheckpoint(call, "state", {}, b"")]))
     world.play(seconds=5)
     assert world.exit.error.exit_status == 3 and "The disk is away." in world.exit.error.cause
 
 
 def test_a_move_that_is_not_in_the_table_is_refused():
     state = World(0).state
-    attempt = Attempt(Job("s", (), {}), b"", None, "")
+    attempt = Attempt(ShardSpec("s", (), {}), b"", None, "")
     state.phases[attempt.phase][attempt] = None
     with pytest.raises(RuntimeError, match="'s' cannot go from WAITING to COMMITTING"):
         state.move(attempt, COMMITTING)

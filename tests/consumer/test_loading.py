@@ -2,9 +2,9 @@
 
 import pytest
 
-from shardfleet.consumer.load_faults import LoadTrouble, load_trouble
+from shardfleet.consumer.machine.load_faults import LoadTrouble, load_trouble
 from shardfleet.handler.wire import LoadFailed
-from shardfleet.model.gpu import Gpu
+from shardfleet.spec.gpu import Gpu
 from tests.consumer.world import World
 
 BUSY = "requests.exceptions.HTTPError: 429 Client Error: Too Many Requests for url: https://example.invalid/w"

@@ -4,8 +4,8 @@ from itertools import pairwise
 
 import pytest
 
-from shardfleet.consumer import events
-from shardfleet.consumer.presence import next_tick
+from shardfleet.consumer.machine import events
+from shardfleet.consumer.machine.presence import next_tick
 from tests.consumer.world import World
 
 

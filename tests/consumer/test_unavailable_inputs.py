@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from shardfleet.model.sampling import spread
+from shardfleet.spec.iterables import spread
 from shardfleet.storage import open_store
 from tests.storage.http_proxy import HttpProxy, error
 from tests.support.waiting import wait_for

@@ -8,9 +8,10 @@ from collections import Counter, deque
 from pathlib import Path
 
 from shardfleet import Run
-from shardfleet.consumer import events
-from shardfleet.consumer import instructions as do
-from shardfleet.consumer.attempt import (
+from shardfleet.consumer.io.leases import admission
+from shardfleet.consumer.machine import events
+from shardfleet.consumer.machine import instructions as do
+from shardfleet.consumer.machine.attempt import (
     AlreadyDone,
     Attempt,
     Committed,
@@ -19,17 +20,16 @@ from shardfleet.consumer.attempt import (
     Inputs,
     Lease,
 )
-from shardfleet.consumer.edges.leasing import admission
-from shardfleet.consumer.machine import step
-from shardfleet.consumer.presence import next_tick
+from shardfleet.consumer.machine.presence import next_tick
+from shardfleet.consumer.machine.state import State
+from shardfleet.consumer.machine.step import step
 from shardfleet.consumer.spec import ConsumerSpec
-from shardfleet.consumer.state import State
 from shardfleet.handler import wire
-from shardfleet.ledger.consumer_ledger import Grants, Pulse
-from shardfleet.model.blame import Scene
-from shardfleet.model.failure import Fault
-from shardfleet.model.job import Job
-from shardfleet.model.servers import ServerUrls
+from shardfleet.queue.ledger.consumer_ledger import Grants, Pulse
+from shardfleet.queue.ledger.evidence import Scene
+from shardfleet.queue.urls import ServerUrls
+from shardfleet.spec.failure import Fault
+from shardfleet.spec.shard_spec import ShardSpec
 
 LANES = {do.Load: "process", do.Unload: "process", do.DumpStack: "process"}
 
@@ -53,7 +53,7 @@ class Engine:
 
 class World:
     def __init__(
-        self, shards, behave=lambda engine, task: "done", *, cancellable=False, seconds=0.05, **keys
+        self, shards, behave=lambda engine, request: "done", *, cancellable=False, seconds=0.05, **keys
     ):
         self.run = Run(handler="h.py:f", input="in", output="out", **{"retry_delay": 0} | keys)
         spec = ConsumerSpec("me", "host/1/0", self.run, "run", ServerUrls("", ""), Path("/scratch"), 10**12)
@@ -153,12 +153,12 @@ class World:
         deliveries = [Delivery(self.queue.popleft()) for _ in range(count)]
         self.deliveries += deliveries
         self.counted += deliveries
-        self.post(events.Arrived([Attempt(Job(one.shard, (), {}), b"", one, "") for one in deliveries]))
+        self.post(events.Arrived([Attempt(ShardSpec(one.shard, (), {}), b"", one, "") for one in deliveries]))
 
-    def _begin_call(self, engine, task):
-        assert task.id in self.leases or task.id in self.revoked, "started with no lease"
-        self.starts[task.id] += 1
-        return self.behave(engine, task)
+    def _begin_call(self, engine, request):
+        assert request.id in self.leases or request.id in self.revoked, "started with no lease"
+        self.starts[request.id] += 1
+        return self.behave(engine, request)
 
     def _make_way(self, engine, call):
         engine.made_way.add(call)
@@ -166,17 +166,17 @@ class World:
 
     def _end_call(self, engine, slot):
         tasks, deadline, result = slot
-        task = tasks.popleft()
+        request = tasks.popleft()
         if result == "crash":
             return self.kill_handler(-11)
-        if result == "done" and task.call not in engine.cancelled:
-            reports = [wire.Done(task.call, self.seconds, {"rows": 1})]
+        if result == "done" and request.call not in engine.cancelled:
+            reports = [wire.Done(request.call, self.seconds, {"rows": 1})]
             if tasks and self.now <= deadline:
                 slot[2] = self._begin_call(engine, tasks[0])
                 return self.post(events.Heard(engine.number, reports))
             reports += [wire.Skipped(tasks[0].call)] if tasks else []
         else:
-            reports = [wire.Raised(task.call, "oom" if result == "oom" else "exception", result)]
+            reports = [wire.Raised(request.call, "oom" if result == "oom" else "exception", result)]
         engine.slots.remove(slot)
         return self.post(events.Heard(engine.number, reports))
 
@@ -191,7 +191,7 @@ class World:
         )
 
     def _on_ClaimSeat(self, _):
-        return events.Seat("seat", ["seat"], ["seat"], {}, [])
+        return events.GpuClaim("seat", ["seat"], ["seat"], {}, [])
 
     def _on_Inspect(self, _):
         return events.Inspected(Path("/staging"))
@@ -223,42 +223,44 @@ class World:
 
     def _on_Fetch(self, asked):
         results = [
-            (one, AlreadyDone(True) if one.job.id in self.outputs else Inputs()) for one in asked.attempts
+            (one, AlreadyDone(True) if one.shard.id in self.outputs else Inputs()) for one in asked.attempts
         ]
         return events.Fetched(results)
 
     def _on_Begin(self, asked):
         results = []
         for attempt in asked.attempts:
-            shard = attempt.job.id
+            shard = attempt.shard.id
             verdict = "unwanted" if shard in self.finished or shard in self.parked else "granted"
             verdict = verdict if self.run_state == "running" else "wait"
             grants = Grants([verdict], self.histories, {})
             lease, outcome = admission(self.run, attempt, verdict, grants, asked.token, self._scene)
             if isinstance(lease, Lease):
                 self.leases[shard] = asked.token
-                task = wire.Task(next(self._calls), shard, [], "", "", {}, lease.number, 0, None, {})
-                outcome = task if outcome is None else outcome
+                request = wire.CallRequest(
+                    next(self._calls), shard, [], "", "", {}, lease.number, 0, None, {}
+                )
+                outcome = request if outcome is None else outcome
             results.append((attempt, lease, outcome))
         return events.Leased(results, asked.process)
 
     def _on_Diagnose(self, asked):
-        holder = self.leases.get(asked.attempt.job.id) == asked.token
+        holder = self.leases.get(asked.attempt.shard.id) == asked.token
         scene = self._scene(asked.suspects) if holder else None
         return events.Diagnosed(asked.attempt, asked.fault.cause, scene, self.cards)
 
     def _on_Commit(self, asked):
         results = [
-            (one, AlreadyDone(True) if one.job.id in self.outputs else Committed(call))
+            (one, AlreadyDone(True) if one.shard.id in self.outputs else Committed(call))
             for one, call in asked.calls
         ]
-        self.outputs |= {attempt.job.id for attempt, _ in asked.calls}
+        self.outputs |= {attempt.shard.id for attempt, _ in asked.calls}
         return events.Stored(results)
 
     def _on_Settle(self, asked):
         """It does as each settlement says, and checks the promises as it goes."""
         for plan in asked.settlements:
-            attempt, outcome, shard = plan.attempt, plan.outcome, plan.attempt.job.id
+            attempt, outcome, shard = plan.attempt, plan.outcome, plan.attempt.shard.id
             if plan.finished:
                 assert shard in self.outputs, "finished before its commit"
                 self.finished.add(shard)

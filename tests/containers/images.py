@@ -17,7 +17,7 @@ from pathlib import Path
 import pytest
 import tomli
 
-from shardfleet.servers.install import ensure_servers_installed
+from shardfleet.servers.local.installer import ensure_servers_installed
 
 ROOT = Path(__file__).parents[2]
 EXTRAS = "docker"

@@ -10,9 +10,9 @@ from pathlib import Path
 
 import pytest
 
-from shardfleet.model.errors import UnreachableError
-from shardfleet.servers import compose_env
-from shardfleet.servers.install import ensure_installed
+from shardfleet.servers.compose import env_file
+from shardfleet.servers.local.installer import ensure_installed
+from shardfleet.spec.errors import UnreachableError
 from tests.containers.images import ROOT, run
 
 _CHECKOUT = (
@@ -55,10 +55,10 @@ class Checkout:
 
     @property
     def values(self):
-        return compose_env.parse(compose_env.read_text(self.folder))
+        return env_file.parse(env_file.read_text(self.folder))
 
     def set(self, **values):
-        text = compose_env.updated(compose_env.read_text(self.folder), {k: str(v) for k, v in values.items()})
+        text = env_file.updated(env_file.read_text(self.folder), {k: str(v) for k, v in values.items()})
         (self.folder / ".env").write_text(text)
 
     def run(self, *words, env=None):

@@ -8,11 +8,11 @@ from pathlib import Path
 
 import pytest
 
-from shardfleet.model.errors import UsageError
-from shardfleet.servers import compose_env
-from shardfleet.servers.access import variables_for
-from shardfleet.servers.compose import Choices, configure
-from shardfleet.servers.compose_stack import PASSWORDS, Stack
+from shardfleet.servers.compose import env_file
+from shardfleet.servers.compose.setup import StackOptions, configure
+from shardfleet.servers.compose.stack import PASSWORDS, Stack
+from shardfleet.servers.services import variables_for
+from shardfleet.spec.errors import UsageError
 from tests.containers.images import ROOT, public_images
 from tests.containers.stack import Checkout
 
@@ -26,7 +26,7 @@ def checkout(tmp_path, monkeypatch):
 
 
 def prepare(**choices):
-    return configure(Stack.find(Path.cwd()), Choices(**choices))
+    return configure(Stack.find(Path.cwd()), StackOptions(**choices))
 
 
 def write_run(path, output="out", grace=8):
@@ -37,14 +37,14 @@ def write_run(path, output="out", grace=8):
 
 def test_passwords_are_generated_private_and_kept(checkout):
     prepare()
-    first = compose_env.read_text(checkout.folder)
+    first = env_file.read_text(checkout.folder)
     passwords = {checkout.values[name] for name in PASSWORDS}
     assert len(passwords) == len(PASSWORDS)
     assert [stat.S_IMODE(Path(name).stat().st_mode) for name in (".env", ".compose")] == [0o600, 0o700]
     for path in Path(".compose/servers").iterdir():
         assert not any(password in path.read_text() for password in passwords)
     prepare()
-    assert compose_env.read_text(checkout.folder) == first
+    assert env_file.read_text(checkout.folder) == first
 
 
 def test_the_operators_lines_and_settings_are_kept(checkout):

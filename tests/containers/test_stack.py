@@ -7,12 +7,12 @@ from collections import Counter
 
 import pytest
 
-from shardfleet.broker.client import Broker
-from shardfleet.ledger.client import Ledger
-from shardfleet.model.errors import BrokerError, RefusedError
-from shardfleet.model.servers import ServerUrls
-from shardfleet.servers.compose_stack import USUAL_PORTS
-from shardfleet.servers.ports import LOOPBACK, free_port
+from shardfleet.host.ports import LOOPBACK, free_port
+from shardfleet.queue.broker.client import Broker
+from shardfleet.queue.ledger.client import Ledger
+from shardfleet.queue.urls import ServerUrls
+from shardfleet.servers.compose.stack import USUAL_PORTS
+from shardfleet.spec.errors import BrokerError, RefusedError
 from tests.containers.images import EXTRAS, can_pull, keep_as_build_cache
 from tests.containers.stack import Checkout
 from tests.support.project import Project

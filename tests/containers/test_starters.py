@@ -6,9 +6,9 @@ import sys
 import pytest
 import yaml
 
-from shardfleet.servers.compose_stack import USUAL_PORTS
-from shardfleet.servers.install import ensure_servers_installed
-from shardfleet.servers.ports import free_port
+from shardfleet.host.ports import free_port
+from shardfleet.servers.compose.stack import USUAL_PORTS
+from shardfleet.servers.local.installer import ensure_servers_installed
 from tests.containers.images import EXTRAS, run
 from tests.containers.stack import Checkout
 from tests.support.hosts import record_of

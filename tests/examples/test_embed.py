@@ -13,7 +13,7 @@ from tokenizers import Tokenizer
 
 from consumers import embed
 from shardfleet import PermanentError, Shard
-from shardfleet.model.shard import Listener
+from shardfleet.spec.shard import ShardListener
 from shardfleet.testing import run_shard
 
 TEXTS = ["A long sentence about copying files from one folder to another.", "Café", "", "Sort a list."]
@@ -56,7 +56,7 @@ def test_vectors_equal_those_of_the_model_called_directly(model, texts):
 
 def test_batches_halve_with_each_out_of_memory(model, texts, tmp_path):
     done = []
-    listener = Listener()
+    listener = ShardListener()
     listener.progressed = lambda rows, total: done.append(rows)
     embed.Embed(str(model), batch_size=8)(
         Shard(

@@ -10,8 +10,8 @@ import soundfile
 
 from consumers.encode_audio import EncodeAudio
 from shardfleet import PermanentError, Run, Shard
-from shardfleet.model.checks import failed_check
-from shardfleet.model.shard import Listener
+from shardfleet.spec.checks import failed_check
+from shardfleet.spec.shard import ShardListener
 from shardfleet.testing import run_shard
 
 LIGHT = {"encoder": "tests.examples.light_encoder:Loudness"}
@@ -82,7 +82,7 @@ def test_resuming_from_a_checkpoint_gives_the_same_output_and_counts(tmp_path):
     members = {"a.flac": tone(1), "bad.wav": b"", "b.flac": tone(2), "c.flac": tone(3)}
     archive = tar_of(tmp_path / "s.tar", members)
 
-    class Keeper(Listener):
+    class Keeper(ShardListener):
         def __init__(self):
             self.kept = []
 

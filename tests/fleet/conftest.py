@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import pytest
 
 from shardfleet.fleet.providers.registry import open_provider
-from shardfleet.model.servers import ServerUrls
-from shardfleet.servers.access import services_down, services_up
+from shardfleet.queue.urls import ServerUrls
+from shardfleet.servers.services import services_down, services_up
 from tests.fleet.project import Project
 from tests.fleet.sites import Engine, Site
 from tests.support.fake_runpod import FakeRunPod

@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 from shardfleet.cli.app import app
 from shardfleet.fleet.state import FleetState
 from shardfleet.fleet.state_file import StateFile
-from shardfleet.model.errors import ShardfleetError
+from shardfleet.spec.errors import ShardfleetError
 from shardfleet.storage import open_store
 from tests.support.waiting import PATIENCE, wait_for
 

@@ -10,17 +10,17 @@ from dataclasses import dataclass, field
 from shardfleet.fleet.controller import Controller
 from shardfleet.fleet.machines import Clock
 from shardfleet.fleet.providers.base import (
+    ApiPace,
     Launch,
     Machine,
     Offer,
     OfferGoneError,
-    Pace,
     Provider,
     ProviderError,
 )
 from shardfleet.fleet.state import FleetState
-from shardfleet.fleet.view import MachineView, Rules, RunView, Tally
-from shardfleet.model.errors import LedgerError, StoreError
+from shardfleet.fleet.view import MachineOutput, MachineView, Rules, RunView
+from shardfleet.spec.errors import LedgerError, StoreError
 
 START = 1_000_000.0
 
@@ -34,7 +34,7 @@ class Box:
     created_at: float
     phase: str = "booting"  # then loading, idle, busy; or frozen, quarantined, preempted
     life: int = 0  # raised to call off what was scheduled
-    tally: Tally = field(default_factory=Tally)
+    tally: MachineOutput = field(default_factory=MachineOutput)
     failures: int = 0
     restarts: int = 0
     busy_since: float = 0
@@ -44,7 +44,7 @@ class Box:
 
 class World(Provider, Clock):
     name = "vast"
-    pace = Pace(batch=4, destroy_gap=3, search_gap=120, settle=120, teardown_patience=180)
+    pace = ApiPace(batch=4, destroy_gap=3, search_gap=120, settle=120, teardown_patience=180)
 
     def __init__(self, shards: int, shard_seconds: float = 600, hosts: int = 40, seed: int = 1) -> None:
         self.total, self.queued, self.done = shards, shards, 0
@@ -197,7 +197,7 @@ class World(Provider, Clock):
             return RunView("complete", 0, machines, exit_status=0)
         return RunView("paused" if self.paused else "running", self.total - self.done, machines)
 
-    def farewells(self, labels):
+    def exit_reports(self, labels):
         return {}
 
     def save(self, state: FleetState, funded_until: float | None) -> None:

@@ -6,18 +6,18 @@ from dataclasses import replace
 import pytest
 import tomli
 
+from shardfleet.api.publish import checked_plan, publish_plan
 from shardfleet.fleet import bundle, labels, preflight
+from shardfleet.fleet.agent import _toml
 from shardfleet.fleet.notes import Notes
 from shardfleet.fleet.orphan import OrphanWatch
 from shardfleet.fleet.providers.registry import open_provider
-from shardfleet.host.redaction import secrets_in
-from shardfleet.model.run import Run
-from shardfleet.model.status import ConsumerStatus, MachineTally, RunStatus
-from shardfleet.runs.fleet_agent import _toml
-from shardfleet.runs.publishing import checked_plan, publish_plan
-from shardfleet.servers.access import public_urls, variables_for
 from shardfleet.servers.certificates import issue_certificates
+from shardfleet.servers.services import public_urls, variables_for
+from shardfleet.spec.run import Run
+from shardfleet.spec.status import ConsumerStatus, MachineTally, RunStatus
 from shardfleet.storage import open_store
+from shardfleet.text.redaction import secrets_in
 from tests.fleet.project import NEVER, RUNPOD, VAST
 from tests.support.waiting import wait_for
 
@@ -40,8 +40,8 @@ class Abandoned:
         provider.create(provider.offers()[0], label, preflight.launcher(self.run, urls, code.sha256)(label))
         return label
 
-    def farewell(self, label):
-        return wait_for(lambda: self.notes.farewells([label]).get(label), "the machine to leave")
+    def exit_report(self, label):
+        return wait_for(lambda: self.notes.exit_reports([label]).get(label), "the machine to leave")
 
 
 @pytest.mark.slow
@@ -55,10 +55,10 @@ def test_over_tls_a_wrong_password_or_ca_is_refused(project, tls_servers, tmp_pa
     started = {why: site.start(urls) for why, urls in wrong.items()}
 
     for why, label in started.items():
-        farewell = site.farewell(label)
-        assert (farewell.kind, why in farewell.reason) == ("broken", True), farewell.reason
+        exit_report = site.exit_report(label)
+        assert (exit_report.kind, why in exit_report.reason) == ("broken", True), exit_report.reason
         log = next(tmp_path.parent.glob(f"tls-home*/machines/{label}.log")).read_text()
-        assert not any(secret in farewell.reason + log for secret in secrets_in(variables_for(right)))
+        assert not any(secret in exit_report.reason + log for secret in secrets_in(variables_for(right)))
     assert project.workers == 0
 
 
@@ -72,7 +72,7 @@ def test_a_vast_instance_destroys_itself_at_max_spend(project, tls_servers, vast
 
     site.notes.fund(time.time())
 
-    assert "max_spend" in site.farewell(label).reason
+    assert "max_spend" in site.exit_report(label).reason
     wait_for(lambda: not vast.alive, "the instance to go")
     assert [instance.destroyed_itself for instance in vast.instances.values()] == [True]
 
@@ -82,7 +82,7 @@ def test_a_pod_with_no_contact_ends_itself(project, tls_servers, runpod, bucket,
     site = Abandoned(project, tls_servers, RUNPOD | {"orphan_timeout": 0.3}, output=f"{bucket}/out")
     label = site.start(replace(public_urls(), redis=f"rediss://127.0.0.1:{closed_port}"))
 
-    assert "No contact" in site.farewell(label).reason
+    assert "No contact" in site.exit_report(label).reason
     [pod] = runpod.instances.values()
     assert wait_for(lambda: pod.destroyed_itself, "the pod to end")
 
@@ -110,9 +110,9 @@ def test_when_a_machine_counts_itself_an_orphan(reading, leaves_at, kind):
     for now in range(0, 3000, 10):
         if status := reading(now):
             watch.note(status, now)
-        if farewell := watch.farewell(now, funded_until=2000):
+        if exit_report := watch.exit_report(now, funded_until=2000):
             break
-    assert (farewell.at, farewell.kind) == (leaves_at, kind)
+    assert (exit_report.at, exit_report.kind) == (leaves_at, kind)
 
 
 def test_params_reach_a_machine_unchanged():

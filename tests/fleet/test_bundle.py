@@ -3,8 +3,8 @@ import os
 import pytest
 
 from shardfleet.fleet import bundle, preflight
-from shardfleet.model.errors import UsageError
-from shardfleet.model.run import Run
+from shardfleet.spec.errors import UsageError
+from shardfleet.spec.run import Run
 from shardfleet.storage import open_store
 
 

@@ -6,15 +6,15 @@ from pathlib import Path
 
 import pytest
 
-from shardfleet.cli.fleet_report import fleet_lines
+from shardfleet.cli.fleet_text import fleet_lines
 from shardfleet.fleet import labels, preflight
 from shardfleet.fleet.state import FleetState, Rental
 from shardfleet.fleet.state_file import StateFile
-from shardfleet.model.errors import UsageError
-from shardfleet.model.fleet import FleetReport, HostReport
-from shardfleet.model.run import Run
-from shardfleet.model.servers import ServerUrls
-from shardfleet.outputs.records import Records, RunRecord
+from shardfleet.output.records import Records, RunRecord
+from shardfleet.queue.urls import ServerUrls
+from shardfleet.spec.errors import UsageError
+from shardfleet.spec.fleet_report import FleetReport, HostReport
+from shardfleet.spec.run import Run
 from shardfleet.storage import open_store
 from tests.fleet.project import VAST, cli
 from tests.support.fake_vendor import answer

@@ -4,7 +4,7 @@ import pytest
 
 from shardfleet.fleet.providers.base import RejectedError, UnsureCreateError
 from shardfleet.fleet.state import FleetState
-from shardfleet.fleet.view import Rules, Tally
+from shardfleet.fleet.view import MachineOutput, Rules
 from tests.fleet.simulation import START, World
 
 RAMP = (1, 5, 25, 50, 100, 200, 250)
@@ -258,7 +258,7 @@ def test_a_flushed_ledger_loses_no_shards_from_a_hosts_cost():
     run_until(world, controller, lambda: world.done >= 10)
     controller.run_pass()
     for box in world.boxes:
-        box.tally = Tally()
+        box.tally = MachineOutput()
     _, report = finish(world, controller=controller)
 
     assert sum(host.shards for host in report.hosts) == 40

@@ -11,14 +11,14 @@ import psutil
 import pytest
 
 import shardfleet
-from shardfleet.cli.report import status_lines
+from shardfleet.api.control import cancel
+from shardfleet.cli.status_text import status_lines
 from shardfleet.fleet import labels, spend
 from shardfleet.fleet.providers.registry import open_provider
-from shardfleet.host.redaction import secrets_in
-from shardfleet.ledger.client import Ledger
-from shardfleet.runs.control import cancel
-from shardfleet.servers.access import services_env
+from shardfleet.queue.ledger.client import Ledger
+from shardfleet.servers.services import services_env
 from shardfleet.storage import open_store
+from shardfleet.text.redaction import secrets_in
 from tests.fleet.project import NEVER, RUNPOD, VAST, cli
 from tests.support.fake_vendor import lost_reply
 from tests.support.waiting import wait_for

@@ -19,8 +19,8 @@ from shardfleet.fleet.providers.base import (
 )
 from shardfleet.fleet.providers.docker import ContainerRestarter
 from shardfleet.fleet.providers.registry import open_provider
-from shardfleet.model.errors import UsageError
-from shardfleet.model.run import Run
+from shardfleet.spec.errors import UsageError
+from shardfleet.spec.run import Run
 from tests.support.fake_vendor import Answer, answer, broken_json, error_after_serving, lost_reply
 from tests.support.waiting import wait_for
 

@@ -11,7 +11,7 @@ import pytest
 import shardfleet
 from consumers.runpod_endpoint import EndpointError, Relay
 from shardfleet import PermanentError
-from shardfleet.servers.access import variables_for
+from shardfleet.servers.services import variables_for
 from shardfleet.storage import open_store
 from shardfleet.testing import run_shard
 from tests.support.fake_vendor import answer, lost_reply

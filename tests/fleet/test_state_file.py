@@ -8,7 +8,7 @@ import pytest
 
 from shardfleet.fleet.state import FleetState, Rental
 from shardfleet.fleet.state_file import StateFile, SupersededError
-from shardfleet.model.errors import StoreError, UsageError
+from shardfleet.spec.errors import StoreError, UsageError
 from shardfleet.storage import open_store
 
 

@@ -9,7 +9,7 @@ from shardfleet.fleet.providers.base import Launch
 from shardfleet.fleet.providers.registry import open_provider
 from shardfleet.fleet.state import FleetState
 from shardfleet.fleet.view import Rules
-from shardfleet.model.run import Run
+from shardfleet.spec.run import Run
 from tests.fleet.project import VAST, cli
 from tests.fleet.simulation import World
 from tests.support.fake_vendor import answer, broken_json, error_after_serving, lost_reply

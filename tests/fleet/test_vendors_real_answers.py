@@ -6,8 +6,8 @@ from shardfleet.fleet.notes import Notes
 from shardfleet.fleet.providers.base import ProviderError, RejectedError
 from shardfleet.fleet.providers.registry import open_provider
 from shardfleet.fleet.providers.runpod import destroy_this_pod
-from shardfleet.model.errors import UsageError
-from shardfleet.model.fleet import Fleet
+from shardfleet.spec.errors import UsageError
+from shardfleet.spec.fleet_keys import FleetKeys
 from shardfleet.storage import open_store
 from tests.fleet.project import VAST, cli
 from tests.fleet.test_providers import NOTHING, new_label, provider_for
@@ -114,7 +114,7 @@ def test_an_image_that_cannot_be_pulled_ends_the_fleet_and_bans_no_host(vast):
     ],
 )
 def test_the_cuda_floor_suits_the_image(keys, floor):
-    assert Fleet(provider="vast", **keys).cuda_floor == floor
+    assert FleetKeys(provider="vast", **keys).cuda_floor == floor
 
 
 def test_hosts_whose_driver_is_too_old_are_not_rented(vendor):

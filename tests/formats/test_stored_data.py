@@ -9,18 +9,18 @@ import pyarrow.parquet as pq
 import pytest
 
 from shardfleet import ShardfleetError
-from shardfleet.broker import message
-from shardfleet.ledger.client import FORMAT, Ledger
-from shardfleet.ledger.run_ledger import RunLedger
-from shardfleet.model.job import Job
-from shardfleet.model.servers import ServerUrls
-from shardfleet.model.timeline import spans_of
-from shardfleet.outputs.hosts import HostRecords
-from shardfleet.outputs.records import Records
-from shardfleet.runs.failures import failures_of
-from shardfleet.runs.inspection import stored_status
-from shardfleet.servers.secret import Secret
+from shardfleet.output.host_record import HostRecords
+from shardfleet.output.records import Records
+from shardfleet.queue.broker import message
+from shardfleet.queue.ledger.client import FORMAT, Ledger
+from shardfleet.queue.ledger.run_ledger import RunLedger
+from shardfleet.queue.urls import ServerUrls
+from shardfleet.servers.shared.secret import Secret
+from shardfleet.spec.shard_spec import ShardSpec
+from shardfleet.spec.timeline import spans_of
 from shardfleet.storage import open_store
+from shardfleet.views.failures import failures_of
+from shardfleet.views.status import stored_status
 
 V1 = Path(__file__).parent / "v1"
 V2 = Path(__file__).parent / "v2"
@@ -51,7 +51,7 @@ def test_version_1_opens_whole_and_resumes(old_run):
         assert (status.shards.done, status.shards.failed, status.shards.queued) == (2, 1, 1)
         assert status.counts == {"rows": 2} and status.failures[0].cause == "no_output"
     job = message.decode(old_run.run_id, (V1 / "message.msgpack").read_bytes())
-    assert job == Job("shard_00002", (), {"index": 2, "num_shards": 4}, generation=1)
+    assert job == ShardSpec("shard_00002", (), {"index": 2, "num_shards": 4}, generation=1)
 
     old_run.cli("retry", "out")
     old_run.cli("run", "run.toml", env={"MENDED": "1"})

@@ -13,8 +13,8 @@ import pytest
 
 from shardfleet.host.gpu.faults import gpu_fault_in_text
 from shardfleet.host.gpu.probe import read_gpus
-from shardfleet.model.compat import module_command
-from shardfleet.servers.install import installed_servers
+from shardfleet.servers.local.installer import installed_servers
+from shardfleet.spec.compat import module_command
 
 MIB = 2**20
 pytestmark = [

@@ -13,11 +13,11 @@ import psutil
 import pytest
 
 from shardfleet import Run, ShardfleetError
-from shardfleet.consumer.edges.handler_process import HandlerProcess
+from shardfleet.consumer.io.handler_process import HandlerProcess
 from shardfleet.handler import wire
-from shardfleet.handler.loading import recipe_of
 from shardfleet.host.processes import is_running
 from shardfleet.testing import run_shard
+from shardfleet.usercode.setup import setup_of
 from tests.support.waiting import wait_for
 
 pytestmark = pytest.mark.slow
@@ -171,9 +171,11 @@ def test_a_failure_while_the_output_disk_is_away_is_known_for_that_at_once(tmp_p
     run = Run(handler="h.py:f", num_shards=1, output="out", base_dir=tmp_path)
     process = HandlerProcess(run, tmp_path.name + str(os.getpid()), {}, print, events.put)
     try:
-        process.send(recipe_of(run))
+        process.send(setup_of(run))
         assert isinstance(events.get(timeout=60).reports[0], wire.Loaded)
-        process.send(wire.Start([wire.Task(0, "s", [], f"{tmp_path}/away/s", "", {}, 1, 0, None, {})], 0))
+        process.send(
+            wire.Start([wire.CallRequest(0, "s", [], f"{tmp_path}/away/s", "", {}, 1, 0, None, {})], 0)
+        )
         assert events.get(timeout=60).reports[0].cause == "storage"
     finally:
         process.close(0)

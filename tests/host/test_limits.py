@@ -5,12 +5,11 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from shardfleet.host import cgroups
+from shardfleet.host import cgroups, files
 from shardfleet.host.gpu.selection import usable_gpus
-from shardfleet.model.gpu import Gpu
-from shardfleet.model.hosting import Endpoint, HostRecord, is_cut_off
-from shardfleet.servers import files
-from shardfleet.servers.folder import HostFolder
+from shardfleet.output.host_record import HostRecord, SharedEndpoint, is_cut_off
+from shardfleet.servers.local.folder import HostFolder
+from shardfleet.spec.gpu import Gpu
 
 TASK = "system.slice/slurmstepd.scope/job_7/step_0/user/task_0"
 LAYOUTS = {
@@ -78,6 +77,6 @@ def test_the_servers_data_stays_off_a_network_home(tmp_path, monkeypatch):
 def test_a_server_counts_as_cut_off_only_when_it_has_lost_everyone(
     peers, unreached_for, had_contact, verdict
 ):
-    endpoint = Endpoint(addresses=["n1"], ports={}, fingerprint="", ready=True, peers=peers)
+    endpoint = SharedEndpoint(addresses=["n1"], ports={}, fingerprint="", ready=True, peers=peers)
     record = HostRecord(servers="0" * 16, host="n1", pid=1, stale_after=30, endpoint=endpoint)
     assert is_cut_off(record, unreached_for, had_contact=had_contact) == verdict

@@ -2,8 +2,8 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from shardfleet import Run
-from shardfleet.inputs.discovery import cutter_for, discover, sources_of
-from shardfleet.model.job import Job
+from shardfleet.inputs.discovery import discover, sharder_for, sources_of
+from shardfleet.spec.shard_spec import ShardSpec
 
 
 def make_files(folder: Path, *names: str) -> None:
@@ -16,9 +16,9 @@ def run_in(folder: Path, **keys: object) -> Run:
     return Run(**{"handler": "h.py:f", "output": "out", "base_dir": folder} | keys)
 
 
-def jobs_in(folder: Path, known: Iterable[Job] = (), **keys: object) -> list[Job]:
+def jobs_in(folder: Path, known: Iterable[ShardSpec] = (), **keys: object) -> list[ShardSpec]:
     run = run_in(folder, **keys)
-    return list(discover(run, lambda: known, cutter_for(run, None)))
+    return list(discover(run, lambda: known, sharder_for(run, None)))
 
 
 def ids_in(folder: Path, **keys: object) -> list[str]:

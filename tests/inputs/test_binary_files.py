@@ -8,8 +8,8 @@ import pytest
 import soundfile
 from PIL import Image
 
-from shardfleet.model.errors import UsageError
-from shardfleet.model.run_file import read_run_file
+from shardfleet.spec.errors import UsageError
+from shardfleet.spec.run_file import read_run_file
 from tests.inputs.helpers import jobs_in
 from tests.rows.helpers import through, unchanged
 

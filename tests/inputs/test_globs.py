@@ -2,8 +2,8 @@ import os
 
 import pytest
 
-from shardfleet.inputs.globbing import Glob
-from shardfleet.model.errors import UsageError
+from shardfleet.inputs.globs import Glob
+from shardfleet.spec.errors import UsageError
 from tests.inputs.helpers import ids_in, input_root, jobs_in, make_files, run_in
 
 TREE = ["a.txt", "b.wav", ".dot.txt", "en/c.txt", "en/x/d.txt", "fr/e.txt", ".git/f.txt", "_notes.txt"]

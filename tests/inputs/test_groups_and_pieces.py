@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from shardfleet.inputs.groups import grouped
-from shardfleet.model.errors import UsageError
+from shardfleet.spec.errors import UsageError
 from shardfleet.storage.base import Entry
 from tests.inputs.helpers import jobs_in, make_files
 

@@ -1,6 +1,6 @@
 import pytest
 
-from shardfleet.model.errors import UsageError
+from shardfleet.spec.errors import UsageError
 from shardfleet.storage import open_store
 from shardfleet.storage.parallel import ordered_map
 from tests.inputs.helpers import ids_in, input_root, jobs_in, run_in

@@ -7,9 +7,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from shardfleet.model.errors import UsageError
-from shardfleet.producer.plan import Plan
-from shardfleet.runs.sites import records_of
+from shardfleet.output.records import records_of
+from shardfleet.planning.plan import Plan
+from shardfleet.spec.errors import UsageError
 from tests.inputs.helpers import ids_in, jobs_in, make_files, run_in
 
 

@@ -5,9 +5,9 @@ import unicodedata
 import msgpack
 import pytest
 
-from shardfleet.inputs import manifest_file
-from shardfleet.model.errors import UsageError
-from shardfleet.model.job import MAX_FIELDS, MAX_FIELDS_BYTES, Source
+from shardfleet.inputs.manifest import file
+from shardfleet.spec.errors import UsageError
+from shardfleet.spec.shard_spec import MAX_FIELDS, MAX_FIELDS_BYTES, Source
 from tests.inputs.helpers import jobs_in, make_files
 
 CLEAN = "id,input,speaker_name\n007,clips/a b.wav,Ann\n008,clips/café.wav,Zoé\n"
@@ -176,7 +176,7 @@ def test_text_that_the_detector_misjudges(read, tmp_path):
 
 
 def test_a_manifest_too_large_to_hold_is_refused(read, monkeypatch):
-    monkeypatch.setattr(manifest_file, "MAX_MANIFEST_BYTES", 10)
+    monkeypatch.setattr(file, "MAX_MANIFEST_BYTES", 10)
     with pytest.raises(UsageError, match="is over 4 GiB"):
         read(CLEAN)
 

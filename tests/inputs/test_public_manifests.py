@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import tomli
 
-from shardfleet.model.errors import UsageError
+from shardfleet.spec.errors import UsageError
 from tests.inputs.helpers import jobs_in, make_files
 
 SAMPLES = Path(__file__).parent / "manifests"

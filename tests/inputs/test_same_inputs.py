@@ -2,7 +2,7 @@
 
 import pytest
 
-from shardfleet.model.errors import UsageError
+from shardfleet.spec.errors import UsageError
 from tests.inputs.helpers import ids_in, make_files
 
 

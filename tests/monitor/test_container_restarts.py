@@ -2,10 +2,10 @@
 
 import pytest
 
-from shardfleet.ledger.client import Ledger
 from shardfleet.monitor.containers import unless_alive
-from tests.monitor.ledgers import enter_consumer, enter_run
-from tests.monitor.readings import consumer
+from shardfleet.queue.ledger.client import Ledger
+from tests.views.metrics.ledgers import enter_consumer, enter_run
+from tests.views.metrics.readings import consumer
 
 STALE = consumer(0, host="box", slot="box/7/0", pid_space="first")
 

@@ -6,9 +6,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from shardfleet.inputs.rows.reading import RowReader
-from shardfleet.inputs.sources import folder_at
+from shardfleet.inputs.rows.reader import RowReader
 from shardfleet.storage.readers import Readers
+from shardfleet.storage.sources import folder_at
 from shardfleet.testing import run_shard
 from tests.inputs.helpers import jobs_in, run_in
 

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from shardfleet.handler.rows import flow, writing
+from shardfleet.rows import flow, writer
 from shardfleet.testing import run_shard
 from tests.rows import planned
 from tests.rows.helpers import needs_null_vectors
@@ -54,8 +54,8 @@ def jobs(draw, fates):
 
 def check(job, folder, pool):
     table, plan = job["table"], job["plan"]
-    with pa.ipc.new_file(folder / "in.arrow", table.schema) as writer:
-        writer.write_table(table, max_chunksize=job["block"])
+    with pa.ipc.new_file(folder / "in.arrow", table.schema) as arrow:
+        arrow.write_table(table, max_chunksize=job["block"])
     rows = {"pool": pool, "max_failed_rows": "100%", "keep": table.column_names, "checkpoint_every": 0}
     keys = {
         "each": "batch",
@@ -65,7 +65,7 @@ def check(job, folder, pool):
     }
     with (
         mock.patch.dict(vars(flow), dict.fromkeys(job["tight"], 1)),
-        mock.patch.object(writing, "_TICK", 0.001),
+        mock.patch.object(writer, "_TICK", 0.001),
     ):
         results = [run_shard(job["handler"], folder / "in.arrow", **keys)]
         saved = [one for one in results[0].checkpoints if one.counts["rows_in"] <= plan.index((1, "good"))]

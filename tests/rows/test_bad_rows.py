@@ -7,8 +7,8 @@ from collections import Counter
 import pytest
 
 from shardfleet import PermanentError, ShardfleetError
-from shardfleet.handler.rows import calling
-from shardfleet.handler.rows.pace import BatchSize
+from shardfleet.rows import caller
+from shardfleet.rows.pace import BatchSize
 from tests.rows.helpers import jsonl, parquet, through, unchanged
 
 OOM = "CUDA out of memory. Tried to allocate 2.00 GiB"
@@ -128,7 +128,7 @@ def test_a_value_that_cannot_be_written_fails_its_row_alone(tmp_path):
 
 @pytest.mark.parametrize("as_task", [False, True])
 def test_calls_are_retried_and_timed_out(tmp_path, monkeypatch, as_task):
-    monkeypatch.setattr(calling, "backoff", lambda tries: 0)
+    monkeypatch.setattr(caller, "backoff", lambda tries: 0)
     tries, ended = Counter(), threading.Event()
 
     def outcome(row):

@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from shardfleet import Run, ShardfleetError
-from shardfleet.handler.rows import flow
+from shardfleet.rows import flow
 from shardfleet.testing import run_shard
 from tests.rows.helpers import jsonl, parquet, rows_in, through
 

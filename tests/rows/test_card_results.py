@@ -4,7 +4,7 @@ import time
 
 import numpy as np
 
-from shardfleet.handler.rows.results import results_of, seconds_waited_for_cards
+from shardfleet.rows.results import results_of, seconds_waited_for_cards
 
 
 class Queued:

@@ -8,8 +8,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from shardfleet import ShardfleetError
-from shardfleet.model import addresses
-from shardfleet.servers.ports import free_port
+from shardfleet.host.ports import free_port
+from shardfleet.storage import addresses
 from tests.rows.helpers import jsonl, through
 
 

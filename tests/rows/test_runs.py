@@ -9,9 +9,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from shardfleet import ShardfleetError
-from shardfleet.model.busy import verdict
-from shardfleet.monitor.metrics import Reading, exposition
+from shardfleet.spec.busy import verdict
 from shardfleet.storage import open_store
+from shardfleet.views.metrics.exporter import Reading, exposition
 from tests.rows.helpers import jsonl, parquet, rows_in
 from tests.storage.http_proxy import HttpProxy
 from tests.support.waiting import wait_for

@@ -13,8 +13,8 @@ import pytest
 from PIL import Image
 
 from shardfleet import ShardfleetError
-from shardfleet.handler.rows import encoding
-from shardfleet.handler.rows.copying import copied
+from shardfleet.rows import encoder
+from shardfleet.rows.copies import copied
 from shardfleet.testing import run_shard
 from tests.rows.helpers import jsonl, parquet, through, unchanged
 
@@ -177,7 +177,7 @@ def test_json_has_no_infinity_so_its_row_fails(tmp_path):
 
 
 def test_one_value_too_large_for_parquet_fails_alone(tmp_path, monkeypatch):
-    monkeypatch.setattr(encoding, "MAX_VALUE_BYTES", 1000)
+    monkeypatch.setattr(encoder, "MAX_VALUE_BYTES", 1000)
     path = parquet(tmp_path / "in.parquet", size=[900, 2000, 900])
     result = through(lambda row: {"blob": bytes(row["size"])}, path, max_failed_rows=1)
     assert len(result.rows) == 2 and "2 GiB or more" in result.failed_rows[0][1]

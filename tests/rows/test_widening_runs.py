@@ -6,8 +6,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from shardfleet.ledger.client import Ledger
-from shardfleet.ledger.run_ledger import RunLedger
+from shardfleet.queue.ledger.client import Ledger
+from shardfleet.queue.ledger.run_ledger import RunLedger
 from tests.rows.helpers import parquet
 from tests.support.waiting import PATIENCE
 

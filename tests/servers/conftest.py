@@ -1,7 +1,7 @@
 import pytest
 
-from shardfleet.servers.folder import HostFolder
-from shardfleet.servers.local import LocalServers
+from shardfleet.servers.local.folder import HostFolder
+from shardfleet.servers.local.servers import LocalServers
 
 
 @pytest.fixture

@@ -9,9 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from shardfleet.model.errors import UnreachableError
-from shardfleet.servers import files, install
-from shardfleet.servers.install import ensure_installed, prefix_for
+from shardfleet.host import files
+from shardfleet.servers.local import installer
+from shardfleet.servers.local.installer import ensure_installed, prefix_for
+from shardfleet.spec.errors import UnreachableError
 
 
 @pytest.fixture(autouse=True)
@@ -31,7 +32,7 @@ def channel(tmp_path, monkeypatch):
             member.size = len(text)
             package.addfile(member, io.BytesIO(text.encode()))
     (folder / "repodata.json").write_text(json.dumps({"packages": {"tool-1-0.tar.bz2": index}}))
-    monkeypatch.setattr(install, "CHANNEL", folder.parent.as_uri())
+    monkeypatch.setattr(installer, "CHANNEL", folder.parent.as_uri())
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "a cache"))
     return folder
 

@@ -5,7 +5,7 @@ import pytest
 
 from shardfleet.host.machine import is_on_network_disk
 from shardfleet.servers.config import Passwords
-from shardfleet.servers.launch import DATA, RabbitSpec, prepare_rabbit
+from shardfleet.servers.local.commands import DATA, RabbitSpec, prepare_rabbit
 
 
 def test_the_brokers_data_is_kept_until_its_minor_version_changes(tmp_path):

@@ -14,9 +14,10 @@ import psutil
 import pytest
 import redis
 
-from shardfleet.model.errors import UnreachableError, UsageError
-from shardfleet.servers import local
-from shardfleet.servers.access import (
+from shardfleet.servers.local import servers
+from shardfleet.servers.local.installer import ensure_servers_installed
+from shardfleet.servers.local.supervision import Remedy, remedy_for
+from shardfleet.servers.services import (
     public_urls,
     running_servers,
     services_down,
@@ -26,15 +27,14 @@ from shardfleet.servers.access import (
     variables_for,
     wait_for_broker,
 )
-from shardfleet.servers.install import ensure_servers_installed
-from shardfleet.servers.supervision import Remedy, remedy_for
+from shardfleet.spec.errors import UnreachableError, UsageError
 from tests.support.waiting import wait_for
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*BlockingConnection:DeprecationWarning")
 
 COMMAND = """
 import sys
-from shardfleet.servers.access import use_servers
+from shardfleet.servers.services import use_servers
 with use_servers(lambda line: None, wait=False) as urls:
     print(urls.redis, flush=True)
     sys.stdin.read()
@@ -203,7 +203,7 @@ def test_a_broker_that_cannot_boot_is_reported_with_its_log_and_keeps_its_data(h
         (broken / program).symlink_to(ensure_servers_installed(print) / "bin" / program)
     (broken / "erl").write_text("#!/bin/sh\necho 'libcrypto is missing'\nexit 1\n")
     (broken / "erl").chmod(0o755)
-    monkeypatch.setattr(local, "ensure_servers_installed", lambda say: broken.parent)
+    monkeypatch.setattr(servers, "ensure_servers_installed", lambda say: broken.parent)
     (host.rabbit.data / "queue").mkdir(parents=True)
     with (
         use_servers(print, wait=False) as urls,

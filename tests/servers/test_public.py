@@ -16,12 +16,12 @@ import psutil
 import pytest
 import redis
 
-from shardfleet.model.errors import UsageError
-from shardfleet.servers.access import public_urls, services_down, services_env, services_up
 from shardfleet.servers.addresses import bind_address, parse_public_host
 from shardfleet.servers.certificates import issue_certificates
-from shardfleet.servers.folder import HostFolder
+from shardfleet.servers.local.folder import HostFolder
+from shardfleet.servers.services import public_urls, services_down, services_env, services_up
 from shardfleet.servers.settings import load_settings
+from shardfleet.spec.errors import UsageError
 from tests.containers.images import ROOT
 from tests.support.waiting import wait_for
 

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import pytest
 
-from shardfleet.model.errors import UsageError
 from shardfleet.servers.certificates import issue_certificates
 from shardfleet.servers.config import RABBIT_SETTINGS, REDIS_SETTINGS
 from shardfleet.servers.settings import load_settings
+from shardfleet.spec.errors import UsageError
 
 AMQP, REDIS = "amqp://me:hunter2@127.0.0.1/%2F", "redis://:hunter2@127.0.0.1/0"
 

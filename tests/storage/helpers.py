@@ -2,7 +2,7 @@ import hashlib
 import uuid
 from pathlib import Path
 
-from shardfleet.model.receipt import adopted
+from shardfleet.spec.receipt import adopted
 from shardfleet.storage.base import Staged, Store
 
 PART = 5 * 1024 * 1024  # the smallest that S3 allows

@@ -6,10 +6,10 @@ from itertools import count
 
 import pytest
 
-from shardfleet.inputs.sources import folder_at
-from shardfleet.model.errors import StoreError
+from shardfleet.spec.errors import StoreError
 from shardfleet.storage import open_store, s3_download
 from shardfleet.storage.readers import Readers
+from shardfleet.storage.sources import folder_at
 
 DATA = b"".join(b"line %d\n" % number for number in range(40_000))
 

@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 
-from shardfleet.model.errors import StoreError, UsageError
+from shardfleet.spec.errors import StoreError, UsageError
 from shardfleet.storage import open_store
 from tests.storage.helpers import stage
 

@@ -5,7 +5,7 @@ import traceback
 import pytest
 from botocore.retries.standard import ExponentialBackoff
 
-from shardfleet.model.errors import StoreError, UsageError
+from shardfleet.spec.errors import StoreError, UsageError
 from shardfleet.storage import open_store, s3, s3_download, s3_upload
 from tests.storage.helpers import PART, stage
 from tests.storage.http_proxy import HttpProxy, error

@@ -7,11 +7,11 @@ import httpx
 import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
-from shardfleet.inputs.sources import folder_at
-from shardfleet.model import locations
-from shardfleet.model.errors import NeedsUserError, StoreError, UsageError
-from shardfleet.model.rows import Fetching
+from shardfleet.spec.errors import NeedsUserError, StoreError, UsageError
+from shardfleet.spec.row_keys import FetchKeys
 from shardfleet.storage.readers import Readers
+from shardfleet.storage.sources import folder_at
+from shardfleet.text import locations
 from tests.inputs.helpers import jobs_in
 
 DATA = os.urandom(300_000)
@@ -19,7 +19,7 @@ MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 
 
 def fetched(url, folder, **settings):
-    reader, name = Readers(Fetching(**settings)).find(url)
+    reader, name = Readers(FetchKeys(**settings)).find(url)
     reader.download(name, folder / "copy")
     return (folder / "copy").read_bytes()
 
@@ -72,7 +72,7 @@ def test_a_signature_is_told_from_a_query_that_names_the_file():
 
 def test_a_driver_that_hangs_meets_the_deadline_and_then_reconnects(sftp, tmp_path):
     (sftp.files / "a").write_bytes(DATA)
-    reader = folder_at(sftp.url, Readers(Fetching(timeout=0.3, retries=0)))
+    reader = folder_at(sftp.url, Readers(FetchKeys(timeout=0.3, retries=0)))
     sftp.pause()
     try:
         with pytest.raises(StoreError, match="TimeoutError") as caught:

@@ -6,7 +6,7 @@ from contextlib import suppress
 import psutil
 
 from shardfleet.host.processes import is_alive
-from shardfleet.outputs.hosts import HostRecords
+from shardfleet.output.host_record import HostRecords
 from tests.support.waiting import wait_for
 
 

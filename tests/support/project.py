@@ -15,16 +15,16 @@ import psutil
 import pytest
 
 from shardfleet import Run
+from shardfleet.api.publish import checked_plan, publish_plan
 from shardfleet.host.processes import is_alive
-from shardfleet.ledger.client import Ledger
-from shardfleet.ledger.run_ledger import RunLedger
-from shardfleet.model.choices import Choices
-from shardfleet.model.compat import module_command
-from shardfleet.model.servers import ServerUrls
-from shardfleet.runs.inspection import status_of
-from shardfleet.runs.publishing import checked_plan, publish_plan
-from shardfleet.runs.sites import records_of
-from shardfleet.servers.access import variables_for
+from shardfleet.output.records import records_of
+from shardfleet.planning.choices import Choices
+from shardfleet.queue.ledger.client import Ledger
+from shardfleet.queue.ledger.run_ledger import RunLedger
+from shardfleet.queue.urls import ServerUrls
+from shardfleet.servers.services import variables_for
+from shardfleet.spec.compat import module_command
+from shardfleet.views.status import status_of
 from tests.support.waiting import PATIENCE, wait_for
 
 MARK = "SHARDFLEET_TEST_PROJECT"

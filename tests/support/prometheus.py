@@ -10,9 +10,9 @@ import pytest
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
-from shardfleet.model.errors import UnreachableError
-from shardfleet.servers.install import ensure_installed
-from shardfleet.servers.ports import LOOPBACK, free_port
+from shardfleet.host.ports import LOOPBACK, free_port
+from shardfleet.servers.local.installer import ensure_installed
+from shardfleet.spec.errors import UnreachableError
 from tests.support.waiting import wait_for
 
 MONITORING = Path(__file__).parents[2] / "monitoring"

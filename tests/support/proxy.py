@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 
 from typing_extensions import Self
 
-from shardfleet.servers.ports import LOOPBACK
+from shardfleet.host.ports import LOOPBACK
 
 
 class Proxy:

@@ -15,11 +15,12 @@ from pathlib import Path
 import redis
 from typing_extensions import Self
 
-from shardfleet.servers import launch, probes
-from shardfleet.servers.config import OWNER, Listener, Passwords, new_password
-from shardfleet.servers.install import ensure_installed, ensure_servers_installed
-from shardfleet.servers.ports import LOOPBACK, free_port
-from shardfleet.servers.process import Launch, ServerProcess, log_tail
+from shardfleet.host.ports import LOOPBACK, free_port
+from shardfleet.servers import probes
+from shardfleet.servers.config import OWNER, Passwords, PlainListener, new_password
+from shardfleet.servers.local import commands
+from shardfleet.servers.local.installer import ensure_installed, ensure_servers_installed
+from shardfleet.servers.local.process import ServerCommand, ServerProcess, log_tail
 from tests.support.waiting import wait_for
 
 _ports_given: set[int] = set()
@@ -65,7 +66,7 @@ class _Server:
             self.process = ServerProcess.start(self._prepare())
         if wait:
             wait_for(lambda: self.answers() or not self.is_running(), f"{type(self).__name__} to start")
-            assert self.is_running(), log_tail(self.folder / launch.LOG, 60)
+            assert self.is_running(), log_tail(self.folder / commands.LOG, 60)
 
     def stop(self, signal: int = signal.SIGTERM) -> None:
         if self.process:
@@ -89,12 +90,12 @@ class _Server:
     def wipe(self) -> None:
         """Kill the server and delete its data. `start` brings it back empty."""
         self.kill()
-        shutil.rmtree(self.folder / launch.DATA, ignore_errors=True)
+        shutil.rmtree(self.folder / commands.DATA, ignore_errors=True)
 
     def close(self) -> None:
         self.kill()
 
-    def _prepare(self) -> Launch:
+    def _prepare(self) -> ServerCommand:
         raise NotImplementedError
 
 
@@ -102,8 +103,8 @@ class _Epmd(_Server):
     def answers(self) -> bool:
         return probes.epmd_answers(self.port)
 
-    def _prepare(self) -> Launch:
-        return launch.prepare_epmd(ensure_servers_installed(_say), self.folder, self.port)
+    def _prepare(self) -> ServerCommand:
+        return commands.prepare_epmd(ensure_servers_installed(_say), self.folder, self.port)
 
 
 class RabbitNode(_Server):
@@ -125,7 +126,7 @@ class RabbitNode(_Server):
         self._prefix = ensure_servers_installed(_say)
         self._epmd: _Epmd = peer._epmd if peer else _Epmd(folder / "epmd")
         self._has_alarm = False
-        self.spec: launch.RabbitSpec = launch.RabbitSpec(
+        self.spec: commands.RabbitSpec = commands.RabbitSpec(
             folder=folder,
             port=self.port,
             node_port=_new_port(),
@@ -158,11 +159,11 @@ class RabbitNode(_Server):
 
     def ctl(self, *args: str) -> str:
         """What `rabbitmqctl` prints."""
-        flags = ["-noinput", "-boot", "start_clean", *launch.ERLANG_ON_LOOPBACK]
+        flags = ["-noinput", "-boot", "start_clean", *commands.ERLANG_ON_LOOPBACK]
         script = self._prefix / "lib/rabbitmq/escript/rabbitmqctl"
         done = subprocess.run(
             [self._prefix / "bin/escript", script, "--quiet", "--node", self.name, *args],
-            env=launch.rabbit_env(self._prefix, self.spec) | {"ERL_FLAGS": " ".join(flags)},
+            env=commands.rabbit_env(self._prefix, self.spec) | {"ERL_FLAGS": " ".join(flags)},
             cwd=self.folder,
             capture_output=True,
             text=True,
@@ -184,10 +185,10 @@ class RabbitNode(_Server):
         self.kill()
         self._epmd.kill()
 
-    def _prepare(self) -> Launch:
+    def _prepare(self) -> ServerCommand:
         self._epmd.start()
         self._has_alarm = False
-        return launch.prepare_rabbit(self._prefix, self.spec)
+        return commands.prepare_rabbit(self._prefix, self.spec)
 
 
 class RabbitCluster:
@@ -257,18 +258,18 @@ class RedisServer(_Server):
     def snapshot(self) -> bytes:
         with self.client() as client:
             client.save()
-        return (self.folder / launch.DATA / "dump.rdb").read_bytes()
+        return (self.folder / commands.DATA / "dump.rdb").read_bytes()
 
     def roll_back(self, snapshot: bytes) -> None:
         """Crash, and come back holding only what `snapshot()` saw."""
         self.wipe()
-        (self.folder / launch.DATA).mkdir()
-        (self.folder / launch.DATA / "appendonly.aof").write_bytes(snapshot)  # a log may begin as a dump
+        (self.folder / commands.DATA).mkdir()
+        (self.folder / commands.DATA / "appendonly.aof").write_bytes(snapshot)  # a log may begin as a dump
         self.start()
 
-    def _prepare(self) -> Launch:
-        listener = Listener(LOOPBACK, self.port)
-        usual = launch.prepare_redis(ensure_servers_installed(_say), self.folder, listener, self.passwords)
+    def _prepare(self) -> ServerCommand:
+        listener = PlainListener(LOOPBACK, self.port)
+        usual = commands.prepare_redis(ensure_servers_installed(_say), self.folder, listener, self.passwords)
         return replace(usual, argv=[*usual.argv, *self._arguments])
 
 
@@ -311,7 +312,7 @@ class Minio(_Server):
         self.client().create_bucket(Bucket=name)
         return f"s3://{name}"
 
-    def _prepare(self) -> Launch:
+    def _prepare(self) -> ServerCommand:
         program = ensure_installed("minio", ["minio-server"], _say) / "bin/minio"
         env = {
             "HOME": str(self.folder),
@@ -320,8 +321,8 @@ class Minio(_Server):
             "MINIO_UPDATE": "off",
             "MINIO_BROWSER": "off",
         }
-        argv = [str(program), "server", "--address", f"{LOOPBACK}:{self.port}", launch.DATA]
-        return Launch(argv, env, self.folder, self.folder / launch.LOG)
+        argv = [str(program), "server", "--address", f"{LOOPBACK}:{self.port}", commands.DATA]
+        return ServerCommand(argv, env, self.folder, self.folder / commands.LOG)
 
 
 class Sftp(_Server):
@@ -337,8 +338,8 @@ class Sftp(_Server):
         with socket.socket() as probe:
             return probe.connect_ex((LOOPBACK, self.port)) == 0
 
-    def _prepare(self) -> Launch:
+    def _prepare(self) -> ServerCommand:
         program = ensure_installed("rclone", ["rclone"], _say) / "bin/rclone"
         argv = [str(program), "serve", "sftp", str(self.files), "--addr", f"{LOOPBACK}:{self.port}"]
         argv += ["--user", "me", "--pass", self.password, "--dir-cache-time", "0", "--read-only"]
-        return Launch(argv, {"HOME": str(self.folder)}, self.folder, self.folder / launch.LOG)
+        return ServerCommand(argv, {"HOME": str(self.folder)}, self.folder, self.folder / commands.LOG)

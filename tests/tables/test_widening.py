@@ -9,13 +9,13 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from shardfleet.model.errors import UsageError
-from shardfleet.tables import casting, parts
+from shardfleet.spec.errors import UsageError
+from shardfleet.tables import casts, parts
 from shardfleet.tables.arrays import type_of
 from shardfleet.tables.declared import parse_types
 from shardfleet.tables.from_python import to_array
 from shardfleet.tables.to_python import values_of
-from shardfleet.tables.widening import NULL, MisfitError, commonest, widened
+from shardfleet.tables.value_types import NULL, MisfitError, commonest, widened
 from tests.support.arrow_data import comparable
 
 NOON = dt.datetime(2026, 7, 1, 12)
@@ -49,7 +49,7 @@ def declared(text):
 )
 def test_values_get_one_type_whether_they_come_together_or_one_by_one(values, wanted):
     wanted = declared(wanted) if isinstance(wanted, str) else wanted
-    for array in (to_array(values), casting.concatenated([to_array([value]) for value in values])):
+    for array in (to_array(values), casts.concatenated([to_array([value]) for value in values])):
         assert array.type == wanted and comparable(values_of(array)) == comparable(values)
 
 
@@ -146,9 +146,9 @@ def test_a_type_that_is_none_is_named(text):
 
 
 def test_text_past_what_32_bits_reach_gets_the_large_type(monkeypatch):
-    monkeypatch.setattr(casting, "LARGE_BYTES", 10)
+    monkeypatch.setattr(casts, "LARGE_BYTES", 10)
     assert to_array([{"a": [b"x" * 6]}] * 2).type == pa.struct({"a": pa.list_(pa.large_binary())})
-    assert casting.concatenated([pa.array(["x" * 6])] * 2).type == pa.large_string()
+    assert casts.concatenated([pa.array(["x" * 6])] * 2).type == pa.large_string()
 
 
 def test_types_are_stored_with_what_is_known_of_their_values():

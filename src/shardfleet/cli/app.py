@@ -8,10 +8,10 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from shardfleet.cli import fleet, looking, monitor, services, starting, steering, viewing, work
+from shardfleet.cli.commands import control, fleet, init, inspection, monitor, page, services, work
 from shardfleet.cli.signals import unwind_on_signals
 from shardfleet.cli.terminal import show, start_logging, tell
-from shardfleet.model.errors import ExitStatus, ShardfleetError
+from shardfleet.spec.errors import ExitStatus, ShardfleetError
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -47,9 +47,9 @@ def _overview(
 
 
 for _command in (
-    starting.init, work.run, work.try_, work.publish, work.consume, monitor.monitor,
-    looking.status, viewing.ui, viewing.report, looking.failures, looking.logs, looking.verify, looking.doctor,
-    steering.retry, steering.redo, steering.pause, steering.resume, steering.cancel,
+    init.init, work.run, work.try_, work.publish, work.consume, monitor.monitor,
+    inspection.status, page.ui, page.report, inspection.failures, inspection.logs, inspection.verify, inspection.doctor,
+    control.retry, control.redo, control.pause, control.resume, control.cancel,
 ):  # fmt: skip
     app.command(_command.__name__.rstrip("_"))(_command)
 app.add_typer(services.app, name="services")

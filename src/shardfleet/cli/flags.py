@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from shardfleet.cli import invocation
-from shardfleet.host.redaction import keep_secret, secrets_among
-from shardfleet.model.errors import UsageError
-from shardfleet.model.keys import KEYS, REPEATED
+from shardfleet.cli.key_help import KEYS, REPEATED
+from shardfleet.spec.errors import UsageError
+from shardfleet.text.redaction import keep_secret, secrets_among
 
 if TYPE_CHECKING:
-    from shardfleet.model.run import Run
+    from shardfleet.spec.run import Run
 
 Keys = dict[str, Any]
 
@@ -144,7 +144,7 @@ def _from_here(keys: Keys) -> Keys:
 
 
 def load_run(path: str | None, keys: Keys) -> "Run":
-    from shardfleet.model.run import Run
+    from shardfleet.spec.run import Run
 
     invocation.current.stage, invocation.current.has_handler = path, True
     if path is None and not keys:

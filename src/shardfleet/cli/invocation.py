@@ -6,8 +6,8 @@ import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from shardfleet.host.redaction import secrets_in, without_values
-from shardfleet.model.text import has_password
+from shardfleet.text.passwords import has_password
+from shardfleet.text.redaction import secrets_in, without_values
 
 _SUGGESTION = re.compile(r"shardfleet ([a-z]+(?: down)?) RUN\b([^`\n]*)")
 _NEEDS_HANDLER = ("run", "publish", "try", " --changed", " --orphans", " --old-code")

@@ -6,8 +6,8 @@ import sys
 from collections.abc import Iterable
 
 from shardfleet.cli import invocation
-from shardfleet.host.redaction import redact
-from shardfleet.model.text import printable
+from shardfleet.text.display import printable
+from shardfleet.text.redaction import redact
 
 
 def tell(text: str) -> None:

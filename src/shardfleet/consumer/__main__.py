@@ -11,8 +11,8 @@ import traceback
 from collections.abc import Callable
 from contextlib import suppress
 
-from shardfleet.consumer.edges.log_tail import LogTail
-from shardfleet.model.errors import ExitStatus, ShardfleetError
+from shardfleet.consumer.io.log_tail import LogTail
+from shardfleet.spec.errors import ExitStatus, ShardfleetError
 
 
 class _ToTail(logging.Handler):
@@ -47,11 +47,11 @@ def main() -> int:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the supervisor
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
     gc.disable()  # importing makes no garbage, and searching for it would take a fifth of the start
-    from shardfleet.consumer.events import Stop
     from shardfleet.consumer.loop import Consumer
+    from shardfleet.consumer.machine.events import Stop
     from shardfleet.consumer.spec import STOPPED, ConsumerSpec
     from shardfleet.handler.wire import Paused
-    from shardfleet.model.status import ENDED
+    from shardfleet.spec.status import ENDED
     from shardfleet.storage import pauses
 
     line = sys.stdin.readline()

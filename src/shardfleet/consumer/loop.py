@@ -8,27 +8,26 @@ from contextlib import suppress
 from functools import partial
 from queue import Empty, SimpleQueue
 
-from shardfleet.broker import message
-from shardfleet.broker.subscription import Subscription
-from shardfleet.consumer import instructions as do
-from shardfleet.consumer import presence
-from shardfleet.consumer.attempt import Attempt
-from shardfleet.consumer.edges import committing, settling, upkeep
-from shardfleet.consumer.edges.diagnosing import Examiner
-from shardfleet.consumer.edges.fetching import Fetcher
-from shardfleet.consumer.edges.handler_process import HandlerProcess
-from shardfleet.consumer.edges.leasing import Leaser
-from shardfleet.consumer.edges.log_tail import LogTail
-from shardfleet.consumer.edges.seat import Usher
-from shardfleet.consumer.edges.wiring import Wiring
-from shardfleet.consumer.events import Event, Tick, Unloaded
-from shardfleet.consumer.machine import COMMIT_PATIENCE, step
+from shardfleet.consumer.io import commits, settlement, upkeep
+from shardfleet.consumer.io.context import ConsumerContext
+from shardfleet.consumer.io.diagnosis import Diagnoser
+from shardfleet.consumer.io.fetcher import Fetcher
+from shardfleet.consumer.io.gpu_claims import GpuClaimer
+from shardfleet.consumer.io.handler_process import HandlerProcess
+from shardfleet.consumer.io.leases import Leaser
+from shardfleet.consumer.io.log_tail import LogTail
+from shardfleet.consumer.machine import instructions as do
+from shardfleet.consumer.machine import presence
+from shardfleet.consumer.machine.attempt import Attempt
+from shardfleet.consumer.machine.events import Event, Tick, Unloaded
+from shardfleet.consumer.machine.state import State
+from shardfleet.consumer.machine.step import COMMIT_PATIENCE, step
 from shardfleet.consumer.spec import ConsumerSpec
-from shardfleet.consumer.state import State
-from shardfleet.handler.loading import recipe_of
-from shardfleet.handler.wire import RowSetup
-from shardfleet.model.errors import ShardfleetError
-from shardfleet.model.status import RunState
+from shardfleet.queue.broker import message
+from shardfleet.queue.broker.subscription import Subscription
+from shardfleet.spec.errors import ShardfleetError
+from shardfleet.spec.status import RunState
+from shardfleet.usercode.setup import RowSetup, setup_of
 
 log = logging.getLogger(__name__)
 
@@ -39,28 +38,30 @@ class Consumer:
         self.post = self._events.put  # from any thread, or a signal's handler
         self._state = State(spec, os.getpid(), time.monotonic())
         self._tail = tail
-        self._wiring = wiring = Wiring(spec, self.post)
-        self._usher = Usher(wiring)
-        self._leaser = Leaser(wiring)
-        self._fetcher = Fetcher(wiring, self._leaser)
-        self._examiner = Examiner(wiring, self._usher, self._fetcher)
-        self._settler = settling.Settler(wiring)
-        self._heart = upkeep.Heart(wiring, tail)
+        self._context = context = ConsumerContext(spec, self.post)
+        self._claimer = GpuClaimer(context)
+        self._leaser = Leaser(context)
+        self._fetcher = Fetcher(context, self._leaser)
+        self._diagnoser = Diagnoser(context, self._claimer, self._fetcher)
+        self._settler = settlement.Settler(context)
+        self._heartbeats = upkeep.Heartbeats(context, tail)
         self._process: HandlerProcess | None = None
         # The broker drops a silent link after up to three of its heartbeats, which returns a frozen consumer's
         # deliveries at about the time that its leases lapse.
         link_heartbeat = max(int(spec.run.stale_after / 3), 1)
-        self._feed = Subscription(spec.urls, wiring.site.queues.work, link_heartbeat, self._fetcher.receive)
-        self._state.pace.downloads = wiring.store.remote or self._fetcher.inputs.copied
-        if job := spec.first:
+        self._feed = Subscription(
+            spec.urls, context.stores.queues.work, link_heartbeat, self._fetcher.receive
+        )
+        self._state.pace.downloads = context.store.remote or self._fetcher.inputs.copied
+        if shard := spec.first:
             self._state.first = Attempt(
-                job, message.encode(spec.run_id, job), None, wiring.new_folder(), "spare"
+                shard, message.encode(spec.run_id, shard), None, context.new_folder(), "spare"
             )
 
     def run(self) -> RunState | None:
         """Work until the run ends or a Stop is posted, and return the run's state. Raises what else ended it."""
-        self._wiring.spec.scratch.mkdir(parents=True, exist_ok=True, mode=0o700)
-        self._wiring.do("upkeep", upkeep.keep_up, self._wiring, self._feed)
+        self._context.spec.scratch.mkdir(parents=True, exist_ok=True, mode=0o700)
+        self._context.do("upkeep", upkeep.keep_up, self._context, self._feed)
         ticked = 0.0
         try:
             while True:
@@ -84,11 +85,11 @@ class Consumer:
     def _tick(self, now: float) -> None:
         """It joins the queue behind all that the handler process had said by then."""
         heard_until = self._process.heard_until if self._process else now
-        self.post(Tick(heard_until, self._usher.cards(), self._feed.holding, self._feed.error))
+        self.post(Tick(heard_until, self._claimer.cards(), self._feed.holding, self._feed.error))
 
     def _carry_out(self, instruction: do.Instruction) -> None:
         """Nothing here waits. Work in one lane is done in order, and no lane holds up another."""
-        wiring, lane = self._wiring, self._wiring.do
+        context, lane = self._context, self._context.do
         match instruction:
             case do.Fetch():
                 lane("fetch", self._fetcher.fetch, instruction)
@@ -97,27 +98,27 @@ class Consumer:
             case do.Send() if self._process:
                 self._process.send(instruction.order)
             case do.Commit():
-                lane("commit", committing.commit, wiring, instruction)
+                lane("commit", commits.commit, context, instruction)
             case do.Settle():
                 self._settler.take(instruction.settlements)
             case do.SendBeat():
-                lane("ledger", self._heart.beat, instruction.beat)
+                lane("ledger", self._heartbeats.beat, instruction.beat)
             case do.Subscribe():
                 self._feed.set_window(instruction.window)
             case do.LookForWork():
                 lane("look", self._leaser.look_for_work, instruction)
             case do.Inspect():
-                lane("disk", upkeep.inspect, wiring, instruction)
+                lane("disk", upkeep.inspect, context, instruction)
             case do.KeepCheckpoint():
-                lane("checkpoint", committing.keep_checkpoint, wiring, instruction)
+                lane("checkpoint", commits.keep_checkpoint, context, instruction)
             case do.Diagnose():
-                lane("judge", self._examiner.diagnose, instruction)
+                lane("judge", self._diagnoser.diagnose, instruction)
             case do.Review():
-                lane("judge", self._examiner.review, instruction)
+                lane("judge", self._diagnoser.review, instruction)
             case do.Discard():
-                lane("discard", settling.discard, *instruction)
+                lane("discard", settlement.discard, *instruction)
             case do.ClaimSeat():
-                lane("seat", self._usher.claim)
+                lane("seat", self._claimer.claim)
             case do.Load():
                 lane("process", self._load, instruction)
             case do.DumpStack() if self._process:
@@ -127,42 +128,42 @@ class Consumer:
             case do.Say():
                 log.warning("%s", instruction.text)
                 if instruction.kind:
-                    lane("look", wiring.note, instruction.kind, instruction.text)
+                    lane("look", context.note, instruction.kind, instruction.text)
 
     def _load(self, load: do.Load) -> None:
-        spec = self._wiring.spec
+        spec = self._context.spec
         self._process = HandlerProcess(
             spec.run, spec.id, load.variables, self._tail.add, self.post, load.process
         )
         first = spec.first if load.process == 1 else None
         rows = RowSetup(spec.run, self._fetcher.inputs.sources.layout, spec.cores, str(spec.scratch), first)
         self._process.send(
-            recipe_of(spec.run, rows=rows, has_card=spec.gpus_each > 0, thread_variables=spec.variables)
+            setup_of(spec.run, rows=rows, has_card=spec.gpus_each > 0, thread_variables=spec.variables)
         )
 
     def _unload(self, patience: float) -> Unloaded:
         if self._process:
             self._process.close(patience)
             self._process = None
-        return Unloaded(self._usher.cards(fresh=True))
+        return Unloaded(self._claimer.cards(fresh=True))
 
     def _close(self) -> None:
-        wiring, state = self._wiring, self._state
+        context, state = self._context, self._state
         if self._process:  # only after a fault of our own
             self._process.close(0)
-        finish = partial(wiring.finish, patience=2)
+        finish = partial(context.finish, patience=2)
         finish("judge", "return", "courier")
-        wiring.closing.set()
-        wiring.reconcile_due.set()
+        context.closing.set()
+        context.reconcile_due.set()
         finish("upkeep", patience=COMMIT_PATIENCE)
         if "ledger" not in state.obstacles:
-            wiring.do("ledger", self._heart.leave, presence.beat(state))
+            context.do("ledger", self._heartbeats.leave, presence.beat(state))
         finish("ledger")
-        wiring.finish_all()
+        context.finish_all()
         with suppress(ShardfleetError):
             self._feed.close()
             self._settler.close()
-            wiring.site.broker.close()
-        self._usher.close()
-        for folder in filter(None, (wiring.staging, wiring.spec.scratch)):
+            context.stores.broker.close()
+        self._claimer.close()
+        for folder in filter(None, (context.staging, context.spec.scratch)):
             shutil.rmtree(folder, ignore_errors=True)

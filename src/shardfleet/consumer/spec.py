@@ -4,9 +4,9 @@ import pickle
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from shardfleet.model.job import Job
-from shardfleet.model.run import Run
-from shardfleet.model.servers import ServerUrls
+from shardfleet.queue.urls import ServerUrls
+from shardfleet.spec.run import Run
+from shardfleet.spec.shard_spec import ShardSpec
 
 STOPPED = 75  # the exit status of a consumer that was told to stop before the run ended
 
@@ -28,7 +28,7 @@ class ConsumerSpec:
     sharers: int = 1  # consumers that may share one GPU
     variables: dict[str, str] = field(default_factory=dict)  # for the handler
     cores: int = 1  # its share
-    first: Job | None = None  # a shard of rows that it may begin with, to read while the model loads
+    first: ShardSpec | None = None  # a shard of rows that it may begin with, to read while the model loads
 
     def as_line(self) -> str:
         """Not JSON, which has no infinity and no room for a path that is not UTF-8."""

@@ -11,14 +11,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from shardfleet.fleet.state import FORMAT
-from shardfleet.fleet.state_file import FOLDER
-from shardfleet.model import locations
-from shardfleet.model.errors import StoreError, UsageError, newer_format
-from shardfleet.model.job import PRIVATE
-from shardfleet.model.run import Run
-from shardfleet.model.text import one_line
-from shardfleet.model.units import show_size
+from shardfleet.output.records import FLEET_FOLDER
+from shardfleet.spec.errors import StoreError, UsageError, newer_format
+from shardfleet.spec.run import Run
+from shardfleet.spec.shard_spec import PRIVATE
 from shardfleet.storage.base import Store
+from shardfleet.text import locations
+from shardfleet.text.display import one_line
+from shardfleet.text.units import show_size
 
 _MANIFEST = "bundle.json"
 _CODE = "code"
@@ -92,7 +92,7 @@ def fetch(store: Store, sha256: str, target: Path) -> Unpacked:
 
 
 def _name(sha256: str) -> str:
-    return f"{FOLDER}/bundles/{sha256}.zip"
+    return f"{FLEET_FOLDER}/bundles/{sha256}.zip"
 
 
 def _layout(run: Run) -> tuple[Path | None, Path, str | None]:

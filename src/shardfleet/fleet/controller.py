@@ -6,16 +6,16 @@ from contextlib import suppress
 from typing import NamedTuple, Protocol
 
 from shardfleet.fleet import labels, ramp, spend
-from shardfleet.fleet.care import care
 from shardfleet.fleet.machines import Clock, Machines, Teardown
-from shardfleet.fleet.notes import Farewell
-from shardfleet.fleet.observation import forget_silence, note_farewells, note_run
+from shardfleet.fleet.notes import ExitReport
+from shardfleet.fleet.observation import forget_silence, note_exit_reports, note_run
 from shardfleet.fleet.providers.base import Launch, Provider, ProviderError, RejectedError
-from shardfleet.fleet.renting import Renter
+from shardfleet.fleet.renter import Renter
+from shardfleet.fleet.repairs import care
 from shardfleet.fleet.report import report
 from shardfleet.fleet.state import FleetState, Rental, Verdict
 from shardfleet.fleet.view import Rules, RunView
-from shardfleet.model.errors import (
+from shardfleet.spec.errors import (
     ExitStatus,
     LedgerScriptError,
     RefusedError,
@@ -23,8 +23,8 @@ from shardfleet.model.errors import (
     StoreError,
     UnreachableError,
 )
-from shardfleet.model.fleet import FleetReport
-from shardfleet.model.status import RunState
+from shardfleet.spec.fleet_report import FleetReport
+from shardfleet.spec.status import RunState
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +40,7 @@ class Surroundings(Protocol):
 
     def view(self) -> RunView: ...
 
-    def farewells(self, labels: list[str]) -> dict[str, Farewell]: ...
+    def exit_reports(self, labels: list[str]) -> dict[str, ExitReport]: ...
 
     def save(self, state: FleetState, funded_until: float | None) -> None:
         """Raises SupersededError if this process is no longer the controller."""
@@ -136,7 +136,7 @@ class Controller:
         try:
             # Read after the listing, so that a machine that has just left is not taken for preempted.
             awaited = [rental.label for rental in self._state.open if rental.left_at is None]
-            note_farewells(self._state, self._surroundings.farewells(awaited))
+            note_exit_reports(self._state, self._surroundings.exit_reports(awaited))
         except StoreError as error:
             self._problems["store"] = error
         self._listed = listing is not None

@@ -7,11 +7,11 @@ from typing import Literal
 from pydantic import BaseModel
 
 from shardfleet.fleet.state import FORMAT
-from shardfleet.fleet.state_file import FOLDER
+from shardfleet.output.records import FLEET_FOLDER
 from shardfleet.storage.base import Store
 
-_FUNDING = f"{FOLDER}/funding.json"
-_FAREWELLS = f"{FOLDER}/farewells"
+_FUNDING = f"{FLEET_FOLDER}/funding.json"
+_EXIT_REPORTS = f"{FLEET_FOLDER}/farewells"
 
 
 class Funding(BaseModel):
@@ -19,7 +19,7 @@ class Funding(BaseModel):
     until: float | None  # when the fleet, as it stands, reaches `max_spend`
 
 
-class Farewell(BaseModel):
+class ExitReport(BaseModel):
     """A machine's last words before it destroys itself."""
 
     format: int = FORMAT
@@ -52,14 +52,14 @@ class Notes:
         except ValueError:
             return 0.0
 
-    def bid_farewell(self, label: str, farewell: Farewell) -> None:
-        self._store.create(f"{_FAREWELLS}/{label}.json", farewell.model_dump_json().encode())
+    def write_exit_report(self, label: str, exit_report: ExitReport) -> None:
+        self._store.create(f"{_EXIT_REPORTS}/{label}.json", exit_report.model_dump_json().encode())
 
-    def farewells(self, labels: Collection[str]) -> dict[str, Farewell]:
+    def exit_reports(self, labels: Collection[str]) -> dict[str, ExitReport]:
         found = {}
-        for entry in self._store.list(_FAREWELLS) if labels else ():
+        for entry in self._store.list(_EXIT_REPORTS) if labels else ():
             label = entry.name.rpartition("/")[2].removesuffix(".json")
             if label in labels and entry.size < 65536:
                 with suppress(ValueError):
-                    found[label] = Farewell.model_validate_json(self._store.read(entry.name) or b"")
+                    found[label] = ExitReport.model_validate_json(self._store.read(entry.name) or b"")
         return found

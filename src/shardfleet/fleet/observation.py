@@ -2,20 +2,20 @@
 
 from collections.abc import Iterable, Mapping
 
-from shardfleet.fleet.notes import Farewell
+from shardfleet.fleet.notes import ExitReport
 from shardfleet.fleet.providers.base import Machine
 from shardfleet.fleet.state import FleetState, Rental, Verdict
-from shardfleet.fleet.view import MachineView, RunView, Tally
-from shardfleet.model.status import ConsumerState
+from shardfleet.fleet.view import MachineOutput, MachineView, RunView
+from shardfleet.spec.status import ConsumerState
 
-_FAREWELL_VERDICTS = {"unneeded": Verdict.LEFT, "cannot_load": Verdict.NO_LOAD, "broken": Verdict.BROKEN}
+_EXIT_REPORT_VERDICTS = {"unneeded": Verdict.LEFT, "cannot_load": Verdict.NO_LOAD, "broken": Verdict.BROKEN}
 
 
-def note_farewells(state: FleetState, farewells: Mapping[str, Farewell]) -> None:
+def note_exit_reports(state: FleetState, exit_reports: Mapping[str, ExitReport]) -> None:
     for rental in state.open:
-        if farewell := farewells.get(rental.label):
-            rental.left_at = farewell.at
-            rental.give_up(_FAREWELL_VERDICTS[farewell.kind], farewell.reason)
+        if exit_report := exit_reports.get(rental.label):
+            rental.left_at = exit_report.at
+            rental.give_up(_EXIT_REPORT_VERDICTS[exit_report.kind], exit_report.reason)
 
 
 def note_listing(state: FleetState, machines: Iterable[Machine], now: float, settle: float) -> None:
@@ -70,7 +70,7 @@ def _note_absence(rental: Rental, now: float, settle: float) -> None:
 def note_run(state: FleetState, run: RunView, now: float) -> None:
     for rental in state.rentals:
         machine = run.machines.get(rental.label, MachineView())
-        _note_tally(rental, machine.tally or Tally(), now)
+        _note_tally(rental, machine.tally or MachineOutput(), now)
         if not rental.serving:
             continue
         awake = [activity for activity in machine.consumers if activity != ConsumerState.LOADING]
@@ -92,15 +92,15 @@ def forget_silence(state: FleetState) -> None:
         rental.silent_since = rental.idle_since = None
 
 
-def _note_tally(rental: Rental, reading: Tally, now: float) -> None:
+def _note_tally(rental: Rental, reading: MachineOutput, now: float) -> None:
     before = rental.ledger_tally
     if reading == before:
         return
     if reading.shards < before.shards:
-        before = Tally()
+        before = MachineOutput()
     if reading.shards > before.shards:
         rental.last_commit_at = now
     rental.tally.shards += reading.shards - before.shards
     for name, amount in reading.counts.items():
         rental.tally.counts[name] = rental.tally.counts.get(name, 0) + amount - before.counts.get(name, 0)
-    rental.ledger_tally = Tally(reading.shards, dict(reading.counts))
+    rental.ledger_tally = MachineOutput(reading.shards, dict(reading.counts))

@@ -1,8 +1,8 @@
 """When a machine should destroy itself, whether or not a controller is alive. No I/O."""
 
-from shardfleet.fleet.notes import Farewell
-from shardfleet.model.status import ConsumerState, RunStatus
-from shardfleet.model.units import show_duration
+from shardfleet.fleet.notes import ExitReport
+from shardfleet.spec.status import ConsumerState, RunStatus
+from shardfleet.text.units import show_duration
 
 
 class OrphanWatch:
@@ -27,14 +27,18 @@ class OrphanWatch:
         self._contact_at, self._shards = now, shards
         self._obstacle = next((consumer.detail for consumer in mine if consumer.detail), None)
 
-    def farewell(self, now: float, funded_until: float | None) -> Farewell | None:
+    def exit_report(self, now: float, funded_until: float | None) -> ExitReport | None:
         waited = show_duration(self._timeout)
         if funded_until is not None and now >= funded_until:
-            return Farewell(at=now, kind="unneeded", reason="The fleet has ended, or has reached max_spend.")
+            return ExitReport(
+                at=now, kind="unneeded", reason="The fleet has ended, or has reached max_spend."
+            )
         if now - self._contact_at >= self._timeout:
-            return Farewell(at=now, kind="broken", reason=f"No contact with the run's servers for {waited}.")
+            return ExitReport(
+                at=now, kind="broken", reason=f"No contact with the run's servers for {waited}."
+            )
         if now - self._work_at < self._timeout:
             return None
         if self._obstacle:
-            return Farewell(at=now, kind="broken", reason=f"No work for {waited}. {self._obstacle}")
-        return Farewell(at=now, kind="unneeded", reason=f"No work for {waited}.")
+            return ExitReport(at=now, kind="broken", reason=f"No work for {waited}. {self._obstacle}")
+        return ExitReport(at=now, kind="unneeded", reason=f"No work for {waited}.")

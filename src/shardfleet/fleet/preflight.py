@@ -9,17 +9,17 @@ from shardfleet.fleet.providers.api import PACE_VARIABLE
 from shardfleet.fleet.providers.base import Launch
 from shardfleet.fleet.providers.registry import VENDORS
 from shardfleet.fleet.view import Rules
-from shardfleet.host.redaction import secrets_in
 from shardfleet.inputs.discovery import sources_of
-from shardfleet.model import locations
-from shardfleet.model.compat import module_command
-from shardfleet.model.errors import UsageError
-from shardfleet.model.fleet import PROVIDER_KEYS, Fleet
-from shardfleet.model.run import Run
-from shardfleet.model.servers import ServerUrls
-from shardfleet.model.text import one_line
+from shardfleet.queue.urls import ServerUrls
+from shardfleet.spec.compat import module_command
+from shardfleet.spec.errors import UsageError
+from shardfleet.spec.fleet_keys import PROVIDER_KEYS, FleetKeys
+from shardfleet.spec.run import Run
+from shardfleet.text import locations
+from shardfleet.text.display import one_line
+from shardfleet.text.redaction import secrets_in
 
-AGENT = "shardfleet.runs.fleet_agent"
+AGENT = "shardfleet.fleet.agent"
 _STORE_KEYS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY")
 _STORE_ADDRESSES = ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3")
 _OPEN_SERVERS = (
@@ -28,7 +28,7 @@ _OPEN_SERVERS = (
 )
 
 
-def fleet_of(run: Run) -> Fleet:
+def fleet_of(run: Run) -> FleetKeys:
     if run.fleet is None:
         raise UsageError(
             f"The run {one_line(run.name)} has no [fleet] table.",
@@ -52,7 +52,7 @@ def rules_of(run: Run) -> Rules:
     )
 
 
-def forwarded(fleet: Fleet) -> dict[str, str]:
+def forwarded(fleet: FleetKeys) -> dict[str, str]:
     """The variables that `env` names."""
     keys = {os.environ[name].strip(): name for name in PROVIDER_KEYS if os.environ.get(name, "").strip()}
     for name in fleet.env:
@@ -65,7 +65,7 @@ def forwarded(fleet: Fleet) -> dict[str, str]:
     return {name: os.environ[name] for name in fleet.env}
 
 
-def secrets_at_hand(fleet: Fleet, *servers: ServerUrls) -> dict[str, str]:
+def secrets_at_hand(fleet: FleetKeys, *servers: ServerUrls) -> dict[str, str]:
     """The values that must not reach the store, with their names."""
     found = secrets_in(
         {
@@ -105,7 +105,7 @@ def _for_inputs() -> list[str]:
     return sorted(name for name in os.environ if name.startswith(locations.INPUT_AWS))
 
 
-def _check_store_access(fleet: Fleet, env: Mapping[str, str]) -> None:
+def _check_store_access(fleet: FleetKeys, env: Mapping[str, str]) -> None:
     # A free machine may have other ways in, such as this host's ~/.aws.
     needed = [name for name in (*_STORE_KEYS, *_STORE_ADDRESSES, "AWS_SESSION_TOKEN") if os.environ.get(name)]
     if missing := [
@@ -126,7 +126,7 @@ def _check_store_access(fleet: Fleet, env: Mapping[str, str]) -> None:
             )
 
 
-def check_servers(fleet: Fleet, urls: ServerUrls | None) -> None:
+def check_servers(fleet: FleetKeys, urls: ServerUrls | None) -> None:
     """`urls` are the ones that machines would be given; None for local servers that are not public."""
     if not fleet.paid:
         return
@@ -141,7 +141,7 @@ def check_servers(fleet: Fleet, urls: ServerUrls | None) -> None:
             )
 
 
-def _vendor_is_on_loopback(fleet: Fleet) -> bool:
+def _vendor_is_on_loopback(fleet: FleetKeys) -> bool:
     """Then so are its machines."""
     return is_loopback(VENDORS[fleet.provider].base_url)
 

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from shardfleet.fleet.state import FleetState, Rental, Verdict
 from shardfleet.fleet.view import Rules, RunView
-from shardfleet.model.status import RunState
-from shardfleet.model.units import plural
+from shardfleet.spec.status import RunState
+from shardfleet.text.units import plural
 
 # One bad shard or one bad host proves nothing about the recipe.
 _STRIKES = 3

@@ -6,8 +6,9 @@ from shardfleet.fleet import spend
 from shardfleet.fleet.ramp import machines_wanted
 from shardfleet.fleet.state import FleetState, Rental, Verdict
 from shardfleet.fleet.view import Rules, RunView
-from shardfleet.model.fleet import PAID_PROVIDERS, FleetReport, HostReport
-from shardfleet.model.receipt import Counts, add_counts
+from shardfleet.spec.fleet_keys import PAID_PROVIDERS
+from shardfleet.spec.fleet_report import FleetReport, HostReport
+from shardfleet.spec.receipt import Counts, add_counts
 
 
 def report(

@@ -2,8 +2,8 @@
 
 from pydantic import BaseModel, Field
 
-from shardfleet.fleet.view import Tally
-from shardfleet.model.compat import StrEnum
+from shardfleet.fleet.view import MachineOutput
+from shardfleet.spec.compat import StrEnum
 
 FORMAT = 1
 
@@ -50,8 +50,10 @@ class Rental(BaseModel):
     restarted_at: float | None = None
     last_commit_at: float | None = None
     failures: int = 0
-    tally: Tally = Field(default_factory=Tally)
-    ledger_tally: Tally = Field(default_factory=Tally)  # the latest reading, which a flush takes back to 0
+    tally: MachineOutput = Field(default_factory=MachineOutput)
+    ledger_tally: MachineOutput = Field(
+        default_factory=MachineOutput
+    )  # the latest reading, which a flush takes back to 0
 
     verdict: Verdict | None = None
     destroy_tries: int = 0

@@ -17,14 +17,13 @@ import psutil
 from shardfleet.fleet.providers.local import living_process
 from shardfleet.fleet.report import last_report
 from shardfleet.fleet.state import FORMAT, FleetState, Holder
-from shardfleet.model.errors import StoppedError, StoreError, UsageError, newer_format
-from shardfleet.model.fleet import FleetReport
-from shardfleet.model.job import PRIVATE
-from shardfleet.model.text import one_line
+from shardfleet.output.records import FLEET_FOLDER
+from shardfleet.spec.errors import StoppedError, StoreError, UsageError, newer_format
+from shardfleet.spec.fleet_report import FleetReport
 from shardfleet.storage.base import Store
+from shardfleet.text.display import one_line
 
-FOLDER = f"{PRIVATE}/fleet"
-_STATES = f"{FOLDER}/state"
+_STATES = f"{FLEET_FOLDER}/state"
 _KEPT = 3
 _TRIES = 20
 

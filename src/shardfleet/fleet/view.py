@@ -4,18 +4,18 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from shardfleet.model.status import ConsumerState, RunState
+from shardfleet.spec.status import ConsumerState, RunState
 
 
 @dataclass
-class Tally:
+class MachineOutput:
     shards: int = 0  # committed, and so past `[checks]`
     counts: dict[str, float] = field(default_factory=dict)
 
 
 class MachineView(NamedTuple):
     consumers: tuple[ConsumerState, ...] = ()  # loading, idle, busy or quarantined; stale ones are left out
-    tally: Tally | None = None
+    tally: MachineOutput | None = None
     failures: int = 0  # attempts in a row
     detail: str | None = None  # why a consumer takes no shard
 

@@ -7,11 +7,13 @@ import signal
 import sys
 from contextlib import ExitStack, suppress
 
-from shardfleet.handler import loading, wire
+from shardfleet.handler import loader, wire
 from shardfleet.handler.link import Link
-from shardfleet.handler.serving import Server
+from shardfleet.handler.server import CallServer
 from shardfleet.host.gpu.fallback import FallbackError
-from shardfleet.model.errors import UsageError
+from shardfleet.spec.errors import UsageError
+from shardfleet.usercode.imports import LoadError
+from shardfleet.usercode.setup import HandlerSetup
 
 
 def _outlast_sigterm(tell: int) -> None:
@@ -44,32 +46,32 @@ def _outlast_sigterm(tell: int) -> None:
     )
 
 
-def _work(link: Link, recipe: wire.Recipe) -> None:
-    os.chdir(recipe.base_dir)
-    if recipe.rows:
+def _work(link: Link, setup: HandlerSetup) -> None:
+    os.chdir(setup.base_dir)
+    if setup.rows:
         from shardfleet.storage import pauses
 
         pauses.tell(lambda reason, seconds: link.send(wire.Paused(reason, seconds)))
-    if recipe.rows:  # Arrow's own allocator keeps tens of megabytes for each thread that has used it
+    if setup.rows:  # Arrow's own allocator keeps tens of megabytes for each thread that has used it
         os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
     with ExitStack() as stack:
         try:
-            if recipe.import_only:
-                link.send(wire.Loaded(loading.check(recipe).code_hash, False))
+            if setup.import_only:
+                link.send(wire.Loaded(loader.check(setup).code_hash, False))
                 return
-            handler = stack.enter_context(loading.opened(recipe))
+            handler = stack.enter_context(loader.opened(setup))
         except FallbackError as error:
             link.send(wire.LoadFailed(error.cause, error.fix, True, is_hosts_fault=error.kind == "host"))
             return
         except UsageError as error:
-            link.send(wire.LoadFailed(error.cause, error.fix, not isinstance(error, loading.LoadError)))
+            link.send(wire.LoadFailed(error.cause, error.fix, not isinstance(error, LoadError)))
             return
-        if recipe.rows:
+        if setup.rows:
             gc.freeze()  # rows bring on many collections, and searching the model's objects would stop the calls
         link.send(wire.Loaded(handler.code_hash, handler.is_cancellable, handler.is_async))
         if handler.sidecar:
             handler.sidecar.watch(lambda reason: link.send(wire.SidecarDied(reason)))
-        Server(link, handler, recipe).serve()
+        CallServer(link, handler, setup).serve()
 
 
 def main() -> None:
@@ -82,7 +84,7 @@ def main() -> None:
     with suppress(EOFError, ConnectionError):
         while not (orders := link.receive()):
             pass
-        assert isinstance(orders[0], wire.Recipe)
+        assert isinstance(orders[0], HandlerSetup)
         _work(link, orders[0])
 
 

@@ -8,48 +8,52 @@ from collections.abc import Callable, Container, Mapping
 from pathlib import Path
 
 from shardfleet.handler import wire
-from shardfleet.handler.command import CommandError
-from shardfleet.handler.link import PRINTING_FOR, Link
-from shardfleet.handler.loading import Handler, users_traceback
-from shardfleet.handler.output import Output, Strays, cause_of
-from shardfleet.model.errors import CallError
-from shardfleet.model.shard import Listener, Shard
+from shardfleet.handler.link import Link
+from shardfleet.handler.output import OutputGuard
+from shardfleet.handler.strays import StrayFiles
+from shardfleet.spec.errors import CallError
+from shardfleet.spec.shard import Shard, ShardListener
+from shardfleet.usercode.command import CommandError
+from shardfleet.usercode.handler import Handler
+from shardfleet.usercode.printing import PRINTING_FOR
+from shardfleet.usercode.setup import HandlerSetup
+from shardfleet.usercode.tracebacks import cause_of, users_traceback
 
 REPORT_INTERVAL = 0.1
 
 
-class Call(Listener):
+class RunningCall(ShardListener):
     """`with call as shard: ...` around the user's code, whether that is awaited or not."""
 
     def __init__(
         self,
         link: Link,
         handler: Handler,
-        recipe: wire.Recipe,
-        task: wire.Task,
+        setup: HandlerSetup,
+        request: wire.CallRequest,
         cancelled: Container[int],
-        strays: Strays,
+        strays: StrayFiles,
         ends_batch: bool,
     ) -> None:
         self._cancelled, self._strays, self._ends_batch = cancelled, strays, ends_batch
         self.succeeded = False
-        self._link, self._handler, self._recipe, self._task = link, handler, recipe, task
+        self._link, self._handler, self._setup, self._request = link, handler, setup, request
         self._open = True  # a thread that the handler left running must not speak for a shard that has ended
         self._started = time.monotonic()
         self._progress_due = self._spent_due = 0.0
         self._counts_due = self._started + REPORT_INTERVAL
 
     def __enter__(self) -> Shard:
-        task = self._task
-        if self._recipe.concurrency > 1:
-            PRINTING_FOR.set(task.call)
+        request = self._request
+        if self._setup.concurrency > 1:
+            PRINTING_FOR.set(request.call)
         self._shard = Shard(
-            id=task.id, inputs=task.inputs, output=task.output, scratch=task.scratch, fields=task.fields,
-            listener=self, attempt=task.attempt, oom_count=task.oom_count, checkpoint=task.checkpoint,
-            counts=task.counts, job=task.job,
+            id=request.id, inputs=request.inputs, output=request.output, scratch=request.scratch, fields=request.fields,
+            listener=self, attempt=request.attempt, oom_count=request.oom_count, checkpoint=request.checkpoint,
+            counts=request.counts, spec=request.shard,
         )  # fmt: skip
-        self._output = Output(task.output, is_folder=self._recipe.writes == "folder")
-        self._strays.begin(task.call)
+        self._output = OutputGuard(request.output, is_folder=self._setup.writes == "folder")
+        self._strays.begin(request.call)
         return self._shard
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> bool:
@@ -59,13 +63,13 @@ class Call(Listener):
         result = self._result() if error is None else self._failure(error)
         self._open, self.succeeded = False, isinstance(result, wire.Done)
         self._strays.end(
-            self._task.call, self._task.output if self.succeeded and not self._ends_batch else None
+            self._request.call, self._request.output if self.succeeded and not self._ends_batch else None
         )
-        if self._recipe.concurrency > 1:
+        if self._setup.concurrency > 1:
             PRINTING_FOR.set(None)
         os.fchdir(self._handler.folder)
         if self._shard._scratch_used:
-            shutil.rmtree(self._task.scratch, ignore_errors=True)
+            shutil.rmtree(self._request.scratch, ignore_errors=True)
         self._link.send(result)
         return True
 
@@ -73,40 +77,42 @@ class Call(Listener):
         seconds = round(time.monotonic() - self._started, 6)
         try:
             counts = self._shard._totals()
-            self._output.finish(counts, self._recipe.checks)
+            self._output.finish(counts, self._setup.checks)
             sealed = self._output.seal()
             # Once to a batch, since listing the folder would cost more than such short shards do.
-            if self._ends_batch and (strays := self._strays.sweep(self._task.output)):
+            if self._ends_batch and (strays := self._strays.sweep(self._request.output)):
                 self._shard._report["strays"] = strays
         except Exception as error:
             return self._failure(error)
-        return wire.Done(self._task.call, seconds, counts, "", self._shard._report or None, sealed)
+        return wire.Done(self._request.call, seconds, counts, "", self._shard._report or None, sealed)
 
     def _failure(self, error: BaseException) -> wire.Report:
         self._output.abandon()
         # Looked at here and now, since a disk may be back by the time that the consumer looks.
-        cause = cause_of(error) if os.path.isdir(os.path.dirname(self._task.output)) else "storage"
+        cause = cause_of(error) if os.path.isdir(os.path.dirname(self._request.output)) else "storage"
         if self._handler.sidecar and (trouble := self._handler.sidecar.trouble()):
-            return wire.Raised(self._task.call, "sidecar", trouble)
+            return wire.Raised(self._request.call, "sidecar", trouble)
         plain = isinstance(error, CallError | CommandError)
-        return wire.Raised(self._task.call, cause, str(error) if plain else users_traceback(error))
+        return wire.Raised(self._request.call, cause, str(error) if plain else users_traceback(error))
 
     def counted(self, counts: Mapping[str, float]) -> None:
         if self._open and (now := time.monotonic()) >= self._counts_due:
             self._counts_due = now + REPORT_INTERVAL
-            self._link.send(wire.Counted(self._task.call, dict(counts)))
+            self._link.send(wire.Counted(self._request.call, dict(counts)))
 
     def progressed(self, done: float, total: float | None) -> None:
         if self._open and (now := time.monotonic()) >= self._progress_due:
             self._progress_due = now + REPORT_INTERVAL
-            self._link.send(wire.Progressed(self._task.call, min(max(done / total, 0), 1) if total else None))
+            self._link.send(
+                wire.Progressed(self._request.call, min(max(done / total, 0), 1) if total else None)
+            )
 
     @property
     def cancelled(self) -> bool:
-        return self._task.call in self._cancelled
+        return self._request.call in self._cancelled
 
     def make_way(self) -> None:
-        self._link.send(wire.MadeWay(self._task.call))
+        self._link.send(wire.MadeWay(self._request.call))
 
     def spent(self, drain: Callable[[], dict[str, float]], *, at_once: bool = False) -> None:
         if (now := time.monotonic()) >= self._spent_due or at_once:
@@ -118,6 +124,6 @@ class Call(Listener):
             with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as reply:
                 reply.bind("")
                 self._link.send(
-                    wire.Checkpoint(self._task.call, str(path), dict(counts), reply.getsockname())
+                    wire.SaveCheckpoint(self._request.call, str(path), dict(counts), reply.getsockname())
                 )
                 reply.recv(1)

@@ -5,9 +5,9 @@ import shutil
 from collections.abc import Iterator
 from itertools import islice
 
-from shardfleet.model.errors import CallError
-from shardfleet.model.job import MAX_FILES_PER_FOLDER, SUCCESS, name_problem
-from shardfleet.model.text import one_line
+from shardfleet.spec.errors import CallError
+from shardfleet.spec.shard_spec import MAX_FILES_PER_FOLDER, SUCCESS, name_problem
+from shardfleet.text.display import one_line
 
 
 def files_in(folder: str) -> list[str]:

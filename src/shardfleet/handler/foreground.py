@@ -7,10 +7,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from shardfleet.handler.loading import Handler
-from shardfleet.handler.output import Output, strays_notice
-from shardfleet.model.job import Job, Naming
-from shardfleet.model.shard import Listener, Shard
+from shardfleet.handler.output import OutputGuard
+from shardfleet.handler.strays import strays_notice
+from shardfleet.spec.shard import Shard, ShardListener
+from shardfleet.spec.shard_spec import Naming, ShardSpec
+from shardfleet.usercode.handler import Handler
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ class ShardResult:
     failed_rows: list[tuple[str, str]] = field(default_factory=list)  # each with its error
 
 
-class _Recorder(Listener):
+class _Recorder(ShardListener):
     def __init__(self, result: ShardResult, folder: Path) -> None:
         self._result = result
         self._folder = folder
@@ -47,27 +48,27 @@ def run_in_foreground(
     handler: Handler,
     folder: Path,
     *,
-    job: Job,
+    spec: ShardSpec,
     naming: Naming,
     inputs: Sequence[str],
     checks: Mapping[str, tuple[float, float]],
     checkpoint: SavedCheckpoint | None = None,
 ) -> ShardResult:
     """The output and any checkpoints stay in `folder`."""
-    result = ShardResult(folder / "output" / Path(job.output_name(naming)).name)
+    result = ShardResult(folder / "output" / Path(spec.output_name(naming)).name)
     result.output.parent.mkdir()
     shard = Shard(
-        id=job.id,
+        id=spec.id,
         inputs=inputs,
         output=str(result.output),
         scratch=str(folder / "scratch"),
-        fields=job.fields,
-        job=job,
+        fields=spec.fields,
+        spec=spec,
         listener=_Recorder(result, folder),
         checkpoint=str(checkpoint.path) if checkpoint else None,
         counts=checkpoint.counts if checkpoint else None,
     )
-    output = Output(str(result.output), is_folder=naming.of_folders)
+    output = OutputGuard(str(result.output), is_folder=naming.of_folders)
     try:
         handler.while_calling(lambda: handler(shard))
         result.counts, result.failed_rows = shard._totals(), shard._report.get("failed_rows", [])

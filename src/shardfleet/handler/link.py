@@ -5,12 +5,10 @@ import os
 import socket
 import sys
 import threading
-from contextvars import ContextVar
 from typing import TextIO
 
 from shardfleet.handler import wire
-
-PRINTING_FOR: ContextVar[int | None] = ContextVar("printing_for", default=None)
+from shardfleet.usercode.printing import PRINTING_FOR
 
 
 class Link:

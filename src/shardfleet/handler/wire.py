@@ -5,53 +5,20 @@ import struct
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, get_args
 
-from shardfleet.model.errors import Cause
-from shardfleet.model.job import Job
-from shardfleet.model.layout import Layout
-from shardfleet.model.receipt import CallReport
+from shardfleet.spec.errors import Cause
+from shardfleet.spec.receipt import CallReport
+from shardfleet.spec.shard_spec import ShardSpec
+from shardfleet.usercode.setup import HandlerSetup
 
 if TYPE_CHECKING:
-    from shardfleet.model.run import Run
+    pass
 
 CHUNK = 256 * 1024
 SEALED = ".sealed"  # ends the name of a finished output that had to be moved out of reach
 _LENGTH = struct.Struct("!I")
 
 
-class RowSetup(NamedTuple):
-    run: "Run"
-    layout: Layout = Layout()
-    cores: int = 1
-    scratch: str | None = None
-    first: Job | None = None  # to read while the model loads
-    stands_alone: bool = False  # the shard is no part of a run in the output
-    debug: bool = False  # a failed row's frames are kept for the debugger
-
-
-class SidecarSetup(NamedTuple):
-    command: Sequence[str]
-    ready: str  # the path that says so
-    longest_silence: float
-    hidden_variables: Sequence[str]  # that were set for the handler's sake
-
-
-class Recipe(NamedTuple):
-    """The first message: all that it takes to build the handler. The end of the stream asks for `close()`."""
-
-    handler: str | None
-    command: Sequence[str] | None
-    arguments: Mapping[str, Any]
-    base_dir: str
-    checks: Mapping[str, tuple[float, float]]
-    sidecar: SidecarSetup | None
-    concurrency: int
-    has_card: bool
-    import_only: bool
-    rows: RowSetup | None = None
-    writes: str = "file"
-
-
-class Task(NamedTuple):
+class CallRequest(NamedTuple):
     call: int
     id: str
     inputs: Sequence[str]
@@ -62,13 +29,13 @@ class Task(NamedTuple):
     oom_count: int
     checkpoint: str | None
     counts: Mapping[str, float]  # those that came with the checkpoint
-    job: Job | None = None  # for the row pipeline, which reads its inputs itself
+    shard: ShardSpec | None = None  # for the row pipeline, which reads its inputs itself
 
 
 class Start(NamedTuple):
     """Run these one after another. Once one fails, or `deadline` has passed, the rest are left."""
 
-    tasks: Sequence[Task]
+    requests: Sequence[CallRequest]
     deadline: float
 
 
@@ -148,7 +115,7 @@ class Printed(NamedTuple):
     text: str
 
 
-class Checkpoint(NamedTuple):
+class SaveCheckpoint(NamedTuple):
     call: int
     path: str
     counts: dict[str, float]
@@ -166,9 +133,9 @@ class Paused(NamedTuple):
     seconds: float
 
 
-Order = Recipe | Start | Trace | Cancel
+Order = HandlerSetup | Start | Trace | Cancel
 Report = (
-    Loaded | LoadFailed | Done | Raised | Skipped | Progressed | Counted | Printed | Checkpoint | SidecarDied
+    Loaded | LoadFailed | Done | Raised | Skipped | Progressed | Counted | Printed | SaveCheckpoint | SidecarDied
     | MadeWay | Spent | Paused
 )  # fmt: skip
 
@@ -180,7 +147,9 @@ _NUMBERS = {kind: number for number, kind in enumerate(_KINDS)}
 def encode(message: Order | Report) -> bytes:
     """As plain tuples, which take a tenth of the time that classes do."""
     fields = (
-        ([tuple(task) for task in message.tasks], message.deadline) if type(message) is Start else message
+        ([tuple(request) for request in message.requests], message.deadline)
+        if type(message) is Start
+        else message
     )
     data = pickle.dumps((_NUMBERS[type(message)], *fields))
     return _LENGTH.pack(len(data)) + data
@@ -195,7 +164,7 @@ def decode(received: bytearray) -> list[Any]:
             break
         number, *fields = pickle.loads(received[_LENGTH.size : end])
         if _KINDS[number] is Start:
-            fields[0] = [Task._make(task) for task in fields[0]]
+            fields[0] = [CallRequest._make(request) for request in fields[0]]
         messages.append(_KINDS[number]._make(fields))
         del received[:end]
     return messages

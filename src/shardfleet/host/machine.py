@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 
 from shardfleet.host import cgroups
-from shardfleet.model.errors import StoreError
+from shardfleet.spec.errors import StoreError
 
 THREAD_VARIABLES = (
     "OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "NUMEXPR_NUM_THREADS", "RAYON_NUM_THREADS",

@@ -129,3 +129,13 @@ def raise_file_limit() -> None:
     if 0 <= soft < wanted:
         with suppress(OSError, ValueError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+
+
+def ending_of(code: int | None) -> str:
+    if code is None:
+        return "closed its connection"
+    if code >= 0:
+        return f"exited with status {code}"
+    name = next((number.name for number in signal.Signals if number == -code), f"signal {-code}")
+    hint = " (often the kernel, when memory runs out)" if name == "SIGKILL" else ""
+    return f"was killed by {name}{hint}"

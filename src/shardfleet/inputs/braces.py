@@ -5,9 +5,9 @@ import re
 
 from braceexpand import braceexpand
 
-from shardfleet.model import locations
-from shardfleet.model.errors import UsageError
-from shardfleet.model.text import one_line
+from shardfleet.spec.errors import UsageError
+from shardfleet.text import locations
+from shardfleet.text.display import one_line
 
 MOST_EXPANSIONS = 1_000_000
 _GROUP = re.compile(r"\{(?:-?(\d{1,30})\.\.-?(\d{1,30})(?:\.\.-?(\d{1,30}))?|([^{}]*))\}")

@@ -6,26 +6,27 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from shardfleet.inputs.groups import grouped, numbered_id
-from shardfleet.inputs.listing import Oddities, find_files
-from shardfleet.inputs.manifest import manifest_jobs
+from shardfleet.inputs.listing import ListingWarnings, find_files
+from shardfleet.inputs.manifest.shards import manifest_shards
 from shardfleet.inputs.own_output import OwnOutput
 from shardfleet.inputs.pieces import pieces
-from shardfleet.inputs.probing import Earlier, probed
 from shardfleet.inputs.scopes import layout_of, scopes_of
-from shardfleet.inputs.sources import Sources, readers_for
-from shardfleet.model import locations
-from shardfleet.model.errors import DeadUrlError, StoreError, UsageError
-from shardfleet.model.job import Job, Source
-from shardfleet.model.layout import Layout
-from shardfleet.model.placeholders import columns_wanted, field_for, misspelt
-from shardfleet.model.rows import Survey
-from shardfleet.model.run import Run
-from shardfleet.model.text import one_line
+from shardfleet.inputs.url_probes import EarlierInputs, probed
+from shardfleet.spec.errors import DeadUrlError, StoreError, UsageError
+from shardfleet.spec.published import PublishedInputs
+from shardfleet.spec.row_keys import Survey
+from shardfleet.spec.run import Run
+from shardfleet.spec.shard_spec import ShardSpec, Source
 from shardfleet.storage.commits import Commits
+from shardfleet.storage.layout import InputLayout
 from shardfleet.storage.readers import Readers
+from shardfleet.storage.sources import Sources, readers_for
+from shardfleet.text import locations
+from shardfleet.text.display import one_line
+from shardfleet.usercode.placeholders import columns_wanted, field_for, misspelt
 
 if TYPE_CHECKING:
-    from shardfleet.inputs.rows.cutting import Cutter
+    from shardfleet.inputs.rows.sharder import RowSharder
 
 _RENAME = "Rename it (`convmv` does whole folders), or leave it out of `input`."
 
@@ -35,32 +36,32 @@ def sources_of(run: Run, commits: Commits | None = None) -> Sources:
     if run.input is not None:
         return Sources(layout_of(scopes_of(run, readers))[0], readers)
     root = locations.split(run.locate(run.manifest))[0] if run.manifest else run.base_dir
-    return Sources(Layout(root, is_open=run.manifest is not None), readers)
+    return Sources(InputLayout(root, is_open=run.manifest is not None), readers)
 
 
-def cutter_for(run: Run, survey: Survey | None, commits: Commits | None = None) -> "Cutter | None":
+def sharder_for(run: Run, survey: Survey | None, commits: Commits | None = None) -> "RowSharder | None":
     if not run.by_rows:
         return None
-    from shardfleet.inputs.rows.cutting import Cutter
+    from shardfleet.inputs.rows.sharder import RowSharder
 
     with _blaming_the_user():
-        return Cutter(run, sources_of(run, commits), survey)
+        return RowSharder(run, sources_of(run, commits), survey)
 
 
 def discover(
     run: Run,
-    known: Callable[[], Iterable[Job]],
-    cutter: "Cutter | None" = None,
-    oddities: Oddities | None = None,
+    known: Callable[[], Iterable[ShardSpec]],
+    sharder: "RowSharder | None" = None,
+    warnings: ListingWarnings | None = None,
     commits: Commits | None = None,
-) -> Iterator[Job]:
+) -> Iterator[ShardSpec]:
     """Stream every shard, in a repeatable order. `known` streams the shards of the previous publish."""
     if run.num_shards is not None:
         for index in range(run.num_shards):
-            yield Job(numbered_id(index), (), {"index": index, "num_shards": run.num_shards})
+            yield ShardSpec(numbered_id(index), (), {"index": index, "num_shards": run.num_shards})
         return
     with _blaming_the_user():
-        yield from _from_files(run, known, cutter, oddities or Oddities(), readers_for(run, commits))
+        yield from _from_files(run, known, sharder, warnings or ListingWarnings(), readers_for(run, commits))
 
 
 @contextmanager
@@ -83,46 +84,50 @@ def _blaming_the_user() -> Iterator[None]:
 
 def _from_files(
     run: Run,
-    known: Callable[[], Iterable[Job]],
-    cutter: "Cutter | None",
-    oddities: Oddities,
+    known: Callable[[], Iterable[ShardSpec]],
+    sharder: "RowSharder | None",
+    warnings: ListingWarnings,
     readers: Readers,
-) -> Iterator[Job]:
-    output, earlier = OwnOutput(run.output_location), Earlier(known)
+) -> Iterator[ShardSpec]:
+    output, earlier = OwnOutput(run.output_location), EarlierInputs(known)
     if run.manifest is not None:
         location = run.locate(run.manifest)
         output.refuse_to_hold(locations.split(location)[0], "the manifest's folder")
-        jobs = manifest_jobs(location, run.table, readers, output, earlier, oddities)
+        shards = manifest_shards(location, run.table, readers, output, earlier, warnings)
         wanted = columns_wanted(run.command or (), run.arguments)
-        return _with_columns(jobs, wanted) if wanted else jobs
+        return _with_columns(shards, wanted) if wanted else shards
     scopes = scopes_of(run, readers)
     for root in {scope.root for scope in scopes}:
         output.refuse_to_hold(root, "the input folder")
-    files, sources = find_files(scopes, readers, output, oddities), Sources(layout_of(scopes)[0], readers)
+    files, sources = find_files(scopes, readers, output, warnings), Sources(layout_of(scopes)[0], readers)
     if any(scope.url for scope in scopes):
         files = probed(
-            files, sources, earlier, oddities, cutter.may_be_a_table if cutter else lambda _: bool(run.split)
+            files,
+            sources,
+            earlier,
+            warnings,
+            sharder.may_be_a_table if sharder else lambda _: bool(run.split),
         )
-    if cutter:
-        return cutter.shards(files, known)
+    if sharder:
+        return sharder.shards(files, known)
     if run.files_per_shard == "all":
-        return iter([Job(numbered_id(0), tuple(Source(*file) for file in files), {})])
+        return iter([ShardSpec(numbered_id(0), tuple(Source(*file) for file in files), {})])
     if run.files_per_shard:
         return grouped(files, run.files_per_shard, known())
     if run.split:
         return pieces(sources, files, run.split)
-    return (Job(file.name, (Source(*file),), {}) for file in files)
+    return (ShardSpec(file.name, (Source(*file),), {}) for file in files)
 
 
-def _with_columns(jobs: Iterator[Job], wanted: list[str]) -> Iterator[Job]:
+def _with_columns(shards: Iterator[ShardSpec], wanted: list[str]) -> Iterator[ShardSpec]:
     """Refuse a row that would leave a column's placeholder in the command as it stands."""
     having: set[str] = set()
-    lacking: dict[str, Job] = {}
+    lacking: dict[str, ShardSpec] = {}
     fields: list[str] | None = None
-    for job in jobs:
-        if fields != (fields := list(job.fields)):
+    for shard in shards:
+        if fields != (fields := list(shard.fields)):
             having |= (found := {name for name in wanted if field_for(name, fields)})
-            lacking = dict.fromkeys(set(wanted) - found, job) | lacking
+            lacking = dict.fromkeys(set(wanted) - found, shard) | lacking
             for name in sorted(lacking):
                 others = [field for field in fields if field not in {field_for(one, fields) for one in found}]
                 if name in having:
@@ -135,4 +140,8 @@ def _with_columns(jobs: Iterator[Job], wanted: list[str]) -> Iterator[Job]:
                         f"`command` has {{{name}}}, and the manifest has no such column.",
                         f"Did you mean {{{one_line(nearest)}}}? To pass the braces on, double them: {{{{{name}}}}}.",
                     )
-        yield job
+        yield shard
+
+
+def published_commits(published: Callable[[], PublishedInputs | None]) -> Commits:
+    return Commits(lambda: inputs.commits if (inputs := published()) else {})

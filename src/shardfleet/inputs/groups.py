@@ -9,8 +9,8 @@ from itertools import chain, groupby, islice
 from operator import itemgetter
 from string import ascii_lowercase
 
-from shardfleet.model.errors import StoreError
-from shardfleet.model.job import Job, Source
+from shardfleet.spec.errors import StoreError
+from shardfleet.spec.shard_spec import ShardSpec, Source
 from shardfleet.storage.base import Entry
 
 Namer = Callable[[int], str]
@@ -37,8 +37,8 @@ def moves(gone: Iterable[Source], new: Iterable[Source]) -> dict[str, Source]:
 
 
 def grouped(
-    files: Iterable[Entry], size: int, known: Iterable[Job], id_of: Namer = numbered_id
-) -> Iterator[Job]:
+    files: Iterable[Entry], size: int, known: Iterable[ShardSpec], id_of: Namer = numbered_id
+) -> Iterator[ShardSpec]:
     """Known groups never take in a file, since their outputs may exist. New files form new groups."""
     known = iter(known)
     first = next(known, None)
@@ -55,24 +55,24 @@ def grouped(
         ) from error
 
 
-def _new_groups(sources: Iterator[Source], size: int, number: int, id_of: Namer) -> Iterator[Job]:
+def _new_groups(sources: Iterator[Source], size: int, number: int, id_of: Namer) -> Iterator[ShardSpec]:
     while members := tuple(islice(sources, size)):
-        yield Job(id_of(number), members, {})
+        yield ShardSpec(id_of(number), members, {})
         number += 1
 
 
 def _regrouped(
-    database: sqlite3.Connection, files: Iterable[Entry], size: int, known: Iterable[Job], id_of: Namer
-) -> Iterator[Job]:
+    database: sqlite3.Connection, files: Iterable[Entry], size: int, known: Iterable[ShardSpec], id_of: Namer
+) -> Iterator[ShardSpec]:
     database.execute(
         "CREATE TABLE known (path TEXT PRIMARY KEY, size, version, number, position) WITHOUT ROWID"
     )
     database.execute("CREATE TABLE found (path TEXT, size, version)")
     highest = -1
-    for job in known:
-        number = number_of(job.id)
+    for shard in known:
+        number = number_of(shard.id)
         highest = max(highest, number)
-        members = ((*source[:3], number, position) for position, source in enumerate(job.inputs))
+        members = ((*source[:3], number, position) for position, source in enumerate(shard.inputs))
         database.executemany("INSERT OR IGNORE INTO known VALUES (?, ?, ?, ?, ?)", members)
     database.executemany("INSERT INTO found VALUES (?, ?, ?)", files)
 
@@ -91,5 +91,5 @@ def _regrouped(
         " ORDER BY number, position"
     )
     for number, rows in groupby(kept, key=itemgetter(0)):
-        yield Job(id_of(number), tuple(Source(*row[1:]) for row in rows), {})
+        yield ShardSpec(id_of(number), tuple(Source(*row[1:]) for row in rows), {})
     yield from _new_groups(only_in("found", "known"), size, highest + 1, id_of)

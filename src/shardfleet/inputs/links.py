@@ -4,10 +4,10 @@ import os
 from collections.abc import Sequence
 from functools import lru_cache
 
-from shardfleet.inputs.globbing import Glob
+from shardfleet.inputs.globs import Glob
 from shardfleet.inputs.own_output import OwnOutput
 from shardfleet.inputs.scopes import Scope
-from shardfleet.model import locations
+from shardfleet.text import locations
 
 
 class Links:

@@ -10,24 +10,24 @@ from dataclasses import dataclass, field
 from itertools import islice, takewhile
 
 from shardfleet.inputs.braces import expanded
-from shardfleet.inputs.globbing import ANY_DEPTH, Glob
+from shardfleet.inputs.globs import ANY_DEPTH, Glob
 from shardfleet.inputs.links import Links
 from shardfleet.inputs.own_output import OwnOutput
 from shardfleet.inputs.scopes import Scope, layout_of
-from shardfleet.inputs.sources import folder_at
-from shardfleet.model.errors import StoreError, UsageError
-from shardfleet.model.job import PRIVATE, RESERVED_NAMES
-from shardfleet.model.text import one_line, some_of, suggestion
-from shardfleet.model.units import plural
+from shardfleet.spec.errors import StoreError, UsageError
+from shardfleet.spec.shard_spec import PRIVATE, RESERVED_NAMES
 from shardfleet.storage.base import Entry, Reader
 from shardfleet.storage.readers import Readers
+from shardfleet.storage.sources import folder_at
+from shardfleet.text.display import one_line, some_of, suggestion
+from shardfleet.text.units import plural
 
 _HINT_FILES = 2000
 _HINT_SECONDS = 2.0
 
 
 @dataclass
-class Oddities:
+class ListingWarnings:
     """What a listing met that may not be what the user meant."""
 
     dangling: list[str] = field(default_factory=list)  # links that match, and lead nowhere
@@ -40,7 +40,7 @@ class Oddities:
 
 
 def find_files(
-    scopes: Sequence[Scope], readers: Readers, output: OwnOutput, oddities: Oddities
+    scopes: Sequence[Scope], readers: Readers, output: OwnOutput, warnings: ListingWarnings
 ) -> Iterator[Entry]:
     """Stream the matching files, each once, by their names in the run. Every scope must have at least one.
 
@@ -49,25 +49,25 @@ def find_files(
     prefixes, seen, links = layout_of(scopes)[1], set(), Links(scopes, output)
     for scope in scopes:
         prefix = prefixes[scope.root]
-        for file in _files_in(scope, prefix, folder_at(scope.root, readers), output, oddities):
+        for file in _files_in(scope, prefix, folder_at(scope.root, readers), output, warnings):
             name = prefix + file.name
             if name in seen:
                 continue
             if len(scopes) > 1:
                 seen.add(name)
             if links.is_second_name(scope, file.name):
-                oddities.second_names += 1
+                warnings.second_names += 1
             else:
                 yield file._replace(name=name) if prefix else file
 
 
 def _files_in(
-    scope: Scope, prefix: str, store: Reader, output: OwnOutput, oddities: Oddities
+    scope: Scope, prefix: str, store: Reader, output: OwnOutput, warnings: ListingWarnings
 ) -> Iterator[Entry]:
     if scope.url and scope.file:
         yield Entry(scope.file, 0, "")
         return
-    glob, dangling_before = Glob(scope.pattern), len(oddities.dangling)
+    glob, dangling_before = Glob(scope.pattern), len(warnings.dangling)
     # What braces spell out, before any wildcard, is asked for by name.
     spelt = [*takewhile(lambda part: not re.search(r"[*?[]", part), scope.pattern.rstrip("/").split("/"))]
     unseen = dict.fromkeys(expanded("/".join(spelt)) if "{" in "".join(spelt) else ())
@@ -86,9 +86,9 @@ def _files_in(
 
     def dangling(name: str) -> None:
         if glob.matches(name):
-            oddities.dangling.append(prefix + name)
+            warnings.dangling.append(prefix + name)
         elif glob.may_match_below(name) and not posixpath.splitext(name)[1]:
-            oddities.dead_ends.append(prefix + name)
+            warnings.dead_ends.append(prefix + name)
 
     if scope.file is None:
         files = (file for file in store.list(enter=enter, dangling=dangling) if glob.matches(file.name))
@@ -100,15 +100,15 @@ def _files_in(
             unseen.pop("/".join(file.name.split("/")[: len(spelt)]), None)
         file.name.encode()  # a name that is not UTF-8 could not travel in a message
         yield file
-    oddities.other_runs += [
+    warnings.other_runs += [
         prefix + run for run in runs if any(f"{one}/".startswith(f"{run}/") for one in folders)
     ]
-    if not folders and (links := oddities.dangling[dangling_before:]):
+    if not folders and (links := warnings.dangling[dangling_before:]):
         raise dangling_error(links)
     if not folders:
         wanted = "/".join(filter(None, [store.location, scope.file or scope.pattern]))
         raise UsageError(f"No input file matches {one_line(wanted)}.", _what_is_near(store, scope, output))
-    oddities.absent += [prefix + name for name in unseen]
+    warnings.absent += [prefix + name for name in unseen]
 
 
 def dangling_error(links: Sequence[str]) -> UsageError:

@@ -5,12 +5,12 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import islice
 
-from shardfleet.inputs.sources import folder_at
-from shardfleet.model import locations
-from shardfleet.model.errors import DeadUrlError, StoreError
+from shardfleet.spec.errors import DeadUrlError, StoreError
 from shardfleet.storage.base import Entry
 from shardfleet.storage.parallel import ordered_map
 from shardfleet.storage.readers import Readers
+from shardfleet.storage.sources import folder_at
+from shardfleet.text import locations
 
 _HEAD_THREADS = 16
 _WORTH_A_LISTING = 50

@@ -3,9 +3,9 @@
 import os
 from functools import lru_cache
 
-from shardfleet.model.errors import UsageError
-from shardfleet.model.locations import INPUT_AWS, is_remote
-from shardfleet.model.text import one_line
+from shardfleet.spec.errors import UsageError
+from shardfleet.text.display import one_line
+from shardfleet.text.locations import INPUT_AWS, is_remote
 
 
 def _real(folder: str) -> str:

@@ -6,11 +6,12 @@ from collections.abc import Iterable, Iterator
 from functools import partial
 from itertools import chain
 
-from shardfleet.model.errors import StoreError, UsageError
-from shardfleet.model.job import Job, Source
-from shardfleet.model.text import binary_format, encoding_of, one_line
+from shardfleet.spec.errors import StoreError, UsageError
+from shardfleet.spec.shard_spec import ShardSpec, Source
 from shardfleet.storage.base import Entry, Reader
 from shardfleet.storage.parallel import ordered_map
+from shardfleet.text.display import one_line
+from shardfleet.text.files import binary_format, encoding_of
 
 _READ_BYTES = 16 * 1024
 _REMOTE_THREADS = 16
@@ -18,7 +19,7 @@ _TABLES = (".csv", ".tsv")
 _DOCUMENTS = (".xml", ".html", ".htm", ".yaml", ".yml", ".toml")
 
 
-def pieces(store: Reader, files: Iterable[Entry], size: int) -> Iterator[Job]:
+def pieces(store: Reader, files: Iterable[Entry], size: int) -> Iterator[ShardSpec]:
     """Cuts follow the multiples of `size`, so each is found alone and appending to a file moves none."""
     threads = _REMOTE_THREADS if store.remote else 1
     try:
@@ -29,7 +30,7 @@ def pieces(store: Reader, files: Iterable[Entry], size: int) -> Iterator[Job]:
             start = 0
             for number, end in enumerate(chain(cuts, [file.size])):
                 source = Source(file.name, end - start, file.version, start)
-                yield Job(f"{stem}_{number:05}{suffix}", (source,), {})
+                yield ShardSpec(f"{stem}_{number:05}{suffix}", (source,), {})
                 start = end
     except FileNotFoundError:
         raise StoreError(

@@ -9,13 +9,13 @@ from typing import NamedTuple
 from urllib.parse import unquote
 
 from shardfleet.inputs.braces import expanded
-from shardfleet.inputs.sources import folder_at
-from shardfleet.model import locations
-from shardfleet.model.errors import UsageError
-from shardfleet.model.layout import Layout
-from shardfleet.model.run import Run
-from shardfleet.model.text import one_line
+from shardfleet.spec.errors import UsageError
+from shardfleet.spec.run import Run
+from shardfleet.storage.layout import InputLayout
 from shardfleet.storage.readers import Readers
+from shardfleet.storage.sources import folder_at
+from shardfleet.text import locations
+from shardfleet.text.display import one_line
 
 _SPANS_FOLDERS = re.compile(r"\{[^{}]*/")
 
@@ -105,7 +105,7 @@ def _label(origin: str) -> str:
     return re.sub(r"[^\w.-]", "_", locations.shown(origin).partition("://")[2]) if origin else "local"
 
 
-def layout_of(scopes: Sequence[Scope]) -> tuple[Layout, dict[str, str]]:
+def layout_of(scopes: Sequence[Scope]) -> tuple[InputLayout, dict[str, str]]:
     """And, for each scope's root, what the names of its files begin with."""
     by_origin: dict[str, set[str]] = defaultdict(set)
     for scope in scopes:
@@ -121,7 +121,7 @@ def layout_of(scopes: Sequence[Scope]) -> tuple[Layout, dict[str, str]]:
             below = f"{root}/".removeprefix(top).lstrip("/")
             below = unquote(below) if locations.is_web(root) else below
             prefixes[root] = f"{label}/{below}" if len(labels) > 1 else below
-    plain = Layout(mounts=mounts) if len(mounts) > 1 else Layout(mounts[labels[0]])
+    plain = InputLayout(mounts=mounts) if len(mounts) > 1 else InputLayout(mounts[labels[0]])
     urls: dict[str, str] = {}
     for scope in (scope for scope in scopes if scope.url):
         name, url = f"{prefixes[scope.root]}{scope.file}", scope.url or ""

@@ -11,9 +11,9 @@ from contextlib import suppress
 from functools import lru_cache
 
 from shardfleet.host.machine import host_name
-from shardfleet.model.errors import StoreError
-from shardfleet.model.job import Source
-from shardfleet.model.published import PublishedInputs, Sample
+from shardfleet.spec.errors import StoreError
+from shardfleet.spec.published import InputSample, PublishedInputs
+from shardfleet.spec.shard_spec import Source
 from shardfleet.storage.base import Entry, Reader
 from shardfleet.storage.parallel import ordered_map
 
@@ -32,11 +32,13 @@ def _digest(store: Reader, name: str, size: int) -> str:
     return hasher.hexdigest()[:32]
 
 
-def take_samples(sources: Iterable[Source], store: Reader, earlier: Iterable[Sample]) -> list[Sample]:
+def take_samples(
+    sources: Iterable[Source], store: Reader, earlier: Iterable[InputSample]
+) -> list[InputSample]:
     """Of those that can be read, and have not changed since they were listed."""
     known = {(sample.path, sample.version): sample for sample in earlier}
 
-    def sample_of(source: Source) -> Sample | None:
+    def sample_of(source: Source) -> InputSample | None:
         if sample := known.get((source.path, source.version)):
             return sample
         name = source.path
@@ -44,7 +46,7 @@ def take_samples(sources: Iterable[Source], store: Reader, earlier: Iterable[Sam
             if (found := store.stat(name)) and found.version == source.version:
                 digest = _digest(store, name, found.size)
                 return (
-                    Sample(source.path, found.size, found.version, digest)
+                    InputSample(source.path, found.size, found.version, digest)
                     if store.stat(name) == found
                     else None
                 )
@@ -84,12 +86,12 @@ class Versions:
         )
         return is_steady and self._holds_copies
 
-    def _matches(self, sample: Sample, found: Entry) -> bool:
+    def _matches(self, sample: InputSample, found: Entry) -> bool:
         with suppress(FileNotFoundError):
             return found.size == sample.size and self._digest(sample.path, found) == sample.digest
         return False
 
-    def _is_copy(self, sample: Sample, published: PublishedInputs) -> bool:
+    def _is_copy(self, sample: InputSample, published: PublishedInputs) -> bool:
         is_same_place = published.root == self._store.location and (
             self._store.remote or published.host == host_name()
         )

@@ -3,11 +3,11 @@
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 
-from shardfleet.ledger.client import Ledger
-from shardfleet.ledger.run_ledger import RunLedger
-from shardfleet.model.errors import UsageError
-from shardfleet.model.status import ConsumerState, ConsumerStatus, RunStatus
 from shardfleet.monitor.monitor import Restarter
+from shardfleet.queue.ledger.client import Ledger
+from shardfleet.queue.ledger.run_ledger import RunLedger
+from shardfleet.spec.errors import UsageError
+from shardfleet.spec.status import ConsumerState, ConsumerStatus, RunStatus
 
 
 def succeeds(live: ConsumerStatus, stale: ConsumerStatus) -> bool:

@@ -9,10 +9,15 @@ from contextlib import suppress
 
 from typing_extensions import Self
 
-from shardfleet.broker.client import Broker
-from shardfleet.ledger.client import Ledger
-from shardfleet.ledger.run_ledger import Order, RollCall, RunLedger, Silent
-from shardfleet.model.errors import (
+from shardfleet.monitor import staleness
+from shardfleet.output.records import Records
+from shardfleet.planning.reconcile import Reconciler
+from shardfleet.planning.stores import RunStores
+from shardfleet.queue.broker.client import Broker
+from shardfleet.queue.ledger.client import Ledger
+from shardfleet.queue.ledger.run_ledger import Order, RollCall, RunLedger, Silent
+from shardfleet.queue.urls import ServerUrls
+from shardfleet.spec.errors import (
     BrokerError,
     LedgerError,
     LedgerScriptError,
@@ -20,14 +25,9 @@ from shardfleet.model.errors import (
     StoreError,
     UsageError,
 )
-from shardfleet.model.servers import ServerUrls
-from shardfleet.model.status import ConsumerStatus
-from shardfleet.model.units import show_duration
-from shardfleet.monitor import notify, staleness
-from shardfleet.outputs.records import Records
-from shardfleet.producer.reconcile import Reconciler
-from shardfleet.producer.site import Site
+from shardfleet.spec.status import ConsumerStatus
 from shardfleet.storage import open_store
+from shardfleet.text.units import show_duration
 
 log = logging.getLogger(__name__)
 
@@ -40,13 +40,19 @@ class Monitor:
     """Use it as a context manager; it works in background threads. Several may run: each run has one leader."""
 
     def __init__(
-        self, urls: ServerUrls, restarters: Sequence[Restarter] = (), run_id: str | None = None
+        self,
+        urls: ServerUrls,
+        restarters: Sequence[Restarter] = (),
+        run_id: str | None = None,
+        *,
+        on_end: Callable[[RunLedger], None] = lambda ledger: None,
     ) -> None:
         self.last_pass = time.monotonic()
         self._ledger = Ledger(urls)
         self._broker = Broker(urls)
         self._restarters = restarters
         self._only = run_id
+        self._on_end = on_end  # called for a run that may have ended
         self._token = secrets.token_hex(8)
         self._led: dict[str, str | None] = {}  # run id -> output
         self._open: set[str] = set()
@@ -73,7 +79,7 @@ class Monitor:
         for run_id in self._led if "Redis" not in self._down_since else ():
             self._ledger.release(f"{run_id}:lock:monitor", self._token)
         if self._only and "Redis" not in self._down_since:
-            notify.tell_if_ended(RunLedger(self._ledger, self._only))
+            self._on_end(RunLedger(self._ledger, self._only))
         self._broker.close()
         self._ledger.close()
 
@@ -141,7 +147,7 @@ class Monitor:
     def _tell_of_endings(self, still_open: set[str]) -> None:
         ended, self._open = self._open - still_open, still_open
         for run_id in ended:
-            notify.tell_if_ended(RunLedger(self._ledger, run_id))
+            self._on_end(RunLedger(self._ledger, run_id))
 
     def _recover(self, ledger: RunLedger, roll: RollCall) -> None:
         if staleness.fleet_went_silent(roll.silent, roll.consumers):
@@ -200,4 +206,6 @@ class Monitor:
             self._note_outage("RabbitMQ", None)
 
     def _reconciler(self, run_id: str, output: str) -> Reconciler:
-        return Reconciler(Site(Records(open_store(output)), RunLedger(self._ledger, run_id), self._broker))
+        return Reconciler(
+            RunStores(Records(open_store(output)), RunLedger(self._ledger, run_id), self._broker)
+        )

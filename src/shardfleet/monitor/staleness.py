@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Literal
 
-from shardfleet.ledger.run_ledger import Silent
+from shardfleet.queue.ledger.run_ledger import Silent
 
 Step = Literal["wait", "supervisor", "provider", "given_up", "forget"]
 

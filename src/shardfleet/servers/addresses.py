@@ -7,8 +7,8 @@ import socket
 from contextlib import suppress
 from functools import cache
 
-from shardfleet.model.errors import UsageError
-from shardfleet.servers.ports import LOOPBACK
+from shardfleet.host.ports import LOOPBACK
+from shardfleet.spec.errors import UsageError
 
 _LABEL = r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?"
 _EVERY_INTERFACE = {4: "0.0.0.0", 6: "::"}

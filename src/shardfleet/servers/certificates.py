@@ -9,9 +9,9 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
+from shardfleet.host.files import write_private
 from shardfleet.servers.addresses import as_ip
 from shardfleet.servers.config import CA_FILE, CERTIFICATE_FILE, KEY_FILE
-from shardfleet.servers.files import write_private
 
 CA_KEY_FILE = "ca.key"
 _CA_LIFE = timedelta(days=3650)

@@ -52,18 +52,18 @@ class Passwords:
 
 
 @dataclass(frozen=True)
-class Listener:
+class PlainListener:
     address: str
     port: int
 
 
 @dataclass(frozen=True)
-class TlsListener(Listener):
+class TlsListener(PlainListener):
     certificates: PurePath  # the folder that holds CA_FILE, CERTIFICATE_FILE and KEY_FILE
     mutual: bool = False  # clients need a certificate too
 
 
-def rabbit_conf(plain: Listener, definitions: PurePath, tls: TlsListener | None = None) -> str:
+def rabbit_conf(plain: PlainListener, definitions: PurePath, tls: TlsListener | None = None) -> str:
     lines = [
         f"listeners.tcp.1 = {plain.address}:{plain.port}",
         "definitions.import_backend = local_filesystem",
@@ -99,7 +99,7 @@ def rabbit_definitions(passwords: Passwords) -> str:
     return json.dumps(definitions, indent=2)
 
 
-def redis_conf(listener: Listener, passwords: Passwords) -> str:
+def redis_conf(listener: PlainListener, passwords: Passwords) -> str:
     """It has no TLS of its own. `tls_proxy` stands before it."""
     lines = [
         f"bind {listener.address}",

@@ -5,7 +5,7 @@ import ssl
 import tempfile
 from contextlib import ExitStack
 
-from shardfleet.servers.ports import LOOPBACK
+from shardfleet.host.ports import LOOPBACK
 
 _AMQP_GREETING = b"AMQP\x00\x00\x09\x01"
 _AMQP_METHOD_FRAME = b"\x01\x00\x00"

@@ -11,12 +11,12 @@ from pydantic import Field, ValidationError, field_validator, model_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 from typing_extensions import Self
 
-from shardfleet.model.errors import UsageError
-from shardfleet.model.fields import Duration
-from shardfleet.model.servers import ServerUrls
-from shardfleet.model.text import encoding_of
+from shardfleet.host.ports import USUAL_RANGE
+from shardfleet.queue.urls import ServerUrls
 from shardfleet.servers.addresses import parse_public_host
-from shardfleet.servers.ports import USUAL_RANGE
+from shardfleet.spec.errors import UsageError
+from shardfleet.spec.key_table import Duration
+from shardfleet.text.files import encoding_of
 
 _PREFIX = "SHARDFLEET_"
 _ESCAPE_HINT = "Percent-encode any of , / ? # @ [ ] in a password."

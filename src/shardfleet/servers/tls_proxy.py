@@ -9,7 +9,7 @@ from pathlib import Path
 
 from shardfleet.host.processes import raise_file_limit
 from shardfleet.servers.config import CA_FILE, CERTIFICATE_FILE, KEY_FILE
-from shardfleet.servers.piping import CHUNK, pipe
+from shardfleet.servers.pipes import CHUNK, pipe
 
 _HANDSHAKE_PATIENCE = 10.0
 _BACKLOG = 4096

@@ -1,9 +1,9 @@
 """Folders, buckets and URLs. Inputs are read from any of them, and an output is one of the first two."""
 
-from shardfleet.model.errors import UsageError
-from shardfleet.model.locations import is_remote, is_s3
+from shardfleet.spec.errors import UsageError
 from shardfleet.storage.base import Store
 from shardfleet.storage.disk import DiskStore
+from shardfleet.text.locations import is_remote, is_s3
 
 
 def open_store(location: str, *, is_input: bool = False) -> Store:

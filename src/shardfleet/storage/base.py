@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import IO, NamedTuple
 
-from shardfleet.model.receipt import Content, FolderFile, Receipt, folder_content
+from shardfleet.spec.receipt import Content, FolderFile, Receipt, folder_content
 from shardfleet.storage.parallel import ordered_map
 
 OnName = Callable[[str], None]

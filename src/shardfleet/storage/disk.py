@@ -13,9 +13,9 @@ from functools import cache
 from pathlib import Path, PurePath
 from typing import IO
 
-from shardfleet.model.errors import StoreError, UsageError
-from shardfleet.model.job import PRIVATE
-from shardfleet.model.receipt import Receipt
+from shardfleet.spec.errors import StoreError, UsageError
+from shardfleet.spec.receipt import Receipt
+from shardfleet.spec.shard_spec import PRIVATE
 from shardfleet.storage import journal
 from shardfleet.storage.base import Entry, OnName, Staged, Store
 from shardfleet.storage.durable import NoAtomicCommitError, link_once, rename_once, sync, sync_all

@@ -13,12 +13,14 @@ from urllib.parse import urlsplit
 
 import fsspec
 
-from shardfleet.model import addresses, locations
-from shardfleet.model.errors import DeadUrlError, NeedsUserError, ShardfleetError, UsageError
-from shardfleet.model.rows import Fetching
-from shardfleet.model.text import one_line, without_passwords
+from shardfleet.spec.errors import DeadUrlError, NeedsUserError, ShardfleetError, UsageError
+from shardfleet.spec.row_keys import FetchKeys
+from shardfleet.storage import addresses
 from shardfleet.storage.base import Entry, OnName
-from shardfleet.storage.resuming import NO_VERSION, Answer, Interrupted, Resuming
+from shardfleet.storage.downloads import NO_VERSION, Answer, Interrupted, RetryingReader
+from shardfleet.text import locations
+from shardfleet.text.display import one_line
+from shardfleet.text.passwords import without_passwords
 
 T = TypeVar("T")
 _PACKAGES = {
@@ -66,10 +68,10 @@ def _is_denial(error: Exception) -> bool:
     return status_of(error) in (401, 403) or str(error).startswith("Forbidden")  # as gcsfs words a 403
 
 
-class Driver(Resuming):
+class Driver(RetryingReader):
     """`location` is a host or a bucket. Not every driver can be shared by threads, so each use borrows its own."""
 
-    def __init__(self, location: str, settings: Fetching) -> None:
+    def __init__(self, location: str, settings: FetchKeys) -> None:
         super().__init__(location, settings)
         require_driver(locations.scheme_of(location))
         self._idle = deque[Any]()

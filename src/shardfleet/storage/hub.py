@@ -8,9 +8,9 @@ from functools import partial
 from typing import Any, TypeVar
 from urllib.parse import unquote
 
-from shardfleet.model import addresses
-from shardfleet.model.errors import DeadUrlError, NeedsUserError, ShardfleetError, StoreError
-from shardfleet.model.rows import Fetching
+from shardfleet.spec.errors import DeadUrlError, NeedsUserError, ShardfleetError, StoreError
+from shardfleet.spec.row_keys import FetchKeys
+from shardfleet.storage import addresses
 from shardfleet.storage.commits import Commits
 from shardfleet.storage.drivers import Driver, status_of
 from shardfleet.storage.pauses import Pause
@@ -56,7 +56,7 @@ def _without_sleeping(action: Callable[[], T]) -> T:
 
 
 class Hub(Driver):
-    def __init__(self, location: str, settings: Fetching, commits: Commits) -> None:
+    def __init__(self, location: str, settings: FetchKeys, commits: Commits) -> None:
         super().__init__(location, settings)
         self._shared: Any = None
         self._commits = commits

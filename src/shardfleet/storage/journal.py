@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache
 
-from shardfleet.model.receipt import Receipt, files_of
+from shardfleet.spec.receipt import Receipt, files_of
 from shardfleet.storage.base import Reader, Staged
 
 # Inode and modification time. A link keeps both, so they tell whose file won without reading it.

@@ -5,7 +5,7 @@ import random
 import time
 from collections.abc import Callable
 
-from shardfleet.model.units import show_duration
+from shardfleet.text.units import show_duration
 
 log = logging.getLogger(__name__)
 

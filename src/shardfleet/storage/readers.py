@@ -3,24 +3,24 @@
 import threading
 from typing import TYPE_CHECKING
 
-from shardfleet.model import locations
-from shardfleet.model.rows import Fetching
+from shardfleet.spec.row_keys import FetchKeys
 from shardfleet.storage import open_store
 from shardfleet.storage.base import Reader
 from shardfleet.storage.commits import Commits
 from shardfleet.storage.disk import DiskStore
+from shardfleet.text import locations
 
 if TYPE_CHECKING:
     from shardfleet.storage.web import Web
 
-_DEFAULTS = Fetching()
+_DEFAULTS = FetchKeys()
 
 
 class Readers:
     """`own_bucket` is read with the output's credentials, and all others with those for inputs."""
 
     def __init__(
-        self, settings: Fetching = _DEFAULTS, own_bucket: str = "", commits: Commits | None = None
+        self, settings: FetchKeys = _DEFAULTS, own_bucket: str = "", commits: Commits | None = None
     ) -> None:
         self._commits = commits or Commits()
         self._settings, self._own_bucket = settings, own_bucket

@@ -12,15 +12,15 @@ from functools import lru_cache, partial
 from pathlib import Path
 from typing import IO, Any, cast
 
-from shardfleet.model.errors import NeedsUserError, StoreError, UsageError
-from shardfleet.model.job import PRIVATE
-from shardfleet.model.locations import S3
-from shardfleet.model.receipt import Receipt
+from shardfleet.spec.errors import NeedsUserError, StoreError, UsageError
+from shardfleet.spec.receipt import Receipt
+from shardfleet.spec.shard_spec import PRIVATE
 from shardfleet.storage import s3_download, s3_upload
 from shardfleet.storage.base import Entry, OnName, Staged, Store
 from shardfleet.storage.parallel import ordered_map
 from shardfleet.storage.s3_client import Answered, Bucket
 from shardfleet.storage.s3_upload import SENDER, Upload, metadata_of
+from shardfleet.text.locations import S3
 
 PAGE_KEYS = 1000
 _THREADS = 16

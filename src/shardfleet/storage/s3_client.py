@@ -13,9 +13,10 @@ import botocore
 from botocore import exceptions as boto
 from botocore.config import Config
 
-from shardfleet.model.errors import NeedsUserError, StoreError
-from shardfleet.model.locations import INPUT_AWS, S3
-from shardfleet.model.text import one_line, without_passwords
+from shardfleet.spec.errors import NeedsUserError, StoreError
+from shardfleet.text.display import one_line
+from shardfleet.text.locations import INPUT_AWS, S3
+from shardfleet.text.passwords import without_passwords
 
 Reply = dict[str, Any]
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from botocore.exceptions import BotoCoreError
 
-from shardfleet.model.errors import StoreError
+from shardfleet.spec.errors import StoreError
 from shardfleet.storage.parallel import ordered_map
 from shardfleet.storage.ranges import Ranges
 from shardfleet.storage.s3_client import Answered, Bucket

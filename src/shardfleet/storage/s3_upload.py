@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any
 
-from shardfleet.model.errors import StoreError
+from shardfleet.spec.errors import StoreError
 from shardfleet.storage.parallel import ordered_map
 from shardfleet.storage.s3_client import Answered, Bucket, Reply
 

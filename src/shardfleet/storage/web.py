@@ -18,13 +18,14 @@ from weakref import WeakValueDictionary
 
 import httpx
 
-from shardfleet.model import addresses, locations
-from shardfleet.model.errors import DeadUrlError, NeedsUserError
-from shardfleet.model.rows import Fetching
-from shardfleet.model.units import show_duration
+from shardfleet.spec.errors import DeadUrlError, NeedsUserError
+from shardfleet.spec.row_keys import FetchKeys
+from shardfleet.storage import addresses
 from shardfleet.storage.base import Entry, OnName
+from shardfleet.storage.downloads import NO_VERSION, Answer, Interrupted, RetryingReader
 from shardfleet.storage.pauses import Pause
-from shardfleet.storage.resuming import NO_VERSION, Answer, Interrupted, Resuming
+from shardfleet.text import locations
+from shardfleet.text.units import show_duration
 
 _MOST_REDIRECTS = 10
 _LONGEST_PAUSE = 300.0
@@ -45,10 +46,10 @@ class _Host:
     pause: Pause
 
 
-class Web(Resuming):
+class Web(RetryingReader):
     """Its names are whole URLs."""
 
-    def __init__(self, settings: Fetching) -> None:
+    def __init__(self, settings: FetchKeys) -> None:
         super().__init__("", settings)
         self._hosts = WeakValueDictionary[str, _Host]()
         self._pausing = deque[_Host](maxlen=4096)  # so that a pause outlasts the requests that met it

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shardfleet.tables import widening
-from shardfleet.tables.widening import MisfitError, ValueType, is_list
+from shardfleet.tables import value_types
+from shardfleet.tables.value_types import MisfitError, ValueType, is_list
 
 ARROW_ERRORS = (pa.ArrowException, OverflowError, ValueError, TypeError, RecursionError)
 _INT64_MAX = 2**63 - 1
@@ -111,17 +111,17 @@ def type_of(array: pa.Array) -> ValueType:
     """Raises MisfitError for a type that Parquet lacks."""
     array = decoded(array)
     arrow = array.type
-    facts = frozenset({widening.VALUED} if array.null_count < len(array) else ())
+    facts = frozenset({value_types.VALUED} if array.null_count < len(array) else ())
     if isinstance(arrow, pa.BaseExtensionType):
         return ValueType(arrow, facts, (type_of(storage_of(array)),))
     if pa.types.is_struct(arrow):
         fields = {field.name: type_of(values) for field, values in zip(arrow, array.flatten(), strict=True)}
         if len(fields) < arrow.num_fields:
             raise MisfitError("has two fields of one name")
-        return widening.struct_of(fields, facts)
+        return value_types.struct_of(fields, facts)
     if pa.types.is_map(arrow):
         keys, values = map(type_of, entries_of(array))
-        return widening.map_of(keys, values, facts)
+        return value_types.map_of(keys, values, facts)
     if is_list(arrow):
         items = array.flatten()
         inner = type_of(items)
@@ -129,7 +129,7 @@ def type_of(array: pa.Array) -> ValueType:
             arrow = pa.large_list(inner.arrow)
         else:
             arrow = pa.list_(inner.arrow, getattr(arrow, "list_size", -1))
-        return ValueType(arrow, facts | {widening.HAS_ITEMS} if len(items) else facts, (inner,))
+        return ValueType(arrow, facts | {value_types.HAS_ITEMS} if len(items) else facts, (inner,))
     if pa.types.is_union(arrow) or pa.types.is_interval(arrow):
         raise MisfitError(f"is {arrow}, which Parquet cannot hold")
     return ValueType(arrow, facts | _range_facts(array) if facts else facts)
@@ -143,16 +143,16 @@ def _range_facts(array: pa.Array) -> set[str]:
     extremes = pc.min_max(array.view(pa.int64()) if is_time else array).as_py()
     largest = max(-extremes["min"], extremes["max"])
     if is_time:
-        finer = widening.TIME_UNITS[widening.TIME_UNITS.index(arrow.unit) :]
+        finer = value_types.TIME_UNITS[value_types.TIME_UNITS.index(arrow.unit) :]
         return {
             f"beyond {unit}"
             for steps, unit in enumerate(finer)
             if steps and largest * 1000**steps > _INT64_MAX
         }
     checks = {
-        widening.NEGATIVE: extremes["min"] < 0,
-        widening.BEYOND_FLOAT: largest > 2**53,
-        widening.BEYOND_INT64: extremes["max"] > _INT64_MAX,
+        value_types.NEGATIVE: extremes["min"] < 0,
+        value_types.BEYOND_FLOAT: largest > 2**53,
+        value_types.BEYOND_INT64: extremes["max"] > _INT64_MAX,
     }
     return {fact for fact, holds in checks.items() if holds}
 
@@ -162,4 +162,4 @@ def holds_bytes(arrow: pa.DataType) -> bool:
         return holds_bytes(arrow.value_type)
     if arrow.num_fields:
         return any(holds_bytes(arrow.field(number).type) for number in range(arrow.num_fields))
-    return widening.is_bytes(arrow) or bool(pa.types.is_binary_view(arrow))
+    return value_types.is_bytes(arrow) or bool(pa.types.is_binary_view(arrow))

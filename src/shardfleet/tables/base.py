@@ -6,10 +6,10 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import IO, Any, NamedTuple
 
-from shardfleet.model.errors import UsageError
-from shardfleet.model.rows import Format
-from shardfleet.model.text import one_line, some_of, suggestion
+from shardfleet.spec.errors import UsageError
+from shardfleet.spec.row_keys import Format
 from shardfleet.storage.base import Reader
+from shardfleet.text.display import one_line, some_of, suggestion
 
 MAX_ROW_BYTES = 256 * 1024**2  # of a tar's sample
 MAX_LINE_CHARACTERS = 64 * 1024**2

@@ -6,9 +6,9 @@ from contextlib import ExitStack, contextmanager
 
 import pyarrow as pa
 
-from shardfleet.model.errors import UsageError
-from shardfleet.model.text import one_line
+from shardfleet.spec.errors import UsageError
 from shardfleet.tables.base import Block, RowFile, Span, Table, doubled
+from shardfleet.text.display import one_line
 
 
 class BatchTable(Table):

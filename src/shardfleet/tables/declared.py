@@ -5,8 +5,8 @@ from collections.abc import Mapping
 
 import pyarrow as pa
 
-from shardfleet.model.errors import UsageError
-from shardfleet.model.text import one_line
+from shardfleet.spec.errors import UsageError
+from shardfleet.text.display import one_line
 
 _TOKEN = re.compile(r"\s*([<>,:]|\[\d+\]|[^\s<>,:\[]+(?:\[[a-z]+(?:,\s*tz=[^\]]+)?\])?)")
 _ZONED = re.compile(r"timestamp\[([a-z]+),\s*tz=([^\]]+)\]")

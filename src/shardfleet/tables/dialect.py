@@ -8,10 +8,11 @@ from collections.abc import Iterable, Mapping, Sequence, Set
 from contextlib import suppress
 from typing import NamedTuple
 
-from shardfleet.model.rows import TableKeys
-from shardfleet.model.text import clean_name, clean_value, one_line, some_of
+from shardfleet.spec.row_keys import TableKeys
 from shardfleet.tables.base import doubled
 from shardfleet.tables.records import BadLine, Dialect, is_blank
+from shardfleet.text.display import one_line, some_of
+from shardfleet.text.files import clean_name, clean_value
 
 HEAD_LINES = 200
 DELIMITERS = ",\t;|"

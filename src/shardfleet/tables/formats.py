@@ -4,15 +4,15 @@ import math
 import posixpath
 from collections.abc import Sequence
 
-from shardfleet.model.rows import Format, TableKeys
+from shardfleet.spec.row_keys import Format, TableKeys
 from shardfleet.storage.base import Reader
 from shardfleet.tables.base import RowFile, Table
-from shardfleet.tables.decoding import TextFile
 from shardfleet.tables.dialect import HEAD_LINES, dialect_of
 from shardfleet.tables.json_array import JsonArrayTable
 from shardfleet.tables.records import BadLine
 from shardfleet.tables.tar import TarTable
 from shardfleet.tables.text import CsvTable, JsonLinesTable, LinesTable
+from shardfleet.tables.text_file import TextFile
 
 _FORMATS: dict[str, Format] = {
     ".parquet": "parquet", ".jsonl": "jsonl", ".ndjson": "jsonl", ".csv": "csv", ".tsv": "tsv", ".tar": "tar",

@@ -14,10 +14,10 @@ from uuid import UUID
 
 import pyarrow as pa
 
-from shardfleet.tables import arrays, casting, widening
+from shardfleet.tables import arrays, casts, value_types
 from shardfleet.tables.arrays import ARROW_ERRORS
 from shardfleet.tables.to_python import Pairs
-from shardfleet.tables.widening import MisfitError
+from shardfleet.tables.value_types import MisfitError
 
 _NONE = type(None)
 _Build = Callable[[list[Any]], pa.Array]
@@ -29,7 +29,7 @@ def to_array(values: list[Any], declared: pa.DataType | None = None) -> pa.Array
         array = _built(values, declared)
     except ARROW_ERRORS as error:
         raise MisfitError(f"cannot be written: {str(error)[:200]}") from None
-    return array if declared is None else casting.cast(array, declared)
+    return array if declared is None else casts.cast(array, declared)
 
 
 def _built(values: list[Any], declared: pa.DataType | None) -> pa.Array:
@@ -37,8 +37,8 @@ def _built(values: list[Any], declared: pa.DataType | None) -> pa.Array:
     classes = set(map(type, values)) - {_NONE}
     if not classes:
         return pa.nulls(len(values))
-    if declared is not None and widening.is_text(declared) and classes != {str}:
-        return casting.as_text(values)
+    if declared is not None and value_types.is_text(declared) and classes != {str}:
+        return casts.as_text(values)
     if len(classes) > 1:
         return _in_groups(values, type, lambda group: _built(group, declared))
     [kind] = classes
@@ -63,12 +63,12 @@ def _in_groups(values: list[Any], key: Callable[[Any], Hashable], build: _Build)
     if len(positions) == 1 and not nulls:
         return build(values)
     groups = [(group, build([values[position] for position in group])) for group in positions.values()]
-    return casting.interleaved([*groups, (nulls, pa.nulls(len(nulls)))])
+    return casts.interleaved([*groups, (nulls, pa.nulls(len(nulls)))])
 
 
 def _from_scalars(values: list[Any], kind: type) -> pa.Array:
     if issubclass(kind, str | bytes):
-        is_large = sum(map(len, filter(None, values))) > casting.LARGE_BYTES
+        is_large = sum(map(len, filter(None, values))) > casts.LARGE_BYTES
         if issubclass(kind, str):
             return pa.array(values, pa.large_string() if is_large else pa.string())
         return pa.array(values, pa.large_binary() if is_large else pa.binary())
@@ -119,7 +119,7 @@ def _from_lists(values: list[Any], declared: pa.DataType | None, *, is_map: bool
         if sum(map(len, filter(None, maps))) < len(items):
             raise MisfitError("is a list of pairs in which a key comes twice")
         return _as_map(maps, declared)
-    inner = declared.value_type if declared is not None and widening.is_list(declared) else None
+    inner = declared.value_type if declared is not None and value_types.is_list(declared) else None
     return arrays.list_array(_lengths(values), _built(items, inner))
 
 
@@ -139,11 +139,11 @@ def _from_dicts(values: list[Any], declared: pa.DataType | None) -> pa.Array:
         return _as_map(values, declared)
     is_declared = declared is not None and pa.types.is_struct(declared)
     sizes = list(map(len, filter(None, values)))
-    if not is_declared and widening.keys_are_data(len(keys), sum(sizes) / len(sizes)):
+    if not is_declared and value_types.keys_are_data(len(keys), sum(sizes) / len(sizes)):
         try:
             return _as_map(values, None)
         except MisfitError:
-            if len(keys) > widening.MOST_KEYS:
+            if len(keys) > value_types.MOST_KEYS:
                 raise
     inner = {field.name: field.type for field in declared} if declared is not None and is_declared else {}
     fields = [_built([value.get(key) if value else None for value in values], inner.get(key)) for key in keys]
@@ -159,8 +159,8 @@ def _as_map(values: list[Any], declared: pa.DataType | None) -> pa.Array:
 
 def _from_arrow_values(values: list[Any]) -> pa.Array:
     if isinstance(values[0], pa.Scalar):
-        return casting.in_plain_layout(pa.concat_arrays([pa.repeat(value, 1) for value in values]))
-    return arrays.list_array(_lengths(values), casting.concatenated(values))
+        return casts.in_plain_layout(pa.concat_arrays([pa.repeat(value, 1) for value in values]))
+    return arrays.list_array(_lengths(values), casts.concatenated(values))
 
 
 def _from_numpy_values(values: list[Any]) -> pa.Array:

@@ -5,12 +5,12 @@ import re
 from collections.abc import Iterator
 from typing import IO, Any
 
-from shardfleet.model.errors import UsageError
+from shardfleet.spec.errors import UsageError
 from shardfleet.tables import base
 from shardfleet.tables.base import Block, Span, Table
-from shardfleet.tables.decoding import STRAY_BYTE, TextFile, not_in_encoding
 from shardfleet.tables.records import BadLine
 from shardfleet.tables.text import JSON, DoubledKeyError, Record, unreadable
+from shardfleet.tables.text_file import STRAY_BYTE, TextFile, not_in_encoding
 
 _SPACE = re.compile("[ \t\r\n\ufeff]*")
 _READ_CHARACTERS = 256 * 1024

@@ -8,12 +8,12 @@ from itertools import accumulate, pairwise
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from shardfleet.model.errors import UsageError
-from shardfleet.model.text import one_line
+from shardfleet.spec.errors import UsageError
 from shardfleet.storage.ranges import Ranges
 from shardfleet.tables import base
 from shardfleet.tables.base import RowFile, Span
 from shardfleet.tables.batches import BatchTable
+from shardfleet.text.display import one_line
 
 
 class ParquetTable(BatchTable):

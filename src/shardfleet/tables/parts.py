@@ -10,10 +10,10 @@ from typing import IO, Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from shardfleet.tables import casting
+from shardfleet.tables import casts
 from shardfleet.tables.arrays import type_of
 from shardfleet.tables.base import for_width
-from shardfleet.tables.widening import TableType, ValueType, is_text, widened_table
+from shardfleet.tables.value_types import TableType, ValueType, is_text, widened_table
 
 _DATASETS = b"huggingface"  # the key of a schema's metadata under which `datasets` lists features
 _FEATURE = b"shardfleet:feature"  # the label that holds one, while a column is on its way
@@ -58,7 +58,7 @@ def schema_for(types: TableType) -> pa.Schema:
         labels = dict(column.labels)
         if _FEATURE in labels:
             features[name] = json.loads(labels.pop(_FEATURE))
-        fields.append(pa.field(name, casting.storable(column.arrow), metadata=labels or None))
+        fields.append(pa.field(name, casts.storable(column.arrow), metadata=labels or None))
     metadata = {_DATASETS: json.dumps({"info": {"features": features}})} if features else None
     return pa.schema(fields, metadata) if fields else _NO_COLUMNS
 
@@ -104,7 +104,7 @@ def _small_pieces(table: pa.RecordBatch, most_bytes: int) -> Iterator[pa.RecordB
 def _conformed(table: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
     given = dict(zip(table.schema.names, table.columns, strict=True))
     nulls = pa.nulls(table.num_rows)
-    columns = [casting.cast(given.get(field.name, nulls), field.type) for field in schema]
+    columns = [casts.cast(given.get(field.name, nulls), field.type) for field in schema]
     return pa.RecordBatch.from_arrays(columns, schema=schema)
 
 

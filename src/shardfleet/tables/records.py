@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice, tee
 from typing import TYPE_CHECKING, NamedTuple
 
-from shardfleet.model.errors import UsageError
-from shardfleet.model.text import clean_value
+from shardfleet.spec.errors import UsageError
+from shardfleet.text.files import clean_value
 
 if TYPE_CHECKING:
     from _csv import Reader

@@ -10,10 +10,10 @@ from typing import Any
 
 from typing_extensions import Self
 
-from shardfleet.model.errors import UsageError
-from shardfleet.model.text import one_line
+from shardfleet.spec.errors import UsageError
 from shardfleet.tables import base
 from shardfleet.tables.base import Block, RowFile, Span, Table, Unreadable
+from shardfleet.text.display import one_line
 
 _METADATA = re.compile(r"__[^/]*__($|/)")  # of the whole archive, such as `__meta__`
 

@@ -9,12 +9,13 @@ from collections.abc import Iterator
 from itertools import islice, takewhile
 from typing import Any
 
-from shardfleet.model.errors import UsageError
-from shardfleet.model.text import BLANKS, one_line
+from shardfleet.spec.errors import UsageError
 from shardfleet.tables import base
 from shardfleet.tables.base import Block, Span, Table, Unreadable
-from shardfleet.tables.decoding import Lines, TextFile
 from shardfleet.tables.records import BadLine, Dialect, records_of, with_quoting
+from shardfleet.tables.text_file import Lines, TextFile
+from shardfleet.text.display import one_line
+from shardfleet.text.files import BLANKS
 
 Record = dict[str, Any] | BadLine
 _ONE_OBJECT = 'Write one object a line, such as {"input": "a.wav"}.'

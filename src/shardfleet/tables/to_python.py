@@ -5,10 +5,10 @@ from typing import Any
 
 import pyarrow as pa
 
-from shardfleet.model.text import one_line
 from shardfleet.tables import arrays
 from shardfleet.tables.base import Unreadable
-from shardfleet.tables.widening import is_list
+from shardfleet.tables.value_types import is_list
+from shardfleet.text.display import one_line
 
 _UNHOLDABLE = (*arrays.ARROW_ERRORS, LookupError)  # the last for a time zone that this host lacks
 

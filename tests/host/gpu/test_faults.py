@@ -6,7 +6,7 @@ import sys
 import pytest
 from exceptiongroup import ExceptionGroup
 
-from shardfleet.consumer.load_faults import LoadTrouble, ends_as, load_trouble
+from shardfleet.consumer.machine.load_faults import LoadTrouble, ends_as, load_trouble
 from shardfleet.handler.wire import LoadFailed
 from shardfleet.host.gpu.faults import gpu_fault, gpu_fault_in_text
 

@@ -8,8 +8,8 @@ import pytest
 
 from shardfleet.host.gpu.probe import read_gpus
 from shardfleet.host.gpu.watch import survey_cards
-from shardfleet.model.errors import DriverError
-from shardfleet.model.gpu import Gpu
+from shardfleet.spec.errors import DriverError
+from shardfleet.spec.gpu import Gpu
 from tests.support.cards import GIB
 
 

@@ -1,8 +1,8 @@
 import pytest
 
 from shardfleet.host.gpu.selection import pinning, usable_gpus
-from shardfleet.model.errors import UsageError
-from shardfleet.model.gpu import Gpu
+from shardfleet.spec.errors import UsageError
+from shardfleet.spec.gpu import Gpu
 
 CUDA, HIP, ROCR = (f"{name}_VISIBLE_DEVICES" for name in ("CUDA", "HIP", "ROCR"))
 NVIDIA = [

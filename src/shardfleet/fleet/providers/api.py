@@ -13,10 +13,10 @@ import stamina
 
 from shardfleet.fleet.addresses import is_loopback
 from shardfleet.fleet.providers.base import ProviderError, RejectedError, UnsureCreateError
-from shardfleet.host.redaction import redact
-from shardfleet.model.errors import UsageError
-from shardfleet.model.text import one_line
-from shardfleet.model.units import show_duration
+from shardfleet.spec.errors import UsageError
+from shardfleet.text.display import one_line
+from shardfleet.text.redaction import redact
+from shardfleet.text.units import show_duration
 
 PACE_VARIABLE = "SHARDFLEET_API_PACE"
 _ATTEMPTS = 3

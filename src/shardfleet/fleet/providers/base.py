@@ -5,8 +5,8 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from shardfleet.model.errors import UnreachableError
-from shardfleet.model.units import show_size
+from shardfleet.spec.errors import UnreachableError
+from shardfleet.text.units import show_size
 
 MachineState = Literal["booting", "running", "stopped", "no image"]
 REPORTED_MEMORY = 0.93  # the least that a card reports, of the memory that it is sold with
@@ -60,7 +60,7 @@ class Launch:
     writes: Sequence[str] = ()
 
 
-class Pace(NamedTuple):
+class ApiPace(NamedTuple):
     """A provider's timing, in seconds."""
 
     batch: int = 4  # creates, or destroys, sent together
@@ -84,7 +84,7 @@ class Provider(ABC):
     """Every call is safe from several threads, and fails with a ProviderError."""
 
     name: str
-    pace = Pace()
+    pace = ApiPace()
     search_terms = ""  # what else a search asks for, to explain one that finds nothing
 
     @abstractmethod

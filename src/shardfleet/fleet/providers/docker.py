@@ -17,10 +17,10 @@ from shardfleet.fleet.providers.base import (
     RejectedError,
     UnsureCreateError,
 )
-from shardfleet.host.redaction import redact
-from shardfleet.model.errors import UsageError
-from shardfleet.model.fleet import Fleet
-from shardfleet.model.text import one_line
+from shardfleet.spec.errors import UsageError
+from shardfleet.spec.fleet_keys import FleetKeys
+from shardfleet.text.display import one_line
+from shardfleet.text.redaction import redact
 
 _MACHINE_LABEL = "shardfleet.machine"
 _OUTPUT_LABEL = "shardfleet.output"
@@ -36,7 +36,7 @@ _STATES: dict[str, Literal["booting", "running"]] = {
 class Docker(Provider):
     name = "docker"
 
-    def __init__(self, fleet: Fleet | None = None, needs_gpu: bool = False) -> None:
+    def __init__(self, fleet: FleetKeys | None = None, needs_gpu: bool = False) -> None:
         self._fleet = fleet
         self._needs_gpu = needs_gpu
         self._engine = _connect()
@@ -72,7 +72,7 @@ class Docker(Provider):
             raise UnsureCreateError(error.cause) from None
         return str(container)[:12]
 
-    def _host_config(self, fleet: Fleet, launch: Launch) -> Any:
+    def _host_config(self, fleet: FleetKeys, launch: Launch) -> Any:
         on_loopback = any(name.endswith("_URL") and is_loopback(url) for name, url in launch.env.items())
         shared = dict.fromkeys(launch.reads, True) | dict.fromkeys(launch.writes, False)
         with_gpus = self._needs_gpu or "nvidia" in (self._engine.info().get("Runtimes") or ())

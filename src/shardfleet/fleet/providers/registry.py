@@ -5,10 +5,10 @@ from shardfleet.fleet.providers.docker import Docker
 from shardfleet.fleet.providers.local import Local
 from shardfleet.fleet.providers.runpod import RUNPOD, RunPod
 from shardfleet.fleet.providers.vast import VAST, Vast
-from shardfleet.model.errors import UsageError
-from shardfleet.model.run import Run
-from shardfleet.model.text import one_line, suggestion
 from shardfleet.servers.settings import load_settings
+from shardfleet.spec.errors import UsageError
+from shardfleet.spec.run import Run
+from shardfleet.text.display import one_line, suggestion
 
 NAMES = ("local", "docker", "vast", "runpod")
 VENDORS = {"vast": VAST, "runpod": RUNPOD}

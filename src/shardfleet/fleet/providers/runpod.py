@@ -16,20 +16,20 @@ from shardfleet.fleet import labels
 from shardfleet.fleet.providers.api import Api, Limit, Vendor, number, words
 from shardfleet.fleet.providers.base import (
     REPORTED_MEMORY,
+    ApiPace,
     Launch,
     Machine,
     Offer,
     OfferGoneError,
-    Pace,
     Provider,
     ProviderError,
     RejectedError,
     UnsureCreateError,
     search_terms,
 )
-from shardfleet.model.errors import UsageError
-from shardfleet.model.fleet import Fleet
-from shardfleet.model.text import suggestion
+from shardfleet.spec.errors import UsageError
+from shardfleet.spec.fleet_keys import FleetKeys
+from shardfleet.text.display import suggestion
 
 RUNPOD = Vendor("RunPod", "https://api.runpod.io", "SHARDFLEET_RUNPOD_URL", "RUNPOD_API_KEY")
 ACCOUNT = Limit("account", 1.2)  # RunPod counts all of a user's calls together
@@ -49,7 +49,7 @@ _STATES: dict[str, Literal["running", "stopped"]] = {
 class RunPod(Provider):
     name = "runpod"
 
-    def __init__(self, fleet: Fleet | None = None, vram: int | None = None) -> None:
+    def __init__(self, fleet: FleetKeys | None = None, vram: int | None = None) -> None:
         self._fleet = fleet
         self._vram = vram or 0
         self._filter = _checked({"cloud": "SECURE"} | (fleet.filter if fleet else {}))
@@ -61,7 +61,7 @@ class RunPod(Provider):
         self._refused: set[str] = set()  # those that gave a 400 which speaks of no shortage
         self._api = Api(RUNPOD)
         factor = self._api.factor
-        self.pace = Pace(12, ACCOUNT.gap * factor, 30 * factor, 120 * factor, 180 * factor)
+        self.pace = ApiPace(12, ACCOUNT.gap * factor, 30 * factor, 120 * factor, 180 * factor)
 
     def offers(self) -> Sequence[Offer]:
         assert self._fleet is not None

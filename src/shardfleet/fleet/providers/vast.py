@@ -10,20 +10,20 @@ from typing import Any
 from shardfleet.fleet import labels
 from shardfleet.fleet.providers.api import Api, Limit, Reply, Vendor, number, words
 from shardfleet.fleet.providers.base import (
+    ApiPace,
     Launch,
     Machine,
     MachineState,
     Offer,
     OfferGoneError,
-    Pace,
     Provider,
     ProviderError,
     RejectedError,
     UnsureCreateError,
     search_terms,
 )
-from shardfleet.model.errors import UsageError
-from shardfleet.model.fleet import Fleet
+from shardfleet.spec.errors import UsageError
+from shardfleet.spec.fleet_keys import FleetKeys
 
 VAST = Vendor("Vast.ai", "https://console.vast.ai", "SHARDFLEET_VAST_URL", "VAST_API_KEY")
 
@@ -45,14 +45,16 @@ _PULL_WORD = re.compile(
 class Vast(Provider):
     name = "vast"
 
-    def __init__(self, fleet: Fleet | None = None, vram: int | None = None, key: str | None = None) -> None:
+    def __init__(
+        self, fleet: FleetKeys | None = None, vram: int | None = None, key: str | None = None
+    ) -> None:
         self._fleet = fleet
         self._query = _search_query(fleet, vram) if fleet else None
         if fleet:
             self.search_terms = search_terms("cuda_max_good" not in fleet.filter and fleet.cuda_floor, vram)
         self._api = Api(VAST, key)
         factor = self._api.factor
-        self.pace = Pace(4, _DESTROY.gap * factor, 120 * factor, 120 * factor, 180 * factor)
+        self.pace = ApiPace(4, _DESTROY.gap * factor, 120 * factor, 120 * factor, 180 * factor)
 
     def offers(self) -> Sequence[Offer]:
         assert self._fleet is not None
@@ -149,11 +151,11 @@ def _succeeded(reply: Reply) -> bool:
     return reply.status == 200 and reply.body.get("success") is True
 
 
-def _gigabytes(fleet: Fleet) -> int:
+def _gigabytes(fleet: FleetKeys) -> int:
     return math.ceil(fleet.disk / 10**9)
 
 
-def _search_query(fleet: Fleet, vram: int | None) -> dict[str, Any]:
+def _search_query(fleet: FleetKeys, vram: int | None) -> dict[str, Any]:
     query: dict[str, Any] = {
         "verified": {"eq": True},
         "external": {"eq": False},

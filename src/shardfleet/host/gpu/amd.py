@@ -6,7 +6,7 @@ import subprocess
 from functools import lru_cache
 
 from shardfleet.host.gpu.amd_reports import by_index, parse_amd_smi, parse_rocm_smi
-from shardfleet.model.gpu import Gpu
+from shardfleet.spec.gpu import Gpu
 
 _TIMEOUT = 20
 _ROCM_SMI_FLAGS = (

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
 from shardfleet.host.gpu.identity import made_up_uuid
-from shardfleet.model.gpu import Gpu
+from shardfleet.spec.gpu import Gpu
 
 Value = TypeVar("Value")
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from shardfleet.model.errors import CallError, ExitStatus
+from shardfleet.spec.errors import CallError, ExitStatus
 
 _GPU_PROVIDERS = ("CUDA", "Tensorrt", "NvTensorRT", "ROCM", "MIGraphX")
 _CUDA_DRIVER = "libcuda.so.1"

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from shardfleet.host.gpu.identity import made_up_uuid
-from shardfleet.model.errors import DriverError
-from shardfleet.model.gpu import Gpu
+from shardfleet.spec.errors import DriverError
+from shardfleet.spec.gpu import Gpu
 
 _NO_PERMISSION = 4
 _NOT_LOADED, _NO_LIBRARY = 9, 12

@@ -1,8 +1,8 @@
 """One look at every GPU on this machine."""
 
 from shardfleet.host.gpu import amd, nvidia
-from shardfleet.model.errors import DriverError
-from shardfleet.model.gpu import Gpu
+from shardfleet.spec.errors import DriverError
+from shardfleet.spec.gpu import Gpu
 
 
 def read_gpus() -> list[Gpu]:

@@ -4,9 +4,9 @@ import re
 from collections.abc import Mapping, Sequence
 
 from shardfleet.host.scheduler import was_granted_no_gpu
-from shardfleet.model.errors import UsageError
-from shardfleet.model.gpu import Gpu
-from shardfleet.model.text import one_line
+from shardfleet.spec.errors import UsageError
+from shardfleet.spec.gpu import Gpu
+from shardfleet.text.display import one_line
 
 _CUDA = "CUDA_VISIBLE_DEVICES"
 _HIP = "HIP_VISIBLE_DEVICES"

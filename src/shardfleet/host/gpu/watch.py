@@ -7,8 +7,8 @@ from concurrent.futures import Future, wait
 
 from shardfleet.host.gpu.identity import is_made_up
 from shardfleet.host.gpu.probe import read_gpus
-from shardfleet.model.errors import DriverError
-from shardfleet.model.gpu import Gpu
+from shardfleet.spec.errors import DriverError
+from shardfleet.spec.gpu import Gpu
 
 PROBE_TIMEOUT = 10.0
 _DRIVER_START = 60.0  # without persistence mode, each card takes seconds
@@ -27,7 +27,7 @@ class GpuWatcher:
         self._reading: tuple[list[Gpu], float] = ([], 0.0)  # the cards, and when they were read
         self._begun = self._finished = self._wanted = 0  # probes
         self._started = self._stopped = False
-        self._doubts = 0  # probes in a row that some known card did not answer
+        self._unconfirmed = 0  # probes in a row that some known card did not answer
 
     def start(self) -> None:
         with self._changed:
@@ -59,7 +59,7 @@ class GpuWatcher:
         """Like `fresh`, but a card that does not answer is asked until it does, or counts as down."""
         gpus = self.fresh(timeout)
         for _ in range(_FAILURES_UNTIL_DOWN):
-            if 0 < self._doubts < _FAILURES_UNTIL_DOWN:
+            if 0 < self._unconfirmed < _FAILURES_UNTIL_DOWN:
                 gpus = self.fresh(timeout)
         return gpus
 
@@ -82,8 +82,8 @@ class GpuWatcher:
             ]
             saw_a_known_card = not {gpu.uuid for gpu in known}.isdisjoint(gpu.uuid for gpu in found)
             all_well = len(answering) == len(found) and (saw_a_known_card or not known)
-            self._doubts = 0 if all_well else self._doubts + 1
-            if 0 < self._doubts < _FAILURES_UNTIL_DOWN:
+            self._unconfirmed = 0 if all_well else self._unconfirmed + 1
+            if 0 < self._unconfirmed < _FAILURES_UNTIL_DOWN:
                 gpus = with_missing_down(known, found) if saw_a_known_card else [unread(gpu) for gpu in known]
             else:
                 gpus = with_missing_down(known, answering)

@@ -7,14 +7,15 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import Literal
 
-from shardfleet.inputs.sources import Sources
-from shardfleet.model.errors import StoreError, UsageError
-from shardfleet.model.job import Source
-from shardfleet.model.text import encoding_of, one_line
+from shardfleet.spec.errors import StoreError, UsageError
+from shardfleet.spec.shard_spec import Source
 from shardfleet.storage.parallel import ordered_map
+from shardfleet.storage.sources import Sources
 from shardfleet.tables import base
 from shardfleet.tables.base import DamagedError
 from shardfleet.tables.formats import plain_suffix, possible_format_of, row_file
+from shardfleet.text.display import one_line
+from shardfleet.text.files import encoding_of
 
 _MOST_OPENED = 200
 _FIRST_READ = 64 * 1024

@@ -7,10 +7,10 @@ from functools import partial
 from typing import NamedTuple
 
 from shardfleet.inputs.rows import hive
-from shardfleet.inputs.rows.reading import RowReader
-from shardfleet.model.rows import Survey
-from shardfleet.model.run import Run
-from shardfleet.model.sampling import spread
+from shardfleet.inputs.rows.reader import RowReader
+from shardfleet.spec.iterables import spread
+from shardfleet.spec.row_keys import Survey
+from shardfleet.spec.run import Run
 from shardfleet.storage.base import Entry
 from shardfleet.storage.parallel import ordered_map
 from shardfleet.tables.base import DamagedError, RowFile, Span, require_columns

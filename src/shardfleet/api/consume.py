@@ -1,0 +1,205 @@
+"""`consume`: wait for the servers and the run, then supervise this machine's consumers."""
+
+import logging
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from shardfleet.consumer.allocation import ConsumerAllocation
+from shardfleet.consumer.handler_check import check_handler
+from shardfleet.consumer.supervisor import Supervisor
+from shardfleet.output.receipts import altered_outputs
+from shardfleet.output.records import Records, RunRecord, records_of
+from shardfleet.planning import changes
+from shardfleet.planning.choices import Choices
+from shardfleet.planning.identity import own_ledger
+from shardfleet.planning.plan import altered_error
+from shardfleet.planning.recipe import differences, require_same_recipe
+from shardfleet.planning.stores import RunStores
+from shardfleet.planning.tally import stored_tally
+from shardfleet.queue.broker.client import Broker
+from shardfleet.queue.ledger.client import Ledger
+from shardfleet.queue.ledger.run_ledger import RunLedger
+from shardfleet.servers.connections import say
+from shardfleet.servers.finder import ServerFinder
+from shardfleet.servers.services import use_servers
+from shardfleet.servers.settings import load_settings
+from shardfleet.servers.shared.access import ServerAccess
+from shardfleet.servers.shared.host_watch import DisplacedError
+from shardfleet.spec.backoff import WaitNotice, delays, patiently
+from shardfleet.spec.errors import (
+    CallError,
+    ExitStatus,
+    ShardfleetError,
+    StoreError,
+    UnreachableError,
+    UsageError,
+)
+from shardfleet.spec.run import Run
+from shardfleet.spec.status import ENDED, RunState
+from shardfleet.text.display import one_line
+from shardfleet.text.units import plural
+from shardfleet.usercode.imports import handler_file
+from shardfleet.views.notifications import tell_if_ended
+
+log = logging.getLogger(__name__)
+
+_IDENTITY_INTERVAL = 2.0
+
+
+def consume(run: Run, gpus: str | None) -> int:
+    """Returns when the run has ended, with the exit status that `run` would have."""
+    if run.handler:
+        handler_file(run.handler, run.base_dir)
+    if (record := records_of(run).run()) is not None:
+        require_same_recipe(run, record)
+        if records_of(run).summary() is not None:
+            _require_still_right(run)
+    with ExitStack() as servers:
+        state = _serve(run, gpus, servers, run.outage_patience)
+    say(f"The run has ended as {state}.")
+    with suppress(StoreError):
+        if ENDED.get(state) and (stop := records_of(run).stop()) and stop.reason:
+            say(stop.reason)
+    return ENDED.get(state, ExitStatus.STOPPED)
+
+
+def _require_still_right(run: Run) -> None:
+    """Of a complete run, which no reconcile will look at again."""
+    records = records_of(run)
+    if altered := altered_outputs(records):
+        raise altered_error([receipt["output"] for receipt in altered], Choices(runs_here=True))
+    if breach := changes.breach_in_complete_run(records, run):
+        raise CallError("check", breach.reason, "To make them again:\n  shardfleet run RUN --retry-failed")
+
+
+def consume_forever(load: Callable[[], Run], gpus: str | None, health_file: Path | None = None) -> None:
+    """Serve each run that is published to the output, reading the run file afresh, and idle in between."""
+    said, waits = "", delays(1, 60)
+    _set_health(health_file, False)
+    with use_servers(say, wait=False):
+        while True:
+            try:
+                run = load()
+                if health_file and not health_file.exists():
+                    check_handler(run)
+                    _set_health(health_file, True)
+                with ExitStack() as servers:
+                    _serve(run, gpus, servers, patience=0)
+                news, waits, pause = "The run has ended; waiting for more work.", delays(1, 60), 1.0
+            except UnreachableError as error:
+                news, pause = f"{error}", 1.0
+            except ShardfleetError as error:
+                news, pause = f"{error}", next(waits)
+                _set_health(health_file, False)
+            if news != said:
+                log.warning("%s", said := news)
+            time.sleep(pause)
+
+
+def _set_health(file: Path | None, is_healthy: bool) -> None:
+    try:
+        if file and is_healthy:
+            file.touch()
+        elif file:
+            file.unlink(missing_ok=True)
+    except OSError as error:
+        raise UsageError(
+            f"Cannot write {file}: {error.strerror}.", "Give --health-file another path."
+        ) from None
+
+
+def _published(records: Records) -> RunRecord:
+    record = records.run()
+    if record is None or records.shards_version() is None:
+        raise StoreError(
+            f"No run has been published to {records.store.location} yet.",
+            "Run `shardfleet publish`, or check that the output is mounted here.",
+        )
+    return record
+
+
+def _serve(run: Run, gpus: str | None, servers: ExitStack, patience: float) -> RunState:
+    records, notice = records_of(run), WaitNotice()
+    finder = ServerFinder(records, run.stale_after)
+    if urls := load_settings().urls:  # a wrong password should not wait for a run to be published
+        with Ledger(urls) as server:
+            patiently(server.ping, patience, notice)
+    while True:
+        patiently(lambda: _published(records), patience, notice)
+        if records.summary() is not None:
+            return RunState.COMPLETE
+        with (
+            suppress(DisplacedError),
+            finder.access(patience, servers) as access,
+            Ledger(access.urls) as server,
+        ):
+            return _work(run, gpus, access, server, notice, patience)
+        finder.await_turn(patient=True, outage_patience=patience)
+
+
+def _work(
+    run: Run, gpus: str | None, access: ServerAccess, server: Ledger, notice: WaitNotice, patience: float
+) -> RunState:
+    records, urls = records_of(run), access.urls
+    record = patiently(lambda: _published(records), patience, notice)
+    ledger = patiently(lambda: own_ledger(records, server), patience, notice)
+    if record.limits != run.limits and not differences(record, run):
+        patiently(lambda: _set_limits(run, records, ledger, access), patience, notice)
+    state = patiently(ledger.state, patience, notice)
+    if state in ENDED and state != RunState.COMPLETE and _still_ended(state, records):
+        return state
+    require_same_recipe(run, record)
+    try:
+        allocation = ConsumerAllocation.for_run(run, gpus)
+    except UsageError as error:
+        with suppress(UnreachableError):
+            ledger.record_event("consumer_failed", str(error))
+        raise
+    access.claim()
+    if records.summary() is not None:
+        return RunState.COMPLETE
+    if state in ENDED:  # it was reopened in the store, or through other servers
+        ledger.set_state(RunState.RUNNING)
+        ledger.request_reconcile()
+    say(f"Starting {plural(allocation.consumers, 'consumer')} for {one_line(run.name)}, on {urls}.")
+    with Supervisor(run, allocation, urls, ledger) as supervisor:
+        checked = time.monotonic()
+        while not supervisor.poll():
+            access.check()
+            time.sleep(0.05)
+            if time.monotonic() - checked > _IDENTITY_INTERVAL and not records.store.remote:
+                checked = time.monotonic()
+                _require_same_run(records, ledger.run_id)
+    with suppress(UnreachableError):
+        if (state := ledger.state()) in ENDED:
+            tell_if_ended(ledger)
+            return state
+    return patiently(lambda: stored_tally(records).state, patience, notice)
+
+
+def _set_limits(run: Run, records: Records, ledger: RunLedger, access: ServerAccess) -> None:
+    """Its shards will be made to this run file's limits, so those are what the run is judged by."""
+    access.claim()
+    with Broker(access.urls) as broker, RunStores(records, ledger, broker).locked():
+        changes.set_limits(records, run)
+    ledger.request_reconcile()
+
+
+def _still_ended(state: RunState | None, records: Records) -> bool:
+    has_failures = state in (RunState.FAILED, RunState.COMPLETE_WITH_FAILURES)
+    stop = records.stop()
+    if has_failures:
+        return bool(records.failure_keys()) or (stop is not None and stop.state == state)
+    return stop is not None
+
+
+def _require_same_run(records: Records, run_id: str) -> None:
+    """An output that is merely absent may come back. One that holds a newer run will not."""
+    try:
+        record = records.run()
+    except StoreError:
+        return
+    if record is not None and record.run_id != run_id:
+        raise StoreError(f"{records.store.location} now holds another run.", "Start the consumer again.")

@@ -1,0 +1,85 @@
+"""`try`: one shard in the foreground, with no servers and nothing committed."""
+
+import os
+import shutil
+import tempfile
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from shardfleet.consumer.allocation import cards_here
+from shardfleet.consumer.io.input_files import InputFiles
+from shardfleet.handler import loader
+from shardfleet.handler.foreground import ShardResult, run_in_foreground
+from shardfleet.host.gpu.selection import pinning
+from shardfleet.host.machine import free_cores
+from shardfleet.inputs.discovery import discover, sharder_for, sources_of
+from shardfleet.output.records import records_of
+from shardfleet.planning.plan import require_earlier_stages
+from shardfleet.planning.recipe import differences
+from shardfleet.servers.connections import say
+from shardfleet.spec.errors import UsageError
+from shardfleet.spec.run import Run
+from shardfleet.spec.shard_spec import ShardSpec
+from shardfleet.text.display import one_line, some_of, suggestion
+from shardfleet.usercode.handler import Handler
+from shardfleet.usercode.setup import RowSetup, setup_of
+
+if TYPE_CHECKING:
+    from shardfleet.inputs.rows.sharder import RowSharder
+
+
+def _choose(run: Run, shard_id: str | None, sharder: "RowSharder | None") -> ShardSpec:
+    seen: list[str] = []
+    for shard in discover(run, records_of(run).shards, sharder):
+        if shard_id in (None, shard.id):
+            return shard
+        if len(seen) < 10_000:
+            seen.append(shard.id)
+    raise UsageError(
+        f"The run has no shard `{one_line(shard_id or '')}`.",
+        suggestion(shard_id or "", seen) or f"Its ids look like {some_of(seen[:3])}.",
+    )
+
+
+def try_shard(run: Run, shard_id: str | None, gpus: str | None, *, debug: bool = False) -> ShardResult:
+    """The handler's own exceptions reach the caller. The output stays in a temporary folder."""
+    require_earlier_stages(run)
+    record = records_of(run).run() if run.by_rows else None
+    sharder = sharder_for(run, record.survey if record and not differences(record, run) else None)
+    shard = _choose(run, shard_id, sharder)
+    rows = (
+        RowSetup(run, sources_of(run).layout, free_cores(), first=shard, stands_alone=True, debug=debug)
+        if sharder
+        else None
+    )
+    cards, each = cards_here(run, gpus)
+    if cards or run.requires.gpus == 0:
+        for name, value in pinning(cards[:each], os.environ).items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+    os.chdir(run.base_dir)
+    with loader.opened(setup_of(run, rows=rows, has_card=each > 0)) as handler:
+        return _try(run, shard, handler)
+
+
+def _try(run: Run, shard: ShardSpec, handler: Handler) -> ShardResult:
+    say(f"Trying {one_line(shard.id)}")
+    folder = Path(tempfile.mkdtemp(prefix="shardfleet-try-"))
+    try:
+        inputs = InputFiles(run)
+        return run_in_foreground(
+            handler,
+            folder,
+            spec=shard,
+            naming=run.naming,
+            inputs=inputs.fetch(shard, folder / "inputs" if inputs.needs_copy(shard) else None).paths,
+            checks=run.checks,
+        )
+    except BaseException:
+        shutil.rmtree(folder, ignore_errors=True)
+        raise
+    finally:
+        for part in ("inputs", "checkpoints"):
+            shutil.rmtree(folder / part, ignore_errors=True)

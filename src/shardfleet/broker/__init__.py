@@ -1,1 +1,0 @@
-"""RabbitMQ: who gets which shard next."""

@@ -1,0 +1,226 @@
+"""Commands that do a run's work."""
+
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import nullcontext
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from shardfleet.cli import invocation
+from shardfleet.cli.commands.page import live_page
+from shardfleet.cli.flags import GpusOption, Keys, RunArgument, load_run, takes_run_keys
+from shardfleet.cli.signals import TerminatedError
+from shardfleet.cli.terminal import show, tell
+from shardfleet.planning.choices import Choices
+from shardfleet.spec.errors import ExitStatus, ShardfleetError
+from shardfleet.text.units import plural, show_amount, show_duration, show_size
+
+if TYPE_CHECKING:
+    from shardfleet.spec.run import Run
+    from shardfleet.spec.status import RunStatus
+    from shardfleet.views.progress import Progress
+
+KeepChanged = Annotated[bool, typer.Option("--keep-changed", help="Keep outputs whose inputs have changed.")]
+
+
+def _progress() -> "Progress":
+    from shardfleet.views.progress import Progress
+
+    return Progress()
+
+
+def _conclude(status: "RunStatus", seconds: float | None) -> None:
+    from shardfleet.cli.status_text import summary_lines
+
+    show(summary_lines(status, seconds))
+
+
+def _shared_token() -> str | None:
+    from shardfleet.servers.shared.secret import load_secret
+
+    secret = load_secret(create=True)
+    return secret.token if secret else None
+
+
+def _debug(error: BaseException) -> None:
+    import pdb
+
+    pdb.post_mortem(error.__traceback__)
+
+
+@takes_run_keys()
+def run(
+    keys: Keys,
+    files: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="RUN", help="Run files, done in order.", show_default=False),
+    ] = None,
+    gpus: GpusOption = None,
+    limit: Annotated[int | None, typer.Option(min=1, metavar="N", help="Do only N more shards.")] = None,
+    retry_failed: Annotated[bool, typer.Option("--retry-failed", help="Try failed shards again.")] = False,
+    redo_changed: Annotated[
+        bool, typer.Option("--redo-changed", help="Remake outputs whose inputs have changed.")
+    ] = False,
+    keep_changed: KeepChanged = False,
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Delete what shardfleet made there, and start afresh.")
+    ] = False,
+    share: Annotated[
+        bool, typer.Option("--share", help="Work together with every other host that gives this command.")
+    ] = False,
+) -> None:
+    """Do a whole run on this machine. Repeat the command to resume.
+
+    \b
+    Examples:
+      shardfleet run --handler h.py:f --input 'in/*.txt' --output out
+      shardfleet run embed.toml --gpus 0,1 --tuning batch_size=32
+      shardfleet run embed.toml --overwrite --limit 5
+      shardfleet run clean.toml embed.toml
+      shardfleet run embed.toml --share
+    """
+    choices = Choices(limit, keep_changed, redo_changed, retry_failed, overwrite, runs_here=True)
+    stages = [(file, load_run(file, keys)) for file in files] if files else [(None, load_run(None, keys))]
+    invocation.current.files = files or ()
+    invocation.current.run_flags = ["--gpus", gpus] if gpus else []
+
+    page = live_page(token=_shared_token() if share else None) if sys.stderr.isatty() else None
+
+    def each_stage() -> Iterator["Run"]:
+        for invocation.current.stage, stage in stages:
+            if page:
+                page.target = stage
+            yield stage
+
+    from shardfleet.api.runs import run_in_order
+
+    try:
+        with page.served() if page else nullcontext() as address:
+            if address:
+                print(f"Watch it at {address}", file=sys.stderr)  # `tell` would mask the token
+            ending = run_in_order(each_stage(), gpus, choices, _progress, _conclude, share)
+            if page:
+                page.let_viewer_see_the_end()
+        raise typer.Exit(ending)
+    except KeyboardInterrupt:
+        if overwrite:
+            tell("Leave out --overwrite to resume.")
+        raise
+
+
+@takes_run_keys()
+def try_(
+    keys: Keys,
+    file: RunArgument = None,
+    shard: Annotated[str | None, typer.Option(metavar="ID", help="Default: the first.")] = None,
+    gpus: GpusOption = None,
+    debug: Annotated[bool, typer.Option("--pdb", help="Open the debugger on an exception.")] = False,
+) -> None:
+    """Run one shard in the foreground. It needs no servers, and commits nothing.
+
+    \b
+    Examples:
+      shardfleet try embed.toml
+      shardfleet try embed.toml --shard en/part-007.jsonl --pdb
+    """
+    from shardfleet.api.trial import try_shard
+    from shardfleet.cli.status_text import row_lines
+    from shardfleet.spec.errors import CallError
+    from shardfleet.usercode.command import size_of
+    from shardfleet.usercode.tracebacks import users_traceback
+    from shardfleet.views.preview import first_rows
+
+    loaded, started = load_run(file, keys), time.monotonic()
+    try:
+        result = try_shard(loaded, shard, gpus, debug=debug)
+    except ShardfleetError as error:
+        if debug and isinstance(error, CallError) and error.__cause__:
+            tell(str(error))
+            _debug(error.__cause__)
+        raise
+    except (Exception, SystemExit) as error:
+        tell(users_traceback(error))
+        if debug:
+            _debug(error)
+        raise typer.Exit(ExitStatus.FAILED) from None
+    size, took = show_size(size_of(result.output)), show_duration(time.monotonic() - started)
+    counts = (f"  {name} {show_amount(amount)}" for name, amount in result.counts.items())
+    show([f"Wrote {size} in {took}, uncommitted: {result.output}", *counts])
+    if loaded.by_rows:
+        with result.output.open("rb") as output:
+            show(row_lines(first_rows(output, result.output.name, 5)))
+
+
+@takes_run_keys()
+def publish(
+    keys: Keys,
+    file: RunArgument = None,
+    wait: Annotated[bool, typer.Option("--wait", help="Show progress until the run ends.")] = False,
+    limit: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Queue only N shards for now.")
+    ] = None,
+    keep_changed: KeepChanged = False,
+    import_handler: Annotated[
+        bool, typer.Option("--check-handler/--no-check-handler", help="Import the handler here first.")
+    ] = True,
+) -> None:
+    """Queue the shards that have no output yet. Safe to repeat at any time.
+
+    \b
+    Examples:
+      shardfleet publish embed.toml
+      shardfleet publish embed.toml --limit 5 --wait
+    """
+    loaded = load_run(file, keys)
+
+    from shardfleet.api.runs import publish_and_follow
+    from shardfleet.views.summary import tally_line
+
+    def queued(count: int, servers: str, status: "RunStatus") -> None:
+        show([f"Queued {plural(count, 'shard')} on {servers}", f"  {tally_line(status)}"])
+
+    follow = _progress if wait else None
+    raise typer.Exit(
+        publish_and_follow(loaded, Choices(limit, keep_changed), import_handler, queued, follow, _conclude)
+    )
+
+
+@takes_run_keys()
+def consume(
+    keys: Keys,
+    file: RunArgument = None,
+    gpus: GpusOption = None,
+    forever: Annotated[bool, typer.Option("--forever", help="Idle between runs instead of exiting.")] = False,
+    exit_status: Annotated[
+        bool,
+        typer.Option(
+            "--exit-status/--no-exit-status", help="Exit as `run` would, or with 0 however the run ends."
+        ),
+    ] = True,
+    health_file: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="With --forever: exists while the handler can be imported."),
+    ] = None,
+) -> None:
+    """Wait for the servers and the run, then work until it ends.
+
+    \b
+    Examples:
+      shardfleet consume embed.toml
+      shardfleet consume embed.toml --gpus 2,3
+    """
+    try:
+        from shardfleet.api import consume
+
+        if forever:
+            consume.consume_forever(lambda: load_run(file, keys), gpus, health_file)
+        ending = consume.consume(load_run(file, keys), gpus)
+    except TerminatedError:  # how a container is told to stop
+        if exit_status and not forever:
+            raise
+        tell("Stopped.")
+    else:
+        raise typer.Exit(ending if exit_status else ExitStatus.OK)

@@ -1,0 +1,115 @@
+"""What runs a project on Slurm, on Kubernetes or under Compose."""
+
+import json
+import math
+import re
+import secrets
+import shlex
+import sys
+from pathlib import Path
+
+from shardfleet.cli.starters.shipped import Files, own_wheel, shipped, template
+from shardfleet.spec.compat import module_command
+from shardfleet.spec.errors import UsageError
+from shardfleet.spec.grace import exit_patience
+from shardfleet.spec.run import Run
+from shardfleet.text import locations
+from shardfleet.text.display import one_line
+
+SLURM_SCRIPT = "run.sbatch"
+DOCKERFILE = "Dockerfile.shardfleet"
+COMPOSE_OVERRIDE = "compose.project.yaml"
+WHEELS = ".shardfleet"
+SECRET_FILE = "kubernetes/secret.yaml"
+_LINGER = 10  # seconds past the consumers' end, for the servers to stop
+_LARGEST_CONFIG_MAP = 200_000  # `kubectl apply` keeps a copy in an annotation, which holds 256 KiB
+
+
+def label_of(run: Run) -> str:
+    return re.sub(r"[^a-z0-9]+", "-", run.name.lower())[:40].strip("-") or "shardfleet"
+
+
+def _gpus(run: Run) -> int:
+    return 1 if run.requires.gpus is None else run.requires.gpus
+
+
+def slurm_files(run: Run, file: Path) -> Files:
+    script = Path(sys.executable).with_name("shardfleet")
+    program = [str(script)] if script.is_file() else module_command("shardfleet")
+    return {
+        SLURM_SCRIPT: template(
+            "slurm.sbatch",
+            script=SLURM_SCRIPT,
+            name=label_of(run),
+            gres=f"#SBATCH --gres=gpu:{_gpus(run)}\n" if _gpus(run) else "",
+            warning=f"USR1@{min(math.ceil(exit_patience(run)) + _LINGER, 65535)}",
+            folder=shlex.quote(str(file.parent)),
+            command=shlex.join([*program, "run", f"./{file.name}", "--share"]),
+        )
+    }
+
+
+def _image_files() -> Files:
+    return {
+        DOCKERFILE: template("Dockerfile.txt"),
+        "requirements.txt": b"# What your handler imports.\n",
+        ".dockerignore": f"*\n!requirements.txt\n!{WHEELS}\n".encode(),
+        f"{WHEELS}/.gitignore": b"*\n",
+        **{f"{WHEELS}/{name}": content for name, content in own_wheel().items()},
+    }
+
+
+def compose_files() -> Files:
+    stack = shipped("compose*.yaml", "broker_setup/*.conf", "monitoring/grafana", "monitoring/prometheus")
+    return stack | _image_files() | {COMPOSE_OVERRIDE: template(COMPOSE_OVERRIDE)}
+
+
+def code_to_send(run: Run, file: Path) -> dict[str, str] | None:
+    """The run file and the Python beside it, if they are all that pods need from this folder."""
+    handler = (run.handler or "").rpartition(":")[0]
+    is_flat = run.handler is not None and "/" not in handler.removeprefix("./")
+    if (
+        not is_flat
+        or run.after
+        or any(not locations.is_remote(place) for _, place in run.data_locations if place)
+    ):
+        return None
+    paths = [file, *sorted(file.parent.glob("*.py"))]
+    if sum(path.stat().st_size for path in paths) > _LARGEST_CONFIG_MAP:
+        return None
+    code = {path.name: path.read_text(errors="replace") for path in paths}
+    return code if all(re.fullmatch(r"[-._a-zA-Z0-9]+", name) for name in code) else None
+
+
+def kubernetes_files(run: Run, file: Path) -> Files:
+    name, code = label_of(run), code_to_send(run, file)
+    for what, place in run.data_locations:
+        if place and not locations.is_remote(place) and not Path(place).is_relative_to(file.parent):
+            raise UsageError(
+                f"The {what} {one_line(place)} is outside {one_line(str(file.parent))}, so pods would not have it.",
+                "Give a path inside that folder, or an s3:// URL.",
+            )
+    source = {"configMap": {"name": name}} if code else {"persistentVolumeClaim": {"claimName": name}}
+    command = ["shardfleet", "run", f"./{file.name}".replace("$", "$$"), "--share"]
+    limits: dict[str, str | int] = {"cpu": "4"}
+    if gpus := _gpus(run):
+        command += ["--requires", f"gpus={gpus}"]  # a pod that cannot see its card must not use the CPU
+        limits["nvidia.com/gpu"] = gpus
+    job = template(
+        "job.yaml",
+        name=json.dumps(name),
+        grace=math.ceil(exit_patience(run)) + _LINGER,
+        command=json.dumps(command),
+        limits=json.dumps(limits),
+        volume=json.dumps({"name": "job"} | source),
+        image=f"{name}:latest",
+    )
+    files = {
+        "kubernetes/job.yaml": job,
+        SECRET_FILE: template("secret.yaml", name=json.dumps(name), secret=secrets.token_hex(32)),
+        "kubernetes/.gitignore": b"secret.yaml\n",
+    }
+    if code:
+        config = {"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": name}, "data": code}
+        files["kubernetes/code.json"] = json.dumps(config, indent=2).encode()
+    return files | _image_files()

@@ -1,0 +1,51 @@
+"""A JSON Schema of run files, for editors."""
+
+import json
+from typing import Any
+
+from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
+
+from shardfleet.cli.key_help import KEYS, REPEATED
+from shardfleet.cli.starters.shipped import Files
+from shardfleet.spec.run import Run
+
+FILE = "run.schema.json"
+DIRECTIVE = f"#:schema ./{FILE}"
+_BOUNDS = {
+    "ge": "minimum",
+    "le": "maximum",
+    "gt": "exclusiveMinimum",
+}  # pydantic leaves these behind a validator
+
+
+class _ForToml(GenerateJsonSchema):
+    """Draft 7, which TOML editors read. TOML has no null."""
+
+    def nullable_schema(self, schema: Any) -> JsonSchemaValue:
+        return self.generate_inner(schema["schema"])
+
+    def default_schema(self, schema: Any) -> JsonSchemaValue:
+        is_plain = isinstance(schema.get("default"), str | int | float)
+        return super().default_schema(schema) if is_plain else self.generate_inner(schema["schema"])
+
+    def tuple_schema(self, schema: Any) -> JsonSchemaValue:
+        made = super().tuple_schema(schema)
+        made["items"] = made.pop("prefixItems")
+        return made
+
+    def generate_inner(self, schema: Any) -> JsonSchemaValue:
+        made = super().generate_inner(schema)
+        return {_BOUNDS.get(key, key): value for key, value in made.items()}
+
+    def field_title_should_be_set(self, schema: Any) -> bool:
+        return False
+
+
+def schema_files() -> Files:
+    schema = Run.model_json_schema(schema_generator=_ForToml, ref_template="#/definitions/{model}")
+    schema["definitions"], keys = schema.pop("$defs"), schema["properties"]
+    del keys["base_dir"]
+    for key, (*_, text) in (KEYS | REPEATED).items():
+        keys[key]["description"] = text.removesuffix(" Quote it. Repeatable.")
+    about = {"$schema": "http://json-schema.org/draft-07/schema#", "description": "A shardfleet run file."}
+    return {FILE: json.dumps(schema | about, indent=1).encode() + b"\n"}

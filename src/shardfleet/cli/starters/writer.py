@@ -1,0 +1,146 @@
+"""`init`: write starter files, and say what to do next. It replaces nothing of the user's."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from shardfleet.cli.starters import clusters, schema
+from shardfleet.cli.starters.project import RUN_FILE, example_project, first_project
+from shardfleet.cli.starters.shipped import Files
+from shardfleet.host.files import write_private
+from shardfleet.servers.compose import env_file, setup
+from shardfleet.servers.compose.stack import Stack
+from shardfleet.spec.errors import UsageError
+from shardfleet.spec.run import Run
+from shardfleet.text.display import one_line, some_of
+
+KINDS = ("project", "compose", "slurm", "kubernetes", "schema")
+_ALWAYS_FRESH = (schema.FILE, f"{clusters.WHEELS}/", "kubernetes/code.json")  # derived, and nobody edits them
+
+
+class Started(NamedTuple):
+    written: list[str]
+    kept: list[str]
+    advice: str
+    commands: list[str]
+
+
+def start(folder: Path, kind: str, example: str | None, run_file: Path | None) -> Started:
+    if (kind := kind.strip().lower()) not in KINDS:
+        raise UsageError(f"There is no kind `{one_line(kind)[:80]}`.", f"Choose one of: {', '.join(KINDS)}.")
+    if kind == "schema":
+        _write(folder, schema.schema_files())
+        return Started([schema.FILE], [], "Make this the first line of a run file:", [schema.DIRECTIVE])
+    written, commands = [], []
+    file = None if kind == "project" or example else run_file or _run_file_in(folder)
+    if file is None:
+        project = example_project(example) if example else first_project()
+        project |= {RUN_FILE: f"{schema.DIRECTIVE}\n".encode() + project[RUN_FILE], **schema.schema_files()}
+        if taken := _taken(folder, project):
+            raise UsageError(
+                f"This folder already has another {some_of(taken)}.", "Run `init` in an empty folder."
+            )
+        _write(folder, project)
+        written, file = [*project], folder / RUN_FILE
+        commands = ["pip install -r requirements.txt"] if example and kind in ("project", "slurm") else []
+    if kind == "project":
+        return Started(written, [], "Next:", [*commands, f"shardfleet run {RUN_FILE}"])
+    file = file.absolute()
+    files, advice, rest = _for_cluster(kind, Run.load(file), file, folder)
+    kept = _write(folder, files)
+    if kind == "compose":
+        _configure_compose(folder, file)
+    return Started([*written, *(name for name in files if name not in kept)], kept, advice, commands + rest)
+
+
+def _run_file_in(folder: Path) -> Path | None:
+    found = sorted(
+        path
+        for path in folder.glob("*.toml")
+        if b"output" in path.read_bytes() and path.name != "pyproject.toml"
+    )
+    if folder / RUN_FILE in found:
+        return folder / RUN_FILE
+    if len(found) > 1:
+        raise UsageError(
+            f"There are several run files: {some_of([one.name for one in found])}.", "Name one with --run."
+        )
+    return next(iter(found), None)
+
+
+def _for_cluster(kind: str, run: Run, file: Path, folder: Path) -> tuple[Files, str, list[str]]:
+    if kind == "slurm":
+        advice = (
+            f"Check the sizes and the partition in {clusters.SLURM_SCRIPT}. Then, where there is internet:"
+        )
+        return (
+            clusters.slurm_files(run, file),
+            advice,
+            ["shardfleet services install", f"sbatch {clusters.SLURM_SCRIPT}"],
+        )
+    if kind == "compose":
+        if (theirs := folder / "compose.yaml").exists() and b"SHARDFLEET_" not in theirs.read_bytes():
+            raise UsageError(
+                "This folder has a compose.yaml of another stack.", "Move it, or the project, elsewhere."
+            )
+        commands = [
+            "docker compose build consumer",
+            "docker compose up --detach --wait",
+            "docker compose run --rm producer --wait",
+        ]
+        return (
+            clusters.compose_files(),
+            "For GPUs, first `shardfleet services configure --gpus nvidia`. Next:",
+            commands,
+        )
+    name = clusters.label_of(run)
+    volume = (
+        ""
+        if clusters.code_to_send(run, file)
+        else f"Put this folder on a ReadWriteMany volume, claimed as `{name}`. "
+    )
+    commands = [f"docker build -f {clusters.DOCKERFILE} -t {name} .", "kubectl apply -f kubernetes/"]
+    return (
+        clusters.kubernetes_files(run, file),
+        f"{volume}Push the image, and name it in kubernetes/job.yaml:",
+        commands,
+    )
+
+
+def _taken(folder: Path, files: Files) -> list[str]:
+    """The names under which something else stands already."""
+    present = (name for name in files if (folder / name).exists() and not name.startswith(_ALWAYS_FRESH))
+    return [
+        name
+        for name in present
+        if not (folder / name).is_file() or (folder / name).read_bytes() != files[name]
+    ]
+
+
+def _write(folder: Path, files: Files) -> list[str]:
+    """Gives the names of those that were left as they are."""
+    try:
+        taken = _taken(folder, files)
+        for old in (
+            (folder / clusters.WHEELS).glob("shardfleet-*.whl") if clusters.DOCKERFILE in files else ()
+        ):
+            old.unlink()
+        for name in files.keys() - taken:
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            if name == clusters.SECRET_FILE:
+                write_private(folder / name, files[name].decode())
+            else:
+                (folder / name).write_bytes(files[name])
+    except OSError as error:
+        raise UsageError(
+            f"Cannot write {error.filename}: {error.strerror}.", "Run `init` in a folder of yours."
+        ) from None
+    return taken
+
+
+def _configure_compose(folder: Path, file: Path) -> None:
+    values = env_file.parse(env_file.read_text(folder))
+    is_new = "SHARDFLEET_DATA" not in values
+    choices = setup.StackOptions(
+        run=str(file), data=str(folder) if is_new else None, own_file=clusters.COMPOSE_OVERRIDE
+    )
+    setup.configure(Stack(folder, values), choices)

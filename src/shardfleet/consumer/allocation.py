@@ -1,0 +1,72 @@
+"""How a machine is divided among a run's consumers."""
+
+import logging
+import math
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from typing_extensions import Self
+
+from shardfleet.host.gpu.selection import usable_gpus
+from shardfleet.host.gpu.watch import survey_cards
+from shardfleet.host.scheduler import was_granted_no_gpu
+from shardfleet.spec.errors import DriverError, HostError
+from shardfleet.spec.gpu import Gpu
+from shardfleet.spec.run import Run
+from shardfleet.text.units import plural, show_size
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class ConsumerAllocation:
+    consumers: int
+    gpus: list[str]
+    gpus_each: int
+    sharers: int  # consumers that may share a card
+
+    @classmethod
+    def for_run(cls, run: Run, gpus: str | None) -> Self:
+        cards, each = cards_here(run, gpus)
+        groups = len(cards) // each if each else 1
+        count = run.consumers or groups
+        return cls(count, [card.uuid for card in cards], each, math.ceil(count / groups))
+
+
+def cards_here(run: Run, wanted: str | None) -> tuple[list[Gpu], int]:
+    try:
+        cards = [] if run.requires.gpus == 0 else survey_cards()
+    except DriverError:
+        if wanted or not was_granted_no_gpu(os.environ):
+            raise
+        cards = []  # a scheduler that withholds the cards may withhold the driver too
+    return cards_for(run, cards, wanted)
+
+
+def cards_for(run: Run, cards: Sequence[Gpu], wanted: str | None) -> tuple[list[Gpu], int]:
+    """The cards that this machine's consumers may use, and how many each takes."""
+    requires = run.requires
+    usable = (
+        [card for card in usable_gpus(cards, os.environ, wanted) if card.up] if requires.gpus != 0 else []
+    )
+    if cards and not usable and requires.gpus != 0 and was_granted_no_gpu(os.environ):
+        log.warning(
+            "This Slurm job was granted no GPU, so it uses none. Ask for one with --gres=gpu:1, "
+            "or give shardfleet `--gpus all` where Slurm does not hand them out."
+        )
+    if needed := requires.free_vram:
+        large = [card for card in usable if card.memory_total is None or card.memory_total >= needed]
+        if usable and not large:
+            raise HostError(
+                f"The run requires {show_size(needed)} of free GPU memory, and no card here is that large.",
+                "Use another machine, or lower `free_vram` in [requires].",
+            )
+        usable = large
+    each = requires.gpus if requires.gpus is not None else int(bool(usable) or requires.needs_gpu)
+    if len(usable) < each:
+        raise HostError(
+            f"The run requires {plural(each, 'GPU')} per consumer, and this machine has {len(usable)} usable.",
+            "`shardfleet doctor` shows what was found. For the CPU, set `gpus = 0` in [requires].",
+        )
+    return usable, each

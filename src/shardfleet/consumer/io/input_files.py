@@ -1,0 +1,163 @@
+"""A shard's inputs as local files, in the versions that were published."""
+
+import os
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from shardfleet.host.machine import disk_free, make_scratch
+from shardfleet.inputs.discovery import published_commits, sources_of
+from shardfleet.inputs.versions import Versions
+from shardfleet.spec.errors import DeadUrlError, NeedsUserError, StoreError
+from shardfleet.spec.published import PublishedInputs
+from shardfleet.spec.run import Run
+from shardfleet.spec.shard_spec import ShardSpec, Source
+from shardfleet.storage.base import Entry
+from shardfleet.storage.parallel import ordered_map
+from shardfleet.storage.sources import local_name
+from shardfleet.text import locations
+from shardfleet.text.locations import shown
+from shardfleet.text.units import show_size
+
+_THREADS = 8
+Seen = tuple[Source, Entry | None]  # as it was when it was fetched, if it was looked at
+
+
+class InputError(StoreError):
+    """One input cannot be had. Unless it is `certain` to be its own fault, that may be an outage."""
+
+    def __init__(
+        self, location: str, cause: str, fix: str = "", *, missing: bool = False, certain: bool = False
+    ) -> None:
+        super().__init__(cause, fix)
+        self.location, self.missing, self.certain = location, missing, certain
+
+
+class NoRoomError(StoreError):
+    pass
+
+
+class FetchedFiles(NamedTuple):
+    paths: list[str]
+    seen: Sequence[Seen]
+
+
+def _missing(location: str) -> InputError:
+    if locations.is_web(location):
+        return InputError(
+            location, f"The input {shown(location)} answers 404.", "Correct its URL.", certain=True
+        )
+    return InputError(
+        location, f"The input {shown(location)} is missing.", "Restore it, or publish again.", missing=True
+    )
+
+
+def _unreadable(location: str, error: StoreError) -> InputError:
+    return InputError(location, error.cause, error.fix, certain=isinstance(error, DeadUrlError))
+
+
+def _changed(location: str) -> InputError:
+    return InputError(
+        location,
+        f"The input {shown(location)} has changed since it was published.",
+        "Once it has stopped changing, `shardfleet run` or `publish` takes it as it then is.",
+        certain=True,
+    )
+
+
+class InputFiles:
+    def __init__(self, run: Run, published: Callable[[], PublishedInputs | None] = lambda: None) -> None:
+        self.sources = sources_of(run, published_commits(published))
+        self.location = self.sources.layout.location
+        self._in_place = run.by_rows  # whose handler process reads only what it needs
+        self.copied = (self.sources.remote or run.split is not None) and not self._in_place
+        self._parallel = run.fetch.parallel
+        self._versions = Versions(self.sources, published)
+
+    def allows(self, shard: ShardSpec) -> bool:
+        return all(self.sources.layout.allows(source.path) for source in shard.inputs)
+
+    def needs_copy(self, shard: ShardSpec) -> bool:
+        if not self.sources.layout.is_open:
+            return self.copied and bool(shard.inputs)
+        return any(locations.is_remote(self.location(source.path)) for source in shard.inputs)
+
+    def require(self, location: str) -> Entry:
+        """Raises InputError unless the file can be reached. It reads none of it."""
+        reader, name = self.sources.readers.find(location)
+        if not reader.remote and not os.access(location, os.R_OK):
+            if not os.path.exists(location):
+                raise _missing(location)
+            raise InputError(location, f"The input {location} may not be read.", "Let this user read it.")
+        try:
+            found = reader.stat(name)
+        except StoreError as error:
+            if isinstance(error, NeedsUserError) or locations.is_foreign(location):
+                raise _unreadable(location, error) from None
+            raise
+        if found is None:
+            raise _missing(location)
+        return found
+
+    def fetch(self, shard: ShardSpec, folder: Path | None) -> FetchedFiles:
+        """The inputs themselves, or copies in `folder`."""
+        found: list[Entry | None]
+        if folder is None:
+            paths = [self.location(source.path) for source in shard.inputs]
+            looked_at = 1 if self._in_place and self.sources.remote else len(paths)
+            found = [self.require(path) if at < looked_at else None for at, path in enumerate(paths)]
+        else:
+            make_scratch(folder)
+            if (free := disk_free(folder)) is not None and free < shard.size:
+                raise NoRoomError(
+                    f"The scratch disk is too full for an input of {show_size(shard.size)}.",
+                    f"Free space in {folder.parent}, or set SHARDFLEET_SCRATCH.",
+                )
+            threads = min(self._parallel, len(shard.inputs))
+            copies = list(ordered_map(lambda source: self._copy(source, folder), shard.inputs, threads))
+            paths, found = [path for path, _ in copies], [entry for _, entry in copies]
+        seen = list(zip(shard.inputs, found, strict=True))
+        for source, entry in seen:
+            if entry and not self._is_published(shard, source, entry):
+                raise _changed(self.location(source.path))
+        return FetchedFiles(paths, seen)
+
+    def change_in(self, shard: ShardSpec, seen: Sequence[Seen]) -> InputError | None:
+        """Since it was fetched. An input that has gone was still the right one."""
+
+        def change(one: Seen) -> InputError | None:
+            source, before = one
+            location = self.location(source.path)
+            if locations.is_foreign(location) and not (self._in_place and source.version):
+                return None  # a copy cannot change, and such a server may count each request against us
+            with suppress(StoreError if locations.is_remote(location) and before else NeedsUserError):
+                if (now := self.sources.stat(source.path)) and not (
+                    now[1:] == before[1:] if before else self._is_published(shard, source, now)
+                ):
+                    return _changed(location)
+            return None
+
+        threads = min(_THREADS, len(seen)) if self.sources.remote else 1
+        return next(filter(None, ordered_map(change, seen, threads)), None)
+
+    def _is_published(self, shard: ShardSpec, source: Source, found: Entry) -> bool:
+        shared = source.start is not None or (self._in_place and "span" in shard.fields)
+        return not source.version or self._versions.is_published(source, found, shared=shared)
+
+    def _copy(self, source: Source, folder: Path) -> tuple[str, Entry]:
+        location = self.location(source.path)
+        if locations.is_foreign(source.path):
+            target = folder / f"{hash(location):x}" / local_name(location)
+        else:  # it keeps its relative path, so that handlers see the same names wherever the inputs lie
+            target = folder.joinpath(
+                *(part for part in source.path.split("/") if part not in ("", ".", ".."))
+            )
+        make_scratch(target.parent)
+        span = None if source.start is None else (source.start, source.size)
+        try:
+            return str(target), self.sources.download(source.path, target, span)
+        except FileNotFoundError:
+            raise (_changed if span and self.sources.stat(source.path) else _missing)(location) from None
+        except StoreError as error:
+            raise _unreadable(location, error) from None

@@ -1,0 +1,175 @@
+"""What a fleet's machine runs: fetch the code, consume, and destroy itself once it is of no more use."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+import traceback
+from collections import deque
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import IO
+
+from shardfleet.fleet import bundle, labels
+from shardfleet.fleet.notes import ExitReport, Notes
+from shardfleet.fleet.orphan import OrphanWatch
+from shardfleet.fleet.providers.runpod import destroy_this_pod
+from shardfleet.fleet.providers.vast import destroy_this_instance
+from shardfleet.host.processes import end_tree
+from shardfleet.queue.ledger.client import Ledger
+from shardfleet.queue.ledger.run_ledger import RunLedger
+from shardfleet.queue.urls import ServerUrls
+from shardfleet.spec.backoff import patiently
+from shardfleet.spec.compat import module_command
+from shardfleet.spec.errors import ExitStatus, ShardfleetError
+from shardfleet.spec.fleet_keys import PROVIDER_KEYS
+from shardfleet.spec.grace import exit_patience
+from shardfleet.storage import open_store
+from shardfleet.text.display import printable
+from shardfleet.text.redaction import redact
+
+_SELF_DESTRUCTS = {"vast": destroy_this_instance, "runpod": destroy_this_pod}
+_STORE_PATIENCE = 120.0
+_EXIT_PATIENCE = 5.0  # past the time that the supervisor gives its consumers
+
+
+class Agent:
+    def __init__(self, env: Mapping[str, str]) -> None:
+        self._env = env
+        self._label = env[labels.INSTANCE]
+        self._orphan_timeout = float(env[labels.ORPHAN_TIMEOUT])
+        self._urls = ServerUrls(env["SHARDFLEET_AMQP_URL"], env["SHARDFLEET_REDIS_URL"])
+        self._last_lines: deque[str] = deque(maxlen=60)
+        self._consume_ended = threading.Event()
+
+    def live(self) -> ExitReport:
+        try:
+            with tempfile.TemporaryDirectory(prefix="shardfleet-code-", ignore_cleanup_errors=True) as folder:
+                return self._work(Path(folder))
+        except ShardfleetError as error:
+            return ExitReport(at=time.time(), kind="broken", reason=str(error))
+        except Exception:
+            return ExitReport(at=time.time(), kind="broken", reason=traceback.format_exc())
+
+    def _work(self, folder: Path) -> ExitReport:
+        store = open_store(self._env[labels.OUTPUT])
+        notes, patience = Notes(store), min(self._orphan_timeout, _STORE_PATIENCE)
+        # RunPod starts a container again when its command ends.
+        if earlier := patiently(lambda: notes.exit_reports([self._label]), patience).get(self._label):
+            return earlier
+        run, ca_pem = patiently(lambda: bundle.fetch(store, self._env[labels.BUNDLE], folder), patience)
+        self._urls = replace(self._urls, ca_pem=ca_pem)
+        run_file = Path(run.base_dir) / ".run.toml"
+        keys = run.model_dump(exclude={"base_dir"}, exclude_none=True)
+        run_file.write_text("".join(f"{key} = {_toml(value)}\n" for key, value in keys.items()), "utf-8")
+        # The machine's own key can destroy it, and the handler has no use for that.
+        env = {
+            name: value
+            for name, value in self._env.items()
+            if name not in (*PROVIDER_KEYS, "CONTAINER_API_KEY")
+        }
+        process = subprocess.Popen(
+            [*module_command("shardfleet"), "consume", str(run_file), "--no-exit-status"],
+            env=env | ({"SHARDFLEET_CA": ca_pem} if ca_pem else {}),
+            cwd=run.base_dir,
+            stdin=subprocess.DEVNULL,
+            stderr=subprocess.PIPE,
+            encoding="utf-8",
+            errors="replace",
+        )
+        try:
+            relay = threading.Thread(target=self._relay, args=[process.stderr], daemon=True)
+            relay.start()
+            threading.Thread(target=self._await, args=[process], daemon=True).start()
+            if exit_report := self._watch(notes):
+                return exit_report
+            relay.join(2)
+        finally:
+            if process.returncode is None:
+                end_tree(process.pid, patience=exit_patience(run) + _EXIT_PATIENCE)
+        if process.returncode == ExitStatus.OK:
+            return ExitReport(at=time.time(), kind="unneeded", reason="The run has ended.")
+        reason = "".join(self._last_lines).strip() or f"`consume` ended with status {process.returncode}."
+        cannot_load = process.returncode == ExitStatus.USAGE
+        return ExitReport(at=time.time(), kind="cannot_load" if cannot_load else "broken", reason=reason)
+
+    def _await(self, process: "subprocess.Popen[str]") -> None:
+        process.wait()
+        self._consume_ended.set()
+
+    def _relay(self, stream: IO[str]) -> None:
+        while line := stream.readline(65536):
+            if line.startswith("Error: "):  # what came before is no part of the reason
+                self._last_lines.clear()
+            self._last_lines.append(line.removeprefix("Error: "))
+            sys.stderr.write(line)
+
+    def _watch(self, notes: Notes) -> ExitReport | None:
+        """None once `consume` has ended by itself."""
+        watch = OrphanWatch(
+            self._label, self._orphan_timeout, float(self._env[labels.BOOT_TIMEOUT]), time.time()
+        )
+        funded_until = None
+        with Ledger(self._urls) as ledger:
+            while True:
+                with suppress(ShardfleetError):
+                    funded_until = notes.funded_until()
+                with suppress(ShardfleetError):
+                    if status := self._run_ledger(ledger).status(failures=0, events=1):
+                        watch.note(status, time.time())
+                if exit_report := watch.exit_report(time.time(), funded_until):
+                    return exit_report
+                funded_for = float("inf") if funded_until is None else funded_until - time.time()
+                if self._consume_ended.wait(min(self._orphan_timeout / 10, funded_for)):
+                    return None
+
+    def _run_ledger(self, ledger: Ledger) -> RunLedger:
+        return RunLedger(ledger, labels.run_of(self._label) or "")
+
+    def tell(self, exit_report: ExitReport) -> None:
+        """The machine's log is about to be destroyed with it, so its reason has to be kept elsewhere."""
+        exit_report.reason = printable(redact(exit_report.reason))[-4000:]
+        print(f"Leaving. {exit_report.reason}", file=sys.stderr, flush=True)
+        try:
+            Notes(open_store(self._env[labels.OUTPUT])).write_exit_report(self._label, exit_report)
+        except ShardfleetError:
+            with suppress(ShardfleetError), Ledger(self._urls) as ledger:
+                self._run_ledger(ledger).record_event("consumer_failed", exit_report.reason)
+
+
+def _toml(value: object) -> str:
+    if isinstance(value, dict):
+        return f"{{{', '.join(f'{_toml(key)} = {_toml(item)}' for key, item in value.items())}}}"
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(_toml, value))}]"
+    if isinstance(value, float):
+        return repr(value)
+    return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")
+
+
+def main() -> int:
+    # A stop or a restart comes from the provider, and is no reason to destroy the machine.
+    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(0))
+    agent = Agent(os.environ)
+    exit_report = agent.live()
+    try:
+        agent.tell(exit_report)
+    finally:
+        if destroy := _SELF_DESTRUCTS.get(os.environ[labels.PROVIDER]):
+            try:
+                patiently(
+                    destroy, float(os.environ[labels.ORPHAN_TIMEOUT]), wait=lambda s: time.sleep(10 * s)
+                )
+            except ShardfleetError as error:
+                print(f"This machine could not destroy itself. {error}", file=sys.stderr)
+    return ExitStatus.OK if exit_report.kind == "unneeded" else ExitStatus.UNEXPECTED
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,105 @@
+"""From a run's `handler` or `command` to something that takes a Shard."""
+
+import functools
+import os
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from shardfleet.host.gpu.fallback import refuse_cpu_fallback
+from shardfleet.text.redaction import keep_secret, secrets_among
+from shardfleet.usercode.code_hash import hash_of
+from shardfleet.usercode.command import Command, check_words
+from shardfleet.usercode.handler import Handler, ImportedHandler
+from shardfleet.usercode.imports import LoadError, failed_to_load, resolve
+from shardfleet.usercode.placeholders import placeholders
+from shardfleet.usercode.setup import HandlerSetup, RowSetup
+from shardfleet.usercode.sidecar import SidecarProcess
+from shardfleet.usercode.signatures import arguments_for
+
+if TYPE_CHECKING:
+    pass
+
+T = TypeVar("T")
+
+
+@contextmanager
+def opened(setup: HandlerSetup) -> Iterator["Handler"]:
+    """The handler, built once its sidecar is ready. Both are closed afterwards."""
+    os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")  # a fork is unsafe beside our threads
+    if (setup.rows.run.concurrency if setup.rows else setup.concurrency) > 1:
+        from shardfleet.host.processes import raise_file_limit
+
+        raise_file_limit()  # each call may have a connection
+    with ExitStack() as stack:
+        sidecar = None
+        if setup.sidecar:
+            from shardfleet.usercode.sidecar import SidecarProcess
+
+            _check_sidecar(setup)
+            sidecar = stack.enter_context(closing(SidecarProcess(setup.sidecar, setup.arguments)))
+        found = check(setup)
+        build = stack.enter_context(builder(found, setup.rows))
+        if sidecar and (ending := sidecar.await_ready()):
+            raise LoadError(ending)
+        try:
+            handler = build(sidecar)
+        except (Exception, SystemExit) as error:
+            raise failed_to_load(setup.handler or "", error) from error
+        stack.enter_context(closing(handler))
+        if setup.has_card and not sidecar:
+            refuse_cpu_fallback(has_worked=False)
+            handler.must_show_gpu_use = True
+        yield handler
+
+
+@contextmanager
+def builder(
+    found: ImportedHandler, rows: RowSetup | None
+) -> Iterator[Callable[["SidecarProcess | None"], "Handler"]]:
+    """A row handler's pipeline is at work from here on, so before the handler is built."""
+    if rows is None:
+        yield functools.partial(Handler, found)
+        return
+    from shardfleet.rows.pipeline import Pipeline, RowHandler
+
+    with closing(Pipeline(found, rows)) as pipeline:
+        yield lambda sidecar: RowHandler(found, sidecar, rows, pipeline)
+
+
+def _check_sidecar(setup: HandlerSetup) -> set[str]:
+    """Returns the placeholders that it uses."""
+    if not setup.sidecar:
+        return set()
+    check_words("sidecar.command", setup.sidecar.command, setup.arguments, ["port"], setup.base_dir)
+    return placeholders(setup.sidecar.command)
+
+
+def check(setup: HandlerSetup) -> ImportedHandler:
+    keep_secret(secrets_among(setup.arguments))
+    optional = _check_sidecar(setup)
+    if setup.handler is not None:
+        target, code_hash = resolve(setup.handler, setup.base_dir)
+        return examine(target, setup.arguments, setup.rows, optional, code_hash)
+    program = Command(setup.command or (), setup.arguments, setup.base_dir, optional, setup.writes)
+    return ImportedHandler(program, {}, hash_of(program.scripts, program.words))
+
+
+def examine(
+    target: Callable[..., Any],
+    arguments: Mapping[str, Any],
+    rows: RowSetup | None,
+    optional: Collection[str] = (),
+    code_hash: str = "",
+) -> ImportedHandler:
+    if rows is None:
+        return ImportedHandler(target, arguments_for(target, arguments, optional), code_hash)
+    from shardfleet.rows.user_code import arguments_of_prepare
+
+    for_prepare = arguments_of_prepare(target, arguments, rows.run.rows)
+    return ImportedHandler(
+        target,
+        arguments_for(target, arguments, {*optional, *for_prepare}, rows.run.each),
+        code_hash,
+        for_prepare,
+    )

@@ -1,0 +1,151 @@
+"""From a shard of rows to the blocks that it holds.
+
+A shard's fields say what its publish learned, so that its consumer need not look at the rest of the run:
+
+    about      its rows, counted or estimated
+    span       the part of its one file that it reads
+    table      the [table] keys that took all of that file to tell
+    tables     true if it has a file whose name leaves open that it is a table
+    hive       the keys of its Hive folders that are numbers; absent if its folders give no columns
+"""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from shardfleet.inputs.rows import hive
+from shardfleet.spec.errors import UsageError
+from shardfleet.spec.row_keys import columns_in
+from shardfleet.spec.run import Run
+from shardfleet.spec.shard_spec import Source
+from shardfleet.storage.sources import Sources
+from shardfleet.tables.base import BLOCK_ROWS, Block, RowFile, Span, Table, require_columns
+from shardfleet.tables.formats import format_of, open_table, possible_format_of, row_file
+from shardfleet.tables.text_file import HEAD_BYTES
+from shardfleet.text import locations
+
+
+class RowReader:
+    """It keeps the last table open, since the next shard is often the next part of it."""
+
+    def __init__(self, sources: Sources, run: Run) -> None:
+        self.sources, self._run = sources, run
+        self.skipped_lines = 0  # of the shard that was read last
+        self._last: tuple[Source, Table] | None = None
+        rows, keys = run.rows, run.table
+        in_template = columns_in(keys.file or "")
+        self.wanted = rows.columns and list(dict.fromkeys([*rows.columns, *in_template]))
+        self.named = {  # each column that a key names, with that key
+            name: key
+            for key, names in (
+                ("rows.keep", rows.keep),
+                ("rows.columns", rows.columns),
+                ("table.file", in_template),
+            )
+            for name in names or ()
+            if not (name == "file" and keys.file and key == "rows.keep")
+        }
+
+    def file(self, path: str, *, among_tables: bool) -> RowFile:
+        by_name = possible_format_of(path) if among_tables else format_of(path)
+        return row_file(self.sources, path, self._run.rows.format or by_name)
+
+    def reads_tables(self, first: Source, fields: Mapping[str, Any]) -> bool:
+        """Of a shard, by its first input."""
+        return self.file(first.path, among_tables="tables" in fields).format != "files"
+
+    def open(self, file: RowFile, settled: Mapping[str, Any] | None = None, limit: float = math.inf) -> Table:
+        keys = self._run.table.model_copy(update=settled)
+        exact = self._run.rows.per_shard is not None
+        return open_table(file, keys, wanted=self.wanted, exact=exact, limit=limit)
+
+    def partition_of(self, path: str) -> dict[str, str | None]:
+        """The columns that a table's folders give."""
+        root = self.sources.layout.root.removeprefix(self._run.base_dir)
+        return hive.texts_in([*hive.own_folders(root), *path.split("/")[:-1]])
+
+    def close(self) -> None:
+        last, self._last = self._last, None
+        if last:
+            last[1].close()
+
+    def blocks(self, sources: Sequence[Source], fields: Mapping[str, Any]) -> Iterator[tuple[RowFile, Block]]:
+        """Raises UsageError for a file that is not what was published, or lacks a column."""
+        self.skipped_lines = 0
+        if sources and not self.reads_tables(sources[0], fields):
+            yield from self._files_as_rows(sources)
+        elif Span(*fields.get("span", ())).rows != 0:
+            for source in sources:
+                yield from self._rows_of(source, fields)
+
+    def _files_as_rows(self, sources: Sequence[Source]) -> Iterator[tuple[RowFile, Block]]:
+        for start in range(0, len(sources), BLOCK_ROWS):
+            paths = [source.path for source in sources[start : start + BLOCK_ROWS]]
+            rows = [{"id": path, "file": self._unfetched(path)} for path in paths]
+            yield RowFile(self.sources, paths[0], "files"), Block(rows, paths, 200 * len(rows))
+
+    def _unfetched(self, path: str) -> str:
+        """A kept `file` column holds this, and a URL may hold a secret."""
+        return path if locations.is_foreign(location := self.sources.layout.location(path)) else location
+
+    def _rows_of(self, source: Source, fields: Mapping[str, Any]) -> Iterator[tuple[RowFile, Block]]:
+        file, span = self.file(source.path, among_tables=True), Span(*fields.get("span", ()))
+        self._require_unchanged(file, source)
+        table = self._table(file, source, fields)
+        partition = hive.typed(self.partition_of(source.path), fields["hive"]) if "hive" in fields else {}
+        if table.columns:
+            require_columns(self.named, [*table.columns, *partition], file.path)
+        if self.wanted:
+            partition = {name: value for name, value in partition.items() if name in self.wanted}
+        count, skipped_before = 0, table.skipped_lines
+        for block in table.read(span):
+            count += len(block.places)
+            yield file, _with_columns(block, partition)
+        self.skipped_lines += table.skipped_lines - skipped_before
+        self._require_unchanged(file, source)
+        if span.rows not in (None, count):
+            raise _changed(file)
+
+    def _table(self, file: RowFile, source: Source, fields: Mapping[str, Any]) -> Table:
+        if self._last is None or self._last[0] != source:
+            self.close()
+            limit = (
+                HEAD_BYTES if "span" in fields else math.inf
+            )  # the publish has read all of a file that it cut
+            self._last = (source, self.open(file, fields.get("table"), limit))
+        return self._last[1]
+
+    def _require_unchanged(self, file: RowFile, source: Source) -> None:
+        """Early, to name the cause. The consumer compares versions, before the call and after it."""
+        if (entry := file.store.stat(file.path)) is None:
+            raise FileNotFoundError(locations.shown(self.sources.layout.location(file.path)))
+        if source.version and entry.size != source.size:
+            raise _changed(file)
+
+
+def _with_columns(block: Block, constants: Mapping[str, str | int | None]) -> Block:
+    """A column that the file has itself stands."""
+    if not constants:
+        return block
+    if isinstance(block.rows, list):
+        for row in block.rows:
+            for name, value in constants.items() if type(row) is dict else ():
+                row.setdefault(name, value)
+        return block
+    import pyarrow as pa
+
+    batch = block.rows
+    for name, value in constants.items():
+        if name not in batch.schema.names:
+            batch = batch.append_column(name, pa.repeat(value, len(batch)))
+    return block._replace(rows=batch)
+
+
+class ChangedError(UsageError):
+    pass
+
+
+def _changed(file: RowFile) -> ChangedError:
+    return ChangedError(
+        f"{file.name} has changed since it was published.", "Publish again, with `run` or `publish`."
+    )

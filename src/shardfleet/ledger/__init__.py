@@ -1,1 +1,0 @@
-"""Redis: heartbeats, leases, attempts and totals."""

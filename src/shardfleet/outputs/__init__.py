@@ -1,1 +1,0 @@
-"""A run's own records in its output, which is the truth about it."""

@@ -1,0 +1,68 @@
+"""How many of a run's shards have ended in each way, and the state that this amounts to."""
+
+from dataclasses import dataclass, field
+
+from shardfleet.output.records import Records, StopRecord, key_of
+from shardfleet.spec.status import RunState
+
+
+@dataclass
+class Tally:
+    total: int = 0
+    done: int = 0
+    failed: int = 0
+    held: int = 0
+    published: int = 0
+    allowed: int | None = None  # failures, by `max_failed`
+    state: RunState = RunState.RUNNING
+
+    @property
+    def is_over_the_limit(self) -> bool:
+        return self.allowed is not None and self.failed > self.allowed
+
+
+def state_of(tally: Tally, stop: StopRecord | None) -> RunState:
+    is_settled = tally.done + tally.failed == tally.total
+    is_objected_to = stop is not None and stop.state == RunState.FAILED
+    if tally.done == tally.total and not is_objected_to:
+        return RunState.COMPLETE
+    if stop is not None and stop.state != RunState.PAUSED:
+        return stop.state
+    if tally.is_over_the_limit or (is_settled and tally.allowed is None):
+        return RunState.FAILED
+    if is_settled:
+        return RunState.COMPLETE_WITH_FAILURES
+    if stop is not None:
+        return RunState.PAUSED
+    return RunState.PARTIAL if tally.done + tally.failed + tally.held == tally.total else RunState.RUNNING
+
+
+def reason_for(tally: Tally, stop: StopRecord | None) -> str | None:
+    if tally.state == RunState.FAILED and tally.is_over_the_limit:
+        return f"More shards have failed than the {tally.allowed:,} that `max_failed` allows, so the run has stopped."
+    return stop.reason if stop and stop.state == tally.state else None
+
+
+@dataclass
+class StoredTally(Tally):
+    outputs: set[str] = field(default_factory=set)
+    failure_keys: list[str] = field(default_factory=list)
+
+
+def stored_tally(records: Records) -> StoredTally:
+    """By the output alone."""
+    record, released, tally = records.require_run(), records.released(), StoredTally()
+    naming, listed, failure_keys = record.naming, records.outputs(), records.failure_keys()
+    for shard in records.shards():
+        tally.total += 1
+        if (name := shard.output_name(naming)) in listed:
+            listed.remove(name)
+            tally.outputs.add(name)
+        elif failure_keys and (key := key_of(shard.id)) in failure_keys:
+            tally.failure_keys.append(key)
+        elif released is not None and shard.id not in released:
+            tally.held += 1
+    tally.done, tally.failed = len(tally.outputs), len(tally.failure_keys)
+    tally.allowed = record.allowed_failures(tally.total)
+    tally.state = state_of(tally, records.stop())
+    return tally

@@ -1,0 +1,87 @@
+"""Checking every output against its receipt."""
+
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+
+from shardfleet.output.receipts import with_adopted
+from shardfleet.output.records import Records
+from shardfleet.spec.iterables import batched
+from shardfleet.spec.receipt import Content, FolderFile, Receipt, is_outdated
+
+_NOT_IN_RECEIPT = "is not in its receipt"
+
+
+@dataclass
+class Verification:
+    sound: int = 0
+    adopted: int = 0  # among the sound: shardfleet did not make them
+    unfinished: int = 0
+    problems: dict[str, str] = field(default_factory=dict)  # by shard id
+    others_files: set[str] = field(default_factory=set)  # shards with a problem, whose output is not all ours
+
+
+def _difference(name: str, found: Content | FolderFile, noted: Content | FolderFile) -> str | None:
+    if found["bytes"] != noted["bytes"]:
+        return f"{name} has {found['bytes']:,} bytes, and its receipt says {noted['bytes']:,}"
+    return f"{name} does not match the SHA-256 in its receipt" if found["sha256"] != noted["sha256"] else None
+
+
+def _differences(name: str, found: Content, noted: Content) -> Iterator[str | None]:
+    files = {file["name"]: file for file in found.get("files", ())}
+    for file in noted.get("files", ()):
+        path = f"{name}/{file['name']}"
+        yield (
+            _difference(path, files.pop(file["name"]), file)
+            if file["name"] in files
+            else f"{path} is missing"
+        )
+    yield from (f"{name}/{extra} {_NOT_IN_RECEIPT}" for extra in files)
+    yield _difference(name, found, noted)
+
+
+def verify(records: Records) -> Verification:
+    naming = records.require_run().naming
+    complete = records.summary() is not None
+    generations = records.generations()
+    result = Verification()
+    listed, present = records.outputs(), set()
+    for shard in records.shards():
+        name = shard.output_name(naming)
+        if name in listed:
+            present.add(name)
+        elif complete:
+            result.problems[shard.id] = f"{name} is missing"
+        else:
+            result.unfinished += 1
+
+    adopted_before = {
+        one["output"]: one for one in records.final_receipts() if one.get("consumer", "") is None
+    }
+
+    def problem_with(receipt: Receipt) -> str | None:
+        name = receipt["output"]
+        if receipt["consumer"] is None and complete:  # it is held to what it was when it was adopted
+            receipt = adopted_before.get(name, receipt)
+        try:
+            for difference in filter(
+                None, _differences(name, records.committed(naming).content(name), receipt)
+            ):
+                return difference
+        except FileNotFoundError:
+            return f"{name} is missing"
+        if is_outdated(receipt, generations):
+            return f"{name} was made before the shard's last redo"
+        return None
+
+    with ThreadPoolExecutor(8) as pool:
+        for receipts in batched(found.receipt for found in with_adopted(records, present, naming)):
+            for receipt, problem in zip(receipts, pool.map(problem_with, receipts), strict=True):
+                if problem:
+                    result.problems[receipt["id"]] = problem
+                    if receipt["consumer"] is None or problem.endswith(_NOT_IN_RECEIPT):
+                        result.others_files.add(receipt["id"])
+                else:
+                    result.sound += 1
+                    result.adopted += receipt["consumer"] is None
+    return result

@@ -1,1 +1,0 @@
-"""Inputs become shards, and the servers are made to agree with the store."""

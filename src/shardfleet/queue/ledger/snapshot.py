@@ -1,0 +1,127 @@
+"""From the ledger's raw snapshot to a RunStatus."""
+
+import statistics
+from collections.abc import Iterable
+from typing import Any
+
+from shardfleet.spec.busy import verdict
+from shardfleet.spec.failure import Failure
+from shardfleet.spec.fleet_report import FleetReport
+from shardfleet.spec.receipt import add_counts
+from shardfleet.spec.status import (
+    ENDED,
+    ConsumerState,
+    ConsumerStatus,
+    MachineTally,
+    RunEvent,
+    RunState,
+    RunStatus,
+    ShardTally,
+)
+
+
+def samples_from(rows: Iterable[str]) -> list[tuple[float, int]]:
+    return [(float(seconds), int(size)) for seconds, size in map(str.split, rows)]
+
+
+def status_from(run_id: str, raw: dict[str, Any]) -> RunStatus | None:
+    meta, now = raw["meta"], raw["now"]
+    if "state" not in meta or "name" not in meta:
+        return None
+    ended = meta["state"] in ENDED
+    stale = set(raw["stale"])
+    consumers = [
+        _aged(record, (now - int(raw["beat_times"][name])) / 1000, name in stale)
+        for name, record in sorted(raw["consumers"].items())
+    ]
+    live = [consumer for consumer in consumers if consumer.id not in stale]
+    shards = _tally(raw, {consumer.id for consumer in live})
+    rates: dict[str, float] = {}
+    recent: dict[str, float] = {}
+    for consumer in () if ended else live:
+        add_counts(rates, consumer.rates)
+        add_counts(recent, consumer.slot_shares)
+    pace = _pace(raw, live) if meta["state"] == RunState.RUNNING and live else None
+    left = shards.queued + shards.running - _under_way(live)
+    samples = samples_from(raw["samples"])
+    stats = {name: float(value) for name, value in raw["stats"].items()}
+    slot_seconds = _under("phase:slot:", stats)
+    phases = {name: seconds for name, seconds in _under("phase:", stats).items() if ":" not in name}
+    busy, bottleneck = verdict(recent or slot_seconds)
+    is_left = "left" in meta and meta["state"] == RunState.RUNNING and not live
+    return RunStatus(
+        run_id=run_id,
+        name=meta["name"],
+        output=meta.get("output", ""),
+        state=RunState.INCOMPLETE if is_left else meta["state"],
+        reason=meta.get("reason"),
+        shards=shards,
+        counts={name: _amount(float(value)) for name, value in sorted(raw["counts"].items())},
+        rates=rates,
+        shards_per_second=pace,
+        eta_seconds=0 if meta["state"] == RunState.COMPLETE else max(left, 0) / pace if pace else None,
+        median_shard_seconds=statistics.median(seconds for seconds, _ in samples) if samples else None,
+        busy=busy,
+        bottleneck=bottleneck,
+        slot_seconds=slot_seconds,
+        consumers=live if ended else consumers,
+        failures=sorted(map(Failure.model_validate_json, raw["failures"]), key=lambda failure: failure.shard),
+        events=[RunEvent.model_validate_json(event) for event in raw["events"]],
+        machines={name: MachineTally.model_validate_json(row) for name, row in raw["machines"].items()},
+        fleet=FleetReport.model_validate_json(meta["fleet"]) if "fleet" in meta else None,
+        retries={cause: int(count) for cause, count in _under("retries:", stats).items()},
+        restarts=int(stats.get("restarts", 0)),
+        dead_letters=int(stats.get("dead_letters", 0)),
+        backups=int(stats.get("backups", 0)),
+        backup_seconds=phases.pop("backup", 0),
+        phase_seconds=phases,
+        duration_buckets={float(bound): int(count) for bound, count in _under("duration:", stats).items()},
+        duration_sum=stats.get("duration_sum", 0),
+    )
+
+
+def _under_way(live: list[ConsumerStatus]) -> float:
+    return sum(sum(consumer.shard_progress.values()) for consumer in live)
+
+
+def _aged(record: str, age: float, stale: bool) -> ConsumerStatus:
+    consumer = ConsumerStatus.model_validate_json(record)
+    consumer.heartbeat_age = max(age, 0)
+    if stale:
+        # Its last readings are no longer measurements of the present.
+        consumer.state, consumer.disk_free = ConsumerState.STALE, None
+        consumer.rates, consumer.shard_progress, consumer.slot_shares = {}, {}, {}
+        consumer.shard_seconds = consumer.progress = consumer.detail = None
+        identity = {"uuid", "index", "vendor", "name", "up"}
+        consumer.gpus = [type(gpu)(**gpu.model_dump(include=identity)) for gpu in consumer.gpus]
+    return consumer
+
+
+def _tally(raw: dict[str, Any], live: set[str]) -> ShardTally:
+    done, failed, held = raw["done"], raw["failed"], int(raw["meta"].get("held", 0))
+    total = max(raw["listed"], int(raw["meta"].get("total", 0)))
+    left = max(total - done - failed - held, 0)
+    running = min(sum(lease.rpartition(" ")[0] in live for lease in raw["leases"]), left)
+    return ShardTally(
+        total=total, done=done, running=running, queued=left - running, failed=failed, held=held
+    )
+
+
+def _pace(raw: dict[str, Any], live: list[ConsumerStatus]) -> float | None:
+    """Shards a second: from recent commits, or before the first from the progress that handlers report."""
+    if "pace" in raw:
+        since, done_then = map(int, raw["pace"].split())
+        if raw["done"] > done_then and raw["now"] > since:
+            under_way = _under_way(live)
+            return float((raw["done"] - done_then + under_way) * 1000 / (raw["now"] - since))
+    return sum(_under_way([one]) / one.shard_seconds for one in live if one.shard_seconds) or None
+
+
+def _under(prefix: str, stats: dict[str, float]) -> dict[str, float]:
+    return {
+        name.removeprefix(prefix): value for name, value in sorted(stats.items()) if name.startswith(prefix)
+    }
+
+
+def _amount(value: float) -> int | float:
+    return int(value) if value.is_integer() else value

@@ -1,0 +1,101 @@
+"""Which types stand when a shard's values disagree: those already committed, or else those of most of the shard."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import pyarrow as pa
+
+from shardfleet.output.part_types import PartTypes
+from shardfleet.output.receipts import own_receipts
+from shardfleet.output.records import Records
+from shardfleet.rows.spool import Segment, Spool
+from shardfleet.tables import parts, value_types
+from shardfleet.tables.arrays import type_of
+from shardfleet.tables.value_types import NULL, MisfitError, TableType, ValueType
+from shardfleet.text.display import one_line
+
+_ADVICE = 'Give one kind of value; or declare the column "string" in `types`, which takes any as JSON.'
+
+
+class TypeRuling(NamedTuple):
+    types: TableType  # of the rows that stay
+    misfits: dict[str, str]  # the rows that fail, by name, each with its reason
+
+
+def rule_on_types(spool: Spool, committed: TableType) -> TypeRuling:
+    values: dict[str, Counter[ValueType]] = defaultdict(Counter)
+    for segment in spool.summaries:
+        for name, kind in segment.types.items():
+            values[name][kind] += segment.value_counts[name]
+    standing = {
+        name: value_types.commonest(kinds, committed.get(name, NULL)) for name, kinds in values.items()
+    }
+    if all(value_types.fits(standing[name], kind) for name, kinds in values.items() for kind in kinds):
+        return TypeRuling(value_types.first_that_fit(segment.types for segment in spool.summaries), {})
+    misfits: dict[str, str] = {}
+    for whole in spool.segments():
+        for row, reason in _misfits_in(whole, standing):
+            misfits.setdefault(row, reason)
+    remaining = (parts.types_in(whole.without(misfits)) for whole in spool.segments())
+    return TypeRuling(value_types.first_that_fit(remaining), misfits)
+
+
+def _misfits_in(segment: Segment, standing: TableType) -> Iterator[tuple[str, str]]:
+    """`standing` is widened by each value that fits, so that all which stay fit one another."""
+
+    def search(name: str, column: pa.Array, start: int) -> Iterator[tuple[int, str]]:
+        try:
+            standing[name] = value_types.widened(standing[name], type_of(column))
+        except MisfitError as error:
+            if half := len(column) // 2:
+                yield from search(name, column.slice(0, half), start)
+                yield from search(name, column.slice(half), start + half)
+            else:
+                yield start, f"A value in its `{one_line(name)}` {error}. {_ADVICE}"
+
+    found = [
+        misfit
+        for name, column in zip(segment.table.schema.names, segment.table.columns, strict=True)
+        for misfit in search(name, column, 0)
+    ]
+    rows = segment.row_names() if found else []
+    return ((rows[position], reason) for position, reason in sorted(found))
+
+
+class CommittedTypes:
+    """What one handler process knows of the types of its run's parts.
+
+    It may miss a part that another consumer commits at the same moment. If the two then disagree, the later one is
+    made again when the run's parts are widened.
+    """
+
+    def __init__(self, records: Records) -> None:
+        self._records, self._notes = records, PartTypes(records)
+        self._known: TableType = {}
+        self._generations = records.generations()
+
+    def rule_on(self, spool: Spool) -> TypeRuling:
+        """Receipts are read only if some part may disagree, so that the cost does not grow with the run."""
+        if (generations := self._records.generations()) is not self._generations:  # outputs have been redone
+            self._known, self._generations = {}, generations
+        ruling = rule_on_types(spool, self._known)
+        if self._is_known(ruling.types):
+            return ruling
+        if all(value_types.tables_fit(noted, ruling.types) for noted in self._notes.all_noted()):
+            return ruling
+        self._known = value_types.first_that_fit([*self._read_committed(), self._known])
+        return rule_on_types(spool, self._known)
+
+    def _is_known(self, types: TableType) -> bool:
+        return value_types.first_that_fit([self._known, types]) == self._known
+
+    def _read_committed(self) -> list[TableType]:
+        receipts = own_receipts(self._records, self._records.outputs())
+        return [types for types, _ in self._notes.by_types(receipts)]
+
+    def will_commit(self, types: TableType) -> None:
+        self._known = value_types.first_that_fit([self._known, types])
+
+    def note(self, types: TableType) -> str:
+        return self._notes.note(types)

@@ -1,0 +1,230 @@
+"""Finished rows as an Arrow table: the kept columns, then the results. JSON Lines are one column of text."""
+
+import json
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from itertools import chain
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from shardfleet.rows.results import ABSENT, Absent, Slice
+from shardfleet.spec.errors import CallError
+from shardfleet.spec.run import Run
+from shardfleet.tables import casts
+from shardfleet.tables.arrays import ARROW_ERRORS
+from shardfleet.tables.declared import parse_types
+from shardfleet.tables.from_python import to_array
+from shardfleet.tables.parts import Labels
+from shardfleet.tables.to_python import as_json, values_of
+from shardfleet.tables.value_types import MisfitError
+from shardfleet.text.display import one_line
+
+MAX_VALUE_BYTES = 2**31 - 2**20  # a Parquet page holds whole values, and at most 2 GiB
+Pieces = list[Any]  # of one column, in order: lists and pyarrow.Arrays
+_to_json = json.JSONEncoder(
+    ensure_ascii=False, separators=(",", ":"), default=as_json, allow_nan=False
+).encode
+
+
+def column_names(slices: Sequence[Slice]) -> list[str]:
+    sources = {id(columns): columns for columns, _, _ in slices}
+    return list(dict.fromkeys(chain.from_iterable(sources.values())))
+
+
+def _merged(slices: Sequence[Slice]) -> list[Slice]:
+    merged = list(slices[:1])
+    for columns, start, count in slices[1:]:
+        before, since, length = merged[-1]
+        if before is columns and since + length == start:
+            merged[-1] = (columns, since, length + count)
+        else:
+            merged.append((columns, start, count))
+    return merged
+
+
+def _gathered(slices: Sequence[Slice]) -> dict[str, Pieces]:
+    slices, gathered = _merged(slices), {}
+    for name in column_names(slices):
+        values: list[Any] = []
+        pieces = [values]
+        for columns, start, count in slices:
+            column = columns.get(name)
+            if column is None:
+                values += [ABSENT] * count
+            elif type(column) is list:
+                values += column[start : start + count]
+            else:
+                values = []
+                pieces += [column.slice(start, count), values]
+        gathered[name] = [piece for piece in pieces if len(piece)]
+    return gathered
+
+
+def _as_list(pieces: Pieces) -> list[Any]:
+    return list(chain.from_iterable(piece if type(piece) is list else values_of(piece) for piece in pieces))
+
+
+def _as_array(pieces: Pieces, declared: pa.DataType | None) -> pa.Array:
+    arrays = []
+    for piece in pieces:
+        if type(piece) is not list:
+            arrays.append(piece if declared is None else casts.cast(piece, declared))
+        elif Absent in map(type, piece):
+            arrays.append(to_array([None if value is ABSENT else value for value in piece], declared))
+        else:
+            arrays.append(to_array(piece, declared))
+    return arrays[0] if len(arrays) == 1 else casts.concatenated(arrays or [pa.nulls(0)])
+
+
+def _is_given(pieces: Pieces) -> list[bool]:
+    is_given: list[bool] = []
+    for piece in pieces:
+        is_given += [value is not ABSENT for value in piece] if type(piece) is list else [True] * len(piece)
+    return is_given
+
+
+def _selected(pieces: Pieces, wanted: Sequence[bool]) -> Pieces:
+    selected, start = [], 0
+    for piece in pieces:
+        mask, start = wanted[start : start + len(piece)], start + len(piece)
+        if type(piece) is list:
+            selected.append([value for value, is_wanted in zip(piece, mask, strict=True) if is_wanted])
+        else:
+            selected.append(piece if all(mask) else piece.filter(pa.array(mask)))
+    return selected
+
+
+def _is_handed_back(results: Pieces, kept: Pieces) -> bool:
+    """Whether the handler returned the input's values as it got them. They then keep their types and features."""
+    if any(type(piece) is list for piece in kept):
+        return False
+    with suppress(MisfitError, *ARROW_ERRORS):
+        returned = _as_array(results, None)
+        are_lists = all(type(piece) is list for piece in results)
+        return bool(returned.equals(to_array(_as_list(kept)) if are_lists else _as_array(kept, None)))
+    return False
+
+
+@contextmanager
+def _naming(name: str) -> Iterator[None]:
+    try:
+        yield
+    except MisfitError as error:
+        raise MisfitError(f"A value in its `{one_line(name)}` {error}.") from None
+    except ARROW_ERRORS as error:
+        raise MisfitError(
+            f"A value in its `{one_line(name)}` cannot be written: {str(error)[:200]}."
+        ) from None
+
+
+class Encoder:
+    def __init__(self, run: Run) -> None:
+        self.types = parse_types(run.rows.types)
+        self.as_lines = run.naming.suffix == ".jsonl"
+        self._counted = run.rows.count
+
+    def encode(
+        self, kept: Sequence[Slice], results: Sequence[Slice], labels: Sequence[Mapping[str, Labels]]
+    ) -> tuple[pa.RecordBatch, dict[str, float]]:
+        """And the sums of the counted columns. `labels` are those of each block that the rows were read in.
+
+        Raises MisfitError if the rows cannot be written together.
+        """
+        inputs, outputs = _gathered(kept), _gathered(results)
+        if self.as_lines:
+            return self._as_lines(inputs, outputs, sum(count for _, _, count in results))
+        fields, columns = [], []
+        for name in inputs | outputs:
+            with _naming(name):
+                column, is_kept = self._column(name, inputs.get(name), outputs.get(name))
+                _require_small_values(column)
+            found = {block.get(name, ()) for block in labels} if is_kept and name not in self.types else set()
+            fields.append(
+                pa.field(name, column.type, metadata=dict(found.pop()) if len(found) == 1 else None)
+            )
+            columns.append(column)
+        table = pa.RecordBatch.from_arrays(columns, schema=pa.schema(fields))
+        return table, self.counts_of(table)
+
+    def _column(self, name: str, kept: Pieces | None, results: Pieces | None) -> tuple[pa.Array, bool]:
+        """And whether it is just the input's. A row whose result lacks the column keeps its own value."""
+        declared = self.types.get(name)
+        if kept is None or results is None:
+            return _as_array(kept or results or [], declared), results is None
+        is_given = _is_given(results)
+        results = _selected(results, is_given)
+        if _is_handed_back(results, _selected(kept, is_given)):
+            return _as_array(kept, declared), True
+        if all(is_given):
+            return _as_array(results, declared), False
+        stays = [not one for one in is_given]
+        groups = [
+            ([at for at, one in enumerate(mask) if one], _as_array(pieces, declared))
+            for mask, pieces in ((stays, _selected(kept, stays)), (is_given, results))
+        ]
+        return casts.interleaved(groups), False
+
+    def _as_lines(
+        self, inputs: Mapping[str, Pieces], outputs: Mapping[str, Pieces], count: int
+    ) -> tuple[pa.RecordBatch, dict[str, float]]:
+        rows: list[dict[str, Any]] = [{} for _ in range(count)]
+        for name, pieces in chain(inputs.items(), outputs.items()):
+            with _naming(name):
+                for row, value in zip(rows, _as_list(pieces), strict=True):
+                    if value is not ABSENT:
+                        row[name] = value
+        counts = {}
+        for name in (inputs.keys() | outputs.keys()) & {*self.types, *self._counted}:
+            with _naming(name):
+                column = to_array([row.get(name) for row in rows], self.types.get(name))
+            if name in self._counted:
+                counts[name] = _sum(name, column)
+            if name in self.types:
+                for row, value in zip(rows, values_of(column), strict=True):
+                    row[name] = dict(value) if value is not None and pa.types.is_map(column.type) else value
+        return pa.record_batch({"line": pa.array(map(_line, rows), pa.large_binary())}), counts
+
+    def counts_of(self, table: pa.RecordBatch) -> dict[str, float]:
+        present = [name for name in self._counted if table.schema.get_field_index(name) >= 0]
+        return {name: _sum(name, table[name]) for name in present}
+
+
+def _require_small_values(column: pa.Array) -> None:
+    if (
+        column.get_total_buffer_size() <= MAX_VALUE_BYTES or column.nbytes <= MAX_VALUE_BYTES
+    ):  # the quick one first
+        return
+    if len(column) == 1:
+        raise MisfitError("is 2 GiB or more, which Parquet cannot hold")
+    _require_small_values(column.slice(0, len(column) // 2))
+    _require_small_values(column.slice(len(column) // 2))
+
+
+def _sum(name: str, column: pa.Array) -> float:
+    try:
+        is_list = pa.types.is_nested(column.type)
+        return pc.sum(pc.list_value_length(column) if is_list else column).as_py() or 0
+    except ARROW_ERRORS:
+        raise CallError(
+            "recipe",
+            f"`rows.count` has `{name}`, which holds {column.type}.",
+            "Count numbers, booleans or lists.",
+        ) from None
+
+
+def _null_for_nan(constant: str) -> None:
+    if not math.isnan(float(constant)):
+        raise MisfitError("is infinite, which JSON cannot hold")
+
+
+def _line(row: dict[str, Any]) -> bytes:
+    with suppress(*ARROW_ERRORS):
+        return f"{_to_json(row)}\n".encode()
+    plain = {}  # JSON has no NaN, and UTF-8 no half of a surrogate pair
+    for name, value in row.items():
+        with _naming(name):
+            plain[name] = json.loads(json.dumps(value, default=as_json), parse_constant=_null_for_nan)
+    return f"{json.dumps(plain, separators=(',', ':'))}\n".encode()

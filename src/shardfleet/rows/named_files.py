@@ -1,0 +1,82 @@
+"""The file that a row names, as a local path."""
+
+import itertools
+import os
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal
+from urllib.parse import urlsplit
+
+from shardfleet.spec.errors import DeadUrlError, NeedsUserError, StoreError, UsageError
+from shardfleet.spec.row_keys import fill_from
+from shardfleet.spec.run import Run
+from shardfleet.storage.sources import Sources, local_name
+from shardfleet.text import locations
+from shardfleet.text.units import show_size
+
+
+class FetchError(Exception):
+    """`refused` is the row's own fault. The others may be an outage, if they happen to every row."""
+
+    def __init__(self, kind: Literal["refused", "missing", "unreachable"], text: str) -> None:
+        super().__init__(text)
+        self.kind = kind
+
+
+class NamedFiles:
+    def __init__(self, sources: Sources, run: Run, folder: Path) -> None:
+        self._sources, self._template, self._most = sources, run.table.file, run.fetch.max_size
+        self._folder, self._numbers = folder, itertools.count()
+
+    def fetch(self, row: Mapping[str, Any], table: str) -> tuple[Path, bool]:
+        """And whether it is a copy, for `discard`. Raises FetchError."""
+        location = self._location(row, table)
+        if location.startswith("/"):
+            if not os.path.isfile(location) or not os.access(location, os.R_OK):
+                raise FetchError("missing", f"The file {location} is missing, or may not be read.")
+            return Path(location), False
+        (folder := self._folder / str(next(self._numbers))).mkdir()
+        try:
+            self._download(location, target := folder / local_name(location))
+        except BaseException:
+            shutil.rmtree(folder, ignore_errors=True)
+            raise
+        return target, True
+
+    @staticmethod
+    def discard(copy: Path) -> None:
+        shutil.rmtree(copy.parent, ignore_errors=True)
+
+    def _location(self, row: Mapping[str, Any], table: str) -> str:
+        if self._template is None:
+            file: str = row["file"]
+            return file if file[0] == "/" or locations.is_s3(file) else self._sources.layout.location(file)
+        try:
+            named = fill_from(self._template, row).strip()
+            urlsplit(named)
+        except ValueError as error:
+            raise FetchError("refused", f"It names no file: {error}.") from None
+        table = self._sources.layout.location(table)
+        location = locations.resolve(named, locations.split(table)[0])
+        if "\0" in named or not locations.may_name(table, location):
+            raise FetchError("refused", f"A table from a URL cannot name {locations.shown(named)!r:.200}.")
+        return location
+
+    def _download(self, location: str, target: Path) -> None:
+        try:
+            reader, name = self._sources.readers.find(location)
+            is_limited = self._template and locations.is_s3(location)  # other URLs always are
+            if is_limited and (entry := reader.stat(name)) and entry.size > self._most:
+                raise DeadUrlError(f"{location} is over `max_size` in [fetch] ({show_size(self._most)}).")
+            reader.download(name, target)
+        except FileNotFoundError as error:
+            if locations.is_web(location):
+                raise FetchError("refused", str(error.strerror)) from None
+            raise FetchError("missing", f"The file {locations.shown(location)} is missing.") from None
+        except (DeadUrlError, UsageError) as error:
+            raise FetchError("refused", " ".join(str(error).splitlines())) from None
+        except StoreError as error:
+            raise FetchError(
+                "missing" if isinstance(error, NeedsUserError) else "unreachable", error.cause
+            ) from None

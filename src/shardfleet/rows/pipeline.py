@@ -1,0 +1,212 @@
+"""A row handler as a shard handler. One pipeline serves every shard, so that it never drains between two."""
+
+import shutil
+import tempfile
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeVar
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from shardfleet.inputs.discovery import published_commits
+from shardfleet.inputs.rows.reader import RowReader
+from shardfleet.output.records import Records
+from shardfleet.rows import stages
+from shardfleet.rows.caller import Caller
+from shardfleet.rows.committed_types import CommittedTypes, rule_on_types
+from shardfleet.rows.encoder import Encoder
+from shardfleet.rows.flow import Flow, Shape
+from shardfleet.rows.named_files import NamedFiles
+from shardfleet.rows.spool import Spool
+from shardfleet.rows.stages import start_thread
+from shardfleet.rows.user_code import Code
+from shardfleet.rows.work import ShardRows
+from shardfleet.rows.worker import Worker
+from shardfleet.rows.writer import ShardWriter
+from shardfleet.spec.errors import CallError, StoreError
+from shardfleet.spec.shard import Shard
+from shardfleet.spec.shard_spec import ShardSpec
+from shardfleet.storage import open_store
+from shardfleet.storage.sources import Sources, readers_for
+from shardfleet.tables.base import ColumnError, require_columns
+from shardfleet.tables.parts import write_part
+from shardfleet.tables.value_types import ValueType
+from shardfleet.usercode.handler import Handler, ImportedHandler
+from shardfleet.usercode.setup import RowSetup
+from shardfleet.usercode.torch_threads import keep_threads
+
+if TYPE_CHECKING:
+    from shardfleet.usercode.sidecar import SidecarProcess
+
+T = TypeVar("T")
+
+
+class Pipeline:
+    """All that comes before the call. It starts before the model loads, with the shard that is likely to come first."""
+
+    def __init__(self, found: ImportedHandler, setup: RowSetup) -> None:
+        run, rows = setup.run, setup.run.rows
+        self._setup, self.code = setup, Code(found)
+        keep_threads()
+        self._closing = stack = ExitStack()
+        folder = Path(tempfile.mkdtemp(prefix="shardfleet-rows-", dir=setup.scratch))
+        stack.callback(shutil.rmtree, folder, ignore_errors=True)
+        self.records = Records(open_store(run.output_location))
+        commits = None if setup.stands_alone else published_commits(self.records.published_inputs)
+        sources = Sources(setup.layout, stack.enter_context(closing(readers_for(run, commits))))
+        self._files, self._reader = NamedFiles(sources, run, folder), RowReader(sources, run)
+        workers = (rows.workers or setup.cores) if self.code.has_prepare else 0
+        shape = Shape(
+            batch_size=rows.batch_size if run.each == "batch" else 1,
+            slots=run.concurrency,
+            preparers=workers or int(self.code.has_size),
+            sorts=self.code.has_size and run.each == "batch",
+            retries=rows.retries,
+            keeps="frames" if setup.debug else "exception" if setup.stands_alone else "text",
+        )
+        self.flow = flow = Flow(shape, self._files.discard)
+        for _ in range(workers or 1):
+            prepare = self.code.prepare
+            if rows.pool == "processes":
+                worker = Worker(run.handler or "", run.base_dir, self.code.prepare_arguments)
+                prepare = stack.enter_context(closing(worker)).prepare
+            start_thread("prepare", stages.prepare_rows, flow, self.code, prepare)
+        reading = start_thread("read", stages.read_shards, flow, self._reader, rows)
+        stack.callback(reading.join, 1)  # Arrow aborts a process that exits in the middle of a read
+        stack.callback(flow.close)
+        self._lock = threading.Lock()
+        # Until the publish has ended, it is not known which commit of a Hub repository is meant.
+        is_on_the_hub = any(
+            place.startswith("hf://") for place in (*setup.layout.roots, run.table.file or "")
+        )
+        self._early = self._open(ShardRows(setup.first)) if setup.first and not is_on_the_hub else None
+
+    def _open(self, work: ShardRows) -> ShardRows:
+        run, flow = self._setup.run, self.flow
+        names_files = run.table.file or not self._reader.reads_tables(work.shard.inputs[0], work.shard.fields)
+        if names_files and not flow.shape.fetchers:
+            is_local = not run.table.file and not self._setup.layout.is_remote
+            flow.add_fetchers(1 if is_local else run.fetch.parallel)
+            for _ in range(flow.shape.fetchers):
+                start_thread("fetch", stages.fetch_files, flow, self._files)
+        flow.open(work)
+        return work
+
+    def begin(self, shard: ShardSpec, skip: int) -> ShardRows:
+        with self._lock:
+            early, self._early = self._early, None
+            is_the_one = (
+                early is not None
+                and early.shard == shard
+                and not skip
+                and not early.error
+                and not early.faults
+            )
+            if early and not is_the_one:
+                self.flow.leave(early)
+            work = early if early and is_the_one else self._open(ShardRows(shard, skip))
+            self.flow.adopt(work)
+            return work
+
+    def close(self) -> None:
+        self._closing.close()
+        self.code.built(None)
+
+
+class RowHandler(Handler):
+    def __init__(
+        self, found: ImportedHandler, sidecar: "SidecarProcess | None", setup: RowSetup, pipeline: Pipeline
+    ) -> None:
+        self._setup, self._pipeline, self._encoder = setup, pipeline, Encoder(setup.run)
+        self._committed = None if setup.stands_alone else CommittedTypes(pipeline.records)
+        self._ruling = threading.Lock()
+        # Arrow's first use imports much, and would hold up the first calls.
+        warming = start_thread("warm", lambda: pc.sum(pa.array([1]).take([0])))
+        try:
+            super().__init__(found, sidecar)
+        finally:
+            warming.join()
+        pipeline.code.built(self.target)
+        self._calls_are_async, self.is_async, self.is_cancellable = self.is_async, False, True
+
+    def while_calling(self, action: Callable[[], T]) -> T:
+        flow, outcome = self._pipeline.flow, Future[T]()
+
+        def act() -> None:
+            try:
+                outcome.set_result(action())
+            except BaseException as error:
+                outcome.set_exception(error)
+            flow.serve(False)
+
+        caller = Caller(flow, self.target, self._setup.run, self.after_call)
+        try:
+            flow.serve(True)
+            start_thread("shards", act)
+            if self._calls_are_async:
+                self.complete(caller.await_until_stopped())
+            else:
+                caller.call_until_stopped()
+        finally:
+            flow.close()
+        return outcome.result()
+
+    def __call__(self, shard: Shard) -> None:
+        rows, flow, spec = self._setup.run.rows, self._pipeline.flow, shard._spec
+        assert spec is not None
+        spool = Spool(shard.scratch / "rows.spool", shard.checkpoint)
+        work = self._pipeline.begin(spec, spool.rows_in)
+        try:
+            writer = ShardWriter(flow, work, shard, spool, self._encoder, rows)
+            writer.run()
+            if spool.rows_out:
+                _require_counted(rows.count, [*spool.results, *work.columns, *rows.types])
+            if self._encoder.as_lines:
+                spool.write_lines(shard.output)
+            else:
+                self._write_part(shard, work, spool, writer)
+        except StoreError as error:
+            raise CallError("storage", error.cause, error.fix) from None
+        finally:
+            shard._listener.spent(flow.seconds_spent, at_once=True)
+            flow.leave(work)
+            # Code that never returns must keep its shard from ending, so that the process is replaced.
+            while shard._listener.cancelled and work.in_user_code and flow.serving:
+                work.wake.wait(0.05)
+                work.wake.clear()
+        if spool.failed:
+            shard._report["failed_rows"] = spool.failed
+        if work.skipped_lines:
+            shard._report["skipped_lines"] = work.skipped_lines
+        if self._setup.run.each == "batch":
+            shard._report["batch_size"] = work.batch_size or flow.shape.batch_size
+
+    def _write_part(self, shard: Shard, work: ShardRows, spool: Spool, writer: ShardWriter) -> None:
+        committed = self._committed
+        self._pipeline.flow.await_earlier_parts(work)
+        with self._ruling:
+            types, misfits = committed.rule_on(spool) if committed else rule_on_types(spool, {})
+            writer.leave_out(misfits)
+            if committed:
+                committed.will_commit(types)
+        self._pipeline.flow.ruled_on(work)
+        if not spool.rows_out:
+            types = {name: ValueType(arrow) for name, arrow in work.kept_types.items()}
+        for name, arrow in self._encoder.types.items():
+            if name not in types or not spool.rows_out:
+                types[name] = ValueType(arrow)
+        tables = (segment.without(misfits) for segment in spool.segments())
+        written = write_part(shard.output, tables, types)
+        if committed:
+            shard._report["types"] = committed.note(written)
+
+
+def _require_counted(counted: Sequence[str], columns: Sequence[str]) -> None:
+    try:
+        require_columns(dict.fromkeys(counted, "rows.count"), list(dict.fromkeys(columns)), "the output")
+    except ColumnError as error:
+        raise CallError("recipe", error.cause, error.fix) from None

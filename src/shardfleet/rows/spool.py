@@ -1,0 +1,124 @@
+"""A shard's finished rows, each stretch with the types that it came with. The same file is its checkpoint.
+
+It is a series of segments: the lengths of a JSON note and of an Arrow IPC stream, and then those two.
+"""
+
+import json
+import shutil
+import struct
+from collections.abc import Collection, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+
+from shardfleet.spec.errors import newer_format
+from shardfleet.tables import parts
+from shardfleet.tables.value_types import TableType
+
+VERSION = 1
+_LENGTHS = struct.Struct("!QQ")
+
+# The words that begin some rows' names, and the place in its file that each output row came from.
+Origin = tuple[str, Sequence[int | str]]
+
+
+class Segment(NamedTuple):
+    rows_in: int
+    failed: Sequence[tuple[str, str]]
+    results: Sequence[str]  # the columns that the handler returned
+    origins: Sequence[Origin]
+    table: pa.RecordBatch
+
+    def row_names(self) -> list[str]:
+        """Of the input row behind each output row."""
+        return [f"{words}{place}" for words, places in self.origins for place in places]
+
+    def only(self, rows: Collection[str]) -> pa.RecordBatch:
+        return self.table.filter(pa.array([name in rows for name in self.row_names()], pa.bool_()))
+
+    def without(self, rows: Collection[str]) -> pa.RecordBatch:
+        if not rows or not self.table.num_rows:
+            return self.table
+        return self.table.filter(pa.array([name not in rows for name in self.row_names()]))
+
+
+class SpoolSummary(NamedTuple):
+    """Of a segment."""
+
+    types: TableType
+    value_counts: dict[str, int]
+
+
+class Spool:
+    def __init__(self, path: Path, checkpoint: Path | None) -> None:
+        self.path = path
+        self.rows_in = self.rows_out = 0
+        self.failed: list[tuple[str, str]] = []
+        self.results: dict[str, None] = {}
+        self.summaries: list[SpoolSummary] = []
+        if checkpoint is None:
+            path.touch()
+            return
+        shutil.copyfile(checkpoint, path)
+        for segment in self.segments():
+            self._take_in(segment)
+
+    def _take_in(self, segment: Segment) -> None:
+        table = segment.table
+        columns = zip(table.schema.names, table.columns, strict=True)
+        counts = {name: len(column) - column.null_count for name, column in columns}
+        types = parts.types_in(table)
+        if self.summaries and self.summaries[-1].types == types:  # as most are, so memory does not grow
+            before = self.summaries.pop().value_counts
+            counts = {name: count + before[name] for name, count in counts.items()}
+        self.summaries.append(SpoolSummary(types, counts))
+        self.rows_in += segment.rows_in
+        self.rows_out += table.num_rows
+        self.failed += segment.failed
+        self.results |= dict.fromkeys(segment.results)
+
+    def add(self, segment: Segment) -> None:
+        """Raises MisfitError, and adds nothing, if Parquet lacks one of its types."""
+        self._take_in(segment)
+        note = {
+            "format": VERSION,
+            "rows": segment.rows_in,
+            "failed": segment.failed,
+            "results": segment.results,
+            "origins": segment.origins,
+        }
+        sink = pa.BufferOutputStream()
+        with pa.ipc.new_stream(sink, segment.table.schema) as stream:
+            stream.write_batch(segment.table)
+        text, body = json.dumps(note).encode(), sink.getvalue()
+        with self.path.open("ab") as file:
+            file.writelines([_LENGTHS.pack(len(text), len(body)), text, body])
+
+    def segments(self) -> Iterator[Segment]:
+        rows_out = 0
+        with self.path.open("rb") as file:
+            while lengths := file.read(_LENGTHS.size):
+                text, body = map(file.read, _LENGTHS.unpack(lengths))
+                note: dict[str, Any] = json.loads(text)
+                if note["format"] > VERSION:
+                    raise newer_format("A checkpoint", note["format"], VERSION)
+                table = _one_batch(pa.ipc.open_stream(body).read_all())
+                numbered = [("output row ", range(rows_out, rows_out + table.num_rows))]
+                origins = note.get("origins", numbered)  # format 2 kept none
+                rows_out += table.num_rows
+                failed = [(row, error) for row, error in note["failed"]]
+                yield Segment(note["rows"], failed, note["results"], origins, table)
+
+    def write_lines(self, output: Path) -> None:
+        with output.open("wb") as file:
+            for segment in self.segments():
+                if segment.table.num_rows:
+                    file.writelines(segment.table["line"].to_pylist())
+
+
+def _one_batch(table: pa.Table) -> pa.RecordBatch:
+    if batches := table.combine_chunks().to_batches():
+        [batch] = batches
+        return batch
+    return parts.no_rows(table.schema)

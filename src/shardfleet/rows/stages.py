@@ -1,0 +1,186 @@
+"""The stages before the call, each on threads of its own: reading, fetching and preparing."""
+
+import inspect
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from typing import Any
+
+import pyarrow as pa
+
+from shardfleet.inputs.rows.reader import ChangedError, RowReader
+from shardfleet.rows.faults import RowFault, fault_from
+from shardfleet.rows.flow import Flow
+from shardfleet.rows.named_files import FetchError, NamedFiles
+from shardfleet.rows.results import ABSENT, Columns, weight_of
+from shardfleet.rows.user_code import Code
+from shardfleet.rows.work import Chunk, ColumnRows, Prepared, ShardRows
+from shardfleet.rows.worker import PrepareError, yield_to_calls
+from shardfleet.spec.errors import CallError, DeadUrlError, StoreError, UsageError
+from shardfleet.spec.row_keys import RowKeys
+from shardfleet.tables.arrays import holds_bytes
+from shardfleet.tables.base import Block, ColumnError, RowFile, Unreadable
+from shardfleet.tables.casts import in_plain_layout
+from shardfleet.tables.parts import labels_in
+from shardfleet.tables.to_python import columns_of
+from shardfleet.tables.value_types import MisfitError
+
+_ROW_OVERHEAD = 400
+
+
+def start_thread(name: str, target: Callable[..., object], *arguments: object) -> threading.Thread:
+    thread = threading.Thread(target=target, args=arguments, name=name, daemon=True)
+    thread.start()
+    return thread
+
+
+def _kept_of_batch(batch: pa.RecordBatch, rows: RowKeys) -> Columns:
+    return {
+        field.name: in_plain_layout(column)
+        for field, column in zip(batch.schema, batch.columns, strict=True)
+        if rows.keeps(field.name, is_bytes_or_path=holds_bytes(field.type))
+    }
+
+
+def _rows_of_batch(batch: pa.RecordBatch) -> tuple[ColumnRows, dict[int, Unreadable]]:
+    columns, unreadable = columns_of(batch)
+    nested = {field.name for field in batch.schema if _may_be_changed(field.type)}
+    return ColumnRows(columns, nested, 0, len(batch)), unreadable
+
+
+def _may_be_changed(arrow: pa.DataType) -> bool:
+    if pa.types.is_dictionary(arrow):
+        return _may_be_changed(arrow.value_type)
+    return bool(pa.types.is_nested(arrow)) or isinstance(arrow, pa.BaseExtensionType)
+
+
+def _kept_of_dicts(values: list[Any], names: list[str], rows: RowKeys, file: RowFile) -> Columns:
+    kept = {}
+    for name in names:
+        column = [value.get(name, ABSENT) if type(value) is dict else ABSENT for value in values]
+        if rows.keeps(
+            name, is_bytes_or_path=bytes in map(type, column) or (file.format, name) == ("files", "file")
+        ):
+            kept[name] = column
+    return kept
+
+
+def _only_wanted(values: list[Any], wanted: list[str] | None) -> tuple[list[Any], list[str]]:
+    """The rows, and the names of their columns."""
+    found: dict[str, Any] = {}
+    for value in values:
+        if type(value) is dict:
+            found.update(value)
+    if wanted and not found.keys() <= set(wanted):
+        values = [
+            {key: one[key] for key in wanted if key in one} if type(one) is dict else one for one in values
+        ]
+    return values, [name for name in wanted or found if name in found]
+
+
+def _chunk_of(
+    work: ShardRows, file: RowFile, block: Block, rows: RowKeys, wanted: list[str] | None
+) -> tuple[Chunk, Any, dict[int, Unreadable]]:
+    """With the block's rows, and those of them that cannot be given to the handler."""
+    values: Any
+    if isinstance(block.rows, list):
+        values, names = _only_wanted(block.rows, wanted)
+        kept, labels = _kept_of_dicts(values, names, rows, file), {}
+        unreadable = {at: value for at, value in enumerate(values) if type(value) is Unreadable}
+    else:
+        names = block.rows.schema.names
+        kept, labels = _kept_of_batch(block.rows, rows), labels_in(block.rows.schema)
+        values, unreadable = (block.rows, {}) if rows.batch_as == "arrow" else _rows_of_batch(block.rows)
+    work.columns |= dict.fromkeys(names)
+    if not work.kept_types:
+        work.kept_types = {name: getattr(column, "type", pa.null()) for name, column in kept.items()}
+    count = len(values)
+    chunk = Chunk(
+        work, file.path, file.format, block.places, kept,
+        block.size // count + _ROW_OVERHEAD, weight_of(kept) // count + _ROW_OVERHEAD, labels,
+    )  # fmt: skip
+    return chunk, values, unreadable
+
+
+def read_shards(flow: Flow, reader: RowReader, rows: RowKeys) -> None:
+    with closing(reader):
+        while work := flow.next_to_read():
+            try:
+                _read(flow, reader, rows, work)
+            except BaseException as error:
+                reader.close()
+                flow.abort(work, _reading_error(error))
+            flow.finish_reading(work)
+
+
+def _read(flow: Flow, reader: RowReader, settings: RowKeys, work: ShardRows) -> None:
+    skip = work.skip
+    for file, block in reader.blocks(work.shard.inputs, work.shard.fields):
+        passed, skip = skip, max(skip - len(block.places), 0)
+        if passed >= len(block.places):
+            continue
+        chunk, values, unreadable = _chunk_of(work, file, block, settings, reader.wanted)
+        faults = {at - passed: RowFault(one.reason) for at, one in unreadable.items() if at >= passed}
+        if not flow.await_room(work):
+            return
+        flow.admit(chunk, passed, values[passed:], faults)
+    work.skipped_lines = reader.skipped_lines
+
+
+def _reading_error(error: BaseException) -> BaseException:
+    if isinstance(error, FileNotFoundError):
+        return CallError(
+            "input", f"The input {error.filename or error} is missing.", "Restore it, or publish again."
+        )
+    if isinstance(error, StoreError | ChangedError):
+        is_its_own = isinstance(error, ChangedError | DeadUrlError)
+        return CallError("input" if is_its_own else "storage", error.cause, error.fix)
+    if isinstance(error, MisfitError):
+        return CallError(
+            "permanent", f"A value of the input {error}.", "Leave its column out of `keep` in [rows]."
+        )
+    if isinstance(error, UsageError):
+        return CallError("recipe" if isinstance(error, ColumnError) else "permanent", error.cause, error.fix)
+    return error
+
+
+def fetch_files(flow: Flow, files: NamedFiles) -> None:
+    while row := flow.next_to_fetch():
+        began, fault = time.monotonic(), None
+        try:
+            if not row.chunk.work.dropped:
+                row.file, is_ours = files.fetch(row.given, row.chunk.path)
+                row.download = os.path.getsize(row.file) + 1 if is_ours else 0
+        except FetchError as error:
+            is_certain = error.kind == "refused"
+            fault = RowFault(
+                str(error),
+                "input" if error.kind == "unreachable" else "exception",
+                None if is_certain else "fetch",
+            )
+        except Exception as error:
+            fault = fault_from(error, "fetch", None, flow.shape.keeps)
+        flow.fetched(row, began, fault)
+
+
+def prepare_rows(flow: Flow, code: Code, prepare: Callable[[Any], Iterator[Any]]) -> None:
+    yield_to_calls()
+    while row := flow.next_to_prepare():
+        began, fault = time.monotonic(), None
+        try:
+            items = iter(()) if row.chunk.work.dropped else prepare(row.given)
+            try:
+                for item in items:
+                    if not flow.add_item(row, Prepared(item), code.size(item), 2 * weight_of(item)):
+                        break
+            finally:
+                if inspect.isgenerator(items):
+                    items.close()
+        except PrepareError as error:
+            fault = error.fault
+        except BaseException as error:
+            fault = fault_from(error, "prepare", row.given, flow.shape.keeps)
+        items = item = None  # type: ignore[assignment]  # or they would be held while this waits for room
+        flow.prepared(row, began, fault)

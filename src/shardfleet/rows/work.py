@@ -1,0 +1,231 @@
+"""What moves through the pipeline: a shard's work, its rows, their items, and batches of those."""
+
+import threading
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence, Set
+from contextlib import suppress
+from dataclasses import dataclass, field
+from itertools import repeat
+from operator import itemgetter, setitem
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from shardfleet.rows.copies import copied
+from shardfleet.rows.faults import RowFault
+from shardfleet.rows.results import Columns, Slice
+from shardfleet.spec.shard_spec import ShardSpec
+from shardfleet.tables.arrays import ARROW_ERRORS
+from shardfleet.tables.parts import Labels
+from shardfleet.text.redaction import redact
+
+_UNITS = {"parquet": "row ", "arrow": "row ", "json": "record ", "tar": ""}
+
+
+class Chunk(NamedTuple):
+    """What the rows of one block share."""
+
+    work: "ShardRows"
+    path: str
+    format: str
+    places: Sequence[int | str]
+    kept: Columns
+    row_bytes: int
+    kept_bytes: int  # of a row
+    labels: Mapping[str, Labels]  # of the kept columns
+
+    @property
+    def words(self) -> str:
+        """What a row's name has before its place."""
+        return "" if self.format == "files" else f"{self.path}, {_UNITS.get(self.format, 'line ')}"
+
+
+class ColumnRows:
+    """Rows that are still columns. Their dicts are made when they are needed. `nested` columns need copying."""
+
+    __slots__ = ("_columns", "_end", "_nested", "_start")
+
+    def __init__(self, columns: dict[str, list[Any]], nested: Set[str], start: int, end: int) -> None:
+        self._columns, self._nested, self._start, self._end = columns, nested, start, end
+
+    def __len__(self) -> int:
+        return self._end - self._start
+
+    def __getitem__(self, part: slice) -> "ColumnRows":
+        start, end, _ = part.indices(self._end - self._start)
+        return ColumnRows(self._columns, self._nested, self._start + start, self._start + end)
+
+    def to_pylist(self) -> list[dict[str, Any]]:
+        start, end = self._start, self._end
+        rows: list[dict[str, Any]] = [{} for _ in range(start, end)]
+        for name, column in self._columns.items():
+            values = map(copied, column[start:end]) if name in self._nested else column[start:end]
+            any(map(setitem, rows, repeat(name), values))  # the loop, in C
+        return rows
+
+
+class Prepared:
+    """One item, as it was when `prepare` gave it. The copy for its first call is made ahead of that call."""
+
+    __slots__ = ("_original", "_spares")
+
+    def __init__(self, item: Any) -> None:
+        self._original = copied(item)
+        self._spares = [copied(self._original)]
+
+    def __len__(self) -> int:
+        return 1
+
+    def to_pylist(self) -> list[Any]:
+        return [self._spares.pop() if self._spares else copied(self._original)]
+
+
+def fresh(values: Any) -> list[Any]:
+    """Copies of the items, so that code which changes one can be given it again."""
+    if type(values) is list:
+        return [copied(value) for value in values]
+    rows: list[Any] = values.to_pylist()
+    return rows
+
+
+def item_at(values: Any, position: int) -> Any:
+    """For a message."""
+    if isinstance(values, Prepared):
+        return values.to_pylist()[0]
+    with suppress(*ARROW_ERRORS):
+        return fresh(values[position : position + 1])[0]
+    return None
+
+
+class RowSlice:
+    """Rows that are finished together. A row that is fetched or prepared is alone in its strip, with any number of
+    items. Other rows are their own items, and come a batch to a strip, since an object for each would cost too much.
+    """
+
+    __slots__ = ("at", "chunk", "count", "download", "faults", "file", "items", "left", "results", "values")
+
+    def __init__(self, chunk: Chunk, at: int, values: Any) -> None:
+        self.chunk, self.at, self.values, self.count = chunk, at, values, len(values)
+        self.items = 0
+        self.left = 1  # its items that have no result yet, and one more until all of them are made
+        self.results: list[tuple[int, Slice]] = []  # each with the number of its first item
+        self.faults: dict[int, RowFault] = {}  # by row
+        self.file: Path | None = None
+        self.download = 0  # bytes, if `file` is ours to delete
+
+    def row_of(self, item: int) -> int:
+        return item if self.count > 1 else 0
+
+    @property
+    def given(self) -> dict[str, Any]:
+        """Its only row."""
+        row: dict[str, Any] = fresh(self.values)[0]
+        return row if self.file is None else row | {"file": self.file}
+
+    def name(self, row: int) -> str:
+        chunk = self.chunk
+        name = f"{chunk.words}{chunk.places[self.at + row]}"
+        if chunk.format in ("files", "tar") or self.values is None:
+            return name
+        value = item_at(self.values, row)
+        own_id = value.get("id") if type(value) is dict else None
+        return f"{name} (id {redact(str(own_id)):.80})" if isinstance(own_id, str | int) else name
+
+    def finished(self) -> list["FinishedRows"]:
+        """Its rows, in one piece unless some have failed."""
+        whole = FinishedRows(self, range(self.count), sorted(self.results, key=itemgetter(0)))
+        return whole.row_by_row() if self.faults else [whole]
+
+
+class FinishedRows(NamedTuple):
+    """Rows of one strip that follow one another, with their results in order."""
+
+    strip: RowSlice
+    rows: range
+    results: Sequence[tuple[int, Slice]]  # each with the number of its first item
+
+    def row_by_row(self) -> list["FinishedRows"]:
+        """A row that has failed has no results."""
+        strip = self.strip
+        results: dict[int, list[tuple[int, Slice]]] = {row: [] for row in self.rows}
+        for number, (columns, start, count) in self.results:
+            for step in range(count):
+                results[strip.row_of(number + step)].append((number + step, (columns, start + step, 1)))
+        return [
+            FinishedRows(strip, range(row, row + 1), () if row in strip.faults else found)
+            for row, found in results.items()
+        ]
+
+
+class Items(NamedTuple):
+    """Items of one strip that follow one another."""
+
+    strip: RowSlice
+    number: int  # of the first
+    values: Any  # a list, ColumnRows, Prepared or a pyarrow.RecordBatch
+    size: float = 0  # by the handler's `size`
+
+
+def _regrouped(parts: Sequence[Items], size: int) -> Iterator[list[Items]]:
+    waiting = list(reversed(parts))
+    while waiting:
+        group, room = [], size
+        while waiting and room:
+            part = waiting.pop()
+            if len(part.values) > room:
+                waiting.append(part._replace(number=part.number + room, values=part.values[room:]))
+                part = part._replace(values=part.values[:room])
+            group.append(part)
+            room -= len(part.values)
+        yield group
+
+
+class Batch(NamedTuple):
+    work: "ShardRows"
+    parts: Sequence[Items]
+    items: int
+    weight: int = 0
+    tries: int = 0
+    fit_before: int | None = None  # the batch size before running out of memory began to halve this one
+
+    def of(self, parts: Sequence[Items]) -> "Batch":
+        items = sum([len(part.values) for part in parts])
+        return Batch(self.work, parts, items, self.weight * items // self.items, self.tries, self.fit_before)
+
+    def split(self, size: int) -> list["Batch"]:
+        return [self.of(parts) for parts in _regrouped(self.parts, size)]
+
+
+@dataclass(eq=False)
+class ShardRows:
+    """One shard in the pipeline. `Flow` changes it, and its `wake` tells the shard's own thread."""
+
+    shard: ShardSpec
+    skip: int = 0  # rows that a checkpoint holds
+    is_probe: bool = False
+    strips: deque[RowSlice] = field(default_factory=deque)  # in order, until they are written
+    columns: dict[str, None] = field(default_factory=dict)
+    width: int = 0  # the most columns that a row and its result have had together
+    kept_types: dict[str, Any] = field(default_factory=dict)  # Arrow's, for a shard that gives no row
+    skipped_lines: int = 0
+    pool: list[Items] = field(default_factory=list)  # not yet in a batch
+    pool_items: int = 0
+    pool_bytes: int = 0
+    rows: int = 0  # read so far
+    unprepared: int = 0
+    unfinished: int = 0
+    unwritten_bytes: int = 0
+    fresh_bytes: int = 0  # finished since its thread was last woken
+    in_user_code: int = 0  # calls and prepares under way
+    steps: int = 0
+    batch_size: int | None = None  # the least that the card has forced
+    faults: deque[RowFault] = field(default_factory=deque)  # that its thread has not seen yet
+    is_read: bool = False
+    is_ruled_on: bool = False  # its part's types are decided
+    makes_way: bool = False
+    dropped: bool = False
+    error: BaseException | None = None
+    wake: threading.Event = field(default_factory=threading.Event)
+
+    @property
+    def is_finished(self) -> bool:
+        return self.is_read and not self.unfinished

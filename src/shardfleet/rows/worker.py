@@ -1,0 +1,155 @@
+"""`pool = "processes"`: a process that runs `prepare`, one row at a time, so that a crash is known to be that row's."""
+
+import faulthandler
+import inspect
+import io
+import os
+import pickle
+import socket
+import subprocess
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from itertools import islice
+from multiprocessing.connection import Connection
+from typing import Any
+
+from shardfleet.host.machine import THREAD_VARIABLES
+from shardfleet.host.processes import ending_of
+from shardfleet.rows.faults import RowFault, fault_from
+from shardfleet.spec.compat import module_command
+from shardfleet.usercode.imports import resolve
+
+_NO_CARDS = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")
+
+
+class PrepareError(Exception):
+    def __init__(self, fault: RowFault) -> None:
+        self.fault = fault
+
+
+class _EndedError(Exception):
+    """The process has gone."""
+
+
+@contextmanager
+def _watching_the_link() -> Iterator[None]:
+    try:
+        yield
+    except (EOFError, OSError):
+        raise _EndedError from None
+
+
+def yield_to_calls() -> None:
+    """Preparing works ahead, so it can wait for a core, and a call that launches kernels cannot.
+
+    On Linux this lowers the priority of the calling thread alone.
+    """
+    with suppress(OSError):
+        os.nice(10)
+
+
+def items_from(prepared: Any) -> Iterator[Any]:
+    return prepared if inspect.isgenerator(prepared) else iter([prepared])
+
+
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        """A slice of a tensor would take the whole of it along."""
+        torch = sys.modules.get("torch")
+        is_tensor = isinstance(value, getattr(torch, "Tensor", ()))
+        if not is_tensor or str(value.layout) != "torch.strided":
+            return NotImplemented
+        if value.untyped_storage().nbytes() <= value.numel() * value.element_size():
+            return NotImplemented
+        return value.detach().clone().__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+
+
+def _send(link: Connection, message: object) -> None:
+    """Not `link.send`, for which torch would pass a tensor as a handle that only multiprocessing's children open."""
+    pickled = io.BytesIO()
+    _Pickler(pickled, pickle.HIGHEST_PROTOCOL).dump(message)
+    link.send_bytes(pickled.getbuffer())
+
+
+class Worker:
+    """The parent's side. A process is started, and not forked, since the parent has threads and a card."""
+
+    def __init__(self, handler: str, base_dir: str, arguments: Mapping[str, Any]) -> None:
+        self._setup = (handler, base_dir, arguments)
+        self._start()
+
+    def _start(self) -> None:
+        ours, theirs = socket.socketpair()
+        with theirs:
+            self._process = subprocess.Popen(
+                [*module_command(__name__), str(theirs.fileno())],
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                env={**os.environ, **dict.fromkeys(THREAD_VARIABLES, "1"), **dict.fromkeys(_NO_CARDS, "")},
+            )
+        self._link = Connection(ours.detach())
+        _send(self._link, (sys.path, *self._setup))
+
+    def prepare(self, row: Any) -> Iterator[Any]:
+        """A row gets a second process, since the first may have been killed from outside."""
+        given = 0
+        for _ in range(2):
+            try:
+                for item in islice(self._items(row), given, None):
+                    given += 1
+                    yield item
+                return
+            except _EndedError:
+                ending = ending_of(self._process.wait())
+                self._restart()
+            except PrepareError:  # its last word on the row
+                raise
+            except BaseException:  # the rest of this row's items would be taken for the next row's
+                self._restart()
+                raise
+        raise PrepareError(RowFault(f"The `prepare` process {ending}.", "exception", "prepare"))
+
+    def _items(self, row: Any) -> Iterator[Any]:
+        request = pickle.dumps(row, pickle.HIGHEST_PROTOCOL)
+        with _watching_the_link():
+            self._link.send_bytes(request)
+        while True:
+            with _watching_the_link():
+                data = self._link.recv_bytes()
+            answer = pickle.loads(data)  # which runs the user's code, and may raise anything
+            if answer is None:
+                return
+            if isinstance(answer, RowFault):
+                raise PrepareError(answer)
+            yield answer[0]
+
+    def _restart(self) -> None:
+        self.close()
+        self._start()
+
+    def close(self) -> None:
+        self._process.kill()
+        self._process.wait()
+        self._link.close()
+
+
+def _serve(link: Connection) -> None:
+    sys.path[:], handler, base_dir, arguments = link.recv()
+    prepare = resolve(handler, base_dir)[0].prepare  # type: ignore[attr-defined]
+    while True:
+        row = link.recv()
+        try:
+            for item in items_from(prepare(row.copy(), **arguments)):
+                _send(link, (item,))
+        except (Exception, SystemExit) as error:
+            _send(link, fault_from(error, "prepare", row))
+        else:
+            _send(link, None)
+
+
+if __name__ == "__main__":
+    yield_to_calls()
+    faulthandler.enable()
+    with suppress(EOFError, ConnectionError, KeyboardInterrupt):
+        _serve(Connection(int(sys.argv.pop())))

@@ -1,0 +1,234 @@
+"""A shard's own thread: it writes rows as they finish, rules on those that failed, and keeps checkpoints."""
+
+import math
+import sys
+import time
+from collections.abc import Mapping, Sequence
+
+from shardfleet.rows import faults
+from shardfleet.rows.encoder import Encoder, column_names
+from shardfleet.rows.faults import RowFault
+from shardfleet.rows.flow import WRITE_BYTES, Flow
+from shardfleet.rows.results import Slice
+from shardfleet.rows.spool import Origin, Segment, Spool
+from shardfleet.rows.work import Chunk, FinishedRows, RowSlice, ShardRows
+from shardfleet.spec.errors import CallError
+from shardfleet.spec.key_table import allowed_by
+from shardfleet.spec.row_keys import ALWAYS_COUNTED, RowKeys
+from shardfleet.spec.shard import Shard
+from shardfleet.tables.base import for_width
+from shardfleet.tables.value_types import MisfitError
+from shardfleet.text.display import one_line
+from shardfleet.text.redaction import fit_for_a_log
+
+_TICK = 0.25
+_PAUSE_PER_COLUMN = 0.002  # between writes that nothing urges, since each costs time by the column
+_MOST_ROWS_AT_ONCE = 8192
+_FAILURES_PRINTED = 3
+_TRACEBACK_KEPT = 3000
+_FAILURES_IN_A_CLUSTER = 1000
+
+
+def _print_left_out(found: Sequence[RowFault]) -> None:
+    for fault in found[:_FAILURES_PRINTED]:
+        print(f"Left out {one_line(fault.row)}: {fault.summary}", file=sys.stderr)
+
+
+class ShardWriter:
+    def __init__(
+        self, flow: Flow, work: ShardRows, shard: Shard, spool: Spool, encoder: Encoder, rows: RowKeys
+    ) -> None:
+        self._flow, self._work, self._shard, self._spool = flow, work, shard, spool
+        self._encoder, self._rows, self._listener = encoder, rows, shard._listener
+        self._failed = len(spool.failed)
+        self._first_faults = [RowFault(error, "exception", row=row) for row, error in spool.failed[:1]]
+        self._unconfirmed: list[RowFault] = []
+        self._checkpoint_at, self._checkpointed = time.monotonic() + rows.checkpoint_every, spool.rows_in
+        self._steps: int | None = None
+        self._made_way = False
+        self._write_at = 0.0
+        self._about: int = work.shard.fields.get("about", 0)
+
+    def run(self) -> None:
+        """Until every row is in the spool."""
+        work = self._work
+        self._shard.count(**dict.fromkeys([*ALWAYS_COUNTED, *self._rows.count], 0))
+        is_finished = False
+        while not is_finished:
+            is_woken = self._await(work)
+            is_finished = work.is_finished
+            if is_woken or is_finished or time.monotonic() >= self._write_at:
+                self._write_finished()
+            if work.error:  # looked at afterwards, since an error ends the rows that are left with no result
+                raise work.error
+            wants_checkpoint = (
+                time.monotonic() >= self._checkpoint_at and self._spool.rows_in > self._checkpointed
+            )
+            self._judge(is_finished, wants_checkpoint)
+            if wants_checkpoint and not is_finished and not self._unconfirmed:
+                self._checkpoint()
+        self._report()
+
+    def _await(self, work: ShardRows) -> bool:
+        """Whether it was woken before the tick."""
+        self._report()
+        is_woken = work.wake.wait(_TICK)
+        work.wake.clear()
+        if self._listener.cancelled:
+            raise CallError("handed_back", "The shard is no longer wanted here.")
+        if self._work.makes_way and not self._made_way:
+            self._made_way = True
+            self._listener.make_way()
+        return is_woken
+
+    def _report(self) -> None:
+        flow, work = self._flow, self._work
+        steps = work.steps if flow.works[0] is work else flow.steps  # the others may be waiting their turn
+        if steps != self._steps:
+            self._steps = steps
+            read = work.skip + work.rows
+            self._shard.progress(read - work.unfinished, max(self._about, read) or None)
+        self._listener.spent(flow.seconds_spent)
+
+    def _checkpoint(self) -> None:
+        began = time.monotonic()
+        self._shard.save_checkpoint(self._spool.path)
+        now = time.monotonic()
+        # Each one copies all rows so far, which must not come to hold up the card.
+        self._checkpoint_at = now + max(self._rows.checkpoint_every, 4 * (now - began))
+        self._checkpointed = self._spool.rows_in
+
+    def _write_finished(self) -> None:
+        work, waiting = self._work, self._work.strips
+        while waiting and not waiting[0].left:
+            share = max(work.unwritten_bytes // (work.skip + work.rows - self._spool.rows_in), 1)
+            most = min(4 * for_width(WRITE_BYTES, work.width) // share + 1, _MOST_ROWS_AT_ONCE)
+            rows, strips = 0, list[RowSlice]()
+            while waiting and not waiting[0].left and rows < most:
+                strips.append(waiting.popleft())
+                rows += strips[-1].count
+            self._write([piece for strip in strips for piece in strip.finished()])
+            self._flow.written(work, share * rows)
+            self._write_at = time.monotonic() + _PAUSE_PER_COLUMN * work.width
+            if rows < most:
+                return
+
+    def _write(self, pieces: Sequence[FinishedRows]) -> None:
+        """Rows whose values share no type are written in halves. A row that cannot be written by itself fails."""
+        try:
+            self._write_segment(pieces)
+        except MisfitError as error:
+            if len(pieces) == 1 and len(pieces[0].rows) == 1:
+                [(strip, [row], _)] = pieces
+                strip.faults[row] = RowFault(str(error), row=strip.name(row))
+                self._work.faults.append(strip.faults[row])
+                self._write_segment(pieces[0].row_by_row())
+                return
+            pieces = pieces[0].row_by_row() if len(pieces) == 1 else pieces
+            self._write(pieces[: len(pieces) // 2])
+            self._write(pieces[len(pieces) // 2 :])
+
+    def _write_segment(self, pieces: Sequence[FinishedRows]) -> None:
+        kept: list[Slice] = []
+        results: list[Slice] = []
+        origins: list[Origin] = []
+        chunks: list[Chunk] = []
+        failed: list[tuple[str, str]] = []
+        places: list[int | str] = []
+        for strip, rows, outputs in pieces:
+            chunk = strip.chunk
+            if not chunks or chunk is not chunks[-1]:
+                places = []
+                chunks.append(chunk)
+                origins.append((chunk.words, places))
+            if strip.faults and (fault := strip.faults.get(rows.start)):
+                failed.append((fault.row, fault.summary))
+            for number, result in outputs:
+                first, count = strip.at + strip.row_of(number), result[2]
+                results.append(result)
+                kept.append((chunk.kept, first, count))
+                places += chunk.places[first : first + count]
+        table, counts = self._encoder.encode(kept, results, [chunk.labels for chunk in chunks])
+        if results and not table.num_columns:
+            raise CallError(
+                "recipe", "The rows have no columns.", "Return one from the handler, or `keep` one."
+            )
+        rows_in, names = sum(len(piece.rows) for piece in pieces), column_names(results)
+        self._spool.add(Segment(rows_in, failed, names, origins, table))
+        self._shard.count(**counts, rows_in=rows_in, rows_out=table.num_rows, rows_failed=len(failed))
+
+    def leave_out(self, misfits: Mapping[str, str]) -> None:
+        """Fail rows that are in the spool already, by name."""
+        if not misfits:
+            return
+        for segment in self._spool.segments():
+            if segment.table.num_rows:
+                table = segment.only(misfits)
+                counts = self._encoder.counts_of(table) | {"rows_out": table.num_rows}
+                self._shard.count(**{name: -amount for name, amount in counts.items()})
+        self._shard.count(rows_failed=len(misfits))
+        found = [RowFault(reason, row=row) for row, reason in misfits.items()]
+        self._spool.failed += [(fault.row, fault.summary) for fault in found]
+        self._failed += len(found)
+        if self._failed > self._rows.failures_allowed_in_a_shard:
+            raise faults.too_many([*self._first_faults, *found], self._failed, self._rows.max_failed_rows)
+        _print_left_out(found)
+
+    def _judge(self, is_finished: bool, wants_checkpoint: bool) -> None:
+        flow, work, rows = self._flow, self._work, self._rows
+        while work.faults:
+            fault = work.faults.popleft()
+            self._failed += 1
+            self._unconfirmed.append(fault)
+            if len(self._first_faults) < faults.FAILURES_UNTIL_HOPELESS:
+                self._first_faults.append(fault)
+            else:
+                fault.exception = None
+        if not self._first_faults:
+            return
+        is_over = self._failed > rows.failures_allowed_in_a_shard
+        self._unconfirmed = unconfirmed = faults.in_doubt(self._unconfirmed, flow.well_at)
+        if unconfirmed and (
+            flow.canary is None or any(flow.well_at[one.stage or "call"] == -math.inf for one in unconfirmed)
+        ):
+            if is_finished or len(unconfirmed) >= faults.FAILURES_UNTIL_HOPELESS:
+                if error := faults.wrong_column(unconfirmed, work.columns):
+                    raise error
+                if is_finished or is_over or self._is_hopeless():
+                    raise faults.nothing_works(unconfirmed[0], "No row has passed in this process")
+            return
+        if unconfirmed and (
+            is_finished or is_over or wants_checkpoint or len(unconfirmed) >= faults.UNCONFIRMED_UNTIL_PROBE
+        ):
+            self._probe()
+            self._unconfirmed = []
+        if is_over:
+            raise faults.too_many(self._first_faults, self._failed, rows.max_failed_rows)
+        if is_finished and (traced := [one for one in self._first_faults if one.error != one.summary]):
+            self._shard._report["row_traceback"] = (
+                traced[0].row,
+                fit_for_a_log(traced[0].error)[-_TRACEBACK_KEPT:],
+            )
+        if is_finished:
+            _print_left_out(self._first_faults)
+
+    def _is_hopeless(self) -> bool:
+        """While no row has passed. A share is the run's, so one shard may have many more than its own."""
+        most = self._rows.max_failed_rows
+        return isinstance(most, str) and self._failed > max(
+            allowed_by(most, self._about), _FAILURES_IN_A_CLUSTER
+        )
+
+    def _probe(self) -> None:
+        probe = self._flow.probe()
+        try:
+            while not probe.is_finished and not (probe.error or self._work.error):
+                self._await(probe)
+        finally:
+            self._flow.leave(probe)
+        if error := probe.error or self._work.error:
+            raise error
+        if probe.faults:
+            fault = probe.faults[0]
+            fault.cause = "input" if fault.stage == "fetch" else fault.cause
+            raise faults.nothing_works(fault, "A row that passed earlier now fails too")

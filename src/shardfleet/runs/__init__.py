@@ -1,1 +1,0 @@
-"""Whole runs, put together from the layers below."""

@@ -1,1 +1,0 @@
-"""Finding a run's servers through its output, and keeping the record by which others find ours."""

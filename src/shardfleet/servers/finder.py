@@ -1,0 +1,180 @@
+"""Which servers a command uses for a run: named ones, those in the run's host record, or this host's own."""
+
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from shardfleet.host.processes import wait_until
+from shardfleet.output.host_record import HostRecord, beat_interval
+from shardfleet.output.records import Records
+from shardfleet.queue.ledger.client import Ledger
+from shardfleet.queue.urls import ServerUrls
+from shardfleet.servers import probes
+from shardfleet.servers.local.installer import ensure_servers_installed
+from shardfleet.servers.local.servers import LocalServers
+from shardfleet.servers.services import running_servers, use_servers
+from shardfleet.servers.settings import load_settings
+from shardfleet.servers.shared.access import LocalAccess, ServerAccess, repeating
+from shardfleet.servers.shared.host_watch import DisplacedError, HostWatch
+from shardfleet.servers.shared.secret import load_secret, secret_file
+from shardfleet.spec.backoff import patiently
+from shardfleet.spec.errors import ShardfleetError, StoreError, UnreachableError, UsageError
+from shardfleet.text.display import one_line
+
+if TYPE_CHECKING:
+    from shardfleet.servers.shared.serving_host import ServeMetrics
+
+log = logging.getLogger(__name__)
+
+_LOOKING_PATIENCE = 3.0
+
+
+class ServerFinder:
+    """Keep one for as long as the command lasts, since it remembers how long a host has been silent."""
+
+    def __init__(
+        self,
+        records: Records,
+        stale_after: float | None = None,
+        *,
+        share: bool = False,
+        serve_metrics: "ServeMetrics | None" = None,
+    ) -> None:
+        self._serve_metrics = serve_metrics
+        self._settings = load_settings()
+        self._share = share and not self._settings.urls
+        secret = load_secret(create=True) if self._share else None
+        self._watch = HostWatch(records, stale_after or records.require_run().stale_after, secret)
+
+    @cached_property
+    def _local(self) -> LocalServers:
+        return LocalServers(self._settings.home)
+
+    def _host_apart(self) -> HostRecord | None:
+        """The record of a host that has the run, on servers that this command cannot use."""
+        watch = self._watch
+        if self._settings.urls or (record := watch.look()) is None or watch.is_vacant:
+            return None
+        is_usable = watch.shares_secret(record) or (not self._share and self._is_local(record))
+        return None if is_usable else record
+
+    def _is_local(self, record: HostRecord) -> bool:
+        return record.endpoint is None and record.servers == self._local.identity()
+
+    def _refusal(self, record: HostRecord) -> ShardfleetError:
+        if record.endpoint is None:
+            return UnreachableError(
+                f"{record.who} is working on this run, with servers that only its own commands can reach.",
+                "Give this command there. For hosts to work on one run together, start each with "
+                "`shardfleet run RUN --share`.",
+            )
+        ours = f"has {self._watch.secret.fingerprint}" if self._watch.secret else "has none"
+        return UsageError(
+            f"{record.who} serves this run under the secret whose fingerprint is "
+            f"{one_line(record.endpoint.fingerprint)[:12]}, and this host {ours}.",
+            f"Give every host the same SHARDFLEET_SECRET, or the same {secret_file()}.",
+        )
+
+    def await_turn(self, *, patient: bool, outage_patience: float = 0) -> None:
+        """Until no host keeps this command from the run. If not `patient`, one that shows life is an error."""
+        told = None
+        while record := patiently(self._host_apart, outage_patience):
+            refusal = self._refusal(record)
+            if self._watch.has_beaten and (not patient or record.endpoint):
+                raise refusal
+            if told != record.servers and patient:
+                told = record.servers
+                hint = "" if record.endpoint else " To work together, start each with `run --share`."
+                log.warning("%s%s Waiting until it ends or goes silent.", refusal.cause, hint)
+            time.sleep(2 * self._watch.glance)
+
+    @contextmanager
+    def access(self, patience: float | None = None, keep: ExitStack | None = None) -> Iterator[ServerAccess]:
+        """Raises DisplacedError if it is not this command's turn. RabbitMQ may still be booting.
+
+        Local servers stay up for as long as `keep` does.
+        """
+        watch, patience = self._watch, self._settings.connect_timeout if patience is None else patience
+        if self._host_apart():
+            raise DisplacedError
+        if self._share or (watch.record and watch.record.endpoint and not watch.is_vacant):
+            from shardfleet.servers.shared.shared_access import (
+                shared_access,  # cryptography is slow to import
+            )
+
+            prefix = ensure_servers_installed(log.info) if self._share else None
+            if self._share and watch.records.run() is None:
+                watch.records.store.prepare()
+            with shared_access(watch, prefix, patience, self._serve_metrics) as shared:
+                yield shared
+            return
+        with use_servers(log.info, wait=False) as urls:
+            if self._settings.urls:
+                yield ServerAccess(urls)
+                return
+            if keep:
+                keep.enter_context(self._local.use_if_running())
+            with Ledger(urls) as server:
+                local = LocalAccess(replace(urls, by_record=True), self._local.identity(), watch, server)
+                with repeating(local.step, watch, local):
+                    yield local
+
+    @contextmanager
+    def claimed(self) -> Iterator[ServerAccess]:
+        """For a command that changes the run and would not wait for another host to finish."""
+        with ExitStack() as stack:
+            while True:
+                self.await_turn(patient=False)
+                try:
+                    access = stack.enter_context(self.access())
+                    access.claim()
+                    break
+                except DisplacedError:
+                    stack.close()
+            yield access
+
+    @contextmanager
+    def running(self) -> Iterator[ServerUrls | None]:
+        """The servers that hold the run, if they can be had without starting anything."""
+        watch = self._watch
+        record = None if self._settings.urls else watch.look()
+        if record is None or watch.is_vacant or self._is_local(record):
+            with running_servers() as urls:
+                yield urls
+        elif record.endpoint and watch.secret and watch.shares_secret(record):
+            from shardfleet.servers.shared.relay import Relay
+            from shardfleet.servers.shared.shared_access import out_of_reach
+
+            with Relay(watch.secret, self._settings.connect_timeout) as relay:
+                relay.lead_to(record.servers, record.endpoint)
+                is_reached = wait_until(lambda: probes.rabbit_answers(relay.ports["amqp"]), _LOOKING_PATIENCE)
+                if not is_reached and self.host_at_work():
+                    log.warning("%s\n%s", out_of_reach(record).cause, out_of_reach(record).fix)
+                yield relay.urls if is_reached else None
+        else:
+            if record.endpoint:
+                log.warning("%s", self._refusal(record))
+            yield None
+
+    def host_at_work(self) -> HostRecord | None:
+        """A quick opinion, for messages: its record is recent by our clock, or changes within a few beats."""
+        watch = self._watch
+        try:
+            if self._settings.urls or (record := watch.look()) is None or watch.is_vacant:
+                return None
+            if abs(time.time() - record.at) < record.stale_after:
+                return record
+            deadline = time.monotonic() + 2.5 * beat_interval(record.stale_after)
+            while watch.look() == record and time.monotonic() < deadline:
+                time.sleep(watch.glance)
+        except StoreError:
+            return None
+        return watch.record if watch.record != record else None
+
+    def is_out_of_reach(self) -> bool:
+        """Whether a host is at work whose servers this command cannot use."""
+        return self._host_apart() is not None and self.host_at_work() is not None

@@ -1,0 +1,53 @@
+"""Waiting between tries."""
+
+import logging
+import random
+import time
+from collections.abc import Callable, Iterator
+from typing import TypeVar
+
+from shardfleet.spec.errors import UnreachableError
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+
+def delays(first: float = 0.1, most: float = 2.0) -> Iterator[float]:
+    """Doubling waits, jittered so that a fleet does not come back in step."""
+    delay = first
+    while True:
+        yield delay * random.uniform(0.5, 1)
+        delay = min(delay * 2, most)
+
+
+def patiently(
+    action: Callable[[], T],
+    patience: float,
+    on_wait: Callable[[UnreachableError], object] = lambda error: None,
+    wait: Callable[[float], object] = time.sleep,
+) -> T:
+    """Repeat `action` through an outage. Raises the last error after `patience`, or once `wait` is truthy."""
+    deadline = time.monotonic() + patience
+    waits = delays(most=1.0)
+    while True:
+        try:
+            return action()
+        except UnreachableError as error:
+            if time.monotonic() >= deadline:
+                raise
+            on_wait(error)
+            if wait(next(waits)):
+                raise
+
+
+class WaitNotice:
+    """Logs each reason for a wait once."""
+
+    def __init__(self) -> None:
+        self._said: set[str] = set()
+
+    def __call__(self, error: UnreachableError) -> None:
+        if error.cause not in self._said:
+            self._said.add(error.cause)
+            log.warning("%s Waiting.", error.cause)

@@ -1,0 +1,78 @@
+"""What a run's finished shards are held to. The limits may change between runs, and today's count. No I/O."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from pydantic import BaseModel, field_serializer
+
+from shardfleet.spec.checks import failed_check
+from shardfleet.spec.key_table import allowed_by
+from shardfleet.spec.receipt import Receipt
+from shardfleet.spec.shard_spec import ShardSpec
+from shardfleet.text.display import one_line
+from shardfleet.text.units import plural
+
+_ESTIMATE_SLACK = 10  # a file that was not cut may hold this many times the rows that its size suggests
+
+
+class Limits(BaseModel):
+    checks: dict[str, tuple[float, float]] = {}
+    max_failed_rows: int | str = 0
+
+    @field_serializer("checks", when_used="json")
+    def _as_text(self, checks: dict[str, tuple[float, float]]) -> dict[str, list[str]]:
+        """JSON has no infinity."""
+        return {expression: [*map(repr, bounds)] for expression, bounds in checks.items()}
+
+    def failed_rows_allowed(self, rows: float) -> int | None:
+        """In a whole run of so many rows. None where the limit is on each shard."""
+        return allowed_by(self.max_failed_rows, rows) if isinstance(self.max_failed_rows, str) else None
+
+
+class LimitBreach(NamedTuple):
+    """Why a run whose shards have their outputs is no success."""
+
+    reason: str
+    shards: list[str]  # those to make again
+
+
+def most_rows_in(shard: ShardSpec) -> int:
+    about: int = shard.fields.get("about", 0)
+    is_counted = "span" in shard.fields and shard.fields["span"][3] is not None
+    return about if is_counted else about * _ESTIMATE_SLACK
+
+
+def _problem_with(receipt: Receipt, limits: Limits) -> str | None:
+    failed, most = len(receipt.get("failed_rows", ())), limits.max_failed_rows
+    if isinstance(most, int) and failed > most:
+        return f"{plural(failed, 'row')} failed, and max_failed_rows is {most}"
+    return failed_check(limits.checks, receipt["counts"])
+
+
+def breach_of(receipts: Iterable[Receipt], limits: Limits, rows_to_come: int = 0) -> LimitBreach | None:
+    """`rows_to_come` is the most that the shards with no output can have."""
+    problems, with_failed_rows = {}, []
+    rows = failed_rows = 0
+    for receipt in receipts:
+        if receipt["consumer"] is None:  # an adopted output has no counts
+            continue
+        if problem := _problem_with(receipt, limits):
+            problems[receipt["id"]] = problem
+        rows += int(receipt["counts"].get("rows_in", 0))
+        if failed := receipt.get("failed_rows"):
+            failed_rows += len(failed)
+            with_failed_rows.append(receipt["id"])
+    if problems:
+        shard, problem = min(problems.items())
+        count = plural(len(problems), "finished shard")
+        return LimitBreach(
+            f"Today's limits do not allow {count}. In {one_line(shard)}: {problem}.", sorted(problems)
+        )
+    allowed = limits.failed_rows_allowed(rows + rows_to_come)
+    if allowed is None or failed_rows <= allowed:
+        return None
+    reason = (
+        f"{plural(failed_rows, 'row')} of {rows:,} failed, and max_failed_rows is {limits.max_failed_rows} "
+        f"of the run, which is {allowed:,}. `shardfleet failures` lists them."
+    )
+    return LimitBreach(reason, sorted(with_failed_rows))

@@ -1,0 +1,355 @@
+"""A run: what to do, to which inputs, and where the outputs go."""
+
+import inspect
+import json
+import os
+import re
+import sys
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+from typing import Annotated, Any, Literal
+from urllib.parse import unquote
+
+from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError, field_validator, model_validator
+from typing_extensions import Self
+
+from shardfleet.spec.checks import terms_of
+from shardfleet.spec.errors import UsageError
+from shardfleet.spec.fleet_keys import FleetKeys
+from shardfleet.spec.key_table import Duration, KeyTable, Size, Tolerance, Whole, written_as
+from shardfleet.spec.limits import Limits
+from shardfleet.spec.row_keys import FetchKeys, RowKeys, TableKeys
+from shardfleet.spec.run_file import explain, read_run_file
+from shardfleet.spec.shard_spec import MAX_FILES_PER_SHARD, MAX_SHARDS, Naming, name_problem
+from shardfleet.text import locations
+
+NOTEBOOK = "<notebook>"  # in place of the file of a handler that has none
+
+
+def _location(value: object) -> object:
+    text = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if not isinstance(text, str):
+        return text
+    if not text.strip() or "\0" in text:
+        raise ValueError("a path or a URL is needed")
+    if re.match(r"\w+(://.*)?::\w+://", text):
+        raise ValueError("a chained URL cannot be read; give the plain one")
+    if locations.has_stray_query(text):
+        raise ValueError(
+            "only an https:// URL may have a query; give a driver its credentials in its own variables"
+        )
+    return os.path.expanduser(unquote(text.removeprefix("file://")) if text.startswith("file:///") else text)
+
+
+def _one_or_more_locations(value: object) -> object:
+    given = [_location(one) for one in (value if isinstance(value, list | tuple) else [value])]
+    if not given or not all(isinstance(one, str) for one in given):
+        raise ValueError("a path, a glob or a URL is needed, or a list of them")
+    return given if len(given) > 1 else given[0]
+
+
+def _handler_name(value: object) -> object:
+    if not (inspect.isfunction(value) or inspect.isclass(value)):
+        return value
+    file = getattr(inspect.getmodule(value), "__file__", None)
+    if value.__module__ == "__main__" and not (file and os.path.isfile(file)):
+        names = [name for name, one in vars(sys.modules["__main__"]).items() if one is value]
+        if names:
+            return f"{NOTEBOOK}:{value.__name__ if value.__name__ in names else names[0]}"
+        file = None
+    if file is None or "<" in value.__qualname__:
+        raise ValueError("it runs in another process, so define it at the top level of a .py file or a cell")
+    in_package = "." in value.__module__
+    return f"{value.__module__ if in_package else os.path.abspath(file)}:{value.__qualname__}"
+
+
+def _group_size(value: object) -> int | str:
+    if (text := str(value).strip().lower()) == "all":
+        return text
+    with suppress(ValidationError):
+        if 1 <= (size := TypeAdapter(Whole).validate_python(value)) <= MAX_FILES_PER_SHARD:
+            return int(size)
+    raise ValueError(f'{value!r:.40} should be from 1 to {MAX_FILES_PER_SHARD}, or "all"')
+
+
+Location = Annotated[str, BeforeValidator(_location)]
+
+
+class RequiresKeys(KeyTable):
+    gpus: Whole | None = Field(default=None, ge=0, le=64)
+    free_vram: Size | None = None
+
+    @property
+    def needs_gpu(self) -> bool:
+        return bool(self.gpus or self.free_vram)
+
+
+class SidecarKeys(KeyTable):
+    command: list[str] = Field(min_length=1)
+    ready: str = "/"
+
+    @field_validator("command")
+    @classmethod
+    def _takes_a_port(cls, command: list[str]) -> list[str]:
+        if not any("{port}" in word for word in command):
+            raise ValueError('it must listen on {port}, as in ["vllm", "serve", "--port", "{port}"]')
+        return command
+
+    @field_validator("ready")
+    @classmethod
+    def _is_a_path(cls, ready: str) -> str:
+        if "://" in ready or not re.fullmatch(r"[!-~]*", ready):
+            raise ValueError(f'{ready!r:.80} should be a path, such as "/health"')
+        return "/" + ready.removeprefix("/")
+
+
+class Run(KeyTable):
+    """The keys of a run file. Relative paths are relative to `base_dir`."""
+
+    handler: Annotated[str, BeforeValidator(_handler_name)] | None = None
+    command: list[str] | None = Field(default=None, min_length=1)
+    each: Literal["shard", "row", "batch"] = "shard"
+    input: Annotated[str | list[str], BeforeValidator(_one_or_more_locations)] | None = None
+    manifest: Location | None = None
+    num_shards: Whole | None = Field(default=None, ge=1, le=MAX_SHARDS)
+    output: Location
+    suffix: str | None = Field(default=None, max_length=64)
+    writes: Literal["file", "folder", "stdout"] = "file"
+    data_dir: str | None = None
+    name: str = Field(default="", max_length=200)
+
+    params: dict[str, Any] = Field(default_factory=dict)
+    tuning: dict[str, Any] = Field(default_factory=dict)
+    requires: RequiresKeys = RequiresKeys()
+    checks: dict[str, tuple[float, float]] = Field(default_factory=dict)
+    rows: RowKeys = RowKeys()
+    table: TableKeys = TableKeys()
+    fetch: FetchKeys = FetchKeys()
+    sidecar: SidecarKeys | None = None
+    fleet: FleetKeys | None = None
+
+    consumers: Whole | None = Field(default=None, ge=1, le=1024)
+    concurrency: Whole = Field(default=1, ge=1, le=1024)
+    files_per_shard: Annotated[int | Literal["all"], BeforeValidator(_group_size)] | None = None
+    split: Size | None = Field(default=None, ge=1)
+    after: Annotated[list[Location], written_as("array", "string")] = Field(default_factory=list)
+    max_failed: Tolerance | None = None
+    max_attempts: Whole = Field(default=3, ge=1, le=100)
+    retry_delay: Duration = 5.0
+    stale_after: Duration = Field(default=30.0, ge=1)
+    stall_timeout: Duration = Field(default=600.0, gt=0)
+    shard_timeout: Duration | None = Field(default=None, gt=0)
+    load_timeout: Duration | None = Field(default=None, gt=0)
+    grace: Duration = 8.0
+    oom_patience: Duration = 3 * 3600.0
+    outage_patience: Duration = Field(default=3600.0, gt=0)
+    max_memory: Size | None = Field(default=None, ge=1)
+    backups: bool = True
+    recipe_version: Annotated[str | None, written_as("string", "number")] = Field(
+        default=None, coerce_numbers_to_str=True
+    )
+
+    base_dir: Location = Field(default_factory=os.getcwd)
+
+    def __init__(self, **keys: Any) -> None:
+        try:
+            super().__init__(**keys)
+        except ValidationError as error:
+            raise explain(error, type(self)) from None
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str], **overrides: Any) -> Self:
+        """Read a run file. `overrides` replace its keys, and add to its tables."""
+        file = Path(os.path.abspath(path))
+        keys = {"name": file.stem, "base_dir": str(file.parent)} | read_run_file(file)
+        for rivals in (("handler", "command"), ("input", "manifest", "num_shards")):
+            if any(key in overrides for key in rivals):
+                keys = {key: value for key, value in keys.items() if key not in rivals}
+        for key, value in overrides.items():
+            both_tables = isinstance(value, Mapping) and isinstance(keys.get(key), dict)
+            keys[key] = keys[key] | value if both_tables else value
+        try:
+            return cls(**keys)
+        except UsageError as error:
+            raise UsageError(f"{path}: {error.cause}", error.fix) from None
+
+    @field_validator("handler")
+    @classmethod
+    def _names_a_callable(cls, handler: str | None) -> str | None:
+        if handler is not None and not re.fullmatch(r"[^\0]+:[^\W\d][\w.]*", handler):
+            raise ValueError(f'{handler!r} should look like "file.py:name" or "package.module:name"')
+        return handler
+
+    @field_validator("output")
+    @classmethod
+    def _can_be_written(cls, output: str) -> str:
+        if locations.is_foreign(output):
+            raise ValueError("it must be a folder or an s3:// URL (for R2 or MinIO, set AWS_ENDPOINT_URL)")
+        return output
+
+    @field_validator("suffix")
+    @classmethod
+    def _starts_with_a_dot(cls, suffix: str | None) -> str | None:
+        if suffix and ("/" in suffix or "\0" in suffix or suffix.endswith(".")):
+            raise ValueError(f'{suffix!r} should look like ".npy"')
+        return f".{suffix}" if suffix and suffix[0].isalnum() else suffix
+
+    @field_validator("data_dir")
+    @classmethod
+    def _stays_inside(cls, given: str | None) -> str | None:
+        folder = given and (given.removeprefix("./").rstrip("/") or given)
+        if folder and folder != "." and (flaw := name_problem(folder)):
+            raise ValueError(f'{given!r:.80} {flaw}; give a folder inside `output`, such as "data"')
+        return "" if folder == "." else folder
+
+    @field_validator("after", mode="before")
+    @classmethod
+    def _one_or_many(cls, after: object) -> object:
+        return [after] if isinstance(after, str | os.PathLike) else after
+
+    @field_validator("params", "tuning")
+    @classmethod
+    def _plain_data(cls, table: dict[str, Any]) -> Any:
+        try:
+            return json.loads(json.dumps(table, allow_nan=False, default=os.fspath))
+        except (TypeError, ValueError):
+            raise ValueError(
+                "only text, finite numbers, booleans, lists and tables fit; quote a date"
+            ) from None
+
+    @field_validator("checks")
+    @classmethod
+    def _bounds_in_order(cls, checks: dict[str, tuple[float, float]]) -> dict[str, tuple[float, float]]:
+        for expression, (low, high) in checks.items():
+            terms_of(expression)
+            if not low <= high:
+                raise ValueError(f"the bounds of {expression!r} should be [lowest, highest]")
+        return checks
+
+    @model_validator(mode="after")
+    def _keys_agree(self) -> Self:
+        if (self.handler is None) == (self.command is None):
+            raise ValueError('Give exactly one of `handler` (such as "embed.py:Embed") and `command`')
+        if [self.input, self.manifest, self.num_shards].count(None) != 2:
+            raise ValueError("Give exactly one of `input` (a glob or folder), `manifest` and `num_shards`")
+        if self.files_per_shard and self.split:
+            raise ValueError("`files_per_shard` groups files and `split` cuts them; keep one")
+        if (self.files_per_shard or self.split) and self.input is None:
+            raise ValueError("`files_per_shard` and `split` work only with `input`")
+        if both := sorted(self.params.keys() & self.tuning.keys()):
+            raise ValueError(f"`{both[0]}` is in both [params] and [tuning]; keep one")
+        if self.requires.gpus == 0 and self.requires.free_vram:
+            raise ValueError("[requires] has `gpus = 0` and `free_vram`; keep one")
+        if problem := self._row_problem() if self.by_rows else self._shard_problem():
+            raise ValueError(problem)
+        # Derived once here; the model is frozen to everyone else.
+        self.__dict__["base_dir"] = os.path.abspath(self.base_dir)
+        self.__dict__["name"] = self.name or locations.split(self.output_location)[1] or "run"
+        return self
+
+    def _shard_problem(self) -> str | None:
+        if not self.fetch.is_default and self.num_shards:
+            return "[fetch] tunes downloads, and `num_shards` has none"
+        if self.writes == "stdout" and self.command is None:
+            return 'writes = "stdout" is for a `command`; a `handler` writes shard.output'
+        if not self.rows.is_default:
+            return '[rows] is for row handlers; add each = "row" or each = "batch" above the first [table]'
+        if not self.table.is_default and self.manifest is None:
+            return "[table] says how to read a `manifest`, or the `input` of a row handler (see `each`)"
+        return None
+
+    def _row_problem(self) -> str | None:
+        each, rows = f'each = "{self.each}"', self.rows
+        if self.handler is None:
+            return f"{each} needs a Python `handler`; a `command` takes whole shards"
+        if self.input is None:
+            return f"{each} takes its rows from `input`; give the table or the folder there"
+        if self.files_per_shard or self.split:
+            return f"{each} cuts and groups its inputs itself; use `rows.per_shard`, not `files_per_shard` or `split`"
+        if self.writes != "file":
+            return f"{each} writes its rows to one file for each shard; remove `writes`"
+        if self.suffix not in (None, ".parquet", ".jsonl"):
+            return f'{each} writes suffix = ".parquet" or ".jsonl", not {self.suffix!r}'
+        if self.table.id:
+            return f"`table.id` names a manifest's shards, and {each} numbers its own; remove it"
+        if rows.batch_as == "arrow" and (self.each == "row" or self.table.file):
+            return 'batch_as = "arrow" needs each = "batch", and no `table.file`'
+        if rows.columns and (
+            unread := [name for name in rows.keep or () if name not in [*rows.columns, "file"]]
+        ):
+            return f"`rows.keep` has `{unread[0]}`, which is not in `rows.columns`; add it there"
+        return None
+
+    @property
+    def by_rows(self) -> bool:
+        return self.each != "shard"
+
+    @property
+    def shard_slots(self) -> int:
+        """A row handler's `concurrency` counts its calls. Its shards overlap by making way for each other."""
+        return 1 if self.by_rows else self.concurrency
+
+    @property
+    def shares_process(self) -> bool:
+        """Whether several shards can be in the handler process at once."""
+        return self.by_rows or self.concurrency > 1
+
+    @cached_property
+    def naming(self) -> Naming:
+        """For a run that begins today. One that has begun has its own, in its record."""
+        return Naming.of(self.recipe)
+
+    @property
+    def limits(self) -> Limits:
+        return Limits(checks=self.checks, max_failed_rows=self.rows.max_failed_rows)
+
+    def locate(self, location: str) -> str:
+        return locations.resolve(location, self.base_dir)
+
+    @property
+    def input_patterns(self) -> list[str]:
+        return [self.input] if isinstance(self.input, str) else self.input or []
+
+    @property
+    def data_locations(self) -> list[tuple[str, str]]:
+        """Each place that the run reads or writes, with the key that names it."""
+        read = [("input", one) for one in self.input_patterns] + (
+            [("manifest", self.manifest)] if self.manifest else []
+        )
+        return [("output", self.output_location), *((key, self.locate(place)) for key, place in read)]
+
+    @property
+    def output_location(self) -> str:
+        return self.locate(self.output).rstrip("/") or "/"
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        return self.params | self.tuning
+
+    @property
+    def recipe(self) -> dict[str, Any]:
+        """Whatever decides the outputs. It holds no path, since hosts mount things in different places."""
+        source = "input" if self.input else "manifest" if self.manifest else "num_shards"
+        # Keys that came after format 1 are left out at their defaults, so that its runs still match.
+        later: dict[str, Any] = {"each": self.each} if self.by_rows else {}
+        if self.data_dir not in (None, Naming.of(later).folder):
+            later["data_dir"] = self.data_dir
+        if self.writes != "file":
+            later["writes"] = self.writes
+        later |= {f"rows.{key}": value for key, value in self.rows.recipe.items()}
+        later |= {f"table.{key}": value for key, value in self.table.model_dump(exclude_none=True).items()}
+        if self.table.file:
+            later["table.file"] = locations.unsigned(self.table.file)
+        return later | {
+            "handler": self.handler and os.path.basename(self.handler),
+            "command": self.command,
+            "params": self.params,
+            "suffix": None if self.by_rows and self.suffix == ".parquet" else self.suffix,
+            "shards_from": source,
+            "num_shards": self.num_shards,
+            "files_per_shard": self.files_per_shard,
+            "split": self.split,
+            "recipe_version": self.recipe_version,
+        }

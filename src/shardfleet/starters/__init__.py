@@ -1,1 +1,0 @@
-"""The files that `init` writes. Each module gives them as bytes by name, and writes nothing itself."""

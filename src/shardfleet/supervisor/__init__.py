@@ -1,1 +1,0 @@
-"""Keeping one machine's consumers alive."""

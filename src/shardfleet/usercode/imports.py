@@ -1,0 +1,91 @@
+"""From a handler's name to the function or class that it stands for."""
+
+import functools
+import importlib
+import importlib.util
+import os
+import sys
+from collections.abc import Callable
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+from shardfleet.spec.errors import UsageError
+from shardfleet.text.display import suggestion
+from shardfleet.usercode.code_hash import hash_of, own_files
+from shardfleet.usercode.tracebacks import users_traceback
+
+if TYPE_CHECKING:
+    from shardfleet.spec.run import Run
+
+
+class LoadError(UsageError):
+    """The user's code failed, rather than one of our checks."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(cause, "Mend it; `shardfleet try` runs it in the foreground.")
+
+
+def handler_file(handler: str, base_dir: str) -> str | None:
+    """The file that a `file.py:name` handler names, which must exist. None for `package.module:name`."""
+    where = handler.rpartition(":")[0]
+    if not where.endswith(".py"):
+        return None
+    path = os.path.normpath(os.path.join(base_dir, os.path.expanduser(where)))
+    if not os.path.isfile(path):
+        raise UsageError(
+            f"The handler's file {path} does not exist.",
+            "Correct `handler`. In a run file, its path is relative to the run file.",
+        )
+    return path
+
+
+def resolve(handler: str, base_dir: str) -> tuple[Callable[..., Any], str]:
+    """What a handler's name stands for, and the hash of its code."""
+    where, _, name = handler.rpartition(":")
+    path = handler_file(handler, base_dir)
+    folder = os.path.dirname(path) if path else base_dir
+    if folder not in sys.path:
+        sys.path.insert(0, folder)
+    already_loaded = set(sys.modules)
+    try:
+        module = _import_file(path) if path else importlib.import_module(where)
+    except (Exception, SystemExit) as error:
+        raise failed_to_load(handler, error) from error
+    try:
+        target = functools.reduce(getattr, name.split("."), module)
+    except AttributeError:
+        defined = [key for key, value in vars(module).items() if callable(value) and not key.startswith("_")]
+        raise UsageError(
+            f"{where} has no `{name}`.",
+            suggestion(name, defined) or f"It defines: {', '.join(defined[:20]) or 'nothing callable'}.",
+        ) from None
+    if not callable(target):
+        raise UsageError(f"{handler} is not a function or a class.", "Name one that takes a shard.")
+    imported = [loaded for key, loaded in list(sys.modules.items()) if key not in already_loaded]
+    return target, hash_of(own_files(module.__file__ or "", imported, sys.path))
+
+
+def failed_to_load(handler: str, error: BaseException) -> LoadError:
+    return LoadError(f"The handler {handler} failed to load:\n{users_traceback(error)}")
+
+
+def _import_file(path: str) -> ModuleType:
+    # Its own name lets child processes (data loaders) import it again; a taken one, such as `json`, cannot be used.
+    name = os.path.basename(path).removesuffix(".py")
+    if name in sys.modules and getattr(sys.modules[name], "__file__", None) == path:
+        return sys.modules[name]
+    if name in sys.modules or "." in name:
+        name = "_handler_" + name.replace(".", "_")
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    # Compiled from source: cached bytecode misses a same-sized fix made within the same second.
+    with open(path, "rb") as file:
+        exec(compile(file.read(), path, "exec", dont_inherit=True), vars(module))
+    return module
+
+
+def hash_without_importing(run: "Run") -> str | None:
+    """The hash of a handler's code by its `import` statements alone. This imports nothing."""
+    path = run.handler and handler_file(run.handler, run.base_dir)
+    return hash_of(own_files(path, (), [os.path.dirname(path), *sys.path])) if path else None

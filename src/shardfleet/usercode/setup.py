@@ -1,0 +1,63 @@
+"""All that it takes to build a handler, in a form that can be sent to another process."""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from shardfleet.spec.shard_spec import ShardSpec
+from shardfleet.storage.layout import InputLayout
+
+if TYPE_CHECKING:
+    from shardfleet.spec.run import Run
+
+
+class RowSetup(NamedTuple):
+    run: "Run"
+    layout: InputLayout = InputLayout()
+    cores: int = 1
+    scratch: str | None = None
+    first: ShardSpec | None = None  # to read while the model loads
+    stands_alone: bool = False  # the shard is no part of a run in the output
+    debug: bool = False  # a failed row's frames are kept for the debugger
+
+
+class SidecarSetup(NamedTuple):
+    command: Sequence[str]
+    ready: str  # the path that says so
+    longest_silence: float
+    hidden_variables: Sequence[str]  # that were set for the handler's sake
+
+
+class HandlerSetup(NamedTuple):
+    """The first message: all that it takes to build the handler. The end of the stream asks for `close()`."""
+
+    handler: str | None
+    command: Sequence[str] | None
+    arguments: Mapping[str, Any]
+    base_dir: str
+    checks: Mapping[str, tuple[float, float]]
+    sidecar: SidecarSetup | None
+    concurrency: int
+    has_card: bool
+    import_only: bool
+    rows: RowSetup | None = None
+    writes: str = "file"
+
+
+def setup_of(
+    run: "Run",
+    *,
+    import_only: bool = False,
+    rows: RowSetup | None = None,
+    has_card: bool = False,
+    thread_variables: Collection[str] = (),
+) -> HandlerSetup:
+    """`thread_variables` are those that we have set. A server chooses its own threads."""
+    sidecar = None
+    if run.sidecar:
+        sidecar = SidecarSetup(
+            run.sidecar.command, run.sidecar.ready, run.stall_timeout, list(thread_variables)
+        )
+    return HandlerSetup(
+        run.handler, run.command, run.arguments, run.base_dir, run.checks, sidecar, run.shard_slots,
+        has_card, import_only, (rows or RowSetup(run)) if run.by_rows else None, run.writes,
+    )  # fmt: skip

@@ -1,0 +1,100 @@
+"""All that the page shows of a run. While the servers have it, a look costs the same for any number of shards."""
+
+import heapq
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from itertools import islice
+from typing import Generic, NamedTuple, TypeVar
+
+from shardfleet.output.records import Target, records_of
+from shardfleet.spec.errors import LedgerError, LedgerScriptError
+from shardfleet.spec.failure import Failure, Fault
+from shardfleet.spec.status import RunState, RunStatus
+from shardfleet.spec.timeline import SLOWEST_KEPT, Timeline, joined
+from shardfleet.views.failures import FailedItem, FailureGroup, grouped_by_error, receipts_with_failed_rows
+from shardfleet.views.preview import Preview, preview
+from shardfleet.views.status import looking_at
+
+T = TypeVar("T")
+_MOST_RECEIPTS = 50_000
+_MOST_FAILED_ROWS = 100_000
+
+
+class Overview(NamedTuple):
+    at: float
+    status: RunStatus
+    timeline: Timeline
+    groups: list[FailureGroup]
+    faults: dict[tuple[str, str | None], Fault]  # by shard and row
+    preview: Preview | None
+
+
+class RestingCache(Generic[T]):
+    """Worked out again when its key has changed, but for no more than a fifth of the time."""
+
+    def __init__(self) -> None:
+        self._last: tuple[object, T] | None = None
+        self._rest_until = 0.0
+
+    def get(self, key: object, work_out: Callable[[], T], *, urgent: bool = False) -> T:
+        if self._last is None or (self._last[0] != key and (urgent or time.monotonic() >= self._rest_until)):
+            started = time.monotonic()
+            self._last = (key, work_out())
+            self._rest_until = time.monotonic() + 4 * (time.monotonic() - started)
+        return self._last[1]
+
+
+class OverviewReader:
+    def __init__(self, target: Target) -> None:
+        self._target, self._records = target, records_of(target)
+        self._stored: RestingCache[Timeline] = RestingCache()
+        self._failures: RestingCache[list[Failure]] = RestingCache()
+        self._failed_rows: RestingCache[list[tuple[FailedItem, Fault | None]]] = RestingCache()
+        self._preview: RestingCache[Preview | None] = RestingCache()
+
+    def look(self) -> Overview:
+        at, live = time.time(), Timeline()
+        with looking_at(self._target) as (status, ledger), suppress(LedgerError, LedgerScriptError):
+            live = ledger.timeline() if ledger else live
+        if status.state == RunState.UNPUBLISHED:
+            return Overview(at, status, live, [], {}, None)
+        shards, phase, urgent = status.shards, (status.run_id, status.state), status.ended
+        stored = self._stored.get(phase, lambda: self._stored_timeline(status), urgent=urgent)
+        # Past a hundred, the status holds another sample each time.
+        failures = self._failures.get((phase, shards.failed), lambda: status.failures, urgent=True)
+        rows = self._failed_rows.get(
+            (phase, status.counts.get("rows_failed")),
+            lambda: [*islice(self._rows_left_out(status), _MOST_FAILED_ROWS)],
+            urgent=urgent,
+        )
+        first = self._preview.get(
+            (phase, shards.done.bit_length()),
+            lambda: (
+                preview(self._records, complete=status.state == RunState.COMPLETE) if shards.done else None
+            ),
+            urgent=urgent,
+        )
+        failed = [*((FailedItem(one.shard, None, one.summary), one) for one in failures), *rows]
+        faults = {(one.shard, one.row): fault for one, fault in failed if fault}
+        groups = grouped_by_error(one for one, _ in failed)
+        return Overview(at, status, joined(stored, live), groups, faults, first)
+
+    def _stored_timeline(self, status: RunStatus) -> Timeline:
+        if timeline := self._records.timeline():
+            return timeline
+        is_readable = status.state == RunState.COMPLETE and status.shards.done <= _MOST_RECEIPTS
+        receipts = self._records.final_receipts() if is_readable else ()
+        timed = ((one["id"], one["seconds"]) for one in receipts if one["seconds"] is not None)
+        return Timeline(slowest=heapq.nlargest(SLOWEST_KEPT, timed, key=lambda pair: pair[1]))
+
+    def _rows_left_out(self, status: RunStatus) -> Iterator[tuple[FailedItem, Fault | None]]:
+        if not status.counts.get("rows_failed") or status.shards.done > _MOST_RECEIPTS:
+            return
+        for receipt in receipts_with_failed_rows(self._records):
+            traced, traceback = receipt.get("row_traceback", (None, ""))
+            for row, error in receipt["failed_rows"]:
+                yield (
+                    FailedItem(receipt["id"], row, error),
+                    Fault(cause="rows", error=traceback) if row == traced else None,
+                )

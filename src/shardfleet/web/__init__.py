@@ -1,1 +1,0 @@
-"""The page: served live, or saved as one file."""
