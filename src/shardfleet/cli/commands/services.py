@@ -61,7 +61,7 @@ def env(
     from shardfleet.servers.compose.stack import Stack
     from shardfleet.servers.services import services_env, variables_for
 
-    if setup:
+    if compose:
         stack = Stack.find(Path.cwd())
         variables = variables_for(stack.consumer_urls() if public else stack.owner_urls())
     else:

@@ -29,7 +29,7 @@ from shardfleet.handler import wire
 from shardfleet.host.gpu.selection import is_shared
 from shardfleet.host.machine import has_outgrown
 from shardfleet.host.processes import ending_of
-from shardfleet.spec.errors import StoppedError
+from shardfleet.spec.errors import Cause, StoppedError
 from shardfleet.spec.failure import Fault, summary_of
 from shardfleet.spec.gpu import Gpu
 from shardfleet.spec.grace import close_patience
