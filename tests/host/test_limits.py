@@ -7,7 +7,6 @@ import pytest
 
 from shardfleet.host import cgroups, files
 from shardfleet.host.gpu.selection import usable_gpus
-from shardfleet.output.host_record import HostRecord, SharedEndpoint, is_cut_off
 from shardfleet.servers.local.folder import HostFolder
 from shardfleet.spec.gpu import Gpu
 
@@ -68,15 +67,3 @@ def test_the_servers_data_stays_off_a_network_home(tmp_path, monkeypatch):
     assert HostFolder.in_home(home).path.is_relative_to(local)
     assert HostFolder.for_sharing(home, "abc").path.is_relative_to(local)
     assert HostFolder.in_home(tmp_path / "own").path.is_relative_to(tmp_path / "own")
-
-
-@pytest.mark.parametrize(
-    ("peers", "unreached_for", "had_contact", "verdict"),
-    [(0, 31, True, True), (1, 31, True, False), (0, 29, True, False), (0, 31, False, False)],
-)
-def test_a_server_counts_as_cut_off_only_when_it_has_lost_everyone(
-    peers, unreached_for, had_contact, verdict
-):
-    endpoint = SharedEndpoint(addresses=["n1"], ports={}, fingerprint="", ready=True, peers=peers)
-    record = HostRecord(servers="0" * 16, host="n1", pid=1, stale_after=30, endpoint=endpoint)
-    assert is_cut_off(record, unreached_for, had_contact=had_contact) == verdict

@@ -210,7 +210,7 @@ def test_a_forged_record_is_ignored_and_no_password_goes_to_a_strangers_server(p
     forged = holder.record.model_copy(
         update={"endpoint": endpoint.model_copy(update={"addresses": ["127.0.0.2"]})}
     )
-    HostRecords(project.records.store).create(7, forged)
+    HostRecords(project.records.store).rewrite(7, forged)
     assert joiner.look().endpoint.addresses == ["127.0.0.1"]
     holder.look()
     holder.beat(endpoint)

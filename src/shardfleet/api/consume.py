@@ -21,12 +21,11 @@ from shardfleet.planning.tally import stored_tally
 from shardfleet.queue.broker.client import Broker
 from shardfleet.queue.ledger.client import Ledger
 from shardfleet.queue.ledger.run_ledger import RunLedger
-from shardfleet.servers.connections import say
 from shardfleet.servers.finder import ServerFinder
 from shardfleet.servers.services import use_servers
 from shardfleet.servers.settings import load_settings
 from shardfleet.servers.shared.access import ServerAccess
-from shardfleet.servers.shared.host_watch import DisplacedError
+from shardfleet.servers.shared.errors import DisplacedError
 from shardfleet.spec.backoff import WaitNotice, delays, patiently
 from shardfleet.spec.errors import (
     CallError,
@@ -58,10 +57,10 @@ def consume(run: Run, gpus: str | None) -> int:
             _require_still_right(run)
     with ExitStack() as servers:
         state = _serve(run, gpus, servers, run.outage_patience)
-    say(f"The run has ended as {state}.")
+    log.info(f"The run has ended as {state}.")
     with suppress(StoreError):
         if ENDED.get(state) and (stop := records_of(run).stop()) and stop.reason:
-            say(stop.reason)
+            log.info(stop.reason)
     return ENDED.get(state, ExitStatus.STOPPED)
 
 
@@ -78,7 +77,7 @@ def consume_forever(load: Callable[[], Run], gpus: str | None, health_file: Path
     """Serve each run that is published to the output, reading the run file afresh, and idle in between."""
     said, waits = "", delays(1, 60)
     _set_health(health_file, False)
-    with use_servers(say, wait=False):
+    with use_servers(log.info, wait=False):
         while True:
             try:
                 run = load()
@@ -163,7 +162,7 @@ def _work(
     if state in ENDED:  # it was reopened in the store, or through other servers
         ledger.set_state(RunState.RUNNING)
         ledger.request_reconcile()
-    say(f"Starting {plural(allocation.consumers, 'consumer')} for {one_line(run.name)}, on {urls}.")
+    log.info(f"Starting {plural(allocation.consumers, 'consumer')} for {one_line(run.name)}, on {urls}.")
     with Supervisor(run, allocation, urls, ledger) as supervisor:
         checked = time.monotonic()
         while not supervisor.poll():

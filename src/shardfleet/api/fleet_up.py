@@ -26,7 +26,6 @@ from shardfleet.planning.plan import Plan
 from shardfleet.queue.ledger.client import Ledger
 from shardfleet.queue.ledger.run_ledger import RunLedger
 from shardfleet.queue.urls import ServerUrls
-from shardfleet.servers.connections import say
 from shardfleet.servers.finder import ServerFinder
 from shardfleet.servers.services import public_urls, use_servers
 from shardfleet.servers.settings import load_settings
@@ -126,7 +125,7 @@ def fleet_up(
     provider = open_provider(fleet.provider, run)
     with (
         checked_plan(run, Choices(keep_changed=keep_changed), import_handler=False) as plan,
-        use_servers(say) as urls,
+        use_servers(log.info) as urls,
         ExitStack() as hosting,
     ):
         theirs = public_urls() or urls
@@ -175,7 +174,7 @@ def _attach(
                 f"Nothing was rented, since the machines cannot be listed. {error.cause}", error.fix
             ) from None
     if state.serving and state.bundle:
-        say(f"Carrying on with {plural(len(state.serving), 'machine')}, at ramp step {state.step + 1}.")
+        log.info(f"Carrying on with {plural(len(state.serving), 'machine')}, at ramp step {state.step + 1}.")
         if state.bundle != code.sha256:
             log.warning(
                 "The code or the run file has changed, and this fleet keeps what it passed its gates with. "
@@ -213,7 +212,7 @@ def _end(controller: Controller, state: FleetState, live: LiveRun, ending: Endin
     with suppress(ShardfleetError):
         live.announce(controller.report(state.note).model_copy(update={"machines_wanted": 0}))
     if teardown.problem:
-        say(ending.reason)
+        log.info(ending.reason)
     require_confirmed(teardown, state.provider)
 
 

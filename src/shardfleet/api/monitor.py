@@ -1,5 +1,6 @@
 """`monitor`: the passes over every run, with the metrics beside them."""
 
+import logging
 import time
 from contextlib import ExitStack, suppress
 from typing import NoReturn
@@ -8,13 +9,14 @@ from shardfleet.fleet.providers.docker import ContainerRestarter
 from shardfleet.monitor.containers import unless_alive
 from shardfleet.monitor.monitor import Monitor
 from shardfleet.queue.ledger.client import Ledger
-from shardfleet.servers.connections import say
 from shardfleet.servers.services import use_servers
 from shardfleet.spec.errors import LedgerError
 from shardfleet.views.http import PortTakenError
 from shardfleet.views.metrics.reader import ServerReader
 from shardfleet.views.metrics.server import MetricsServer
 from shardfleet.views.notifications import tell_if_ended
+
+log = logging.getLogger(__name__)
 
 
 def monitor_forever(bind: str, port: int, container_label: str | None, *, needs_port: bool) -> NoReturn:
@@ -26,17 +28,17 @@ def monitor_forever(bind: str, port: int, container_label: str | None, *, needs_
             if needs_port:
                 raise
             server = None  # a second monitor on one host is still of use as a standby
-            say(f"{error.cause} Going on without metrics. {error.fix}")
-        urls = stack.enter_context(use_servers(say))
+            log.info(f"{error.cause} Going on without metrics. {error.fix}")
+        urls = stack.enter_context(use_servers(log.info))
         ledger = stack.enter_context(Ledger(urls))
         with suppress(LedgerError):  # an outage is reported and outlasted; a refusal would never end
             ledger.ping()
         restarters = [unless_alive(docker.restart, ledger)] if docker else []
         passes = stack.enter_context(Monitor(urls, restarters, on_end=tell_if_ended))
-        say(f"Monitoring {urls}")
+        log.info(f"Monitoring {urls}")
         if server is not None:
             reader = stack.enter_context(ServerReader(urls))
             stack.enter_context(server.serving(reader.read, lambda: passes.healthy))
-            say(f"Metrics are at {server.url}/metrics")
+            log.info(f"Metrics are at {server.url}/metrics")
         while True:
             time.sleep(1)

@@ -2,8 +2,8 @@
 
 import logging
 import os
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 
 from shardfleet.consumer.handler_check import check_handler
@@ -21,6 +21,8 @@ from shardfleet.planning.tally import Tally
 from shardfleet.queue.ledger.run_ledger import RunLedger
 from shardfleet.queue.urls import ServerUrls
 from shardfleet.servers.connections import connected, stores_of
+from shardfleet.servers.finder import ServerFinder
+from shardfleet.servers.shared.access import ServerAccess
 from shardfleet.spec.errors import BrokerError, UsageError
 from shardfleet.spec.run import NOTEBOOK, Run
 from shardfleet.spec.status import RunStatus
@@ -41,6 +43,18 @@ class Published:
     run_id: str
     tally: Tally
     status: RunStatus
+
+
+@contextmanager
+def publishing(
+    run: Run, choices: Choices, *, import_handler: bool = True
+) -> Iterator[tuple[Plan, Published, ServerAccess]]:
+    """Publish the run, and keep its servers at hand."""
+    with (
+        checked_plan(run, choices, import_handler=import_handler) as plan,
+        ServerFinder(plan.records, run.stale_after).claimed() as access,
+    ):
+        yield plan, publish_plan(plan, access.urls), access
 
 
 def checked_plan(run: Run, choices: Choices | None = None, *, import_handler: bool = True) -> Plan:

@@ -1,24 +1,18 @@
-"""`execute`: the `run` command for scripts and notebooks."""
+"""The functions that scripts and notebooks call: `execute`, `publish` and `status`."""
 
 import sys
-import time
-from contextlib import ExitStack
-from html import escape
-from typing import Any
+from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
 
-from shardfleet.api.local_run import LocalRuns
-from shardfleet.api.publish import checked_plan, publish_plan
+from shardfleet.api.publish import publishing
 from shardfleet.api.result import RunResult
+from shardfleet.api.run import LocalRun, RunOptions
+from shardfleet.api.wait import OnStatus
 from shardfleet.output.records import Target
 from shardfleet.planning.choices import Choices
-from shardfleet.servers.finder import ServerFinder
 from shardfleet.spec.run import Run
-from shardfleet.spec.status import RunStatus
 from shardfleet.usercode.notebook import in_a_file
+from shardfleet.views.notebook import CellBar
 from shardfleet.views.status import current_status
-from shardfleet.views.summary import pace_line, tally_line
-
-_REDRAW = 0.5
 
 
 def execute(
@@ -34,54 +28,33 @@ def execute(
 ) -> RunResult:
     """Do whatever the run still lacks, on this machine, and return how it ended.
 
-    Failed shards are no exception: look at the result's `state` and `failures`.
+    Failed shards raise no exception: look at the result's `state` and `failures`.
     """
-    with in_a_file(run) as run, ExitStack() as stack:
-        choices = Choices(limit, keep_changed, redo_changed, retry_failed, overwrite, runs_here=True)
-        local = LocalRuns(stack, gpus, choices, share)
-        if _is_in_a_kernel():
-            local.on_status = bar = _CellBar()
-            stack.callback(bar.close)
-        elif sys.stderr and sys.stderr.isatty():
-            from shardfleet.views.progress import Progress
-
-            local.on_status = stack.enter_context(Progress())
-        return RunResult.of(local.execute(run))
+    choices = Choices(limit, keep_changed, redo_changed, retry_failed, overwrite, runs_here=True)
+    with in_a_file(run) as run, ExitStack() as servers, _progress() as on_status:
+        status = LocalRun(run, RunOptions(choices, gpus, share), servers, on_status).execute()
+    return RunResult.of(status)
 
 
 def _is_in_a_kernel() -> bool:
     return "IPython" in sys.modules and hasattr(sys.modules["IPython"].get_ipython(), "kernel")
 
 
-class _CellBar:
-    """Plain HTML, which needs no widgets."""
+def _progress() -> AbstractContextManager[OnStatus]:
+    """A bar in a notebook or on a terminal, and nothing anywhere else."""
+    if _is_in_a_kernel():
+        return closing(CellBar())
+    if sys.stderr and sys.stderr.isatty():
+        from shardfleet.views.progress import Progress  # rich is slow to import
 
-    def __init__(self) -> None:
-        self._handle: Any = sys.modules["IPython.display"].DisplayHandle()
-        self._handle.display({"text/plain": "Starting, and loading the handler..."}, raw=True)
-        self._drawn = 0.0
-
-    def __call__(self, status: RunStatus) -> None:
-        if time.monotonic() - self._drawn < _REDRAW:
-            return
-        self._drawn, shards = time.monotonic(), status.shards
-        text = f"{tally_line(status)}; {pace_line(status)}"
-        bar = (
-            f'<progress value="{shards.done + shards.failed}" max="{shards.total}"></progress> {escape(text)}'
-        )
-        self._handle.update({"text/html": bar, "text/plain": text}, raw=True)
-
-    def close(self) -> None:
-        self._handle.update({"text/plain": ""}, raw=True)
+        return Progress()
+    return nullcontext(lambda status: None)
 
 
 def publish(run: Run, *, limit: int | None = None, keep_changed: bool = False) -> RunResult:
     """Queue the shards that have no output yet. Safe to repeat at any time."""
-    with (
-        checked_plan(run, Choices(limit, keep_changed)) as plan,
-        ServerFinder(plan.records, run.stale_after).claimed() as access,
-    ):
-        return RunResult.of(publish_plan(plan, access.urls).status)
+    with publishing(run, Choices(limit, keep_changed)) as (_, published, _):
+        return RunResult.of(published.status)
 
 
 def status(run: Target) -> RunResult:

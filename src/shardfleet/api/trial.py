@@ -1,5 +1,6 @@
 """`try`: one shard in the foreground, with no servers and nothing committed."""
 
+import logging
 import os
 import shutil
 import tempfile
@@ -16,13 +17,14 @@ from shardfleet.inputs.discovery import discover, sharder_for, sources_of
 from shardfleet.output.records import records_of
 from shardfleet.planning.plan import require_earlier_stages
 from shardfleet.planning.recipe import differences
-from shardfleet.servers.connections import say
 from shardfleet.spec.errors import UsageError
 from shardfleet.spec.run import Run
 from shardfleet.spec.shard_spec import ShardSpec
 from shardfleet.text.display import one_line, some_of, suggestion
 from shardfleet.usercode.handler import Handler
 from shardfleet.usercode.setup import RowSetup, setup_of
+
+log = logging.getLogger(__name__)
 
 if TYPE_CHECKING:
     from shardfleet.inputs.rows.sharder import RowSharder
@@ -65,7 +67,7 @@ def try_shard(run: Run, shard_id: str | None, gpus: str | None, *, debug: bool =
 
 
 def _try(run: Run, shard: ShardSpec, handler: Handler) -> ShardResult:
-    say(f"Trying {one_line(shard.id)}")
+    log.info(f"Trying {one_line(shard.id)}")
     folder = Path(tempfile.mkdtemp(prefix="shardfleet-try-"))
     try:
         inputs = InputFiles(run)

@@ -6,7 +6,6 @@ before it is made, so a controller that has been replaced cannot rent, whatever 
 
 import json
 import os
-import re
 import secrets
 import socket
 import time
@@ -17,6 +16,7 @@ import psutil
 from shardfleet.fleet.providers.local import living_process
 from shardfleet.fleet.report import last_report
 from shardfleet.fleet.state import FORMAT, FleetState, Holder
+from shardfleet.output.numbered_files import NumberedFiles
 from shardfleet.output.records import FLEET_FOLDER
 from shardfleet.spec.errors import StoppedError, StoreError, UsageError, newer_format
 from shardfleet.spec.fleet_report import FleetReport
@@ -36,6 +36,7 @@ class SupersededError(StoppedError):
 class StateFile:
     def __init__(self, store: Store) -> None:
         self._store = store
+        self._files = NumberedFiles(store, _STATES, digits=12)
         self._number = 0
         self._me = Holder(
             token=secrets.token_hex(8),
@@ -88,34 +89,27 @@ class StateFile:
             self.save(state)
 
     def _take(self, number: int, state: FleetState) -> bool:
-        self._number, state.holder = number, self._me
+        self._number = number
+        state.holder = self._me
         return self._append(state)
 
     def _append(self, state: FleetState) -> bool:
-        number = self._number + 1
         state.saved_at = time.time()
-        if not self._store.create(_name(number), state.model_dump_json(exclude_none=True).encode()):
+        content = state.model_dump_json(exclude_none=True).encode()
+        if not self._files.append(self._number + 1, content, keep=_KEPT):
             return False
-        # Old files are deleted, so a free name alone does not prove that nobody has gone past it.
-        numbers = self._numbers()
-        if max(numbers, default=0) > number:
-            return False
-        self._number = number
-        with suppress(StoreError):
-            self._store.delete([_name(old) for old in numbers if old <= number - _KEPT])
+        self._number += 1
         return True
-
-    def _numbers(self) -> list[int]:
-        names = (re.fullmatch(rf"{_STATES}/(\d+)\.json", entry.name) for entry in self._store.list(_STATES))
-        return [int(name[1]) for name in names if name]
 
     def _latest(self) -> tuple[int, FleetState | None]:
         for _ in range(_TRIES):
-            number = max(self._numbers(), default=0)
-            if number == 0:
+            numbers = self._files.numbers()
+            if not numbers:
                 return 0, None
-            if (content := self._store.read(_name(number))) is not None:
-                return number, _parse(content, f"{self._store.location}/{_name(number)}")
+            name = self._files.name(numbers[0])
+            content = self._store.read(name)
+            if content is not None:
+                return numbers[0], _parse(content, f"{self._store.location}/{name}")
         raise StoreError(f"The fleet's state in {self._store.location} keeps changing.", "Try again.")
 
 
@@ -130,10 +124,6 @@ def is_held(state: FleetState, lease: float) -> bool:
     if holder is None or time.time() - state.saved_at > lease:
         return False
     return holder.host != socket.gethostname() or living_process(holder.pid, holder.born) is not None
-
-
-def _name(number: int) -> str:
-    return f"{_STATES}/{number:012}.json"
 
 
 def _parse(content: bytes, where: str) -> FleetState:

@@ -17,10 +17,6 @@ from shardfleet.spec.backoff import WaitNotice, patiently
 log = logging.getLogger(__name__)
 
 
-def say(text: str) -> None:
-    log.info("%s", text)
-
-
 @contextmanager
 def connected(urls: ServerUrls) -> Iterator[tuple[Ledger, Broker]]:
     """Both servers, once they answer."""

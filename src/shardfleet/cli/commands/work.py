@@ -2,8 +2,8 @@
 
 import sys
 import time
-from collections.abc import Iterator
-from contextlib import nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -19,23 +19,11 @@ from shardfleet.spec.errors import ExitStatus, ShardfleetError
 from shardfleet.text.units import plural, show_amount, show_duration, show_size
 
 if TYPE_CHECKING:
+    from shardfleet.api.run import RunOptions
     from shardfleet.spec.run import Run
-    from shardfleet.spec.status import RunStatus
-    from shardfleet.views.progress import Progress
+    from shardfleet.views.page.server import LivePage
 
 KeepChanged = Annotated[bool, typer.Option("--keep-changed", help="Keep outputs whose inputs have changed.")]
-
-
-def _progress() -> "Progress":
-    from shardfleet.views.progress import Progress
-
-    return Progress()
-
-
-def _conclude(status: "RunStatus", seconds: float | None) -> None:
-    from shardfleet.cli.status_text import summary_lines
-
-    show(summary_lines(status, seconds))
 
 
 def _shared_token() -> str | None:
@@ -82,33 +70,58 @@ def run(
       shardfleet run clean.toml embed.toml
       shardfleet run embed.toml --share
     """
+    from shardfleet.api.run import RunOptions
+
     choices = Choices(limit, keep_changed, redo_changed, retry_failed, overwrite, runs_here=True)
-    stages = [(file, load_run(file, keys)) for file in files] if files else [(None, load_run(None, keys))]
+    options = RunOptions(choices, gpus, share, echo=tell)
+    runs = [(file, load_run(file, keys)) for file in files] if files else [(None, load_run(None, keys))]
     invocation.current.files = files or ()
     invocation.current.run_flags = ["--gpus", gpus] if gpus else []
-
-    page = live_page(token=_shared_token() if share else None) if sys.stderr.isatty() else None
-
-    def each_stage() -> Iterator["Run"]:
-        for invocation.current.stage, stage in stages:
-            if page:
-                page.target = stage
-            yield stage
-
-    from shardfleet.api.runs import run_in_order
-
     try:
-        with page.served() if page else nullcontext() as address:
-            if address:
-                print(f"Watch it at {address}", file=sys.stderr)  # `tell` would mask the token
-            ending = run_in_order(each_stage(), gpus, choices, _progress, _conclude, share)
-            if page:
-                page.let_viewer_see_the_end()
-        raise typer.Exit(ending)
+        with _page_on_a_terminal(share) as page:
+            exit_status = _run_in_order(runs, options, page)
     except KeyboardInterrupt:
         if overwrite:
             tell("Leave out --overwrite to resume.")
         raise
+    raise typer.Exit(exit_status)
+
+
+@contextmanager
+def _page_on_a_terminal(share: bool) -> Iterator["LivePage | None"]:
+    if not sys.stderr.isatty():
+        yield None
+        return
+    page = live_page(token=_shared_token() if share else None)
+    with page.served() as address:
+        print(f"Watch it at {address}", file=sys.stderr)  # `tell` would mask the token
+        yield page
+        page.let_viewer_see_the_end()
+
+
+def _run_in_order(
+    runs: Sequence[tuple[str | None, "Run"]], options: "RunOptions", page: "LivePage | None"
+) -> int:
+    """Stop at the first run that does not complete, since the next may read its outputs. Returns the exit status."""
+    from shardfleet.api.run import LocalRun
+    from shardfleet.cli.status_text import summary_lines
+    from shardfleet.spec.status import RunState
+    from shardfleet.views.progress import Progress
+
+    with ExitStack() as servers:
+        for file, run in runs:
+            invocation.current.stage = file
+            if page:
+                page.target = run
+            started = time.monotonic()
+            with Progress() as on_status:
+                status = LocalRun(run, options, servers, on_status).execute()
+            show(summary_lines(status, time.monotonic() - started))
+            if options.choices.limit and status.state == RunState.PARTIAL:
+                return status.exit_status
+            if status.state not in (RunState.COMPLETE, RunState.COMPLETE_WITH_FAILURES):
+                return status.exit_status or ExitStatus.STOPPED
+    return ExitStatus.OK
 
 
 @takes_run_keys()
@@ -174,18 +187,35 @@ def publish(
       shardfleet publish embed.toml
       shardfleet publish embed.toml --limit 5 --wait
     """
-    loaded = load_run(file, keys)
-
-    from shardfleet.api.runs import publish_and_follow
+    run = load_run(file, keys)
+    from shardfleet.api.publish import publishing
+    from shardfleet.cli.status_text import summary_lines
+    from shardfleet.spec.status import RunState
+    from shardfleet.views.caveats import with_caveats
     from shardfleet.views.summary import tally_line
 
-    def queued(count: int, servers: str, status: "RunStatus") -> None:
-        show([f"Queued {plural(count, 'shard')} on {servers}", f"  {tally_line(status)}"])
+    with publishing(run, Choices(limit, keep_changed), import_handler=import_handler) as (
+        plan,
+        published,
+        access,
+    ):
+        status = published.status
+        show(
+            [
+                f"Queued {plural(published.tally.published, 'shard')} on {access.urls}",
+                f"  {tally_line(status)}",
+            ]
+        )
+        if wait:
+            from shardfleet.api.wait import wait_for_end
+            from shardfleet.views.progress import Progress
 
-    follow = _progress if wait else None
-    raise typer.Exit(
-        publish_and_follow(loaded, Choices(limit, keep_changed), import_handler, queued, follow, _conclude)
-    )
+            with Progress() as on_status:
+                status = wait_for_end(plan.records, published.run_id, access, run.outage_patience, on_status)
+    if wait or status.state != RunState.RUNNING:
+        show(summary_lines(with_caveats(status, plan, may_import=import_handler)))
+    if wait or status.ended:
+        raise typer.Exit(status.exit_status)
 
 
 @takes_run_keys()

@@ -1,4 +1,4 @@
-"""A run's host record as one command sees it over time, and holds it."""
+"""Reading, claiming and rewriting a run's host record."""
 
 import logging
 import os
@@ -8,33 +8,26 @@ from functools import cached_property
 from shardfleet.host import machine
 from shardfleet.host.processes import is_running
 from shardfleet.host.scheduler import job_id
-from shardfleet.output.host_record import FOLDER, HostRecord, HostRecords, SharedEndpoint, beat_interval
+from shardfleet.output.host_record import FOLDER, HostRecord, HostRecords, SharedEndpoint
 from shardfleet.output.records import Records
 from shardfleet.servers.shared.secret import Secret, load_secret
-from shardfleet.spec.errors import UnreachableError
+from shardfleet.servers.shared.sightings import Sightings, beat_interval
 
 log = logging.getLogger(__name__)
 
 
-class DisplacedError(UnreachableError):
-    """The run's servers are not, or no longer, the ones that this command can use."""
-
-    def __init__(self) -> None:
-        super().__init__("Another host has taken the run over.", "Repeat the command.")
-
-
 class HostWatch:
-    """For one thread at a time. Silence is measured on this host's clock, and only while we were looking."""
+    """One command's view of the host record. Use it from one thread at a time."""
 
     def __init__(self, records: Records, stale_after: float, secret: Secret | None = None) -> None:
-        self.records, self.stale_after = records, stale_after
-        self.record: HostRecord | None = None  # the newest that is not forged
-        self.has_beaten = False  # while we watched it
+        self.records = records
+        self.stale_after = stale_after
         self._files = HostRecords(records.store)
-        self._number = self._top = 0
-        self._looked = self._changed = time.monotonic()
+        self._sightings = Sightings(stale_after, time.monotonic())
+        self._number = 0  # of `record`
+        self._highest = 0  # of any file, which may be forged or damaged
         self._held: HostRecord | None = None
-        self._told_of_forgery = False
+        self._has_told_of_forgery = False
         if secret:
             self.secret = secret
 
@@ -43,80 +36,98 @@ class HostWatch:
         return load_secret(create=False)
 
     @property
+    def record(self) -> HostRecord | None:
+        """The newest that is not forged, as of the last look."""
+        return self._sightings.record
+
+    @property
+    def has_beaten(self) -> bool:
+        return self._sightings.has_beaten
+
+    @property
     def interval(self) -> float:
+        """Seconds between looks."""
         return beat_interval(self.stale_after)
 
     @property
-    def glance(self) -> float:
-        """Between looks, while something is about to happen."""
+    def short_interval(self) -> float:
+        """Seconds between looks while something is about to happen."""
         return min(self.interval, 0.5 if self.records.store.remote else 0.1)
 
     def look(self) -> HostRecord | None:
-        top, number, record = 0, 0, None
-        for found, one in self._files.newest_first():
-            top = max(top, found)
-            if one is not None and not self._is_forged(one):
-                number, record = found, one
+        highest = 0
+        number, record = 0, None
+        for file_number, content in self._files.newest_first():
+            highest = max(highest, file_number)
+            if content is not None and not self._is_forged(content):
+                number, record = file_number, content
                 break
-        now, before = time.monotonic(), self.record
-        if record != before:
-            self.has_beaten = bool(record and before and record.servers == before.servers)
-        if record != before or now - self._looked > max(self.stale_after / 2, 1):  # the silence may be ours
-            self._changed = now
-        self._top, self._number, self.record, self._looked = top, number, record, now
+        self._highest = highest
+        self._number = number
+        self._sightings.note(record, time.monotonic())
         return record
 
     def _is_forged(self, record: HostRecord) -> bool:
-        if not (self.shares_secret(record) and self.secret) or self.secret.has_signed(record):
+        if not self.shares_secret(record) or self.secret is None or self.secret.has_signed(record):
             return False
-        if not self._told_of_forgery:
-            self._told_of_forgery = True
+        if not self._has_told_of_forgery:
+            self._has_told_of_forgery = True
             log.warning(
                 "Ignoring a record in %s/%s that has a false signature.", self.records.store.location, FOLDER
             )
         return True
 
     def shares_secret(self, record: HostRecord) -> bool:
-        endpoint = record.endpoint
-        return bool(endpoint and self.secret and endpoint.fingerprint == self.secret.fingerprint)
+        if record.endpoint is None or self.secret is None:
+            return False
+        return record.endpoint.fingerprint == self.secret.fingerprint
 
     @property
     def is_vacant(self) -> bool:
-        if (record := self.record) is None:
+        """Whether no host has the run. The death of a process on this machine is seen at once."""
+        record = self.record
+        if (
+            record
+            and record.pid_space
+            and record.pid_space == machine.pid_space()
+            and not is_running(record.pid)
+        ):
             return True
-        if record.pid_space and record.pid_space == machine.pid_space() and not is_running(record.pid):
-            return True
-        return self._looked - self._changed > min(record.stale_after, 20 * self.stale_after)
+        return self._sightings.is_vacant
 
     @property
     def is_held(self) -> bool:
-        """By this command."""
-        held, record = self._held, self.record
-        return bool(held and record and (held.servers, held.pid) == (record.servers, record.pid))
+        """Whether this command holds the record."""
+        if self._held is None or self.record is None:
+            return False
+        return (self._held.servers, self._held.pid) == (self.record.servers, self.record.pid)
 
     def take(self, servers: str, endpoint: SharedEndpoint | None = None) -> bool:
         """Create the record after the last one seen. False if another host was quicker."""
         record = HostRecord(
-            servers=servers, host=machine.host_name(), job=job_id(os.environ), pid=os.getpid(),
-            pid_space=machine.pid_space(), stale_after=self.stale_after,
-        )  # fmt: skip
-        record = self._stamped(record, endpoint)
-        if self._files.create(self._top + 1, record):
+            servers=servers,
+            host=machine.host_name(),
+            job=job_id(os.environ),
+            pid=os.getpid(),
+            pid_space=machine.pid_space(),
+            stale_after=self.stale_after,
+        )
+        record = self._next_beat(record, endpoint)
+        if self._files.create(self._highest + 1, record):
             self._held = record
         self.look()
-        if self.is_held:
-            self._files.delete_up_to(self._number - 1)
         return self.is_held
 
     def beat(self, endpoint: SharedEndpoint | None = None) -> None:
+        """Rewrite the record that this command holds."""
         assert self._held is not None
-        if self._top > self._number:  # a forgery, which those without the secret would believe
+        if self._highest > self._number:  # a forgery, which those without the secret would believe
             self.take(self._held.servers, endpoint)
         else:
-            self._held = self._stamped(self._held, endpoint)
+            self._held = self._next_beat(self._held, endpoint)
             self._files.rewrite(self._number, self._held)
 
-    def _stamped(self, record: HostRecord, endpoint: SharedEndpoint | None) -> HostRecord:
+    def _next_beat(self, record: HostRecord, endpoint: SharedEndpoint | None) -> HostRecord:
         record = record.model_copy(update={"beat": record.beat + 1, "at": time.time(), "endpoint": endpoint})
         if endpoint and self.secret:
             record.signature = self.secret.signature_of(record)

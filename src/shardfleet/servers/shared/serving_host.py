@@ -26,7 +26,7 @@ ServeMetrics = Callable[[ServerUrls, str, SharedEndpoint, str], AbstractContextM
 
 
 class ServingHost:
-    """On a thread of its own, so that booting and stopping never hold up the record."""
+    """The servers are run from a thread of their own, so that booting and stopping never hold up the host record."""
 
     def __init__(self, secret: Secret, prefix: Path, urls: ServerUrls, serve_metrics: ServeMetrics) -> None:
         self._servers = SharedServers(secret, prefix)
@@ -47,7 +47,7 @@ class ServingHost:
         if wait:
             self._thread.join(60)
 
-    def see_others_off(self) -> None:
+    def wait_for_others_to_leave(self) -> None:
         """Give the other hosts a moment to read how the run ended, or to hand their shards back."""
         deadline = time.monotonic() + _LINGER
         with suppress(ShardfleetError), Ledger(self._urls) as server:
@@ -74,6 +74,7 @@ class ServingHost:
             self.fault = error
 
     def _peers(self, server: Ledger) -> int:
+        """How many other hosts are using the servers."""
         with suppress(LedgerError):
             hosts = {name for name, idle in server.clients() if name and idle <= _IN_USE}
             return len(hosts - {network_identity()})

@@ -1,4 +1,4 @@
-"""Using a run's shared servers, wherever they are, and starting the next ones when their host goes."""
+"""Using a run's shared servers, wherever they are: this feeds the election, and carries out what it decides."""
 
 import logging
 import threading
@@ -6,220 +6,211 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from queue import Empty, SimpleQueue
+from typing import NamedTuple
 
-from shardfleet.output.host_record import HostRecord, is_cut_off
 from shardfleet.queue.ledger.client import Ledger
 from shardfleet.servers import probes
-from shardfleet.servers.addresses import in_url
 from shardfleet.servers.settings import load_settings
-from shardfleet.servers.shared.access import ServerAccess, StopForwarder, repeating
-from shardfleet.servers.shared.host_watch import DisplacedError, HostWatch
+from shardfleet.servers.shared import election
+from shardfleet.servers.shared.access import (
+    ServerAccess,
+    StopForwarder,
+    holding_the_record,
+    outlasting_store_faults,
+)
+from shardfleet.servers.shared.election import Election, ElectionEvent, ElectionInstruction
+from shardfleet.servers.shared.errors import out_of_reach
+from shardfleet.servers.shared.host_watch import HostWatch
 from shardfleet.servers.shared.relay import Relay
 from shardfleet.servers.shared.serving_host import ServeMetrics, ServingHost
-from shardfleet.spec.errors import LedgerError, ShardfleetError, UnreachableError
-from shardfleet.text.display import one_line
+from shardfleet.spec.errors import LedgerError, ShardfleetError
 
 log = logging.getLogger(__name__)
 
 _PING_INTERVAL = 0.25
-_WORTH_TELLING = 5.0  # seconds without reaching servers that are said to be ready
-_SHARERS_FIRST = 3.0  # for a host with --share to take a vacant run, before one without does
+_FIRST_PING_INTERVAL = 0.05
 
 
-def out_of_reach(record: HostRecord) -> UnreachableError:
-    assert record.endpoint is not None
-    ports, addresses = record.endpoint.ports, " or ".join(map(in_url, record.endpoint.addresses))
-    return UnreachableError(
-        f"Cannot reach the run's servers on {record.who}, at {one_line(addresses)}, "
-        f"ports {ports['amqp']} and {ports['redis']}.",
-        "On every host, set SHARDFLEET_ADDRESS to an address at which the others reach it, "
-        "and SHARDFLEET_PORTS to a range that the firewall lets through.",
-    )
+class Hosting(NamedTuple):
+    """What a host needs in order to serve."""
+
+    programs: Path  # the folder in which the servers are installed
+    serve_metrics: ServeMetrics
 
 
 class SharedAccess(ServerAccess):
-    """With `prefix`, the place of the servers' programs, this host may serve."""
+    """One thread owns the election. The others post events to it, and only read its state."""
 
     moves = True
 
-    def __init__(
-        self,
-        watch: HostWatch,
-        relay: Relay,
-        prefix: Path | None,
-        patience: float,
-        serve_metrics: ServeMetrics | None,
-    ) -> None:
-        self._serve_metrics = serve_metrics
+    def __init__(self, watch: HostWatch, relay: Relay, hosting: Hosting | None, patience: float) -> None:
         super().__init__(relay.urls)
-        self._watch, self._relay, self._prefix, self._patience = watch, relay, prefix, patience
-        self._serving: ServingHost | None = None
-        self._retired: list[ServingHost] = []
-        self._leads_to: str | None = None
-        self._is_ready = self._is_reached = self._had_contact = self._told = self._leaving = False
-        self._reached_at = self._occupied_at = self._stepped_at = time.monotonic()
-        self._contact = (
-            threading.Lock()
-        )  # over the flags that the ping thread and the record's thread both change
+        self._watch = watch
+        self._relay = relay
+        self._hosting = hosting
+        now = time.monotonic()
+        self._election = Election(
+            may_serve=hosting is not None,
+            stale_after=watch.stale_after,
+            patience=patience,
+            looked_at=now,
+            occupied_at=now,
+            reached_at=now,
+        )
+        self._events: SimpleQueue[ElectionEvent | None] = SimpleQueue()  # None ends the election
+        self._own_servers: ServingHost | None = None
+        self._started_servers: list[ServingHost] = []
         self._server = Ledger(self.urls)
-        self._orders = StopForwarder(watch, self._server)
+        self._stops = StopForwarder(watch, self._server)
 
     @contextmanager
     def open(self) -> Iterator[None]:
         finished = threading.Event()
         threading.Thread(target=self._keep_pinging, args=[finished], name="ping", daemon=True).start()
         try:
-            self._step()
-            with repeating(self._step, self._watch, self):
-                try:
-                    yield
-                finally:
-                    self.stand_down()
+            self._look()
+            with holding_the_record(self._watch, self, self._hold_election, lambda: self._events.put(None)):
+                yield
         finally:
             finished.set()
             self._server.close()
-            if self._serving:
-                self._serving.see_others_off()
-            for serving in filter(None, (*self._retired, self._serving)):
-                serving.stop(wait=True)
+            if self._own_servers and self._election.is_serving:
+                self._own_servers.wait_for_others_to_leave()
+            for servers in self._started_servers:
+                servers.stop(wait=True)
+
+    # For the command's thread
+
+    def check(self) -> None:
+        super().check()
+        if self._election.error:
+            raise self._election.error
 
     def stand_down(self) -> None:
-        self._leaving = True
+        self._events.put(election.Leaving())
 
     def await_ledger(self) -> None:
-        while not self._is_reached:
+        while not self._election.is_reached:
             self.check()
             time.sleep(0.02)
 
     def claim(self) -> None:
         """The run has a host already, or is about to. This waits for that host's RabbitMQ to boot."""
-        deadline = time.monotonic() + self._patience
+        state = self._election
+        deadline = time.monotonic() + state.patience
         while not probes.rabbit_answers(self._relay.ports["amqp"]):
             self.check()
-            if not self._is_ready:
-                deadline = time.monotonic() + min(self._patience, self.urls.connect_timeout)
-            elif self._is_reached and time.monotonic() > deadline and self._watch.record:
-                raise out_of_reach(self._watch.record)
+            if not state.is_ready:
+                deadline = time.monotonic() + min(state.patience, self.urls.connect_timeout)
+            elif state.is_reached and time.monotonic() > deadline and state.record:
+                raise out_of_reach(state.record)
             time.sleep(0.1)
         self.check()
 
+    # Events
+
     def _keep_pinging(self, finished: threading.Event) -> None:
-        while not finished.wait(_PING_INTERVAL if self._is_reached else 0.05):
+        while not finished.wait(_PING_INTERVAL if self._election.is_reached else _FIRST_PING_INTERVAL):
+            servers = self._election.leads_to
             try:
-                leads_to = self._leads_to
                 self._server.ping()
             except ShardfleetError:
-                self._is_reached = False
-                continue
-            with self._contact:
-                if leads_to == self._leads_to:
-                    self._is_reached, self._reached_at, self._told = True, time.monotonic(), False
-                    self._had_contact = self._serving is None
+                self._events.put(election.Pinged(servers, answered=False))
+            else:
+                self._events.put(election.Pinged(servers, answered=True))
 
-    def _step(self) -> float:
-        watch, serving = self._watch, self._serving
-        if serving and serving.fault:
-            self._fault = serving.fault
-        if self._fault:
-            return watch.interval
-        record, now = watch.look(), time.monotonic()
-        if now - self._stepped_at > max(watch.stale_after, 5):  # we were frozen ourselves
-            self._reached_at = now
-        self._stepped_at = now
-        if serving and (watch.is_held or (record is None and watch.take(serving.id, serving.endpoint))):
-            return self._serve(serving)
-        if serving:
-            log.warning("Another host has taken the run over, so the servers here stop.")
-            serving.stop(wait=False)
-            self._retired.append(serving)
-            self._serving = None
-        elif record is None or watch.is_vacant or self._is_cut_off(record, now):
-            self._fill_vacancy(record, now)
-        else:
-            self._occupied_at = now
-            self._follow(record, now)
-        is_settled = self._is_ready and self._is_reached and now - self._reached_at < 1 and not self._serving
-        return watch.interval if is_settled else watch.glance
+    def _hold_election(self) -> None:
+        pause = self._watch.short_interval
+        while self._take_events(until=time.monotonic() + pause):
+            pause = self._watch.interval
+            with outlasting_store_faults():
+                self._look()
+                if not self._election.is_settled(time.monotonic()):
+                    pause = self._watch.short_interval
 
-    def _serve(self, serving: ServingHost) -> float:
-        watch, endpoint = self._watch, serving.endpoint
-        if endpoint.ready and not self._is_ready:
-            with suppress(LedgerError):
-                self._server.name_servers(serving.id)
-                self._is_ready = True
-        watch.beat(endpoint)
-        if self._is_ready and self._is_reached:
-            self._orders.pass_on()
-        return watch.interval
-
-    def _is_cut_off(self, record: HostRecord, now: float) -> bool:
-        with self._contact:
-            unreached_for = (
-                now - self._reached_at if record.servers == self._leads_to and self._is_ready else 0
-            )
-            had_contact = self._had_contact and self._prefix is not None
-        return is_cut_off(record, unreached_for, had_contact=had_contact)
-
-    def _fill_vacancy(self, record: HostRecord | None, now: float) -> None:
-        watch = self._watch
-        if self._leaving:
-            return
-        if (
-            self._leads_to and watch.records.summary() is not None
-        ):  # its host left because the run is complete
-            if not self._is_reached:
-                self._fault = DisplacedError()
-        elif self._prefix is None:
-            if now - self._occupied_at > _SHARERS_FIRST:
-                self._fault = DisplacedError()
-        else:
-            assert watch.secret and self._serve_metrics
+    def _take_events(self, until: float) -> bool:
+        """False once the election is to end."""
+        while True:
             try:
-                serving = ServingHost(watch.secret, self._prefix, self.urls, self._serve_metrics)
-            except ShardfleetError as error:
-                self._fault = error
-                return
-            if watch.take(serving.id, serving.endpoint):
-                gone = f"{record.who} has gone silent or is cut off. " if record else ""
-                log.info("%sStarting the run's RabbitMQ and Redis here.", gone)
-                with self._contact:
-                    self._serving, self._had_contact = serving, False
-                serving.start()
-                assert watch.record is not None
-                self._lead_to(watch.record, now)
+                event = self._events.get(timeout=max(until - time.monotonic(), 0))
+            except Empty:
+                return True
+            if event is None:
+                return False
+            self._step(event)
 
-    def _follow(self, record: HostRecord, now: float) -> None:
-        if record.endpoint is None or not self._watch.shares_secret(record):
-            self._fault = DisplacedError()
+    def _look(self) -> None:
+        watch = self._watch
+        own_servers = self._own_servers if self._election.is_serving else None
+        if own_servers and own_servers.fault:
+            self.fail(own_servers.fault)
+        if self.has_failed:
             return
-        if record.servers != self._leads_to:
-            if self._prefix:
-                log.info("Joining the run that %s serves.", record.who)
-            self._lead_to(record, now)
-        if not self._is_ready:
-            self._is_ready, self._reached_at = record.endpoint.ready, now
-        unreached_for = now - self._reached_at
-        if unreached_for > self._patience and self._watch.has_beaten:
-            self._fault = out_of_reach(record)
-        elif unreached_for > _WORTH_TELLING and not self._told:
-            self._told = True
-            log.warning("%s If this lasts:\n%s", out_of_reach(record).cause, out_of_reach(record).fix)
+        record = watch.look()
+        may_have_ended = watch.is_vacant or not self._election.is_reached
+        look = election.Looked(
+            record,
+            is_vacant=watch.is_vacant,
+            is_ours=watch.is_held,
+            has_beaten=watch.has_beaten,
+            shares_secret=record is not None and watch.shares_secret(record),
+            is_run_complete=may_have_ended and watch.records.summary() is not None,
+            have_servers_booted=own_servers is not None and own_servers.endpoint.ready,
+        )
+        self._step(look)
 
-    def _lead_to(self, record: HostRecord, now: float) -> None:
-        assert record.endpoint is not None
-        with self._contact:
-            self._relay.lead_to(record.servers, record.endpoint)
-            self._leads_to = self.run_id = record.servers
-            self._is_ready, self._is_reached, self._reached_at = False, False, now
+    def _step(self, event: ElectionEvent) -> None:
+        for instruction in election.step(self._election, event, time.monotonic()):
+            self._carry_out(instruction)
+
+    # Instructions
+
+    def _carry_out(self, instruction: ElectionInstruction) -> None:
+        own_servers = self._own_servers
+        match instruction:
+            case election.Claim():
+                self._claim_record()
+            case election.StartServers() if own_servers:
+                self._started_servers.append(own_servers)
+                own_servers.start()
+            case election.StopServers() if own_servers:
+                own_servers.stop(wait=False)
+            case election.NameServers() if own_servers:
+                with suppress(LedgerError):
+                    self._server.name_servers(own_servers.id)
+                    self._step(election.ServersNamed())
+            case election.RewriteRecord() if own_servers:
+                self._watch.beat(own_servers.endpoint)
+            case election.ForwardStops():
+                self._stops.forward()
+            case election.LeadTo(record) if record.endpoint:
+                self._relay.lead_to(record.servers, record.endpoint)
+                self.run_id = record.servers
+            case election.Tell(text, is_warning):
+                log.log(logging.WARNING if is_warning else logging.INFO, "%s", text)
+
+    def _claim_record(self) -> None:
+        watch = self._watch
+        assert watch.secret and self._hosting
+        if self._own_servers is None or not self._election.is_serving:
+            try:
+                self._own_servers = ServingHost(
+                    watch.secret, self._hosting.programs, self.urls, self._hosting.serve_metrics
+                )
+            except ShardfleetError as error:
+                self.fail(error)
+                return
+        has_won = watch.take(self._own_servers.id, self._own_servers.endpoint)
+        self._step(election.Claimed(watch.record if has_won else None))
 
 
 @contextmanager
-def shared_access(
-    watch: HostWatch, prefix: Path | None, patience: float, serve_metrics: ServeMetrics | None
-) -> Iterator[SharedAccess]:
+def shared_access(watch: HostWatch, hosting: Hosting | None, patience: float) -> Iterator[SharedAccess]:
+    """Join the run's servers, once their Redis answers. With `hosting`, this host may become the one that serves."""
     assert watch.secret is not None
     with Relay(watch.secret, load_settings().connect_timeout) as relay:
-        access = SharedAccess(watch, relay, prefix, patience, serve_metrics)
+        access = SharedAccess(watch, relay, hosting, patience)
         with access.open():
             access.await_ledger()
             yield access

@@ -1,0 +1,142 @@
+"""`run`: a whole run on this machine. `LocalRun._from_start_to_end` shows its steps."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, replace
+from functools import partial
+
+from shardfleet.api.local_consumers import LocalConsumers, is_over
+from shardfleet.api.publish import AT_WORK, Published, checked_plan, publish_plan
+from shardfleet.api.wait import OnStatus
+from shardfleet.consumer.allocation import ConsumerAllocation
+from shardfleet.output.records import records_of
+from shardfleet.planning.changes import breach_in_complete_run
+from shardfleet.planning.choices import Choices
+from shardfleet.planning.plan import Plan
+from shardfleet.queue.ledger.client import Ledger
+from shardfleet.queue.ledger.run_ledger import RunLedger
+from shardfleet.servers.finder import ServerFinder
+from shardfleet.servers.shared.access import ServerAccess
+from shardfleet.servers.shared.errors import DisplacedError
+from shardfleet.spec.backoff import WaitNotice, patiently
+from shardfleet.spec.errors import BrokerError, LedgerError, UsageError
+from shardfleet.spec.run import Run
+from shardfleet.spec.status import RunStatus
+from shardfleet.views.caveats import with_caveats
+from shardfleet.views.metrics.shared import serve_shared_metrics
+from shardfleet.views.status import status_of, stored_status
+
+_PUBLISH_AGAIN_AFTER = 0.25
+
+
+@dataclass
+class RunOptions:
+    """What the command adds to a run's own keys."""
+
+    choices: Choices
+    gpus: str | None = None
+    share: bool = False
+    echo: Callable[[str], None] | None = (
+        None  # gets each line that consumers print; else they print it themselves
+    )
+
+    def __post_init__(self) -> None:
+        if self.share and (self.choices.overwrite or self.choices.limit):
+            flag = "--overwrite" if self.choices.overwrite else "--limit"
+            raise UsageError(
+                f"--share cannot go with {flag}, which every host that joined would apply again.",
+                f"Give {flag} once without --share, and then start the hosts.",
+            )
+
+
+class LocalRun:
+    """Local servers that it starts stay up for as long as `keep_servers` does, for the command's next run."""
+
+    def __init__(self, run: Run, options: RunOptions, keep_servers: ExitStack, on_status: OnStatus) -> None:
+        self._run = run
+        self._options = options
+        self._choices = options.choices
+        self._keep_servers = keep_servers
+        self._on_status = on_status
+        self._has_published = False
+        self._finder = ServerFinder(
+            records_of(run), run.stale_after, serve_shared_metrics if options.share else None
+        )
+
+    def execute(self) -> RunStatus:
+        """If another host has the run or takes it over, wait for it to end and then begin again."""
+        while True:
+            with suppress(DisplacedError):
+                return self._from_start_to_end()
+            self._finder.await_turn(patient=True, outage_patience=self._run.outage_patience)
+
+    def _from_start_to_end(self) -> RunStatus:
+        with checked_plan(self._run, self._choices, import_handler=False) as plan:
+            if is_already_complete(plan):
+                return with_caveats(stored_status(plan.records), plan)
+            allocation = ConsumerAllocation.for_run(self._run, self._options.gpus)
+            with self._servers() as (access, server):
+                with LocalConsumers(plan, allocation, access, server, self._options.echo) as consumers:
+                    consumers.start_early()
+                    published = self._publish(plan, access, consumers.ledger.run_id, allocation)
+                    consumers.turn_to(published.run_id)
+                    if not is_over(published.status, plan.choices):
+                        consumers.work(self._on_status)
+                return with_caveats(status_of(plan.records, consumers.ledger), plan)
+
+    @contextmanager
+    def _servers(self) -> Iterator[tuple[ServerAccess, Ledger]]:
+        """Find or start the servers, and wait for Redis."""
+        with (
+            self._finder.access(self._run.outage_patience, self._keep_servers) as access,
+            Ledger(access.urls) as server,
+        ):
+            if not access.moves:
+                patiently(server.ping, access.urls.connect_timeout, WaitNotice())
+            yield access, server
+
+    def _publish(
+        self, plan: Plan, access: ServerAccess, run_id: str, allocation: ConsumerAllocation
+    ) -> Published:
+        deadline = time.monotonic() + self._run.outage_patience
+        is_joining = partial(self._is_joining, access)
+        while True:
+            access.claim()
+            try:
+                published = publish_plan(
+                    plan, access.urls, run_id=run_id, consumers=allocation.consumers, is_joining=is_joining
+                )
+                break
+            except (BrokerError, LedgerError):
+                if not access.moves or time.monotonic() > deadline:
+                    raise
+            time.sleep(_PUBLISH_AGAIN_AFTER)  # the serving host may have just gone
+        self._has_published = True
+        self._choices = replace(self._choices, overwrite=False)  # in case the run has to be begun again
+        self._on_status(published.status)
+        return published
+
+    def _is_joining(self, access: ServerAccess, ledger: RunLedger) -> bool:
+        """With --share, only the first host retries what has failed, or reopens a run that is blocked."""
+        if self._has_published:
+            return True
+        if not self._options.share:
+            return False
+        status = ledger.status(failures=0, events=1)
+        if status is None:
+            return False
+        if access.moves:  # shared servers know a run only once a host has published it
+            return True
+        return any(consumer.heartbeat_age < AT_WORK for consumer in status.consumers)
+
+
+def is_already_complete(plan: Plan) -> bool:
+    records = plan.records
+    if plan.differs or records.summary() is None or plan.altered or breach_in_complete_run(records, plan.run):
+        return False
+    published = records.published_inputs()
+    if plan.orphans != (published.orphans if published else []):
+        return False
+    outputs = records.outputs()
+    return all(shard.output_name(plan.naming) in outputs for shard in records.shards())
