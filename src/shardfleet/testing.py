@@ -39,22 +39,19 @@ def run_shard(
     With `each`, all of `input` is one shard of rows, and `rows`, `table`, `fetch` and `concurrency` are as in a run.
     The result's files last until the interpreter exits.
     """
-    rows: RowSetup | None
-    paths: list[str]
     given = [input] if isinstance(input, str | os.PathLike) else input or []
+    rows: RowSetup | None = None
+    paths: list[str] = []
     if each != "shard":
-        shard, rows = _shard_of_rows(handler, given, each=each, suffix=suffix, writes=writes, **keys)
-        paths, naming = [], rows.run.naming
+        spec, rows = _shard_of_rows(handler, given, each=each, suffix=suffix, writes=writes, **keys)
+        naming = rows.run.naming
     elif keys:
         raise TypeError(f"run_shard() takes `{next(iter(keys))}` only with each='row' or each='batch'.")
     else:
-        paths, naming, rows = (
-            [os.path.abspath(path) for path in given],
-            Naming.of({"suffix": suffix, "writes": writes}),
-            None,
-        )
+        paths = [os.path.abspath(path) for path in given]
+        naming = Naming.of({"suffix": suffix, "writes": writes})
         shard_id = os.path.basename(paths[0]) if len(paths) == 1 else "shard_00000"
-        shard = ShardSpec(shard_id, tuple(Source(path, 0, "") for path in paths), dict(fields or {}))
+        spec = ShardSpec(shard_id, tuple(Source(path, 0, "") for path in paths), dict(fields or {}))
     target = resolve(handler, os.getcwd())[0] if isinstance(handler, str) else handler
     found = loader.examine(target, dict(params or {}), rows)
     folder = tempfile.mkdtemp(prefix="shardfleet-test-")
@@ -63,7 +60,7 @@ def run_shard(
         return run_in_foreground(
             built,
             Path(folder),
-            spec=shard,
+            spec=spec,
             naming=naming,
             inputs=paths,
             checks=checks or {},

@@ -22,12 +22,12 @@ def saved(save):
 
 
 FILES = [
-    ("a WAV file", lambda: saved(lambda file: soundfile.write(file, QUIET, 8000, format="WAV"))),
-    ("a FLAC file", lambda: saved(lambda file: soundfile.write(file, QUIET, 8000, format="FLAC"))),
-    ("an MP3 file", lambda: b"ID3\x04\x00" + bytes(300)),
-    ("a PNG image", lambda: saved(lambda file: Image.new("L", (9, 9)).save(file, "PNG"))),
-    ("a JPEG image", lambda: saved(lambda file: Image.new("L", (9, 9)).save(file, "JPEG"))),
-    ("a NumPy array", lambda: saved(lambda file: np.save(file, QUIET))),
+    ("not text", lambda: saved(lambda file: soundfile.write(file, QUIET, 8000, format="WAV"))),
+    ("not text", lambda: saved(lambda file: soundfile.write(file, QUIET, 8000, format="FLAC"))),
+    ("not text", lambda: b"ID3\x04\x00" + bytes(300)),
+    ("not text", lambda: saved(lambda file: Image.new("L", (9, 9)).save(file, "PNG"))),
+    ("not text", lambda: saved(lambda file: Image.new("L", (9, 9)).save(file, "JPEG"))),
+    ("not text", lambda: saved(lambda file: np.save(file, QUIET))),
     ("not text", lambda: saved(lambda file: Image.new("L", (9, 9)).save(file, "TIFF"))),
     ("not text", QUIET.tobytes),
     ("not text", lambda: b"\xff\xfe" + random.Random(0).randbytes(3000)),

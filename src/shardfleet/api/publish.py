@@ -24,7 +24,8 @@ from shardfleet.servers.connections import connected, stores_of
 from shardfleet.servers.finder import ServerFinder
 from shardfleet.servers.shared.access import ServerAccess
 from shardfleet.spec.errors import BrokerError, UsageError
-from shardfleet.spec.run import NOTEBOOK, Run
+from shardfleet.spec.run import Run
+from shardfleet.spec.run_values import NOTEBOOK
 from shardfleet.spec.status import RunStatus
 from shardfleet.text import locations
 from shardfleet.text.display import one_line, some_of

@@ -25,6 +25,7 @@ from shardfleet.host.processes import end_tree, ending_of, is_running, wait_unti
 from shardfleet.queue.ledger.run_ledger import RunLedger
 from shardfleet.queue.urls import ServerUrls
 from shardfleet.servers.settings import load_settings
+from shardfleet.spec import backoff
 from shardfleet.spec.compat import module_command
 from shardfleet.spec.errors import (
     ExitStatus,
@@ -55,7 +56,7 @@ _MAX_QUICK_CRASHES = 8
 
 
 def respawn_delay(quick_exits: int) -> float:
-    return 0 if quick_exits <= 1 else min(0.1 * 2.0**quick_exits, 30)
+    return 0 if quick_exits <= 1 else backoff.delay(quick_exits, 0.1, 30)
 
 
 def _close(pipe: IO[str] | None) -> None:

@@ -52,7 +52,7 @@ def _work(link: Link, setup: HandlerSetup) -> None:
         from shardfleet.storage import pauses
 
         pauses.tell(lambda reason, seconds: link.send(wire.Paused(reason, seconds)))
-    if setup.rows:  # Arrow's own allocator keeps tens of megabytes for each thread that has used it
+        # Arrow's own allocator keeps tens of megabytes for each thread that has used it.
         os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
     with ExitStack() as stack:
         try:
@@ -82,8 +82,9 @@ def main() -> None:
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR1)
     with suppress(EOFError, ConnectionError):
-        while not (orders := link.receive()):
-            pass
+        orders = link.receive()
+        while not orders:
+            orders = link.receive()
         assert isinstance(orders[0], HandlerSetup)
         _work(link, orders[0])
 

@@ -35,9 +35,14 @@ class RunningCall(ShardListener):
         strays: StrayFiles,
         ends_batch: bool,
     ) -> None:
-        self._cancelled, self._strays, self._ends_batch = cancelled, strays, ends_batch
         self.succeeded = False
-        self._link, self._handler, self._setup, self._request = link, handler, setup, request
+        self._link = link
+        self._handler = handler
+        self._setup = setup
+        self._request = request
+        self._cancelled = cancelled
+        self._strays = strays
+        self._ends_batch = ends_batch
         self._open = True  # a thread that the handler left running must not speak for a shard that has ended
         self._started = time.monotonic()
         self._progress_due = self._spent_due = 0.0
@@ -48,10 +53,18 @@ class RunningCall(ShardListener):
         if self._setup.concurrency > 1:
             PRINTING_FOR.set(request.call)
         self._shard = Shard(
-            id=request.id, inputs=request.inputs, output=request.output, scratch=request.scratch, fields=request.fields,
-            listener=self, attempt=request.attempt, oom_count=request.oom_count, checkpoint=request.checkpoint,
-            counts=request.counts, spec=request.shard,
-        )  # fmt: skip
+            id=request.id,
+            inputs=request.inputs,
+            output=request.output,
+            scratch=request.scratch,
+            fields=request.fields,
+            listener=self,
+            attempt=request.attempt,
+            oom_count=request.oom_count,
+            checkpoint=request.checkpoint,
+            counts=request.counts,
+            spec=request.shard,
+        )
         self._output = OutputGuard(request.output, is_folder=self._setup.writes == "folder")
         self._strays.begin(request.call)
         return self._shard
@@ -61,10 +74,10 @@ class RunningCall(ShardListener):
             code = error.code if isinstance(error, SystemExit) else error
             os._exit(code if isinstance(code, int) else int(code is not None))
         result = self._result() if error is None else self._failure(error)
-        self._open, self.succeeded = False, isinstance(result, wire.Done)
-        self._strays.end(
-            self._request.call, self._request.output if self.succeeded and not self._ends_batch else None
-        )
+        self._open = False
+        self.succeeded = isinstance(result, wire.Done)
+        is_swept_later = self.succeeded and not self._ends_batch
+        self._strays.end(self._request.call, self._request.output if is_swept_later else None)
         if self._setup.concurrency > 1:
             PRINTING_FOR.set(None)
         os.fchdir(self._handler.folder)
@@ -80,7 +93,8 @@ class RunningCall(ShardListener):
             self._output.finish(counts, self._setup.checks)
             sealed = self._output.seal()
             # Once to a batch, since listing the folder would cost more than such short shards do.
-            if self._ends_batch and (strays := self._strays.sweep(self._request.output)):
+            strays = self._strays.sweep(self._request.output) if self._ends_batch else 0
+            if strays:
                 self._shard._report["strays"] = strays
         except Exception as error:
             return self._failure(error)
@@ -90,22 +104,24 @@ class RunningCall(ShardListener):
         self._output.abandon()
         # Looked at here and now, since a disk may be back by the time that the consumer looks.
         cause = cause_of(error) if os.path.isdir(os.path.dirname(self._request.output)) else "storage"
-        if self._handler.sidecar and (trouble := self._handler.sidecar.trouble()):
+        trouble = self._handler.sidecar.trouble() if self._handler.sidecar else None
+        if trouble:
             return wire.Raised(self._request.call, "sidecar", trouble)
         plain = isinstance(error, CallError | CommandError)
         return wire.Raised(self._request.call, cause, str(error) if plain else users_traceback(error))
 
     def counted(self, counts: Mapping[str, float]) -> None:
-        if self._open and (now := time.monotonic()) >= self._counts_due:
+        now = time.monotonic()
+        if self._open and now >= self._counts_due:
             self._counts_due = now + REPORT_INTERVAL
             self._link.send(wire.Counted(self._request.call, dict(counts)))
 
     def progressed(self, done: float, total: float | None) -> None:
-        if self._open and (now := time.monotonic()) >= self._progress_due:
+        now = time.monotonic()
+        if self._open and now >= self._progress_due:
             self._progress_due = now + REPORT_INTERVAL
-            self._link.send(
-                wire.Progressed(self._request.call, min(max(done / total, 0), 1) if total else None)
-            )
+            fraction = min(max(done / total, 0), 1) if total else None
+            self._link.send(wire.Progressed(self._request.call, fraction))
 
     @property
     def cancelled(self) -> bool:
@@ -115,7 +131,8 @@ class RunningCall(ShardListener):
         self._link.send(wire.MadeWay(self._request.call))
 
     def spent(self, drain: Callable[[], dict[str, float]], *, at_once: bool = False) -> None:
-        if (now := time.monotonic()) >= self._spent_due or at_once:
+        now = time.monotonic()
+        if now >= self._spent_due or at_once:
             self._spent_due = now + 2 * REPORT_INTERVAL
             self._link.send(wire.Spent(drain()))
 

@@ -11,7 +11,7 @@ from shardfleet.text.display import one_line
 
 
 def files_in(folder: str) -> list[str]:
-    """Raises CallError unless it can be committed. A link to a folder inside it becomes a copy."""
+    """The folder's files. Raises CallError unless it can be committed. A link to a folder inside it becomes a copy."""
     if os.path.islink(folder) or not os.path.isdir(folder):
         raise CallError("no_output", "shard.output is no longer a folder.", "Write files into it.")
     files = list(islice(_walk(folder, folder), MAX_FILES_PER_FOLDER + 1))
@@ -29,7 +29,8 @@ def files_in(folder: str) -> list[str]:
 
 
 def _walk(top: str, folder: str) -> Iterator[str]:
-    if (mode := os.stat(folder).st_mode) & 0o700 != 0o700:  # or it could be neither moved nor deleted
+    mode = os.stat(folder).st_mode
+    if mode & 0o700 != 0o700:  # or it could be neither moved nor deleted
         os.chmod(folder, mode | 0o700)
     for entry in list(os.scandir(folder)):
         name = entry.path[len(top) + 1 :]

@@ -71,7 +71,8 @@ def run_in_foreground(
     output = OutputGuard(str(result.output), is_folder=naming.of_folders)
     try:
         handler.while_calling(lambda: handler(shard))
-        result.counts, result.failed_rows = shard._totals(), shard._report.get("failed_rows", [])
+        result.counts = shard._totals()
+        result.failed_rows = shard._report.get("failed_rows", [])
         output.finish(result.counts, checks)
         if strays := sorted(set(os.listdir(result.output.parent)) - {result.output.name}):
             print(strays_notice(strays), file=sys.stderr)

@@ -28,14 +28,16 @@ class Link:
 
     def receive(self) -> list[wire.Order]:
         """Wait for bytes, and return the messages that they complete. EOFError when no more will come."""
-        if not (data := self.socket.recv(wire.CHUNK)):
+        data = self.socket.recv(wire.CHUNK)
+        if not data:
             raise EOFError
         self._received += data
         return wire.decode(self._received)
 
     def attribute_prints(self) -> None:
         """Calls that run at once share one stdout, so the consumer is told whose text is whose."""
-        sys.stdout, sys.stderr = _Attributed(self, sys.stdout), _Attributed(self, sys.stderr)
+        sys.stdout = _Attributed(self, sys.stdout)
+        sys.stderr = _Attributed(self, sys.stderr)
 
 
 class _Attributed(io.TextIOWrapper):
@@ -45,6 +47,7 @@ class _Attributed(io.TextIOWrapper):
 
     def write(self, text: str) -> int:
         written = super().write(text)
-        if (call := PRINTING_FOR.get()) is not None:
+        call = PRINTING_FOR.get()
+        if call is not None:
             self._link.send(wire.Printed(call, text[-8192:]))
         return written

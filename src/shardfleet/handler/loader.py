@@ -27,7 +27,8 @@ T = TypeVar("T")
 def opened(setup: HandlerSetup) -> Iterator["Handler"]:
     """The handler, built once its sidecar is ready. Both are closed afterwards."""
     os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")  # a fork is unsafe beside our threads
-    if (setup.rows.run.concurrency if setup.rows else setup.concurrency) > 1:
+    calls_at_once = setup.rows.run.concurrency if setup.rows else setup.concurrency
+    if calls_at_once > 1:
         from shardfleet.host.processes import raise_file_limit
 
         raise_file_limit()  # each call may have a connection
@@ -40,7 +41,8 @@ def opened(setup: HandlerSetup) -> Iterator["Handler"]:
             sidecar = stack.enter_context(closing(SidecarProcess(setup.sidecar, setup.arguments)))
         found = check(setup)
         build = stack.enter_context(builder(found, setup.rows))
-        if sidecar and (ending := sidecar.await_ready()):
+        ending = sidecar.await_ready() if sidecar else None
+        if ending:
             raise LoadError(ending)
         try:
             handler = build(sidecar)
@@ -57,7 +59,7 @@ def opened(setup: HandlerSetup) -> Iterator["Handler"]:
 def builder(
     found: ImportedHandler, rows: RowSetup | None
 ) -> Iterator[Callable[["SidecarProcess | None"], "Handler"]]:
-    """A row handler's pipeline is at work from here on, so before the handler is built."""
+    """Gives the function that builds the handler. A row handler's pipeline starts reading before that is called."""
     if rows is None:
         yield functools.partial(Handler, found)
         return
@@ -68,7 +70,7 @@ def builder(
 
 
 def _check_sidecar(setup: HandlerSetup) -> set[str]:
-    """Returns the placeholders that it uses."""
+    """Check the sidecar's command, and return the placeholders that it uses."""
     if not setup.sidecar:
         return set()
     check_words("sidecar.command", setup.sidecar.command, setup.arguments, ["port"], setup.base_dir)
@@ -76,6 +78,7 @@ def _check_sidecar(setup: HandlerSetup) -> set[str]:
 
 
 def check(setup: HandlerSetup) -> ImportedHandler:
+    """Import the handler or find the command, and check it against the run's params."""
     keep_secret(secrets_among(setup.arguments))
     optional = _check_sidecar(setup)
     if setup.handler is not None:

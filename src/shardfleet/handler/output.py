@@ -1,4 +1,4 @@
-"""What must hold after a handler returns."""
+"""Checking that what a call wrote is whole, and that nothing can still change it."""
 
 import os
 import shutil
@@ -28,7 +28,8 @@ class OutputGuard:
     _was_alone = False
 
     def __init__(self, path: str, *, is_folder: bool = False) -> None:
-        self.path, self._is_folder = path, is_folder
+        self.path = path
+        self._is_folder = is_folder
         if is_folder:
             with suppress(OSError):  # the call then fails, and the disk is looked at
                 os.mkdir(path)
@@ -42,11 +43,13 @@ class OutputGuard:
         """Raises CallError unless the file is whole, is its bytes' only name, and passes the checks."""
         OutputGuard._newest_pid = writers.last_pid()
         any_begun = OutputGuard._newest_pid != self._since
-        OutputGuard._was_alone &= not any_begun
+        if any_begun:
+            OutputGuard._was_alone = False
         try:
             if any_begun:
-                _outwait(lambda: writers.told_of(self.path, self._since))
-            for path in files_in(self.path) if self._is_folder else [self.path]:
+                _await_writers(lambda: writers.told_of(self.path, self._since))
+            paths = files_in(self.path) if self._is_folder else [self.path]
+            for path in paths:
                 self._require_whole(path)
         finally:
             was_collected = _collected().release(self.path)
@@ -54,16 +57,17 @@ class OutputGuard:
             raise CallError(
                 "unclosed", "The handler never closed shard.output, so its last bytes were lost.", _CLOSE
             )
-        if checks and (problem := failed_check(checks, counts)):
+        if problem := failed_check(checks, counts):
             raise CallError("check", f"{problem}.")
 
     def seal(self) -> bool:
         """Move it from under the name that the handler knows, unless nothing is running that could open it again."""
         if not OutputGuard._was_alone:
             OutputGuard._was_alone = threading.active_count() == 1 and not writers.has_children()
-        if is_needed := not OutputGuard._was_alone:
-            os.rename(self.path, self.path + SEALED)
-        return is_needed
+        if OutputGuard._was_alone:
+            return False
+        os.rename(self.path, self.path + SEALED)
+        return True
 
     def _require_whole(self, path: str) -> None:
         try:
@@ -81,8 +85,9 @@ class OutputGuard:
             return self._require_whole(path)
         try:
             if writers.writing_to(path, descriptor, self._since):
-                _outwait(lambda: writers.writing_to(path, descriptor, self._since))
-            if not stat.S_ISREG((found := os.fstat(descriptor)).st_mode):
+                _await_writers(lambda: writers.writing_to(path, descriptor, self._since))
+            found = os.fstat(descriptor)
+            if not stat.S_ISREG(found.st_mode):
                 raise _not_a_file()
             if _is_unfinished_tar(descriptor, found.st_size):
                 name = f"shard.output{path.removeprefix(self.path)}"
@@ -94,7 +99,7 @@ class OutputGuard:
         return None
 
     def _unshare(self, link: str) -> None:
-        """What it is linked to could change or go later, or be absent on another host."""
+        """Replace a link by a copy. What it leads to could change later, or be absent on another host."""
         shutil.copyfile(link, f"{self.path}.copy")
         os.replace(f"{self.path}.copy", link)
 
@@ -105,9 +110,10 @@ def _not_a_file() -> CallError:
     )
 
 
-def _outwait(writing: Callable[[], list[int]]) -> None:
-    """The end of a pipeline may need a moment more."""
-    if not (pids := writing()):
+def _await_writers(writing: Callable[[], list[int]]) -> None:
+    """Wait a moment for other processes to stop writing, as the end of a shell pipeline may need."""
+    pids = writing()
+    if not pids:
         return
     if os.getpid() in pids:
         raise CallError("unclosed", "The handler returned with shard.output still open for writing.", _CLOSE)

@@ -5,7 +5,8 @@ import traceback
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
-from typing import Any, cast
+from types import FrameType
+from typing import Any
 
 from shardfleet.handler import wire
 from shardfleet.handler.call import RunningCall
@@ -22,7 +23,9 @@ class CallServer:
     """`serve` raises EOFError when the consumer has no more to send."""
 
     def __init__(self, link: Link, handler: Handler, setup: HandlerSetup) -> None:
-        self._link, self._handler, self._setup = link, handler, setup
+        self._link = link
+        self._handler = handler
+        self._setup = setup
         self._cancelled: set[int] = set()
         self._strays = StrayFiles()
         # A row handler's calls are made on the pipeline's own threads.
@@ -48,18 +51,17 @@ class CallServer:
                     self._run(order)
 
     def _calls(self, start: wire.Start) -> Iterator[RunningCall]:
-        for position, task in enumerate(start.requests):
+        for position, request in enumerate(start.requests):
             # The clock is read after the last result is sent. A consumer that has seen no result once the
             # deadline has passed therefore knows that the rest will not start.
             if position and time.monotonic() > start.deadline:
-                self._link.send(wire.Skipped(task.call))
+                self._link.send(wire.Skipped(request.call))
                 return
-            is_last = task is start.requests[-1]
-            yield (
-                call := RunningCall(
-                    self._link, self._handler, self._setup, task, self._cancelled, self._strays, is_last
-                )
+            is_last = request is start.requests[-1]
+            call = RunningCall(
+                self._link, self._handler, self._setup, request, self._cancelled, self._strays, is_last
             )
+            yield call
             if not call.succeeded:
                 return
 
@@ -75,10 +77,15 @@ class CallServer:
                 self._handler.after_call()
 
     async def _serve_tasks(self) -> None:
-        import asyncio
+        import asyncio  # slow to import, and most handlers have no use for it
 
-        loop, readable = asyncio.get_running_loop(), asyncio.Event()
+        loop = asyncio.get_running_loop()
+        readable = asyncio.Event()
         tasks: dict[asyncio.Task[None], wire.Start] = {}
+
+        def tasks_of(call: int) -> list[asyncio.Task[None]]:
+            return [task for task, start in tasks.items() if any(one.call == call for one in start.requests)]
+
         while True:
             loop.add_reader(self._link.socket, readable.set)
             await readable.wait()
@@ -89,19 +96,19 @@ class CallServer:
                     task = loop.create_task(self._await(order))
                     tasks[task] = order
                     task.add_done_callback(tasks.pop)
-                    continue
-                call = cast(wire.Trace | wire.Cancel, order).call
-                for task in [
-                    task for task, start in tasks.items() if any(t.call == call for t in start.requests)
-                ]:
-                    if isinstance(order, wire.Cancel):
+                elif isinstance(order, wire.Cancel):
+                    for task in tasks_of(order.call):
                         loop.call_soon(task.cancel)  # after its first step, or it would end with no report
-                    else:
+                elif isinstance(order, wire.Trace):
+                    for task in tasks_of(order.call):
                         print(f"{wire.TRACED}\n{_awaited_frames(task.get_coro())}", end="")
 
 
 def _awaited_frames(coroutine: Any) -> str:
-    frames = []
-    while frame := getattr(coroutine := getattr(coroutine, "cr_await", None), "cr_frame", None):
+    frames: list[tuple[FrameType, int]] = []
+    while True:
+        coroutine = getattr(coroutine, "cr_await", None)
+        frame = getattr(coroutine, "cr_frame", None)
+        if frame is None:
+            return "".join(traceback.StackSummary.extract(iter(frames)).format())
         frames.append((frame, frame.f_lineno))
-    return "".join(traceback.StackSummary.extract(iter(frames)).format())

@@ -34,19 +34,24 @@ class StrayFiles:
     def sweep(self, output: str) -> int:
         """Remove them, and say how many there were. One with no number may be in use while another call runs."""
         folder = os.path.dirname(output)
-        outputs, self._unswept = {path[len(folder) + 1 :] for path in (output, *self._unswept)}, []
-        numbers = {name.partition("-")[0] for name in outputs}
-        begun, was_alone = self._begun, len(self._running) == 1
+        outputs = {os.path.basename(path) for path in (output, *self._unswept)}
+        self._unswept = []
+        ended_calls = {name.partition("-")[0] for name in outputs}
+        begun = self._begun
+        was_alone = len(self._running) == 1
         names = [name for name in os.listdir(folder) if name not in outputs and not name.endswith(SEALED)]
         is_alone = was_alone and begun == self._begun
-        strays = [
-            name for name in names if (owner[1] in numbers if (owner := _NUMBERED.match(name)) else is_alone)
-        ]
+
+        def is_stray(name: str) -> bool:
+            numbered = _NUMBERED.match(name)
+            return numbered[1] in ended_calls if numbered else is_alone
+
+        strays = sorted(filter(is_stray, names))
         for name in strays:
             remove(f"{folder}/{name}")
         if strays and not self._warned:
             self._warned = True
-            print(strays_notice(sorted(strays)), file=sys.stderr)
+            print(strays_notice(strays), file=sys.stderr)
         return len(strays)
 
 

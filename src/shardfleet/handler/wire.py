@@ -145,12 +145,10 @@ _NUMBERS = {kind: number for number, kind in enumerate(_KINDS)}
 
 
 def encode(message: Order | Report) -> bytes:
-    """As plain tuples, which take a tenth of the time that classes do."""
-    fields = (
-        ([tuple(request) for request in message.requests], message.deadline)
-        if type(message) is Start
-        else message
-    )
+    """Messages are pickled as plain tuples, which take a tenth of the time that classes do."""
+    fields: Sequence[Any] = message
+    if type(message) is Start:
+        fields = ([tuple(request) for request in message.requests], message.deadline)
     data = pickle.dumps((_NUMBERS[type(message)], *fields))
     return _LENGTH.pack(len(data)) + data
 

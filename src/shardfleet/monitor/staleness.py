@@ -1,9 +1,11 @@
 """What to do about a consumer that has gone silent."""
 
+import math
 from collections.abc import Sequence
 from typing import Literal
 
 from shardfleet.queue.ledger.run_ledger import Silent
+from shardfleet.spec import backoff
 
 Step = Literal["wait", "supervisor", "provider", "given_up", "forget"]
 
@@ -35,6 +37,7 @@ def next_step(silent: Silent, now: float, *, has_provider: bool) -> Step | None:
     restarts = recent(silent.restarts, now)
     if len(restarts) >= RESTART_BUDGET:
         return None if step == "given_up" else "given_up"
-    if restarts and now - restarts[-1] < silent.consumer.stale_after * 2 ** (len(restarts) - 1):
+    wait = backoff.delay(len(restarts) - 1, silent.consumer.stale_after, math.inf)
+    if restarts and now - restarts[-1] < wait:
         return None if step == "wait" else "wait"
     return "supervisor"

@@ -1,5 +1,6 @@
 """Waiting between tries."""
 
+import itertools
 import logging
 import random
 import time
@@ -13,12 +14,19 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 
+def delay(tries: int, first: float, most: float) -> float:
+    """The wait after so many earlier waits: it begins at `first`, and doubles up to `most`."""
+    return min(first * 2.0 ** min(tries, 64), most)
+
+
+def jittered(seconds: float) -> float:
+    """Up to half less, so that a fleet does not come back in step."""
+    return seconds * random.uniform(0.5, 1)
+
+
 def delays(first: float = 0.1, most: float = 2.0) -> Iterator[float]:
-    """Doubling waits, jittered so that a fleet does not come back in step."""
-    delay = first
-    while True:
-        yield delay * random.uniform(0.5, 1)
-        delay = min(delay * 2, most)
+    """One jittered wait after another."""
+    return (jittered(delay(tries, first, most)) for tries in itertools.count())
 
 
 def patiently(
@@ -27,7 +35,7 @@ def patiently(
     on_wait: Callable[[UnreachableError], object] = lambda error: None,
     wait: Callable[[float], object] = time.sleep,
 ) -> T:
-    """Repeat `action` through an outage. Raises the last error after `patience`, or once `wait` is truthy."""
+    """Repeat `action` through an outage. Raises the last error after `patience`, or if `wait` returns true."""
     deadline = time.monotonic() + patience
     waits = delays(most=1.0)
     while True:

@@ -12,20 +12,22 @@ _END_OF_RUN = 2.0  # a wait this short, with no shard after it, is only the run'
 
 
 def shares_of(seconds: Mapping[str, float]) -> dict[str, float]:
+    """Each activity's share of the whole time."""
     total = sum(seconds.values())
-    return (
-        {what: round(amount / total, 4) for what, amount in seconds.items() if amount > 0}
-        if total > 0
-        else {}
-    )
+    if total <= 0:
+        return {}
+    return {activity: round(amount / total, 4) for activity, amount in seconds.items() if amount > 0}
 
 
 def verdict(seconds: Mapping[str, float]) -> tuple[float | None, str | None]:
-    """The busy share and the bottleneck; both None until something has been measured."""
-    if not (shares := shares_of(seconds)):
+    """The busy share and the bottleneck. Both are None until something has been measured."""
+    shares = shares_of(seconds)
+    if not shares:
         return None, None
     busy = shares.pop("handler", 0)
-    return busy, "handler" if busy >= _BUSY_ENOUGH else max(shares, key=shares.__getitem__)
+    if busy >= _BUSY_ENOUGH:
+        return busy, "handler"
+    return busy, max(shares, key=lambda activity: shares[activity])
 
 
 class SlotTime:

@@ -1,4 +1,4 @@
-"""What Python 3.10 lacks."""
+"""What Python 3.10 lacks: StrEnum, and the -P flag."""
 
 import sys
 from enum import Enum

@@ -1,4 +1,4 @@
-"""The `[fleet]` table of a run file, and what a fleet reports about itself."""
+"""The `[fleet]` table of a run file."""
 
 import json
 import re
@@ -58,7 +58,9 @@ class FleetKeys(KeyTable):
         if self.wants_amd:
             return None
         named = _CUDA_IN_IMAGE.search(self.image or "")
-        return ".".join(filter(None, named.groups())) if named else _USUAL_CUDA
+        if named is None:
+            return _USUAL_CUDA
+        return ".".join(part for part in named.groups() if part)
 
     @field_validator("min_cuda", mode="before")
     @classmethod
@@ -66,9 +68,12 @@ class FleetKeys(KeyTable):
         if version is None:
             return None
         text = str(version).strip().lower()
-        if not (named := re.fullmatch(r"(\d\d)(\.\d\d?)?(\.\d+)?", text)) and text != "any":
+        if text == "any":
+            return text
+        match = re.fullmatch(r"(\d\d)(\.\d\d?)?(\.\d+)?", text)
+        if match is None:
             raise ValueError('write a version of CUDA, such as "12.4", or "any"')
-        return f"{named[1]}{named[2] or '.0'}" if named else text
+        return match[1] + (match[2] or ".0")
 
     @field_validator("image")
     @classmethod

@@ -25,7 +25,7 @@ class Limits(BaseModel):
         return {expression: [*map(repr, bounds)] for expression, bounds in checks.items()}
 
     def failed_rows_allowed(self, rows: float) -> int | None:
-        """In a whole run of so many rows. None where the limit is on each shard."""
+        """How many may fail in a run of so many rows. None where the limit is on each shard."""
         return allowed_by(self.max_failed_rows, rows) if isinstance(self.max_failed_rows, str) else None
 
 
@@ -37,21 +37,24 @@ class LimitBreach(NamedTuple):
 
 
 def most_rows_in(shard: ShardSpec) -> int:
+    """The most rows that a shard may turn out to have."""
     about: int = shard.fields.get("about", 0)
-    is_counted = "span" in shard.fields and shard.fields["span"][3] is not None
-    return about if is_counted else about * _ESTIMATE_SLACK
+    *_, counted_rows = shard.fields.get("span", [None])
+    return about * _ESTIMATE_SLACK if counted_rows is None else about
 
 
 def _problem_with(receipt: Receipt, limits: Limits) -> str | None:
-    failed, most = len(receipt.get("failed_rows", ())), limits.max_failed_rows
+    failed = len(receipt.get("failed_rows", ()))
+    most = limits.max_failed_rows
     if isinstance(most, int) and failed > most:
         return f"{plural(failed, 'row')} failed, and max_failed_rows is {most}"
     return failed_check(limits.checks, receipt["counts"])
 
 
 def breach_of(receipts: Iterable[Receipt], limits: Limits, rows_to_come: int = 0) -> LimitBreach | None:
-    """`rows_to_come` is the most that the shards with no output can have."""
-    problems, with_failed_rows = {}, []
+    """How the finished shards break the limits, if they do. The other shards may add `rows_to_come` rows."""
+    problems = {}
+    with_failed_rows = []
     rows = failed_rows = 0
     for receipt in receipts:
         if receipt["consumer"] is None:  # an adopted output has no counts

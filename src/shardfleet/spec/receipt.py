@@ -34,7 +34,7 @@ class Content(TypedDict):
 
 
 def folder_content(files: Iterable[FolderFile]) -> Content:
-    """Its hash is that of a line for each file, by name, in the form that `sha256sum` prints."""
+    """A folder's size and hash. The hash is of what `sha256sum` prints for its files, sorted by name."""
     files = sorted(files, key=lambda file: file["name"])
     lines = "".join(f"{file['sha256']}  {file['name']}\n" for file in files).encode(errors="surrogateescape")
     return Content(
@@ -70,7 +70,8 @@ class Origins:
     def add(self, receipt: Receipt) -> None:
         if code := receipt["code_hash"]:
             self.by_code[code] = self.by_code.get(code, 0) + 1
-        self.adopted += receipt["consumer"] is None
+        if receipt["consumer"] is None:
+            self.adopted += 1
         self.strays += receipt.get("strays", 0)
         self.skipped_lines += receipt.get("skipped_lines", 0)
 

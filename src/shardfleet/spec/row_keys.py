@@ -62,7 +62,7 @@ class RowKeys(KeyTable):
 
     @property
     def failures_allowed_in_a_shard(self) -> float:
-        """A share is of the whole run, which is where it is judged."""
+        """A share is judged over the whole run, so it sets no limit on one shard unless it is 0%."""
         most = self.max_failed_rows
         if isinstance(most, int):
             return most
@@ -146,12 +146,14 @@ def columns_in(template: str) -> list[str]:
 
 
 def fill_from(template: str, row: Mapping[str, Any]) -> str:
-    """Raises ValueError if the row has no value for one of the template's columns."""
+    """Fill a template from a row. Raises ValueError if the row has no value for one of its columns."""
 
     def value_of(match: re.Match[str]) -> str:
         value = row.get(match[1])
-        if value == "" or isinstance(value, bool) or not isinstance(value, str | int):
-            raise ValueError(f"its `{match[1]}` is {'empty' if value in (None, '') else f'{value!r:.80}'}")
+        if value is None or value == "":
+            raise ValueError(f"its `{match[1]}` is empty")
+        if isinstance(value, bool) or not isinstance(value, str | int):
+            raise ValueError(f"its `{match[1]}` is {value!r:.80}")
         return str(value)
 
     return _PLACEHOLDER.sub(value_of, template)

@@ -1,18 +1,14 @@
 """A run: what to do, to which inputs, and where the outputs go."""
 
-import inspect
 import json
 import os
 import re
-import sys
 from collections.abc import Mapping
-from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Literal
-from urllib.parse import unquote
 
-from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError, field_validator, model_validator
+from pydantic import BeforeValidator, Field, ValidationError, field_validator, model_validator
 from typing_extensions import Self
 
 from shardfleet.spec.checks import terms_of
@@ -22,59 +18,11 @@ from shardfleet.spec.key_table import Duration, KeyTable, Size, Tolerance, Whole
 from shardfleet.spec.limits import Limits
 from shardfleet.spec.row_keys import FetchKeys, RowKeys, TableKeys
 from shardfleet.spec.run_file import explain, read_run_file
-from shardfleet.spec.shard_spec import MAX_FILES_PER_SHARD, MAX_SHARDS, Naming, name_problem
+from shardfleet.spec.run_values import Location, group_size, handler_name, one_or_more_locations
+from shardfleet.spec.shard_spec import MAX_SHARDS, Naming, name_problem
 from shardfleet.text import locations
 
-NOTEBOOK = "<notebook>"  # in place of the file of a handler that has none
-
-
-def _location(value: object) -> object:
-    text = os.fspath(value) if isinstance(value, os.PathLike) else value
-    if not isinstance(text, str):
-        return text
-    if not text.strip() or "\0" in text:
-        raise ValueError("a path or a URL is needed")
-    if re.match(r"\w+(://.*)?::\w+://", text):
-        raise ValueError("a chained URL cannot be read; give the plain one")
-    if locations.has_stray_query(text):
-        raise ValueError(
-            "only an https:// URL may have a query; give a driver its credentials in its own variables"
-        )
-    return os.path.expanduser(unquote(text.removeprefix("file://")) if text.startswith("file:///") else text)
-
-
-def _one_or_more_locations(value: object) -> object:
-    given = [_location(one) for one in (value if isinstance(value, list | tuple) else [value])]
-    if not given or not all(isinstance(one, str) for one in given):
-        raise ValueError("a path, a glob or a URL is needed, or a list of them")
-    return given if len(given) > 1 else given[0]
-
-
-def _handler_name(value: object) -> object:
-    if not (inspect.isfunction(value) or inspect.isclass(value)):
-        return value
-    file = getattr(inspect.getmodule(value), "__file__", None)
-    if value.__module__ == "__main__" and not (file and os.path.isfile(file)):
-        names = [name for name, one in vars(sys.modules["__main__"]).items() if one is value]
-        if names:
-            return f"{NOTEBOOK}:{value.__name__ if value.__name__ in names else names[0]}"
-        file = None
-    if file is None or "<" in value.__qualname__:
-        raise ValueError("it runs in another process, so define it at the top level of a .py file or a cell")
-    in_package = "." in value.__module__
-    return f"{value.__module__ if in_package else os.path.abspath(file)}:{value.__qualname__}"
-
-
-def _group_size(value: object) -> int | str:
-    if (text := str(value).strip().lower()) == "all":
-        return text
-    with suppress(ValidationError):
-        if 1 <= (size := TypeAdapter(Whole).validate_python(value)) <= MAX_FILES_PER_SHARD:
-            return int(size)
-    raise ValueError(f'{value!r:.40} should be from 1 to {MAX_FILES_PER_SHARD}, or "all"')
-
-
-Location = Annotated[str, BeforeValidator(_location)]
+_SOURCES = ("input", "manifest", "num_shards")
 
 
 class RequiresKeys(KeyTable):
@@ -108,10 +56,10 @@ class SidecarKeys(KeyTable):
 class Run(KeyTable):
     """The keys of a run file. Relative paths are relative to `base_dir`."""
 
-    handler: Annotated[str, BeforeValidator(_handler_name)] | None = None
+    handler: Annotated[str, BeforeValidator(handler_name)] | None = None
     command: list[str] | None = Field(default=None, min_length=1)
     each: Literal["shard", "row", "batch"] = "shard"
-    input: Annotated[str | list[str], BeforeValidator(_one_or_more_locations)] | None = None
+    input: Annotated[str | list[str], BeforeValidator(one_or_more_locations)] | None = None
     manifest: Location | None = None
     num_shards: Whole | None = Field(default=None, ge=1, le=MAX_SHARDS)
     output: Location
@@ -132,7 +80,7 @@ class Run(KeyTable):
 
     consumers: Whole | None = Field(default=None, ge=1, le=1024)
     concurrency: Whole = Field(default=1, ge=1, le=1024)
-    files_per_shard: Annotated[int | Literal["all"], BeforeValidator(_group_size)] | None = None
+    files_per_shard: Annotated[int | Literal["all"], BeforeValidator(group_size)] | None = None
     split: Size | None = Field(default=None, ge=1)
     after: Annotated[list[Location], written_as("array", "string")] = Field(default_factory=list)
     max_failed: Tolerance | None = None
@@ -164,7 +112,7 @@ class Run(KeyTable):
         """Read a run file. `overrides` replace its keys, and add to its tables."""
         file = Path(os.path.abspath(path))
         keys = {"name": file.stem, "base_dir": str(file.parent)} | read_run_file(file)
-        for rivals in (("handler", "command"), ("input", "manifest", "num_shards")):
+        for rivals in (("handler", "command"), _SOURCES):
             if any(key in overrides for key in rivals):
                 keys = {key: value for key, value in keys.items() if key not in rivals}
         for key, value in overrides.items():
@@ -199,10 +147,14 @@ class Run(KeyTable):
     @field_validator("data_dir")
     @classmethod
     def _stays_inside(cls, given: str | None) -> str | None:
-        folder = given and (given.removeprefix("./").rstrip("/") or given)
-        if folder and folder != "." and (flaw := name_problem(folder)):
+        if not given:
+            return given
+        folder = given.removeprefix("./").rstrip("/") or given
+        if folder == ".":
+            return ""
+        if flaw := name_problem(folder):
             raise ValueError(f'{given!r:.80} {flaw}; give a folder inside `output`, such as "data"')
-        return "" if folder == "." else folder
+        return folder
 
     @field_validator("after", mode="before")
     @classmethod
@@ -242,7 +194,8 @@ class Run(KeyTable):
             raise ValueError(f"`{both[0]}` is in both [params] and [tuning]; keep one")
         if self.requires.gpus == 0 and self.requires.free_vram:
             raise ValueError("[requires] has `gpus = 0` and `free_vram`; keep one")
-        if problem := self._row_problem() if self.by_rows else self._shard_problem():
+        problem = self._row_problem() if self.by_rows else self._shard_problem()
+        if problem:
             raise ValueError(problem)
         # Derived once here; the model is frozen to everyone else.
         self.__dict__["base_dir"] = os.path.abspath(self.base_dir)
@@ -261,7 +214,8 @@ class Run(KeyTable):
         return None
 
     def _row_problem(self) -> str | None:
-        each, rows = f'each = "{self.each}"', self.rows
+        each = f'each = "{self.each}"'
+        rows = self.rows
         if self.handler is None:
             return f"{each} needs a Python `handler`; a `command` takes whole shards"
         if self.input is None:
@@ -276,10 +230,9 @@ class Run(KeyTable):
             return f"`table.id` names a manifest's shards, and {each} numbers its own; remove it"
         if rows.batch_as == "arrow" and (self.each == "row" or self.table.file):
             return 'batch_as = "arrow" needs each = "batch", and no `table.file`'
-        if rows.columns and (
-            unread := [name for name in rows.keep or () if name not in [*rows.columns, "file"]]
-        ):
-            return f"`rows.keep` has `{unread[0]}`, which is not in `rows.columns`; add it there"
+        for name in rows.keep or ():
+            if rows.columns and name not in [*rows.columns, "file"]:
+                return f"`rows.keep` has `{name}`, which is not in `rows.columns`; add it there"
         return None
 
     @property
@@ -298,7 +251,7 @@ class Run(KeyTable):
 
     @cached_property
     def naming(self) -> Naming:
-        """For a run that begins today. One that has begun has its own, in its record."""
+        """How a new run names its outputs. One that has begun has its own naming, in its record."""
         return Naming.of(self.recipe)
 
     @property
@@ -310,15 +263,18 @@ class Run(KeyTable):
 
     @property
     def input_patterns(self) -> list[str]:
-        return [self.input] if isinstance(self.input, str) else self.input or []
+        if isinstance(self.input, str):
+            return [self.input]
+        return self.input or []
 
     @property
     def data_locations(self) -> list[tuple[str, str]]:
         """Each place that the run reads or writes, with the key that names it."""
-        read = [("input", one) for one in self.input_patterns] + (
-            [("manifest", self.manifest)] if self.manifest else []
-        )
-        return [("output", self.output_location), *((key, self.locate(place)) for key, place in read)]
+        places = [("output", self.output_location)]
+        places += [("input", self.locate(pattern)) for pattern in self.input_patterns]
+        if self.manifest:
+            places.append(("manifest", self.locate(self.manifest)))
+        return places
 
     @property
     def output_location(self) -> str:
@@ -331,25 +287,28 @@ class Run(KeyTable):
     @property
     def recipe(self) -> dict[str, Any]:
         """Whatever decides the outputs. It holds no path, since hosts mount things in different places."""
-        source = "input" if self.input else "manifest" if self.manifest else "num_shards"
-        # Keys that came after format 1 are left out at their defaults, so that its runs still match.
-        later: dict[str, Any] = {"each": self.each} if self.by_rows else {}
-        if self.data_dir not in (None, Naming.of(later).folder):
-            later["data_dir"] = self.data_dir
-        if self.writes != "file":
-            later["writes"] = self.writes
-        later |= {f"rows.{key}": value for key, value in self.rows.recipe.items()}
-        later |= {f"table.{key}": value for key, value in self.table.model_dump(exclude_none=True).items()}
-        if self.table.file:
-            later["table.file"] = locations.unsigned(self.table.file)
-        return later | {
+        recipe = {
             "handler": self.handler and os.path.basename(self.handler),
             "command": self.command,
             "params": self.params,
             "suffix": None if self.by_rows and self.suffix == ".parquet" else self.suffix,
-            "shards_from": source,
+            "shards_from": next(key for key in _SOURCES if getattr(self, key)),
             "num_shards": self.num_shards,
             "files_per_shard": self.files_per_shard,
             "split": self.split,
             "recipe_version": self.recipe_version,
         }
+        return self._later_recipe_keys() | recipe
+
+    def _later_recipe_keys(self) -> dict[str, Any]:
+        """Keys that came after format 1 are left out at their defaults, so that its runs still match."""
+        keys: dict[str, Any] = {"each": self.each} if self.by_rows else {}
+        if self.data_dir not in (None, Naming.of(keys).folder):
+            keys["data_dir"] = self.data_dir
+        if self.writes != "file":
+            keys["writes"] = self.writes
+        keys |= {f"rows.{key}": value for key, value in self.rows.recipe.items()}
+        keys |= {f"table.{key}": value for key, value in self.table.model_dump(exclude_none=True).items()}
+        if self.table.file:
+            keys["table.file"] = locations.unsigned(self.table.file)
+        return keys

@@ -18,7 +18,7 @@ MAX_COUNT_NAMES = 32
 MAX_COUNT_NAME_LENGTH = 64
 _FORKED_NOTICE = "count() was called in a forked child. Its amounts are added when the handler returns."
 
-_forks: list[None] = []
+_forks: list[None] = []  # one item for each fork so far
 os.register_at_fork(before=lambda: _forks.append(None))
 
 
@@ -69,7 +69,8 @@ class Shard:
         self.attempt = attempt
         self.oom_count = oom_count
         self.checkpoint = Path(checkpoint) if checkpoint else None
-        self._spec, self._report = spec, CallReport()
+        self._spec = spec
+        self._report = CallReport()
         self._scratch = scratch
         self._scratch_used = False
         self._counts = dict(counts or {})
@@ -117,7 +118,7 @@ class Shard:
         return len(_forks) > self._forks_before and os.getpid() != self._pid
 
     def _totals(self, *, final: bool = True) -> dict[str, float]:
-        """With what forked children have noted, since their copy of the counts dies with them."""
+        """The counts, with those that forked children have noted in a file, since their own copies die with them."""
         totals = dict(self._counts)
         if len(_forks) > self._forks_before:
             with suppress(FileNotFoundError), open(f"{self._scratch}.counts") as notes:

@@ -44,7 +44,8 @@ class Source(NamedTuple):
 
     @property
     def suffix(self) -> str:
-        return posixpath.splitext(urlsplit(self.path).path if is_web(self.path) else self.path)[1]
+        path = urlsplit(self.path).path if is_web(self.path) else self.path
+        return posixpath.splitext(path)[1]
 
 
 class Naming(NamedTuple):
@@ -66,6 +67,8 @@ class Naming(NamedTuple):
 
 
 class ShardSpec(NamedTuple):
+    """A shard as it is listed and queued. A handler gets a `Shard`, which is built from this."""
+
     id: str
     inputs: tuple[Source, ...]
     fields: Mapping[str, Any]
@@ -76,26 +79,25 @@ class ShardSpec(NamedTuple):
         return sum(source.size for source in self.inputs)
 
     def output_name(self, naming: Naming) -> str:
-        suffix, folder, free_ids, _ = naming
+        suffix = naming.suffix
         if suffix is None and self.inputs:
             suffix = self.inputs[0].suffix or None
         name = self.id
         if suffix is not None:
-            stem, old = posixpath.splitext(name)
-            name = (name if free_ids and not self._is_file_suffix(old, suffix) else stem) + suffix
-        return f"{folder}/{name}" if folder else name
+            stem, ending = posixpath.splitext(name)
+            keeps_ending = naming.free_ids and not self._is_file_suffix(ending, suffix)
+            name = (name if keeps_ending else stem) + suffix
+        return f"{naming.folder}/{name}" if naming.folder else name
 
     def in_brief(self, recipe: Mapping[str, Any]) -> "ShardSpec":
-        """For a message. All of a merge's inputs would not fit, so its consumer reads them from the shard list."""
+        """The shard as a message holds it. A merge's inputs would not fit, so its consumer reads them from the list."""
         return self._replace(inputs=self.inputs[:1]) if recipe.get("files_per_shard") == "all" else self
 
-    def _is_file_suffix(self, ending: str, new: str) -> bool:
-        own = (source.suffix.lower() for source in self.inputs)
-        return (
-            ending == new
-            or ending.lower() in _FILE_SUFFIXES
-            or (ending.lower() in own and not ending[1:].isdigit())
-        )
+    def _is_file_suffix(self, ending: str, new_suffix: str) -> bool:
+        if ending == new_suffix or ending.lower() in _FILE_SUFFIXES:
+            return True
+        is_an_inputs = any(source.suffix.lower() == ending.lower() for source in self.inputs)
+        return is_an_inputs and not ending[1:].isdigit()
 
 
 def name_problem(name: str) -> str | None:

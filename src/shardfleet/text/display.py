@@ -1,4 +1,4 @@
-"""Text from outside: files as editors save them, and strings on their way to a terminal."""
+"""Other people's text on its way to a terminal or a message."""
 
 import difflib
 import re

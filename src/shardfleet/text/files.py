@@ -5,36 +5,23 @@ import re
 import unicodedata
 
 BLANKS = " \t\n\r\u00a0\u200b\ufeff"
+# Only those for which people need other advice than for any file that is not text, or that would pass for text.
 _BINARY_FORMATS = (
     (rb"\x1f\x8b", "compressed with gzip"),
     (rb"\x28\xb5\x2f\xfd", "compressed with zstd"),
-    (rb"\xfd7zXZ\x00", "compressed with xz"),
-    (rb"BZh[1-9]1AY&SY", "compressed with bzip2"),
-    (rb"\x04\x22\x4d\x18", "compressed with lz4"),
-    (rb"PK\x03\x04", "a zip archive or a workbook"),
-    (rb"\xd0\xcf\x11\xe0", "an Excel workbook or another Office file"),
     (rb"PAR1\x15", "a Parquet file"),
-    (rb"%PDF-", "a PDF file"),
-    (rb"(?s)(RIFF|RF64).{4}WAVE", "a WAV file"),
-    (rb"fLaC[\x00\x80]", "a FLAC file"),
-    (rb"ID3[\x02-\x04]\x00|\xff[\xfb\xf3\xf2]", "an MP3 file"),
-    (rb"OggS\x00", "an Ogg file"),
-    (rb"(?s)\x00.{3}ftyp", "an MP4 file"),
-    (rb"\x89PNG", "a PNG image"),
-    (rb"\xff\xd8\xff", "a JPEG image"),
-    (rb"\x93NUMPY", "a NumPy array"),
-    (rb"\{\\rtf", "rich text"),
-    (rb"(?s).{257}ustar[\x00 ][0 ]", "a tar archive"),
+    (rb"PK\x03\x04|\xd0\xcf\x11\xe0", "a zip archive or a workbook"),
+    (rb"%PDF-|\{\\rtf", "a PDF or rich-text document"),
 )
-_CONTROL = re.compile(
-    "[\x00\x02-\x08\x0e-\x19]"
-)  # those that no editor, terminal or delimiter leaves in text
+# Control characters that no editor, terminal or delimiter leaves in text.
+_CONTROL = re.compile("[\x00\x02-\x08\x0e-\x19]")
 _NO_CHARACTER = re.compile("[\ue000-\uf8ff\ufffd-\uffff]")
 
 
 def encoding_of(head: bytes) -> str:
-    """The encoding that a file's first bytes announce; UTF-8 when they announce none."""
-    if (marked := json.detect_encoding(head)) in ("utf-8-sig", "utf-16", "utf-32"):  # by a byte-order mark
+    """UTF-8, unless a file's first bytes show UTF-16 or UTF-32, or a byte-order mark."""
+    marked = json.detect_encoding(head)
+    if marked in ("utf-8-sig", "utf-16", "utf-32"):
         return marked
     sample = head[:200]
     if sample[1::2].count(0) > len(sample) / 4:
@@ -45,9 +32,10 @@ def encoding_of(head: bytes) -> str:
 
 
 def binary_format(head: bytes) -> str | None:
-    """Words to follow "it is", for a file whose first bytes show that it is not plain text."""
-    if kind := next((kind for magic, kind in _BINARY_FORMATS if re.match(magic, head)), None):
-        return kind
+    """What a file is, in words that follow "it is", if its first bytes show that it is not plain text."""
+    for magic, kind in _BINARY_FORMATS:
+        if re.match(magic, head):
+            return kind
     encoding = encoding_of(head)
     text = head[:4096].decode(encoding, "replace")
     odd = len(_CONTROL.findall(text))

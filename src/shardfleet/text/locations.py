@@ -16,8 +16,9 @@ _NETWORK_SCHEMES = frozenset({"http", "https", "s3", "hf", "gs", "gcs", "az", "a
 
 
 def scheme_of(location: str) -> str:
-    """Empty for a path."""
-    return found[1].lower() if (found := _SCHEME.match(location)) else ""
+    """A URL's scheme in lower case. Empty for a path."""
+    match = _SCHEME.match(location)
+    return match[1].lower() if match else ""
 
 
 def is_remote(location: str) -> bool:
@@ -33,22 +34,23 @@ def is_web(location: str) -> bool:
 
 
 def is_foreign(location: str) -> bool:
-    """Neither a disk nor a bucket: it can only be read, and may not answer when it is asked about a file."""
+    """Whether it is neither a disk nor a bucket. Such a place can only be read, and may not describe its files."""
     return is_remote(location) and not is_s3(location)
 
 
 def has_stray_query(location: str) -> bool:
-    """Only a web server is sent a query. Elsewhere it would be taken for part of a name, and shown."""
+    """Whether a URL that is not a web URL has a query. It would be taken for part of a name, and shown."""
     return is_foreign(location) and not is_web(location) and re.search(r"\?\w+=", location) is not None
 
 
 def origin_of(location: str) -> str:
-    """The bucket or the host. Empty for a path."""
-    return found[0] if (found := re.match(f"{_SCHEME.pattern}[^/?]*", location)) else ""
+    """A URL up to the end of its bucket or host. Empty for a path."""
+    match = re.match(f"{_SCHEME.pattern}[^/?]*", location)
+    return match[0] if match else ""
 
 
 def may_name(table: str, location: str) -> bool:
-    """A table from elsewhere is other people's data, and many a scheme leads to this machine's own files."""
+    """Whether a table may name this location. A remote table is other people's data, so it gets no local files."""
     return not is_remote(table) or scheme_of(location) in (*_NETWORK_SCHEMES, scheme_of(table))
 
 
@@ -68,7 +70,9 @@ def resolve(location: str, base: str) -> str:
 
 def split(location: str) -> tuple[str, str]:
     """The folder that holds `location`, and its name there. A web URL's query is in neither."""
-    folder, slash, name = (re.split("[?#]", location)[0] if is_web(location) else location).rpartition("/")
+    if is_web(location):
+        location = re.split("[?#]", location)[0]
+    folder, slash, name = location.rpartition("/")
     return folder or slash, name
 
 
@@ -82,29 +86,30 @@ def split_glob(pattern: str) -> tuple[str, str]:
 
 
 def shown(location: str) -> str:
-    """Without a password, or a web URL's query, which may be a signature."""
+    """The location without a password, and without a web URL's query, which may be a signature."""
     if not is_foreign(location):
         return location
-    scheme, _, rest = (location.partition("?")[0] if is_web(location) else location).partition("://")
+    if is_web(location):
+        location = location.partition("?")[0]
+    scheme, _, rest = location.partition("://")
     host, slash, path = rest.partition("/")
     return f"{scheme}://{host.rpartition('@')[2]}{slash}{path}"
 
 
 def unsigned(text: str) -> str:
-    """With each signed URL reduced to what stays the same when it is signed anew."""
+    """The text with each signed URL reduced to what stays the same when it is signed anew."""
 
     def reduced(url: re.Match[str]) -> str:
         pairs = [(pair.partition("=")[0], pair) for pair in url[2].split("&")]
         if not any(is_signature(name) for name, _ in pairs):
             return url[0]
-        return f"{url[1]}?{'&'.join(pair for name, pair in pairs if not goes_with_a_signature(name))}".rstrip(
-            "?"
-        )
+        query = "&".join(pair for name, pair in pairs if not goes_with_a_signature(name))
+        return f"{url[1]}?{query}" if query else url[1]
 
     return _WEB_QUERY.sub(reduced, text) if "?" in text else text
 
 
 def query_hash(url: str) -> str:
-    """Of what a web URL's query says of which file is meant. Empty if it says nothing."""
+    """A hash of a web URL's query, apart from its signature. Empty if nothing else is there."""
     query = unsigned(url.partition("#")[0]).partition("?")[2]
     return hashlib.sha256(query.encode(errors="surrogateescape")).hexdigest()[:8] if query else ""

@@ -5,9 +5,8 @@ import re
 from shardfleet.text.secret_names import is_secret_name, is_signature
 
 MASK = "***"
-_URL_QUERY = re.compile(
-    r"""(https?:/[^\s?'"]*|://[^\s?'"]*(?=\?\w+=))\?[^\s'"]*[^\s'".,:)]""", re.IGNORECASE
-)  # it may be a signature
+# Any query may be a signature.
+_URL_QUERY = re.compile(r"""(https?:/[^\s?'"]*|://[^\s?'"]*(?=\?\w+=))\?[^\s'"]*[^\s'".,:)]""", re.IGNORECASE)
 _URL_PASSWORD = re.compile(r"(://[^:/@\s]*):[^\s,]+@")
 _URL_TOKEN = re.compile(r"(https?://)[\w.~%-]{16,}@", re.IGNORECASE)  # in the place of a user
 _PARAMETER = re.compile(r"""(?<=[?&])([\w.-]{1,64})=([^&\s'"]*[^&\s'".,:)])""")
@@ -27,7 +26,7 @@ def _is_secret(parameter: re.Match[str]) -> bool:
 
 
 def has_password(text: str) -> bool:
-    """Or a signature. A URL's query that plainly has none does not count, though `without_passwords` hides it."""
+    """Whether it holds a password or a signature. A harmless query does not count, though it is masked too."""
     return _without_credentials(text) != text or any(map(_is_secret, _PARAMETER.finditer(text)))
 
 

@@ -13,6 +13,7 @@ from shardfleet.text.secret_names import is_secret_name
 OWN_SECRETS = ("SHARDFLEET_AMQP_URL", "SHARDFLEET_REDIS_URL", "SHARDFLEET_SECRET", "SHARDFLEET_NOTIFY")
 _URL_PASSWORD = re.compile(r"://[^:/@\s]*:([^\s,]*)@")
 _OPTION = re.compile(r"--?([\w-]+)(?:=(.*))?", re.DOTALL)
+_HARMLESS_NAME = re.compile("(?i)(eos|bos|pad|unk|sep|cls|mask|stop)_token|(sort|text|id|group|join)_key")
 _SHORTEST = 6  # a shorter value would be found in any text
 _given: set[str] = set()  # secrets that this process has been given in some other way than its environment
 
@@ -25,24 +26,26 @@ def secrets_in(environment: Mapping[str, str]) -> dict[str, str]:
             found[value] = name
         if name == "SHARDFLEET_NOTIFY":  # such a URL is its own password
             found |= dict.fromkeys(value.replace(",", " ").split(), name)
-        for password in _URL_PASSWORD.findall(value) if "@" in value else ():
-            found[password] = found[unquote(password)] = name
+        if "@" in value:
+            for password in _URL_PASSWORD.findall(value):
+                found[password] = name
+                found[unquote(password)] = name
     return {value: name for value, name in found.items() if len(value) >= _SHORTEST}
 
 
 def secrets_among(value: Any, name: str = "") -> set[str]:
-    """In a run's params, or in a command's words: what has a secret's name, and is not itself a plain name."""
+    """The secrets in a run's params or a command's words, known by their names."""
     if isinstance(value, Mapping):
         return {secret for key, item in value.items() for secret in secrets_among(item, str(key))}
     if isinstance(value, list | tuple):
         return {secret for key, item in _named_words(value, name) for secret in secrets_among(item, key)}
     if not isinstance(value, str):
         return set()
-    is_of_text = re.search(
-        "(?i)(eos|bos|pad|unk|sep|cls|mask|stop)_token|(sort|text|id|group|join)_key", name
-    )
+    is_harmless = _HARMLESS_NAME.search(name)
     names_a_column = name.lower().endswith("key") and re.fullmatch("[a-z_.]+", value)
-    return set(secrets_in({"" if is_of_text or names_a_column else name: value}))
+    if is_harmless or names_a_column:
+        name = ""  # it may still be a URL with a password
+    return set(secrets_in({name: value}))
 
 
 def _named_words(words: Iterable[Any], name: str) -> Iterable[tuple[str, Any]]:
@@ -73,7 +76,8 @@ def without_values(text: str, forwarded: Mapping[str, str] | None = None) -> str
     )
     for value in sorted(hidden, key=len, reverse=True):
         for spelling in (value, value.strip(), quote(value, safe=""), repr(value)[1:-1]):
-            text = text.replace(spelling, MASK) if spelling else text
+            if spelling:
+                text = text.replace(spelling, MASK)
     return text
 
 

@@ -14,7 +14,7 @@ import sys
 import threading
 import time
 from collections.abc import Collection, Mapping, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -46,11 +46,13 @@ def check_words(
     key: str, words: Sequence[str], arguments: Mapping[str, Any], built_in: Collection[str], base_dir: str
 ) -> None:
     """Refuse a misspelt placeholder, or a program that is not there."""
-    used, known = placeholders(words), [*built_in, *arguments]
-    for name in sorted(used.difference(known)):
+    used = placeholders(words)
+    known = {*built_in, *arguments}
+    for name in sorted(used - known):
         # Other braces are left alone, for awk and the like, and for manifest columns.
-        for nearest in difflib.get_close_matches(name, set(known) - used, n=1, cutoff=0.8):
-            if sorted(name) == sorted(nearest) or nearest in ("output", *arguments):
+        for nearest in difflib.get_close_matches(name, known - used, n=1, cutoff=0.8):
+            has_the_same_letters = sorted(name) == sorted(nearest)
+            if has_the_same_letters or nearest in ("output", *arguments):
                 raise UsageError(
                     f"`{key}` has the unknown placeholder {{{name}}}.", f"Did you mean {{{nearest}}}?"
                 )
@@ -85,10 +87,10 @@ class Command:
                 "`command` never mentions {output}.",
                 f'Pass {{output}} as the {writes} to write. If it prints its result, set writes = "stdout".',
             )
-        for name in sorted(arguments.keys() - placeholders(words) - set(optional)):
+        if unused := sorted(arguments.keys() - placeholders(words) - set(optional)):
             raise UsageError(
-                f"`{name}` is in [params] or [tuning], and `command` never uses it.",
-                f"Add {{{name}}}, or remove it.",
+                f"`{unused[0]}` is in [params] or [tuning], and `command` never uses it.",
+                f"Add {{{unused[0]}}}, or remove it.",
             )
 
     @property
@@ -100,20 +102,20 @@ class Command:
     def __call__(self, shard: Shard) -> None:
         words = command_for(self.words, self._arguments, shard)
         # Beside other calls, what it prints has to pass through us to be known as this shard's.
-        piped = None if PRINTING_FOR.get() is None else subprocess.PIPE
-        with open(shard.output, "wb") if self._prints else nullcontext(piped) as out:
-            process = self._start(words, out, piped and (piped if self._prints else subprocess.STDOUT))
-        said = process.stderr or process.stdout
-        relay = threading.Thread(target=contextvars.copy_context().run, args=[_relay, said], daemon=True)
-        if said:
+        is_relayed = PRINTING_FOR.get() is not None
+        if self._prints:
+            with open(shard.output, "wb") as output:
+                process = self._start(words, output, subprocess.PIPE if is_relayed else None)
+        elif is_relayed:
+            process = self._start(words, subprocess.PIPE, subprocess.STDOUT)
+        else:
+            process = self._start(words, None, None)
+        printed = process.stderr or process.stdout
+        relay = threading.Thread(target=contextvars.copy_context().run, args=[_relay, printed], daemon=True)
+        if is_relayed:
             relay.start()
-        size, pause = 0, 0.2
-        while not _ends_within(process, pause):
-            began = time.monotonic()
-            if (grown := size_of(shard.output)) > size:
-                shard.progress(size := grown)
-            pause = max(0.2, 20 * (time.monotonic() - began))  # a folder may hold many files
-        if said:
+        _report_growth(process, shard)
+        if is_relayed:
             relay.join(1)  # a child that it left behind may keep the pipe open
         if process.returncode:
             raise CommandError(words, process.returncode)
@@ -140,12 +142,27 @@ def _ends_within(process: "subprocess.Popen[bytes]", seconds: float) -> bool:
     return process.returncode is not None
 
 
+def _report_growth(process: "subprocess.Popen[bytes]", shard: Shard) -> None:
+    """Wait for the process. An output that grows counts as progress."""
+    largest = 0
+    pause = 0.2
+    while not _ends_within(process, pause):
+        began = time.monotonic()
+        size = size_of(shard.output)
+        if size > largest:
+            largest = size
+            shard.progress(size)
+        pause = max(0.2, 20 * (time.monotonic() - began))  # a folder may hold many files
+
+
 def size_of(output: Path) -> int:
-    """Of a file or a folder, which may be changing."""
+    """The size of a file or a folder, which may be changing."""
+    paths = [output, *(Path(folder, name) for folder, _, names in os.walk(output) for name in names)]
     size = 0
-    for path in [output, *(Path(folder, name) for folder, _, names in os.walk(output) for name in names)]:
+    for path in paths:
         with suppress(OSError):
-            size += path.stat().st_size if path.is_file() else 0
+            if path.is_file():
+                size += path.stat().st_size
     return size
 
 

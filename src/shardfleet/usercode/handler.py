@@ -31,8 +31,10 @@ class Handler:
     """Built, and ready for shards. An async one is built, called and closed on one event loop."""
 
     def __init__(self, found: ImportedHandler, sidecar: "SidecarProcess | None" = None) -> None:
-        self.code_hash, self.sidecar = found.code_hash, sidecar
-        self.is_async = self.is_cancellable = inspect.iscoroutinefunction(call_of(found.target))
+        self.code_hash = found.code_hash
+        self.sidecar = sidecar
+        self.is_async = inspect.iscoroutinefunction(call_of(found.target))
+        self.is_cancellable = self.is_async
         self.must_show_gpu_use = False
         self._runner: Any = None
         self._is_class = inspect.isclass(found.target)
@@ -57,7 +59,7 @@ class Handler:
         self.after_call()
 
     def after_call(self) -> None:
-        """A model that loads in the first call is not there to be looked at before."""
+        """Check once that the card was used, since a model may not load until the first call."""
         if self.must_show_gpu_use:
             refuse_cpu_fallback(has_worked=True)
             self.must_show_gpu_use = False
@@ -67,6 +69,7 @@ class Handler:
         return action()
 
     def complete(self, work: Awaitable[Any]) -> Any:
+        """Run `work` on the handler's event loop."""
         if sys.version_info >= (3, 11):
             from asyncio import Runner
         else:
@@ -81,7 +84,8 @@ class Handler:
     def close(self) -> None:
         try:
             close = getattr(self.target, "close", None) if self._is_class else None
-            if callable(close) and inspect.isawaitable(result := close()):
+            result = close() if callable(close) else None
+            if inspect.isawaitable(result):
                 self.complete(result)
         except (Exception, SystemExit) as error:
             print(f"The handler's close() failed:\n{users_traceback(error)}", file=sys.stderr)

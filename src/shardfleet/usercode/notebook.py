@@ -18,7 +18,8 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from shardfleet.spec.errors import UsageError
-from shardfleet.spec.run import NOTEBOOK, Run
+from shardfleet.spec.run import Run
+from shardfleet.spec.run_values import NOTEBOOK
 
 _FILE = "notebook_cell.py"  # part of the recipe
 # The file's hash is the handler's. A pickle cannot be, since its bytes differ from one kernel to the next.
@@ -49,7 +50,8 @@ def in_a_file(run: Run) -> Iterator[Run]:
     if where != NOTEBOOK:
         yield run
         return
-    if (target := getattr(sys.modules["__main__"], name, None)) is None:
+    target = getattr(sys.modules["__main__"], name, None)
+    if target is None:
         raise UsageError(f"`{name}` is no longer defined.", "Run its cell again.")
     try:
         saved = _pickled(target)
@@ -77,7 +79,8 @@ def _pickled(value: object) -> bytes:
                 return marshal.loads, (marshal.dumps(one),)
             return super().reducer_override(one)
 
-    Pickler(buffer := io.BytesIO()).dump(value)
+    buffer = io.BytesIO()
+    Pickler(buffer).dump(value)
     return buffer.getvalue()
 
 

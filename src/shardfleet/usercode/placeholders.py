@@ -3,7 +3,7 @@
 import difflib
 import json
 import re
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from shardfleet.spec.shard import Shard
@@ -11,21 +11,26 @@ from shardfleet.text.files import clean_name
 
 BUILT_IN = ("input", "inputs", "output", "scratch", "id")
 _NAME = r"\w(?:[\w .-]*\w)?"
-_PLACEHOLDER = re.compile(rf"\{{\{{(\w+)\}}\}}|(\$?)\{{({_NAME})\}}")
+_PLACEHOLDER = re.compile(rf"\{{\{{(?P<escaped>\w+)\}}\}}|(?P<dollar>\$?)\{{(?P<name>{_NAME})\}}")
 
 
 def placeholders(words: Sequence[str]) -> set[str]:
-    return {match[3] for word in words for match in _PLACEHOLDER.finditer(word) if match[3]}
+    return {match["name"] for match in _matches(words) if match["name"]}
+
+
+def _matches(words: Sequence[str]) -> Iterator[re.Match[str]]:
+    for word in words:
+        yield from _PLACEHOLDER.finditer(word)
 
 
 def columns_wanted(words: Sequence[str], arguments: Collection[str]) -> list[str]:
     """The placeholders that only a manifest's column could fill. `${NAME}` is more likely the shell's."""
-    names = (match[3] for word in words for match in _PLACEHOLDER.finditer(word) if not match[2])
-    return [name for name in dict.fromkeys(names) if name and name not in BUILT_IN and name not in arguments]
+    names = dict.fromkeys(match["name"] for match in _matches(words) if match["name"] and not match["dollar"])
+    return [name for name in names if name not in BUILT_IN and name not in arguments]
 
 
 def field_for(name: str, fields: Collection[str]) -> str | None:
-    """A column may be spelt as its header is, or as its field is."""
+    """The field that a placeholder names. It may be spelt as the column's header is, or as the field is."""
     if name in fields:
         return name
     alike = [field for field in fields if clean_name(field) == clean_name(name)]
@@ -39,30 +44,31 @@ def misspelt(name: str, fields: Iterable[str]) -> str | None:
 
 def fill(word: str, values: Mapping[str, Any]) -> str:
     def value_of(match: re.Match[str]) -> str:
-        escaped, dollar, name = match.groups()
-        if escaped:
-            return f"{{{escaped}}}"
-        if name not in values:
+        if match["escaped"]:
+            return "{" + match["escaped"] + "}"
+        if match["name"] not in values:
             return match[0]
-        return dollar + (values[name] if isinstance(values[name], str) else json.dumps(values[name]))
+        value = values[match["name"]]
+        return match["dollar"] + (value if isinstance(value, str) else json.dumps(value))
 
     return _PLACEHOLDER.sub(value_of, word)
 
 
 def command_for(words: Sequence[str], arguments: Mapping[str, Any], shard: Shard) -> list[str]:
-    used = placeholders(words)
-    own: dict[str, str] = {name: name for name in ("input", "output", "scratch", "id") if name in used}
+    """The command's words, filled in for one shard."""
     values = {**shard.fields, **arguments}
     for name in columns_wanted(words, values):
-        if (field := field_for(name, shard.fields)) is None:
-            continue
+        field = field_for(name, shard.fields)
         if field in ("input", "id"):
-            own[name] = field
-        else:
+            values[name] = str(getattr(shard, field))
+        elif field is not None:
             values[name] = shard.fields[field]
-    values |= {name: str(getattr(shard, attribute)) for name, attribute in own.items()}
-    return [
-        filled
-        for word in words
-        for filled in (map(str, shard.inputs) if word == "{inputs}" else [fill(word, values)])
-    ]
+    for name in placeholders(words) & {"input", "output", "scratch", "id"}:
+        values[name] = str(getattr(shard, name))
+    command: list[str] = []
+    for word in words:
+        if word == "{inputs}":
+            command += map(str, shard.inputs)
+        else:
+            command.append(fill(word, values))
+    return command

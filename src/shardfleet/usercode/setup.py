@@ -51,13 +51,22 @@ def setup_of(
     has_card: bool = False,
     thread_variables: Collection[str] = (),
 ) -> HandlerSetup:
-    """`thread_variables` are those that we have set. A server chooses its own threads."""
+    """`thread_variables` are those that we have set for the handler. A sidecar does not get them."""
     sidecar = None
     if run.sidecar:
         sidecar = SidecarSetup(
             run.sidecar.command, run.sidecar.ready, run.stall_timeout, list(thread_variables)
         )
     return HandlerSetup(
-        run.handler, run.command, run.arguments, run.base_dir, run.checks, sidecar, run.shard_slots,
-        has_card, import_only, (rows or RowSetup(run)) if run.by_rows else None, run.writes,
-    )  # fmt: skip
+        handler=run.handler,
+        command=run.command,
+        arguments=run.arguments,
+        base_dir=run.base_dir,
+        checks=run.checks,
+        sidecar=sidecar,
+        concurrency=run.shard_slots,
+        has_card=has_card,
+        import_only=import_only,
+        rows=(rows or RowSetup(run)) if run.by_rows else None,
+        writes=run.writes,
+    )

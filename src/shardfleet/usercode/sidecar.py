@@ -6,7 +6,6 @@ import shlex
 import subprocess
 import threading
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from typing import Any
 
 from shardfleet.host.ports import LOOPBACK, free_port
@@ -25,7 +24,9 @@ _EXIT_PATIENCE = 2.0
 
 class SidecarProcess:
     def __init__(self, setup: SidecarSetup, arguments: Mapping[str, Any]) -> None:
-        self._port, self._ready, self._closing = free_port(), setup.ready, False
+        self._port = free_port()
+        self._ready = setup.ready
+        self._closing = False
         self._longest_silence = setup.longest_silence
         self._words = [fill(word, {**arguments, "port": self._port}) for word in setup.command]
         os.environ[URL_VARIABLE] = f"http://{LOOPBACK}:{self._port}"
@@ -34,7 +35,7 @@ class SidecarProcess:
         self._process = subprocess.Popen(self._words, stdin=subprocess.DEVNULL, env=environment)
 
     def _status(self, patience: float) -> int | None:
-        """0 if it takes no connection. None if it does not answer in time."""
+        """The HTTP status of its `ready` path: 0 if it takes no connection, and None if it does not answer in time."""
         connection = http.client.HTTPConnection(LOOPBACK, self._port, timeout=patience)
         try:
             connection.request("GET", self._ready)
@@ -47,19 +48,27 @@ class SidecarProcess:
             connection.close()
 
     def _exit_within(self, seconds: float) -> str | None:
-        with suppress(subprocess.TimeoutExpired):
-            return f"The sidecar {ending_of(self._process.wait(seconds))}: {shlex.join(self._words)[:500]}"
-        return None
+        """How it ended, if it does so within that time."""
+        try:
+            code = self._process.wait(seconds)
+        except subprocess.TimeoutExpired:
+            return None
+        return f"The sidecar {ending_of(code)}: {shlex.join(self._words)[:500]}"
 
     def await_ready(self) -> str | None:
-        """Says why, if it never will be."""
-        told, pause = None, 0.02
-        while (status := self._status(_READY_PATIENCE)) != 200:
+        """Wait until it is ready. If it never will be, return why."""
+        told = None
+        pause = 0.02
+        while True:
+            status = self._status(_READY_PATIENCE)
+            if status == 200:
+                return self._exit_within(0)
             if status and status != told:
-                print(f"Waiting for the sidecar, whose {self._ready} answers {(told := status)}.")
-            if ending := self._exit_within(pause := min(pause * 1.2, 0.5)):
+                told = status
+                print(f"Waiting for the sidecar, whose {self._ready} answers {status}.")
+            pause = min(pause * 1.2, 0.5)
+            if ending := self._exit_within(pause):
                 return ending
-        return self._exit_within(0)
 
     def trouble(self) -> str | None:
         """Why it cannot serve just now, if it cannot. One that is only slow to answer is busy."""
@@ -73,19 +82,25 @@ class SidecarProcess:
 
     def watch(self, on_death: Callable[[str], None]) -> None:
         def follow() -> None:
-            bad_probes = 0
-            while not (reason := self._exit_within(_PROBE_INTERVAL)):
-                if (status := self._status(self._longest_silence)) is None:
-                    silence = show_duration(self._longest_silence)
-                    reason = f"The sidecar's {self._ready} has not answered for stall_timeout ({silence})."
-                    break
-                bad_probes = bad_probes + 1 if (reason := self._trouble_with(status)) else 0
-                if bad_probes == _BAD_PROBES:
-                    break
-            if reason and not self._closing:
+            reason = self._await_death()
+            if not self._closing:
                 on_death(reason)
 
         threading.Thread(target=follow, name="sidecar", daemon=True).start()
+
+    def _await_death(self) -> str:
+        bad_probes = 0
+        while True:
+            if ending := self._exit_within(_PROBE_INTERVAL):
+                return ending
+            status = self._status(self._longest_silence)
+            if status is None:
+                silence = show_duration(self._longest_silence)
+                return f"The sidecar's {self._ready} has not answered for stall_timeout ({silence})."
+            trouble = self._trouble_with(status)
+            bad_probes = bad_probes + 1 if trouble else 0
+            if trouble and bad_probes == _BAD_PROBES:
+                return trouble
 
     def close(self) -> None:
         self._closing = True

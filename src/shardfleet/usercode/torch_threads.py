@@ -19,7 +19,7 @@ _this_thread = threading.local()
 
 
 def _imported_torch() -> Any:
-    """None until its import, which another thread may be in the middle of, has ended."""
+    """The torch module, once its import has ended. Another thread may be in the middle of that."""
     torch = sys.modules.get("torch")
     is_importing = getattr(getattr(torch, "__spec__", None), "_initializing", False)
     return torch if hasattr(torch, "set_num_threads") and not is_importing else None
@@ -38,7 +38,10 @@ def keep_threads() -> None:
 
 def limit_threads(count: int) -> None:
     """Let torch use only so many threads for this thread's work. Call it again if torch may since be imported."""
-    if getattr(_this_thread, "limit", None) == count or not (torch := _imported_torch()):
+    if getattr(_this_thread, "limit", None) == count:
+        return
+    torch = _imported_torch()
+    if torch is None:
         return
     with _limiting:
         usual = _on_a_new_thread(torch.get_num_threads)
@@ -68,7 +71,8 @@ def _modes(torch: Any) -> Iterator[Mode]:
     yield partial(torch.inference_mode, torch.is_inference_mode_enabled())
     yield partial(torch.set_grad_enabled, torch.is_grad_enabled())
     yield from _autocasts(torch)
-    if (device := torch.empty(0).device).type != "cpu":  # from `set_default_device`
+    device = torch.empty(0).device  # as `set_default_device` has it
+    if device.type != "cpu":
         yield partial(torch.device, device)
     if torch.cuda.is_initialized():
         yield partial(torch.cuda.device, torch.cuda.current_device())
@@ -76,7 +80,7 @@ def _modes(torch: Any) -> Iterator[Mode]:
 
 
 class TorchModes:
-    """Those of the thread that makes this. `sharers` threads will divide its helpers between them."""
+    """The torch modes of the thread that makes this, for `sharers` other threads, which divide its helpers."""
 
     def __init__(self, sharers: int) -> None:
         torch = _imported_torch()

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from shardfleet.queue.ledger.evidence import SUSPECT_STREAK, Peer, ProgressTally, Scene
+from shardfleet.spec import backoff
 from shardfleet.spec.errors import Cause
 from shardfleet.spec.failure import Charge, History
 from shardfleet.spec.run import Run
@@ -81,7 +82,7 @@ def rule(run: Run, cause: Cause, history: History, scene: Scene, *, card_shared:
             return Ruling(history, len(charges), charged=False, retry_in=delay)
 
     charges = [*charges, Charge(seat=scene.seat, at=scene.now)]
-    delay = min(run.retry_delay * 2 ** (len(charges) - 1), max(MAX_RETRY_DELAY, run.retry_delay))
+    delay = backoff.delay(len(charges) - 1, run.retry_delay, max(MAX_RETRY_DELAY, run.retry_delay))
     alone = history.alone or cause in _HURTS_OTHERS
     history = history.model_copy(update={"charges": charges, "not_before": scene.now + delay, "alone": alone})
     spent = cause == "permanent" or len(charges) >= run.max_attempts
@@ -94,7 +95,7 @@ def rule(run: Run, cause: Cause, history: History, scene: Scene, *, card_shared:
 
 def rest_for(scene: Scene) -> float:
     """How long a doubted seat leaves the queue to the others."""
-    return min(0.25 * 2.0 ** min(len(scene.suspects) - SUSPECT_STREAK, 10), 30) if scene.doubted else 0
+    return backoff.delay(len(scene.suspects) - SUSPECT_STREAK, 0.25, 30) if scene.doubted else 0
 
 
 def sets_an_example(peers: Sequence[Peer]) -> bool:

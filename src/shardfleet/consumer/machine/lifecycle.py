@@ -29,6 +29,7 @@ from shardfleet.handler import wire
 from shardfleet.host.gpu.selection import is_shared
 from shardfleet.host.machine import has_outgrown
 from shardfleet.host.processes import ending_of
+from shardfleet.spec import backoff
 from shardfleet.spec.errors import Cause, StoppedError
 from shardfleet.spec.failure import Fault, summary_of
 from shardfleet.spec.gpu import Gpu
@@ -131,7 +132,7 @@ def _unloaded(state: State, process: Process, cards: Sequence[Gpu]) -> None:
     if not worth_another_load(state.run, trouble, loads.failures, state.now - loads.failing_since, shared):
         state.stop(0, ends_as(trouble, failure))
         return
-    delay = min(2.0 ** min(loads.failures - 1, 6), 60) * state.random.uniform(0.5, 1)
+    delay = backoff.delay(loads.failures - 1, 1, 60) * state.random.uniform(0.5, 1)
     loads.not_before = state.now + delay
     summary = summary_of(failure.cause.partition(":\n")[2] or failure.cause)
     reason = f"Loading the handler failed, and will be tried again: {summary}"
