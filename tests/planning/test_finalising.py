@@ -12,7 +12,8 @@ from shardfleet.api import redo
 from shardfleet.output.checkpoints import Checkpoints
 from shardfleet.output.records import Records, key_of
 from shardfleet.planning import changes
-from shardfleet.planning.reconcile import Reconciler, reconcile
+from shardfleet.planning.reconcile import reconcile
+from shardfleet.planning.reconciler import Reconciler
 from shardfleet.queue.broker.client import Broker
 from shardfleet.servers.connections import stores_of
 from shardfleet.servers.services import variables_for

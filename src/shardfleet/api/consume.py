@@ -51,21 +51,24 @@ def consume(run: Run, gpus: str | None) -> int:
     """Returns when the run has ended, with the exit status that `run` would have."""
     if run.handler:
         handler_file(run.handler, run.base_dir)
-    if (record := records_of(run).run()) is not None:
+    records = records_of(run)
+    if record := records.run():
         require_same_recipe(run, record)
-        if records_of(run).summary() is not None:
+        if records.summary() is not None:
             _require_still_right(run)
     with ExitStack() as servers:
         state = _serve(run, gpus, servers, run.outage_patience)
-    log.info(f"The run has ended as {state}.")
+    log.info("The run has ended as %s.", state)
+    exit_status = ENDED.get(state, ExitStatus.STOPPED)
     with suppress(StoreError):
-        if ENDED.get(state) and (stop := records_of(run).stop()) and stop.reason:
-            log.info(stop.reason)
-    return ENDED.get(state, ExitStatus.STOPPED)
+        stop = records.stop() if exit_status != ExitStatus.OK else None
+        if stop and stop.reason:
+            log.info("%s", stop.reason)
+    return exit_status
 
 
 def _require_still_right(run: Run) -> None:
-    """Of a complete run, which no reconcile will look at again."""
+    """Check a complete run's outputs, since no reconcile will look at them again."""
     records = records_of(run)
     if altered := altered_outputs(records):
         raise altered_error([receipt["output"] for receipt in altered], Choices(runs_here=True))
@@ -75,10 +78,12 @@ def _require_still_right(run: Run) -> None:
 
 def consume_forever(load: Callable[[], Run], gpus: str | None, health_file: Path | None = None) -> None:
     """Serve each run that is published to the output, reading the run file afresh, and idle in between."""
-    said, waits = "", delays(1, 60)
+    last_news = ""
+    waits = delays(1, 60)
     _set_health(health_file, False)
     with use_servers(log.info, wait=False):
         while True:
+            pause = 1.0
             try:
                 run = load()
                 if health_file and not health_file.exists():
@@ -86,14 +91,17 @@ def consume_forever(load: Callable[[], Run], gpus: str | None, health_file: Path
                     _set_health(health_file, True)
                 with ExitStack() as servers:
                     _serve(run, gpus, servers, patience=0)
-                news, waits, pause = "The run has ended; waiting for more work.", delays(1, 60), 1.0
+                news = "The run has ended; waiting for more work."
+                waits = delays(1, 60)
             except UnreachableError as error:
-                news, pause = f"{error}", 1.0
+                news = str(error)
             except ShardfleetError as error:
-                news, pause = f"{error}", next(waits)
+                news = str(error)
+                pause = next(waits)
                 _set_health(health_file, False)
-            if news != said:
-                log.warning("%s", said := news)
+            if news != last_news:
+                last_news = news
+                log.warning("%s", news)
             time.sleep(pause)
 
 
@@ -120,7 +128,8 @@ def _published(records: Records) -> RunRecord:
 
 
 def _serve(run: Run, gpus: str | None, servers: ExitStack, patience: float) -> RunState:
-    records, notice = records_of(run), WaitNotice()
+    records = records_of(run)
+    notice = WaitNotice()
     finder = ServerFinder(records, run.stale_after)
     if urls := load_settings().urls:  # a wrong password should not wait for a run to be published
         with Ledger(urls) as server:
@@ -141,7 +150,8 @@ def _serve(run: Run, gpus: str | None, servers: ExitStack, patience: float) -> R
 def _work(
     run: Run, gpus: str | None, access: ServerAccess, server: Ledger, notice: WaitNotice, patience: float
 ) -> RunState:
-    records, urls = records_of(run), access.urls
+    records = records_of(run)
+    urls = access.urls
     record = patiently(lambda: _published(records), patience, notice)
     ledger = patiently(lambda: own_ledger(records, server), patience, notice)
     if record.limits != run.limits and not differences(record, run):
@@ -172,7 +182,8 @@ def _work(
                 checked = time.monotonic()
                 _require_same_run(records, ledger.run_id)
     with suppress(UnreachableError):
-        if (state := ledger.state()) in ENDED:
+        state = ledger.state()
+        if state in ENDED:
             tell_if_ended(ledger)
             return state
     return patiently(lambda: stored_tally(records).state, patience, notice)
@@ -195,7 +206,7 @@ def _still_ended(state: RunState | None, records: Records) -> bool:
 
 
 def _require_same_run(records: Records, run_id: str) -> None:
-    """An output that is merely absent may come back. One that holds a newer run will not."""
+    """Refuse an output that now holds a newer run. One that is merely absent may come back."""
     try:
         record = records.run()
     except StoreError:

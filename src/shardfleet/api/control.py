@@ -32,7 +32,8 @@ def _stop(
     records.require_run()
     if records.summary() is not None:
         return current_status(target)
-    if state == RunState.PAUSED and (stop := records.stop()) and stop.state != RunState.PAUSED:
+    stop = records.stop()
+    if state == RunState.PAUSED and stop and stop.state != RunState.PAUSED:
         raise UsageError(
             f"The run is {stop.state}, so it cannot be paused.", "To reopen it:\n  shardfleet resume RUN"
         )

@@ -78,9 +78,9 @@ def examine_servers() -> Iterator[Finding]:
                 yield Finding(
                     "Servers", "the local ones are not running; they start when a command needs them"
                 )
-                prefix = installed_servers()
-                for text in flaws.installed_flaws(prefix) if prefix else ():
-                    yield Finding("Security", text, advice=flaws.ADVICE)
+                if prefix := installed_servers():
+                    for text in flaws.installed_flaws(prefix):
+                        yield Finding("Security", text, advice=flaws.ADVICE)
             else:
                 yield from _server("RabbitMQ", lambda: _broker(urls))
                 yield from _server("Redis", lambda: _ledger(urls))
@@ -101,8 +101,10 @@ def _server(subject: str, ask: Callable[[], _Server]) -> Iterator[Finding]:
     except ShardfleetError as error:
         yield Finding(subject, error.cause, error)
         return
-    yield Finding(subject, f"{'' if product == subject else f'{product} '}{version} at {address}")
-    if is_exposed and (text := flaws.flaws_in(product, version)):
+    release = version if product == subject else f"{product} {version}"
+    yield Finding(subject, f"{release} at {address}")
+    text = flaws.flaws_in(product, version)
+    if is_exposed and text:
         yield Finding("Security", text, advice=flaws.ADVICE)
 
 
@@ -137,7 +139,8 @@ def _surroundings() -> Iterator[Finding]:
         yield _check("Notify", notifications.check_addresses)
     if home := os.environ.get("HF_HOME"):
         place = Path(home).expanduser().absolute()
-        if not os.access(next(one for one in (place, *place.parents) if os.path.exists(one)), os.W_OK):
+        nearest = next(folder for folder in (place, *place.parents) if os.path.exists(folder))
+        if not os.access(nearest, os.W_OK):
             advice = "Unless the model is there already, set HF_HOME to a folder that this user may write."
             yield Finding("HF_HOME", f"{home} cannot be written", advice=advice)
     if _release_of("docker") == (7, 0):
@@ -160,7 +163,8 @@ def _fleet(run: Run, name: str) -> Iterator[Finding]:
     """Asks the vendor, and rents nothing."""
     try:
         provider = open_provider(name, run)
-        machines, offers = provider.list(), provider.offers()
+        machines = provider.list()
+        offers = provider.offers()
     except UsageError as error:  # a consumer's host has the run file, and rightly no key
         yield Finding("Fleet", error.cause, advice=error.fix)
     except ShardfleetError as error:

@@ -54,13 +54,15 @@ def require_confirmed(teardown: Teardown, provider: str) -> None:
 
 
 def fleet_down(target: Target) -> FleetDown:
-    """Destroy a run's machines and unseat its controller. The run itself can be resumed."""
+    """Destroy a run's machines and stop its controller. The run itself can be resumed."""
     store = records_of(target).store
-    file, notes = StateFile(store), Notes(store)
+    file = StateFile(store)
+    notes = Notes(store)
     try:
         if Records(store).run():
             own_run_id(Records(store), None)
-        record, state = Records(store).run(), file.read()
+        record = Records(store).run()
+        state = file.read()
     except StoreError as error:
         raise StoreError(
             error.cause, "`shardfleet fleet gc --all` finds machines without the store."
@@ -72,7 +74,7 @@ def fleet_down(target: Target) -> FleetDown:
                 "Check the path. `shardfleet fleet gc` finds machines by their labels alone.",
             )
         state = FleetState(run_id=record.run_id, provider=target.fleet.provider)
-    provider = open_provider(state.provider)  # before a controller is unseated, in case the key is missing
+    provider = open_provider(state.provider)  # before a controller is stopped, in case the key is missing
     try:
         state = file.seize(state)
         notes.fund(0.0)
@@ -125,9 +127,10 @@ def collect_machines(
             approve(name, found, len(chosen))
             if chosen:
                 on_destroyed(_destroy_machines(provider, chosen))
-            if unknown := sum(controller == "unknown" and not everything for _, controller in found):
+            unknown = [machine for machine, controller in found if controller == "unknown"]
+            if unknown and not everything:
                 raise UnreachableError(
-                    f"Left {plural(unknown, 'machine')} running, "
+                    f"Left {plural(len(unknown), 'machine')} running, "
                     "since the store that names the controller cannot be read.",
                     "Export the store's credentials, or pass --all.",
                 )
@@ -157,7 +160,8 @@ def _find_machines(provider: Provider) -> list[LabelledMachine]:
             return "unknown"
         try:
             store = open_store(output)
-            record, state = Records(store).run(), StateFile(store).read()
+            record = Records(store).run()
+            state = StateFile(store).read()
         except ShardfleetError:
             return "unknown"
         if record is None or state is None or state.run_id != run_id:

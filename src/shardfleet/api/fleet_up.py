@@ -138,7 +138,8 @@ def fleet_up(
                 "End those `run --share` commands first.",
             )
         run_id = publish_plan(plan, urls).run_id
-        records, file = plan.records, StateFile(plan.records.store)
+        records = plan.records
+        file = StateFile(records.store)
         state = file.claim(FleetState(run_id=run_id, provider=provider.name), preflight.rules_of(run).lease)
         try:
             _attach(run, records, state, run_id, provider, code)
@@ -161,8 +162,11 @@ def _attach(
             "Run `shardfleet fleet down` first.",
         )
     rules = preflight.rules_of(run)
-    state.provider, state.run_id = provider.name, run_id
-    state.ramp, state.max_spend, state.note = list(rules.ramp), rules.max_spend, None
+    state.provider = provider.name
+    state.run_id = run_id
+    state.ramp = list(rules.ramp)
+    state.max_spend = rules.max_spend
+    state.note = None
     machines = Machines(provider, state, lambda machine: labels.run_of(machine.label) == run_id, Clock())
     try:
         listing = machines.listing()
@@ -182,7 +186,9 @@ def _attach(
             )
         return
     bundle.upload(records.store, code)
-    state.bundle, state.step, state.step_started_at = code.sha256, 0, time.time()
+    state.bundle = code.sha256
+    state.step = 0
+    state.step_started_at = time.time()
 
 
 def _control(run: Run, state: FleetState, provider: Provider, urls: ServerUrls, live: LiveRun) -> Ending:

@@ -1,7 +1,9 @@
 """The functions that scripts and notebooks call: `execute`, `publish` and `status`."""
 
+import os
 import sys
-from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 
 from shardfleet.api.publish import publishing
 from shardfleet.api.result import RunResult
@@ -9,6 +11,8 @@ from shardfleet.api.run import LocalRun, RunOptions
 from shardfleet.api.wait import OnStatus
 from shardfleet.output.records import Target
 from shardfleet.planning.choices import Choices
+from shardfleet.spec.errors import ShardfleetError, UsageError
+from shardfleet.spec.python_terms import without_flags
 from shardfleet.spec.run import Run
 from shardfleet.usercode.notebook import in_a_file
 from shardfleet.views.notebook import CellBar
@@ -30,8 +34,14 @@ def execute(
 
     Failed shards raise no exception: look at the result's `state` and `failures`.
     """
-    choices = Choices(limit, keep_changed, redo_changed, retry_failed, overwrite, runs_here=True)
-    with in_a_file(run) as run, ExitStack() as servers, _progress() as on_status:
+    _require_a_run(run)
+    with (
+        _errors_in_python_terms(run),
+        in_a_file(run) as run,
+        ExitStack() as servers,
+        _progress() as on_status,
+    ):
+        choices = Choices(limit, keep_changed, redo_changed, retry_failed, overwrite, runs_here=True)
         status = LocalRun(run, RunOptions(choices, gpus, share), servers, on_status).execute()
     return RunResult.of(status)
 
@@ -53,10 +63,30 @@ def _progress() -> AbstractContextManager[OnStatus]:
 
 def publish(run: Run, *, limit: int | None = None, keep_changed: bool = False) -> RunResult:
     """Queue the shards that have no output yet. Safe to repeat at any time."""
-    with publishing(run, Choices(limit, keep_changed)) as (_, published, _):
+    _require_a_run(run)
+    with _errors_in_python_terms(run), publishing(run, Choices(limit, keep_changed)) as (_, published, _):
         return RunResult.of(published.status)
 
 
 def status(run: Target) -> RunResult:
     """The state of a run, given the run or its output location. It starts no server."""
-    return RunResult.of(current_status(run))
+    with _errors_in_python_terms(run):
+        return RunResult.of(current_status(run))
+
+
+def _require_a_run(run: object) -> None:
+    if not isinstance(run, Run):
+        raise UsageError(
+            f"A Run is needed, not {run!r:.80}.",
+            'Give Run(handler=..., input=..., output=...), or Run.load("run.toml").',
+        )
+
+
+@contextmanager
+def _errors_in_python_terms(run: Target) -> Iterator[None]:
+    output = run.output_location if isinstance(run, Run) else os.fspath(run)
+    try:
+        yield
+    except ShardfleetError as error:
+        error.reword(lambda text: without_flags(text, output))
+        raise

@@ -84,14 +84,16 @@ def takes_run_keys(*, hidden: bool = False) -> Callable[[Callable[..., None]], C
 
 
 def _as_typed(key: str, value: Any) -> list[str]:
-    flag = REPEATED[key][0][0] if key in REPEATED else f"--{key.replace('_', '-')}"
+    """The words by which a key's value was given."""
+    flag = REPEATED[key].flags[0] if key in REPEATED else f"--{key.replace('_', '-')}"
     if isinstance(value, bool):
         return [flag if value else f"--no-{key}"]
-    return [word for one in (value if isinstance(value, list) else [value]) for word in (flag, one)]
+    values = value if isinstance(value, list) else [value]
+    return [word for one in values for word in (flag, one)]
 
 
 def typed(text: str) -> Any:
-    """A number, boolean, list or table only where nothing is lost by it: `007` and `1.10` stay text."""
+    """The text as a number, boolean, list or table, where nothing is lost by it: `007` and `1.10` stay text."""
     try:
         value = json.loads(text, parse_constant=int)
     except (ValueError, RecursionError):
@@ -104,12 +106,7 @@ def typed(text: str) -> Any:
 
 def _parse(key: str, value: Any) -> Any:
     if key == "command":
-        try:
-            return words if isinstance(words := typed(value), list) else shlex.split(value)
-        except ValueError as error:
-            raise UsageError(
-                f"Cannot split --command into arguments: {error}.", "Check its quotes."
-            ) from None
+        return _command_words(value)
     if key == "manifest":
         if len(set(value)) > 1:
             raise UsageError(
@@ -122,12 +119,24 @@ def _parse(key: str, value: Any) -> Any:
     for item in value:
         name, equals, text = item.partition("=")
         if not equals or not name.strip():
-            flag, shape = REPEATED[key][0][0], REPEATED[key][1]
+            flag = REPEATED[key].flags[0]
+            shape = REPEATED[key].shape
             raise UsageError(f"{flag} {item!r:.80} is not {shape}.", f"Write it as {flag} {shape}.")
         table[name.strip()] = text.strip(" []").split(",") if key == "checks" else typed(text)
     if key == "sidecar" and isinstance(table.get("command"), str):
-        table["command"] = _parse("command", table["command"])
+        table["command"] = _command_words(table["command"])
     return table
+
+
+def _command_words(text: str) -> list[Any]:
+    """From a JSON list, or from words as a shell would split them."""
+    words = typed(text)
+    if isinstance(words, list):
+        return words
+    try:
+        return shlex.split(text)
+    except ValueError as error:
+        raise UsageError(f"Cannot split --command into arguments: {error}.", "Check its quotes.") from None
 
 
 def _from_here(keys: Keys) -> Keys:
@@ -150,7 +159,7 @@ def load_run(path: str | None, keys: Keys) -> "Run":
     if path is None and not keys:
         raise UsageError("No run was given.", "Give a run file, or --handler, --input and --output.")
     if path is None:
-        return Run(**keys)
+        return Run.from_keys(keys)
     if "input" in keys and not path.endswith(".toml"):
         raise UsageError(
             f"`{path}` is not a run file.", "If the shell expanded a glob, quote it: --input 'in/*'."

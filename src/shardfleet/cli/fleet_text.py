@@ -73,16 +73,17 @@ def fleet_lines(report: FleetReport, *, with_note: bool = True) -> Iterator[str]
 
 
 def _host_row(host: HostReport) -> list[str]:
-    costs = [
-        f"{dollars(cost)} per shard"
-        if name == "shards"
-        else f"{dollars(cost)} per unit of {name}"
-        if cost >= 0.001
-        else f"{dollars(cost * 1e6)} per million {name}"
-        for name, cost in list(host.dollars_per_unit.items())[:3]
-    ]
+    costs = [_unit_cost(name, cost) for name, cost in list(host.dollars_per_unit.items())[:3]]
     spent = "" if host.spend_dollars is None else dollars(host.spend_dollars)
     return [host.host, host.gpu or "", host.state, plural(host.shards, "shard"), spent, ", ".join(costs)]
+
+
+def _unit_cost(name: str, cost: float) -> str:
+    if name == "shards":
+        return f"{dollars(cost)} per shard"
+    if cost >= 0.001:
+        return f"{dollars(cost)} per unit of {name}"
+    return f"{dollars(cost * 1e6)} per million {name}"
 
 
 def quote_lines(quote: "Quote") -> Iterator[str]:

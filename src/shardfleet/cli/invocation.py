@@ -14,7 +14,7 @@ _NEEDS_HANDLER = ("run", "publish", "try", " --changed", " --orphans", " --old-c
 
 
 def _as_typed(word: str) -> str | None:
-    """For a shell, with a variable in the place of its secret value. None if it holds some other secret."""
+    """A word for a shell, with a variable in place of its secret value. None if it holds another secret."""
     variables = {value: name for value, name in secrets_in(os.environ).items() if os.environ[name] == value}
     values = "|".join(map(re.escape, sorted(variables, key=len, reverse=True)))
     parts = re.split(f"({values})", word) if variables else [word]
@@ -36,14 +36,16 @@ class Invocation:
     run_flags: Sequence[str] = ()  # that are no keys of the run, and that another `run` should have too
 
     def spelt_out(self, text: str) -> str:
-        """Where no command would work as it is shown, the text says which one to give."""
+        """Put the user's own words in the place of RUN. Where that cannot be done, say which to give."""
         return _SUGGESTION.sub(lambda match: self._command(match[1], match[2]), text)
 
     def _command(self, name: str, rest: str) -> str:
-        files = self.files if name == "run" and self.files else [self.stage] if self.stage else []
-        typed = [
-            _as_typed(word) for word in (*files, *self.flags, *(self.run_flags if name == "run" else ()))
-        ]
+        words = [self.stage] if self.stage else []
+        if name == "run":
+            words = [*(self.files or words), *self.flags, *self.run_flags]
+        else:
+            words += self.flags
+        typed = [_as_typed(word) for word in words]
         needs_handler = name in _NEEDS_HANDLER or rest.startswith(_NEEDS_HANDLER)
         if typed and None not in typed and (self.has_handler or not needs_handler):
             return f"shardfleet {name} {' '.join(filter(None, typed))}{rest}"

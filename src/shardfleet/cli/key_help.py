@@ -1,5 +1,7 @@
 """A line of help for each key of a run file, with the shape of its flag."""
 
+from typing import NamedTuple
+
 KEYS = {
     "handler": ("FILE:NAME", "The function or class, such as embed.py:Embed."),
     "command": ("TEXT", "A program in place of a handler, such as 'cp {input} {output}'."),
@@ -29,15 +31,31 @@ KEYS = {
     "max_memory": ("SIZE", "Replace a handler process that has grown past this."),
     "recipe_version": ("TEXT", "Part of the recipe: change it, and the old outputs are refused."),
 }
+
+
+class RepeatedFlag(NamedTuple):
+    flags: list[str]
+    shape: str
+    text: str
+
+
 REPEATED = {
-    "params": (["--param", "--params"], "NAME=VALUE", "An argument that decides the result."),
-    "tuning": (["--tuning"], "NAME=VALUE", "An argument that may change between resumes."),
-    "requires": (["--requires"], "NAME=VALUE", "gpus=N or free_vram=SIZE."),
-    "checks": (["--check", "--checks"], "EXPR=LOW,HIGH", "Bounds on a count or a ratio of counts."),
-    "rows": (["--rows"], "NAME=VALUE", "For a row handler, such as batch_size=64 or keep=id,url."),
-    "table": (["--table"], "NAME=VALUE", "How to read a table, such as 'file={url}' or delimiter=';'."),
-    "fetch": (["--fetch"], "NAME=VALUE", "For downloads, such as parallel=32."),
-    "sidecar": (["--sidecar"], "NAME=VALUE", "command=TEXT or ready=PATH, for a server beside the handler."),
-    "fleet": (["--fleet"], "NAME=VALUE", "A key of the fleet table."),
-    "after": (["--after"], "RUN", "A run file that must be complete first."),
+    "params": RepeatedFlag(["--param", "--params"], "NAME=VALUE", "An argument that decides the result."),
+    "tuning": RepeatedFlag(["--tuning"], "NAME=VALUE", "An argument that may change between resumes."),
+    "requires": RepeatedFlag(["--requires"], "NAME=VALUE", "gpus=N or free_vram=SIZE."),
+    "checks": RepeatedFlag(
+        ["--check", "--checks"], "EXPR=LOW,HIGH", "Bounds on a count or a ratio of counts."
+    ),
+    "rows": RepeatedFlag(
+        ["--rows"], "NAME=VALUE", "For a row handler, such as batch_size=64 or keep=id,url."
+    ),
+    "table": RepeatedFlag(
+        ["--table"], "NAME=VALUE", "How to read a table, such as 'file={url}' or delimiter=';'."
+    ),
+    "fetch": RepeatedFlag(["--fetch"], "NAME=VALUE", "For downloads, such as parallel=32."),
+    "sidecar": RepeatedFlag(
+        ["--sidecar"], "NAME=VALUE", "command=TEXT or ready=PATH, for a server beside the handler."
+    ),
+    "fleet": RepeatedFlag(["--fleet"], "NAME=VALUE", "A key of the fleet table."),
+    "after": RepeatedFlag(["--after"], "RUN", "A run file that must be complete first."),
 }

@@ -25,7 +25,8 @@ def _deliver_again(lost: "sys.UnraisableHookArgs") -> None:
         return
     number = signal.SIGINT
     if issubclass(lost.exc_type, TerminatedError):
-        signal.signal(number := signal.SIGTERM, _terminated)
+        number = signal.SIGTERM
+        signal.signal(number, _terminated)
     again = threading.Timer(0.05, signal.pthread_kill, [threading.get_ident(), number])  # not in this hook
     again.daemon = True
     again.start()

@@ -10,17 +10,24 @@ from shardfleet.cli.fleet_text import fleet_lines
 from shardfleet.spec.failure import Failure
 from shardfleet.spec.status import ConsumerState, ConsumerStatus, RunState, RunStatus
 from shardfleet.text.display import one_line
-from shardfleet.text.units import plural, show_amount, show_duration
-from shardfleet.views.summary import COMMAND, WAITS, gpu_line, pace_line, rate_texts, remarks, tally_line
+from shardfleet.text.units import plural, show_duration
+from shardfleet.views.summary import (
+    COMMAND,
+    gpu_line,
+    rate_texts,
+    remarks,
+    summary_rows,
+    tally_line,
+)
 
 if TYPE_CHECKING:
     from shardfleet.views.failures import FailureGroup
 
 _CONSUMERS_LISTED = 24
 _FAILURES_LISTED = 10
+_EVENTS_LISTED = 8
 _TRACEBACKS_SHOWN = 4
 _FAR_BEYOND_MEDIAN = 5
-_WORTH_TELLING = 1.0  # seconds measured
 
 
 def _consumer_lines(consumer: ConsumerStatus, median: float | None) -> Iterator[str]:
@@ -41,8 +48,11 @@ def _consumer_lines(consumer: ConsumerStatus, median: float | None) -> Iterator[
 
 
 def _indented(text: str, most: int) -> list[str]:
+    """Its last lines, if it has more than `most`."""
     lines = text.rstrip().splitlines()
-    return [f"    {line}" for line in (lines if len(lines) <= most else ["...", *lines[-most:]])]
+    if len(lines) > most:
+        lines = ["...", *lines[-most:]]
+    return [f"    {line}" for line in lines]
 
 
 def _failure_lines(failures: Sequence[Failure], total: int) -> Iterator[str]:
@@ -63,14 +73,13 @@ def failure_group_lines(groups: "Sequence[FailureGroup]") -> Iterator[str]:
     if not groups:
         yield "No shard or row has failed."
     for group in groups:
-        counts = (
-            plural(count, what) for what, count in (("shard", group.shards), ("row", group.rows)) if count
-        )
-        first = group.examples[0].error
-        yield f"{' and '.join(counts)}: {one_line(first)}"
+        counts = {"shard": group.shards, "row": group.rows}
+        failed = " and ".join(plural(count, noun) for noun, count in counts.items() if count)
+        first_error = group.examples[0].error
+        yield f"{failed}: {one_line(first_error)}"
         for shard, row, error in group.examples:
             where = one_line(shard) if row is None else f"{one_line(row)} in {one_line(shard)}"
-            yield f"  {where}" + ("" if error == first else f": {one_line(error)}")
+            yield f"  {where}" if error == first_error else f"  {where}: {one_line(error)}"
         if more := group.shards + group.rows - len(group.examples):
             yield f"  and {more:,} more; --json lists all"
 
@@ -88,23 +97,8 @@ def summary_lines(status: RunStatus, seconds: float | None = None) -> Iterator[s
     """How a run stands, without its consumers and events."""
     took = "" if seconds is None else f" in {show_duration(seconds)}"
     yield f"{one_line(status.name)}: {status.state}{took}, {tally_line(status)}"
-    if status.state == RunState.RUNNING and not status.reason:
-        yield f"  pace    {pace_line(status)}"
-    if status.counts:
-        yield "  counts  " + ", ".join(
-            f"{one_line(name)} {show_amount(n)}" for name, n in status.counts.items()
-        )
-    if status.busy is not None and sum(status.slot_seconds.values()) > _WORTH_TELLING:
-        yield f"  busy    {status.busy:.0%} of the time in the handler's call; bottleneck: {status.bottleneck}"
-        if advice := WAITS.get(status.bottleneck or ""):
-            yield f"          {advice}"
-    if status.retries:
-        yield "  retries " + ", ".join(
-            f"{count:,} {cause.replace('_', ' ')}" for cause, count in status.retries.items()
-        )
-    if status.backups:
-        yield f"  backups {status.backups:,}, which took {show_duration(status.backup_seconds)}"
-    yield f"  output  {one_line(status.output)}"
+    for name, text in summary_rows(status):
+        yield f"  {name:<8}{text}"
     if status.reason:
         yield from _indented(status.reason, 60)
     if status.failures:
@@ -127,10 +121,10 @@ def status_lines(status: RunStatus) -> Iterator[str]:
             yield from _consumer_lines(consumer, status.median_shard_seconds)
         if len(ordered) > _CONSUMERS_LISTED:
             yield f"  and {len(ordered) - _CONSUMERS_LISTED:,} more; --json lists all"
-    if events := [
-        event for event in status.events if event.kind not in (RunState.RUNNING, RunState.COMPLETE)
-    ][-8:]:
+    events = [event for event in status.events if event.kind not in (RunState.RUNNING, RunState.COMPLETE)]
+    if events:
         yield "Events"
-        for event in events:
-            when = time.strftime("%b %d %H:%M:%S", time.localtime(event.at))
-            yield f"  {when}  {event.kind}: {one_line(event.message.partition(chr(10))[0])[:300]}"
+    for event in events[-_EVENTS_LISTED:]:
+        when = time.strftime("%b %d %H:%M:%S", time.localtime(event.at))
+        first_line = event.message.partition("\n")[0]
+        yield f"  {when}  {event.kind}: {one_line(first_line)[:300]}"

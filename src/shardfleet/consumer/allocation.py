@@ -47,10 +47,10 @@ def cards_here(run: Run, wanted: str | None) -> tuple[list[Gpu], int]:
 def cards_for(run: Run, cards: Sequence[Gpu], wanted: str | None) -> tuple[list[Gpu], int]:
     """The cards that this machine's consumers may use, and how many each takes."""
     requires = run.requires
-    usable = (
-        [card for card in usable_gpus(cards, os.environ, wanted) if card.up] if requires.gpus != 0 else []
-    )
-    if cards and not usable and requires.gpus != 0 and was_granted_no_gpu(os.environ):
+    if requires.gpus == 0:
+        return [], 0
+    usable = [card for card in usable_gpus(cards, os.environ, wanted) if card.up]
+    if cards and not usable and was_granted_no_gpu(os.environ):
         log.warning(
             "This Slurm job was granted no GPU, so it uses none. Ask for one with --gres=gpu:1, "
             "or give shardfleet `--gpus all` where Slurm does not hand them out."
@@ -63,7 +63,9 @@ def cards_for(run: Run, cards: Sequence[Gpu], wanted: str | None) -> tuple[list[
                 "Use another machine, or lower `free_vram` in [requires].",
             )
         usable = large
-    each = requires.gpus if requires.gpus is not None else int(bool(usable) or requires.needs_gpu)
+    each = requires.gpus
+    if each is None:
+        each = 1 if usable or requires.needs_gpu else 0
     if len(usable) < each:
         raise HostError(
             f"The run requires {plural(each, 'GPU')} per consumer, and this machine has {len(usable)} usable.",

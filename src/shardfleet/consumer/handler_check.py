@@ -18,13 +18,15 @@ log = logging.getLogger(__name__)
 
 
 def check_handler(run: Run) -> str | None:
-    """Import the handler in a process of its own and check its params, without building it. Gives its code's hash."""
+    """Import the handler in a process of its own and check its params, without building it.
+
+    Returns the hash of its code, or None if something that may pass kept it from being checked.
+    """
     events: SimpleQueue[Event] = SimpleQueue()
     process = HandlerProcess(run, f"check-{os.urandom(6).hex()}", {}, lambda text: None, events.put)
     try:
         process.send(setup_of(run, import_only=True))
-        while not isinstance(event := _next(events, run.load_timeout), Heard | Died):
-            pass
+        event = _next(events, run.load_timeout)
     finally:
         process.close(0)
     if isinstance(event, Died):
@@ -33,17 +35,21 @@ def check_handler(run: Run) -> str | None:
             return None
         cause = f"While loading, the handler process {ending_of(event.code)}:\n{event.log[-4000:]}".rstrip()
         raise UsageError(cause, "`shardfleet try` runs it in the foreground.")
-    if isinstance(failure := event.reports[0], wire.LoadFailed):
-        if load_trouble(failure, killed=False, card_shared=False) is not LoadTrouble.NETWORK:
-            raise ends_as(LoadTrouble.RECIPE, failure)
+    report = event.reports[0]
+    if isinstance(report, wire.LoadFailed):
+        if load_trouble(report, killed=False, card_shared=False) is not LoadTrouble.NETWORK:
+            raise ends_as(LoadTrouble.RECIPE, report)
         log.warning("The handler was not checked: it met a network error, which consumers will wait out.")
-    return loaded.code_hash if isinstance(loaded := event.reports[0], wire.Loaded) else None
+    return report.code_hash if isinstance(report, wire.Loaded) else None
 
 
-def _next(events: SimpleQueue[Event], timeout: float | None) -> Event:
-    try:
-        return events.get(timeout=timeout)
-    except Empty:
-        raise UsageError(
-            "The handler was still being imported after load_timeout.", "Mend it, or allow it longer."
-        ) from None
+def _next(events: SimpleQueue[Event], timeout: float | None) -> Heard | Died:
+    while True:
+        try:
+            event = events.get(timeout=timeout)
+        except Empty:
+            raise UsageError(
+                "The handler was still being imported after load_timeout.", "Mend it, or allow it longer."
+            ) from None
+        if isinstance(event, Heard | Died):
+            return event

@@ -1,4 +1,4 @@
-"""The one thread that owns a consumer's state: take an event, step, and hand each instruction to an edge."""
+"""The one thread that owns a consumer's state: take an event, step, and hand each instruction to its I/O."""
 
 import logging
 import os
@@ -65,7 +65,9 @@ class Consumer:
         ticked = 0.0
         try:
             while True:
-                if (wait := presence.next_tick(self._state, ticked) - (now := time.monotonic())) <= 0:
+                now = time.monotonic()
+                wait = presence.next_tick(self._state, ticked) - now
+                if wait <= 0:
                     ticked = now
                     self._tick(now)
                 try:

@@ -119,7 +119,7 @@ class Supervisor:
                 "Set SHARDFLEET_SCRATCH.",
             ) from None
         with suppress(LedgerError):
-            self._bury_predecessors()
+            self._retire_dead_consumers()
         self.poll()
         return self
 
@@ -130,10 +130,8 @@ class Supervisor:
                 process.terminate()
             with suppress(LedgerError):
                 self._ended = self._ended or self._ledger.state() in ENDED
-            self._await(
-                running,
-                close_patience(self._run.grace) + 2 if self._ended else exit_patience(self._run),
-            )
+            patience = close_patience(self._run.grace) + 2 if self._ended else exit_patience(self._run)
+            self._await(running, patience)
         finally:  # a second Ctrl-C lands here: hand shards back at once
             for process in running:
                 _close(process.stdin)
@@ -149,7 +147,7 @@ class Supervisor:
     def _await(processes: "list[subprocess.Popen[str]]", patience: float) -> None:
         wait_until(lambda: all(process.poll() is not None for process in processes), patience)
 
-    def _bury_predecessors(self) -> None:
+    def _retire_dead_consumers(self) -> None:
         """Free at once what consumers killed on this machine still hold, instead of waiting for it to lapse."""
         space = host.pid_space()
         for consumer in self._ledger.consumers():
@@ -225,7 +223,8 @@ class Supervisor:
             )
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-        slot.started, slot.ordered = time.monotonic(), False
+        slot.started = time.monotonic()
+        slot.ordered = False
         assert process.stdin is not None
         with suppress(OSError):
             print(spec.as_line(), file=process.stdin, flush=True)
@@ -236,8 +235,9 @@ class Supervisor:
 
     def _relay(self, stream: IO[str]) -> None:
         with stream:
-            while (line := stream.readline(65536)) and self._echo:
-                self._echo(line.rstrip("\n"))
+            while line := stream.readline(65536):
+                if self._echo:
+                    self._echo(line.rstrip("\n"))
 
     def _on_exit(self, slot: _Slot, process: "subprocess.Popen[str]") -> None:
         code = process.returncode
@@ -247,7 +247,9 @@ class Supervisor:
         slot.quick_exits = 0 if graceful else slot.quick_exits + 1
         slot.due = time.monotonic() + min(respawn_delay(slot.quick_exits), 2 if code < 0 else 30)
         slot.error = None
-        why = "was stale" if slot.ordered else "was told to stop" if graceful else ending_of(code)
+        why = "was told to stop" if graceful else ending_of(code)
+        if slot.ordered:
+            why = "was stale"
         if code in _ERRORS and report:
             slot.error = _ERRORS[code](*json.loads(report))
             slot.due += 5

@@ -44,7 +44,7 @@ def sharder_for(run: Run, survey: Survey | None, commits: Commits | None = None)
         return None
     from shardfleet.inputs.rows.sharder import RowSharder
 
-    with _blaming_the_user():
+    with _as_usage_errors():
         return RowSharder(run, sources_of(run, commits), survey)
 
 
@@ -60,12 +60,12 @@ def discover(
         for index in range(run.num_shards):
             yield ShardSpec(numbered_id(index), (), {"index": index, "num_shards": run.num_shards})
         return
-    with _blaming_the_user():
+    with _as_usage_errors():
         yield from _from_files(run, known, sharder, warnings or ListingWarnings(), readers_for(run, commits))
 
 
 @contextmanager
-def _blaming_the_user() -> Iterator[None]:
+def _as_usage_errors() -> Iterator[None]:
     try:
         yield
     except DeadUrlError as error:
@@ -89,7 +89,8 @@ def _from_files(
     warnings: ListingWarnings,
     readers: Readers,
 ) -> Iterator[ShardSpec]:
-    output, earlier = OwnOutput(run.output_location), EarlierInputs(known)
+    output = OwnOutput(run.output_location)
+    earlier = EarlierInputs(known)
     if run.manifest is not None:
         location = run.locate(run.manifest)
         output.refuse_to_hold(locations.split(location)[0], "the manifest's folder")
@@ -99,7 +100,8 @@ def _from_files(
     scopes = scopes_of(run, readers)
     for root in {scope.root for scope in scopes}:
         output.refuse_to_hold(root, "the input folder")
-    files, sources = find_files(scopes, readers, output, warnings), Sources(layout_of(scopes)[0], readers)
+    files = find_files(scopes, readers, output, warnings)
+    sources = Sources(layout_of(scopes)[0], readers)
     if any(scope.url for scope in scopes):
         files = probed(
             files,
@@ -121,21 +123,25 @@ def _from_files(
 
 def _with_columns(shards: Iterator[ShardSpec], wanted: list[str]) -> Iterator[ShardSpec]:
     """Refuse a row that would leave a column's placeholder in the command as it stands."""
-    having: set[str] = set()
-    lacking: dict[str, ShardSpec] = {}
-    fields: list[str] | None = None
+    seen: set[str] = set()
+    lacking: dict[str, ShardSpec] = {}  # the first row without each
+    last_fields = None
     for shard in shards:
-        if fields != (fields := list(shard.fields)):
-            having |= (found := {name for name in wanted if field_for(name, fields)})
+        fields = list(shard.fields)
+        if fields != last_fields:
+            last_fields = fields
+            found = {name for name in wanted if field_for(name, fields)}
+            seen |= found
             lacking = dict.fromkeys(set(wanted) - found, shard) | lacking
+            used = {field_for(name, fields) for name in found}
+            unused = [field for field in fields if field not in used]
             for name in sorted(lacking):
-                others = [field for field in fields if field not in {field_for(one, fields) for one in found}]
-                if name in having:
+                if name in seen:
                     raise UsageError(
                         f"`command` has {{{name}}}, and the row of `{one_line(lacking[name].id)}` has no such key.",
                         "Give it to every row.",
                     )
-                if nearest := misspelt(name, others):
+                if nearest := misspelt(name, unused):
                     raise UsageError(
                         f"`command` has {{{name}}}, and the manifest has no such column.",
                         f"Did you mean {{{one_line(nearest)}}}? To pass the braces on, double them: {{{{{name}}}}}.",
@@ -144,4 +150,10 @@ def _with_columns(shards: Iterator[ShardSpec], wanted: list[str]) -> Iterator[Sh
 
 
 def published_commits(published: Callable[[], PublishedInputs | None]) -> Commits:
-    return Commits(lambda: inputs.commits if (inputs := published()) else {})
+    """The Hub's commits as the last publish found them."""
+
+    def commits() -> dict[str, str]:
+        inputs = published()
+        return inputs.commits if inputs else {}
+
+    return Commits(commits)

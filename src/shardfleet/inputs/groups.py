@@ -26,14 +26,16 @@ def number_of(shard_id: str) -> int:
 
 def moves(gone: Iterable[Source], new: Iterable[Source]) -> dict[str, Source]:
     """Files that now lie in another folder, by old path. They keep their shards, or would be there twice."""
-    paths: dict[tuple[str, int, str], list[str]] = defaultdict(list)
+    old_paths: dict[tuple[str, int, str], list[str]] = defaultdict(list)
     for source in sorted(gone, reverse=True):
-        paths[posixpath.basename(source.path), source.size, source.version].append(source.path)
-    return {
-        alike.pop(): source
-        for source in (new if paths else ())
-        if (alike := paths.get((posixpath.basename(source.path), source.size, source.version)))
-    }
+        old_paths[posixpath.basename(source.path), source.size, source.version].append(source.path)
+    if not old_paths:
+        return {}
+    moved = {}
+    for source in new:
+        if alike := old_paths.get((posixpath.basename(source.path), source.size, source.version)):
+            moved[alike.pop()] = source
+    return moved
 
 
 def grouped(

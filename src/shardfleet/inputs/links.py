@@ -29,13 +29,10 @@ class Links:
         real = os.path.realpath(path) if is_link else os.path.join(self._real_folder(folder), base)
         if is_link:
             self._output.refuse_link(path, real)
-        if (
-            not is_link
-            and len(self._local) == 1
-            and real == os.path.join(self._real_folder(scope.root), name)
-        ):
+        elif len(self._local) == 1 and real == os.path.join(self._real_folder(scope.root), name):
             return False
-        if (own_name := self._own_name(real)) is not None:
+        own_name = self._own_name(real)
+        if own_name is not None:
             return own_name != path
         if is_link and _is_in_a_content_store(real, self._real_folder(folder)):
             return False

@@ -46,7 +46,9 @@ def find_files(
 
     Nothing is asked of a web server here, so its files have no size and no version.
     """
-    prefixes, seen, links = layout_of(scopes)[1], set(), Links(scopes, output)
+    _, prefixes = layout_of(scopes)
+    links = Links(scopes, output)
+    seen = set()
     for scope in scopes:
         prefix = prefixes[scope.root]
         for file in _files_in(scope, prefix, folder_at(scope.root, readers), output, warnings):
@@ -67,7 +69,8 @@ def _files_in(
     if scope.url and scope.file:
         yield Entry(scope.file, 0, "")
         return
-    glob, dangling_before = Glob(scope.pattern), len(warnings.dangling)
+    glob = Glob(scope.pattern)
+    dangling_before = len(warnings.dangling)
     # What braces spell out, before any wildcard, is asked for by name.
     spelt = [*takewhile(lambda part: not re.search(r"[*?[]", part), scope.pattern.rstrip("/").split("/"))]
     unseen = dict.fromkeys(expanded("/".join(spelt)) if "{" in "".join(spelt) else ())
@@ -103,7 +106,8 @@ def _files_in(
     warnings.other_runs += [
         prefix + run for run in runs if any(f"{one}/".startswith(f"{run}/") for one in folders)
     ]
-    if not folders and (links := warnings.dangling[dangling_before:]):
+    links = warnings.dangling[dangling_before:]
+    if links and not folders:
         raise dangling_error(links)
     if not folders:
         wanted = "/".join(filter(None, [store.location, scope.file or scope.pattern]))
@@ -126,6 +130,7 @@ def absent_error(names: Sequence[str]) -> UsageError:
 
 
 def _what_is_near(store: Reader, scope: Scope, output: OwnOutput) -> str:
+    """A hint for a pattern that matches nothing."""
     root = one_line(store.location)
     if "\\" in scope.root + scope.pattern:
         return "Write paths with forward slashes."

@@ -45,7 +45,8 @@ class Lookup:
         except StoreError as error:
             if origin and locations.is_foreign(location):
                 self.faults[location] = self._last_fault[origin] = error
-                self._silences[origin] += not isinstance(error, DeadUrlError)
+                if not isinstance(error, DeadUrlError):
+                    self._silences[origin] += 1
             elif getattr(error.__cause__, "errno", None) not in (errno.ENAMETOOLONG, errno.ELOOP):
                 raise
             return None

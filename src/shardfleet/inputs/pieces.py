@@ -41,10 +41,12 @@ def pieces(store: Reader, files: Iterable[Entry], size: int) -> Iterator[ShardSp
 
 def _cut_within(store: Reader, file: Entry, size: int, mark: int) -> int | None:
     """The first start of a line in the `size` bytes from `mark`, if one is there."""
-    position, limit = mark - 1, min(mark + size, file.size) - 1
+    position = mark - 1
+    limit = min(mark + size, file.size) - 1
     with store.open(file.name, position) as stream:
         while chunk := stream.read(min(_READ_BYTES, limit - position)):
-            if (found := chunk.find(b"\n")) >= 0:
+            found = chunk.find(b"\n")
+            if found >= 0:
                 return position + found + 1
             position += len(chunk)
     return None
@@ -73,7 +75,8 @@ def split_problem(name: str, head: bytes) -> tuple[str, str] | None:
     if kind := binary_format(head):
         is_packed = "compressed" in kind or "archive" in kind
         return kind, "Unpack it to JSON Lines or plain text" if is_packed else "Give `input` only text files"
-    if not (encoding := encoding_of(head)).startswith("utf-8"):
+    encoding = encoding_of(head)
+    if not encoding.startswith("utf-8"):
         return f"{encoding[:6].upper()} text", "Save it as UTF-8"
     if b"\0" in head:
         return "not text", "Give `input` only text files"

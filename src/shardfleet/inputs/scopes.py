@@ -21,6 +21,8 @@ _SPANS_FOLDERS = re.compile(r"\{[^{}]*/")
 
 
 class Scope(NamedTuple):
+    """One entry of `input`: a folder with a pattern, or a single file in it."""
+
     root: str
     pattern: str = ""  # empty for everything below the root
     file: str | None = None
@@ -48,7 +50,8 @@ def _scopes(run: Run, given: str, readers: Readers) -> Iterator[Scope]:
         yield from map(_web_scope, expanded(given))
         return
     in_one_part = "{" not in locations.origin_of(given) and not _SPANS_FOLDERS.search(given)
-    for pattern in [given] if in_one_part else expanded(given):
+    patterns = [given] if in_one_part else expanded(given)
+    for pattern in patterns:
         yield _scope_of(run, pattern, readers)
 
 
@@ -76,7 +79,8 @@ def _scope_of(run: Run, given: str, readers: Readers) -> Scope:
         may_be_a_pattern = "[" in name or expanded(name) != [name]
         if "*" in name or "?" in name or (may_be_a_pattern and not _exists(path, readers)):
             return Scope(root, pattern)
-        root, pattern = run.locate(path).rstrip("/"), rest
+        root = run.locate(path).rstrip("/")
+        pattern = rest
     if not given.endswith("/") and _is_file(root, readers):
         folder, name = locations.split(root)
         return Scope(folder, file=name)
@@ -106,7 +110,7 @@ def _label(origin: str) -> str:
 
 
 def layout_of(scopes: Sequence[Scope]) -> tuple[InputLayout, dict[str, str]]:
-    """And, for each scope's root, what the names of its files begin with."""
+    """Where the inputs lie, and for each scope's root, what the names of its files begin with."""
     by_origin: dict[str, set[str]] = defaultdict(set)
     for scope in scopes:
         by_origin[locations.origin_of(scope.root)].add(scope.root)
@@ -130,6 +134,5 @@ def layout_of(scopes: Sequence[Scope]) -> tuple[InputLayout, dict[str, str]]:
                 f"Two URLs in `input` differ only in their signature or token, so both would be `{one_line(name)}`.",
                 "If they are one file, remove one. If not, list them in a `manifest`, each with its own `id`.",
             )
-    return plain._replace(
-        urls={name: url for name, url in urls.items() if url != plain.location(name)}
-    ), prefixes
+    unusual_urls = {name: url for name, url in urls.items() if url != plain.location(name)}
+    return plain._replace(urls=unusual_urls), prefixes

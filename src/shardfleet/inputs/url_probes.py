@@ -27,7 +27,7 @@ class EarlierInputs:
         return {one.path: one for shard in self._known() for one in shard.inputs if one.start is None}
 
     def settled(self, source: Source) -> Source:
-        """One whose version is unknown now, or was then, stays as it was."""
+        """The source as it is now, or as it was if its version is unknown either now or then."""
         before = self.sources.get(source.path, source)
         return source if source.version and before.version else before
 
@@ -39,11 +39,13 @@ def probed(
     warnings: ListingWarnings,
     needs_size: Callable[[str], bool],
 ) -> Iterator[Entry]:
-    """With the size and version of those on the web, where they can be had."""
-    files, lookup = list(files), Lookup(sources.readers)
+    """The files, with the size and version of those on the web where these can be had."""
+    files = list(files)
+    lookup = Lookup(sources.readers)
     urls = {file.name: sources.layout.location(file.name) for file in files if not file.version}
     asked = [url for name, url in urls.items() if len(urls) <= MOST_PROBES or needs_size(name)]
-    found = lookup.many(tried := asked or spread(urls.values()))
+    tried = asked or spread(urls.values())
+    found = lookup.many(tried)
     if tried and not found and not earlier.sources:
         raise _none_answers(tried[0], lookup.faults.get(tried[0]))
     absent = set(asked) - found.keys() - lookup.faults.keys()

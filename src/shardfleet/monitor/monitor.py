@@ -11,7 +11,7 @@ from typing_extensions import Self
 
 from shardfleet.monitor import staleness
 from shardfleet.output.records import Records
-from shardfleet.planning.reconcile import Reconciler
+from shardfleet.planning.reconciler import Reconciler
 from shardfleet.planning.stores import RunStores
 from shardfleet.queue.broker.client import Broker
 from shardfleet.queue.ledger.client import Ledger
@@ -76,10 +76,11 @@ class Monitor:
         self._finished.set()
         for thread in self._threads:
             thread.join(5)
-        for run_id in self._led if "Redis" not in self._down_since else ():
-            self._ledger.release(f"{run_id}:lock:monitor", self._token)
-        if self._only and "Redis" not in self._down_since:
-            self._on_end(RunLedger(self._ledger, self._only))
+        if "Redis" not in self._down_since:
+            for run_id in self._led:
+                self._ledger.release(f"{run_id}:lock:monitor", self._token)
+            if self._only:
+                self._on_end(RunLedger(self._ledger, self._only))
         self._broker.close()
         self._ledger.close()
 
@@ -107,16 +108,17 @@ class Monitor:
             if server not in self._down_since:
                 self._down_since[server] = time.monotonic()
                 log.warning("%s", error.cause)
-                self._tell_runs(error.cause if server != "Redis" else None)
+                if server != "Redis":
+                    self._tell_runs(error.cause)
         elif server in self._down_since:
             text = f"{server} is back after {show_duration(time.monotonic() - self._down_since.pop(server))}."
             log.warning("%s", text)
             self._tell_runs(text)
 
-    def _tell_runs(self, text: str | None) -> None:
-        for run_id in list(self._led) if text else ():
+    def _tell_runs(self, text: str) -> None:
+        for run_id in list(self._led):
             with suppress(LedgerError):
-                RunLedger(self._ledger, run_id).record_event("outage", text or "")
+                RunLedger(self._ledger, run_id).record_event("outage", text)
 
     def recovery_pass(self) -> None:
         """Free the shards of stale consumers, and have them restarted."""
@@ -124,25 +126,35 @@ class Monitor:
         if now - self.last_pass > _SETTLE_SECONDS or "Redis" in self._down_since:
             self._act_after = now + _SETTLE_SECONDS
         self.last_pass = now
+        led = {}
         try:
-            led, run_ids = {}, self._ledger.run_ids(ended=False)
-            self._tell_of_endings({run_id for run_id in run_ids if self._only in (None, run_id)})
+            run_ids = [run_id for run_id in self._ledger.run_ids(ended=False) if self._only in (None, run_id)]
+            self._tell_of_endings(set(run_ids))
             for run_id in run_ids:
-                if run_id in self._open and self._ledger.hold(f"{run_id}:lock:monitor", self._token):
-                    ledger = RunLedger(self._ledger, run_id)
-                    try:
-                        roll = ledger.roll_call()
-                    except (UsageError, LedgerScriptError):  # a newer release's run, or a damaged one
-                        self._ledger.release(f"{run_id}:lock:monitor", self._token)
-                        continue
-                    led[run_id] = roll.output
-                    if now >= self._act_after and time.monotonic() - now < _SETTLE_SECONDS:
-                        self._recover(ledger, roll)
+                ledger = RunLedger(self._ledger, run_id)
+                roll = self._roll_call_as_leader(ledger)
+                if roll is None:
+                    continue
+                led[run_id] = roll.output
+                was_frozen = time.monotonic() - now >= _SETTLE_SECONDS
+                if now >= self._act_after and not was_frozen:
+                    self._recover(ledger, roll)
         except ShardfleetError as error:
             self._note_outage("Redis", error)
             return
         self._note_outage("Redis", None)
         self._led = led
+
+    def _roll_call_as_leader(self, ledger: RunLedger) -> RollCall | None:
+        """None if another monitor leads the run, or this one cannot."""
+        lock = f"{ledger.run_id}:lock:monitor"
+        if not self._ledger.hold(lock, self._token):
+            return None
+        try:
+            return ledger.roll_call()
+        except (UsageError, LedgerScriptError):  # a newer release's run, or a damaged one
+            self._ledger.release(lock, self._token)
+            return None
 
     def _tell_of_endings(self, still_open: set[str]) -> None:
         ended, self._open = self._open - still_open, still_open
@@ -172,9 +184,8 @@ class Monitor:
             "supervisor": f"{consumer.id} is stale; its shards are free, and its restart is ordered.",
             "given_up": f"{consumer.id} is stale after {len(restarts)} recent restarts, and is left as it is.",
         }.get(step)
-        if not ledger.order(
-            consumer, Order(step, now), message, [*restarts, now] if step == "supervisor" else None
-        ):
+        restarts_from_now = [*restarts, now] if step == "supervisor" else None
+        if not ledger.order(consumer, Order(step, now), message, restarts_from_now):
             return
         if message:
             log.warning("%s", message)

@@ -22,11 +22,12 @@ def recent(restarts: Sequence[float], now: float) -> list[float]:
 def fleet_went_silent(silent: Sequence[Silent], consumers: int) -> bool:
     """When most of a large fleet goes quiet together, the network is the likelier fault. For a while."""
     lately = [one for one in silent if one.overdue < 4 * one.consumer.stale_after]
-    return consumers >= LARGE_FLEET and len(lately) > (consumers - len(silent) + len(lately)) / 2 > 1
+    lately_alive = consumers - len(silent) + len(lately)
+    return consumers >= LARGE_FLEET and lately_alive > 2 and len(lately) > lately_alive / 2
 
 
 def next_step(silent: Silent, now: float, *, has_provider: bool) -> Step | None:
-    """None leaves things as they are."""
+    """What to do about it now. None leaves things as they are."""
     step = silent.order.step if silent.order else None
     if silent.overdue > max(10 * silent.consumer.stale_after, 600):
         return "forget"

@@ -47,9 +47,11 @@ class BucketFolders(FileOutputs):
 
     def _staged_for(self, name: str) -> str | None:
         """The place that its claim names. Empty if it names none, as an adopted folder's does."""
-        if (claim := self._store.read(f"{_CLAIMS}/{name}")) is None:
+        claim = self._store.read(f"{_CLAIMS}/{name}")
+        if claim is None:
             return None
-        return place if (place := claim.decode(errors="replace")).startswith(f"{_STAGED}/") else ""
+        place = claim.decode(errors="replace")
+        return place if place.startswith(f"{_STAGED}/") else ""
 
     def names(self, shards: Shards, nested: list[str] | None = None) -> set[str]:
         return self._with_files(self._noted_in(_WHOLE))
@@ -65,7 +67,8 @@ class BucketFolders(FileOutputs):
         receipt = json.dumps(staged.receipt, separators=(",", ":")).encode()
         if self._staged_for(name) is None:
             # New for each try, or a second upload could bring back what a `redo` had deleted.
-            place = f"{_STAGED}/{writer}/{(token := secrets.token_hex(12))}"
+            token = secrets.token_hex(12)
+            place = f"{_STAGED}/{writer}/{token}"
             metadata = {_ATTEMPT: f"{token} {len(files)}"}
 
             def upload(number: int) -> None:
@@ -83,9 +86,11 @@ class BucketFolders(FileOutputs):
         return False
 
     def finish(self, name: str) -> bool:
-        if (place := self._staged_for(name)) is None:
+        place = self._staged_for(name)
+        if place is None:
             return False
-        if place and (data := self._store.read(f"{place}/receipt")):
+        data = self._store.read(f"{place}/receipt") if place else None
+        if data:
             files = json.loads(data)["files"]
 
             def copy(number: int) -> bool:
@@ -178,7 +183,8 @@ class BucketFolders(FileOutputs):
             )
         attempts = [one.get(_ATTEMPT) for one in ordered_map(self._store.metadata, files, _THREADS)]
         ours = [attempt for attempt in attempts if attempt]
-        is_whole = not ours or (not is_redone and len(set(ours)) == 1 and ours[0].endswith(f" {len(ours)}"))
+        is_one_whole_attempt = len(set(ours)) == 1 and ours[0].endswith(f" {len(ours)}")
+        is_whole = not ours or (is_one_whole_attempt and not is_redone)
         if not is_whole:
             self._retract(name)
         elif self._store.create(f"{_CLAIMS}/{name}", _ADOPTED):

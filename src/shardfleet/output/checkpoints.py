@@ -32,12 +32,12 @@ class Checkpoints:
     def among(self, shard_ids: Iterable[str]) -> set[str]:
         """Those that have one. A short listing settles it for most runs, and a long one would cost more than asking."""
         listed = {entry.name for entry in islice(self._store.list(_FOLDER), _MOST_LISTED)}
-        has = listed.__contains__ if len(listed) < _MOST_LISTED else self._store.stat
-        return (
-            {shard_id for shard_id in shard_ids if has(f"{_FOLDER}/{key_of(shard_id)}.json")}
-            if listed
-            else set()
-        )
+        if not listed:
+            return set()
+        names = {shard_id: f"{_FOLDER}/{key_of(shard_id)}.json" for shard_id in shard_ids}
+        if len(listed) < _MOST_LISTED:
+            return {shard_id for shard_id, name in names.items() if name in listed}
+        return {shard_id for shard_id, name in names.items() if self._store.stat(name)}
 
     def _latest(self, shard_id: str) -> Checkpoint | None:
         try:

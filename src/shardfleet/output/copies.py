@@ -17,16 +17,12 @@ from shardfleet.storage.base import Store
 
 
 def original_of(records: Records, record: RunRecord, places: Iterable[str | None]) -> str | None:
-    for place in {record.home, *places} - {records.store.location}:
+    """The place of which this folder is a copy, among the record's home and `places`."""
+    for place in filter(None, {record.home, *places} - {records.store.location}):
         with suppress(ShardfleetError):  # a place that cannot be reached from here is no rival
-            there = Records(open_store(place)) if place else None
-            theirs = there.run() if there else None
-            if (
-                there
-                and theirs
-                and theirs.run_id == record.run_id
-                and not _is_one_folder(records.store, there.store)
-            ):
+            there = Records(open_store(place))
+            theirs = there.run()
+            if theirs and theirs.run_id == record.run_id and not _is_one_folder(records.store, there.store):
                 return place
     return None
 
@@ -36,7 +32,8 @@ def _is_one_folder(ours: Store, theirs: Store) -> bool:
         if not (ours.remote or theirs.remote) and os.path.samefile(ours.location, theirs.location):
             return True
     # Two mounts of one network folder have different device numbers, so see whether a new file shows in both.
-    ours.write(probe := f"{PRIVATE}/tmp/probe-{secrets.token_hex(8)}", b"")
+    probe = f"{PRIVATE}/tmp/probe-{secrets.token_hex(8)}"
+    ours.write(probe, b"")
     try:
         return theirs.stat(probe) is not None
     finally:
@@ -44,9 +41,10 @@ def _is_one_folder(ours: Store, theirs: Store) -> bool:
 
 
 def make_own(records: Records, record: RunRecord, run_id: str) -> RunRecord:
-    """Two commands may do this at once, and the first one's id stands."""
+    """Give a copied folder its own id. Two commands may do this at once, and the first one's id stands."""
     successor = f"{PRIVATE}/copied-from-{record.run_id}"
     records.store.create(successor, run_id.encode())
     run_id = (records.store.read(successor) or b"").decode() or run_id
-    records.update_run(record := record.model_copy(update={"run_id": run_id, "home": records.store.location}))
+    record = record.model_copy(update={"run_id": run_id, "home": records.store.location})
+    records.update_run(record)
     return record

@@ -31,7 +31,8 @@ def widen_parts(records: Records, receipts: Sequence[Receipt]) -> Leftovers:
         return Leftovers(misfits, [])
     in_row_order = sorted(groups, key=lambda group: group[1][0]["output"])
     widest = {name: widest[name] for types, _ in in_row_order for name in types}
-    schema, store = parts.schema_for(widest), records.store
+    schema = parts.schema_for(widest)
+    store = records.store
     narrower = [
         receipt
         for types, group in groups
@@ -42,7 +43,8 @@ def widen_parts(records: Records, receipts: Sequence[Receipt]) -> Leftovers:
     def rewrite(receipt: Receipt) -> bool:
         """False if the part is not its receipt's. A new receipt would hide that."""
         with tempfile.TemporaryDirectory(prefix="shardfleet-") as folder:
-            old, new = Path(folder, "old"), Path(folder, "new")
+            old = Path(folder, "old")
+            new = Path(folder, "new")
             store.download(receipt["output"], old)
             if _content_of(old) != (receipt["bytes"], receipt["sha256"]):
                 return False

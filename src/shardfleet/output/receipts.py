@@ -36,14 +36,17 @@ def examined(
 
     A copy to or from a bucket keeps only `receipts.jsonl`. Unless `thorough`, its outputs are known by their sizes.
     """
-    committed, generations = records.committed(naming), records.generations()
+    committed = records.committed(naming)
+    generations = records.generations()
     for _ in range(2):  # a folder that was away for a moment must not pass for one with no receipts
         if outputs:
             yield from map(CheckedReceipt, committed.receipts(outputs))
+    if not outputs:
+        return
     mismatched: dict[str, list[Receipt]] = defaultdict(list)
-    for receipt in committed.past_receipts(outputs) if outputs else ():
+    for receipt in committed.past_receipts(outputs):
         mismatched[receipt["output"]].append(receipt)
-    for receipt in records.final_receipts() if outputs else ():
+    for receipt in records.final_receipts():
         name = receipt.get("output", "")
         if name not in outputs or any(
             other["sha256"] == receipt["sha256"] for other in mismatched.get(name, ())
@@ -75,10 +78,12 @@ def _has_content(records: Records, receipt: Receipt, *, by_hash: bool) -> bool:
 
 
 def with_adopted(records: Records, outputs: set[str], naming: Naming) -> Iterator[CheckedReceipt]:
-    """A foreign file gets a receipt with no origin. It empties the set."""
+    """Like `examined`, but a foreign file gets a receipt with no origin. It empties the set."""
     yield from examined(records, outputs, naming)
+    if not outputs:
+        return
     committed = records.committed(naming)
-    for shard in records.shards() if outputs else ():
+    for shard in records.shards():
         name = shard.output_name(naming)
         if name in outputs:
             outputs.remove(name)
@@ -87,7 +92,7 @@ def with_adopted(records: Records, outputs: set[str], naming: Naming) -> Iterato
 
 
 def own_receipts(records: Records, outputs: set[str]) -> Iterator[Receipt]:
-    """Of those that shardfleet made, and that are intact."""
+    """The receipts of the outputs that shardfleet made, and that are intact."""
     for receipt, is_altered in examined(records, outputs):
         if receipt["consumer"] and not is_altered:
             yield receipt
@@ -120,7 +125,8 @@ class Ownership(NamedTuple):
 
 def ownership_of(records: Records, outputs: Collection[str]) -> Ownership:
     """For outputs that are to be deleted. Raises UsageError if a folder of ours holds another's file."""
-    committed, unknown = records.committed(), set(outputs)
+    committed = records.committed()
+    unknown = set(outputs)
     found = Ownership(set(), set(), set())
     for receipt, is_altered in examined(records, unknown, thorough=True):
         name = receipt["output"]
@@ -128,18 +134,24 @@ def ownership_of(records: Records, outputs: Collection[str]) -> Ownership:
             found.foreign.add(name)
             continue
         _refuse_strangers(records, receipt)
-        if is_altered or not committed.is_untouched(receipt):
-            entry = records.store.stat(name)
-            (found.ours if entry is not None and entry.size == 0 else found.altered).add(name)
-        else:
+        if not is_altered and committed.is_untouched(receipt):
             found.ours.add(name)
+            continue
+        entry = records.store.stat(name)
+        if entry is not None and entry.size == 0:
+            found.ours.add(name)
+        else:
+            found.altered.add(name)
     found.foreign.update(unknown)
     return found
 
 
 def _refuse_strangers(records: Records, receipt: Receipt) -> None:
-    store, ours = records.store, {file["name"] for file in files_of(receipt)}
-    for entry in store.list(receipt["output"]) if "files" in receipt else ():
+    if "files" not in receipt:
+        return
+    store = records.store
+    ours = {file["name"] for file in files_of(receipt)}
+    for entry in store.list(receipt["output"]):
         if entry.name not in ours:
             raise UsageError(
                 f"shardfleet did not make {store.location}/{one_line(entry.name)}, and its folder is to go.",
@@ -149,7 +161,9 @@ def _refuse_strangers(records: Records, receipt: Receipt) -> None:
 
 def set_aside(records: Records, outputs: Iterable[str]) -> Mapping[str, str]:
     """Move altered outputs out of the way, since one may be a person's edit. Gives the new place of each."""
-    store, folder, places = records.store, f"{SET_ASIDE}/{secrets.token_hex(4)}", {}
+    store = records.store
+    folder = f"{SET_ASIDE}/{secrets.token_hex(4)}"
+    places = {}
     for name in outputs:
         files = [name] if store.stat(name) else [entry.name for entry in store.list(name)]
         for file in files:

@@ -56,9 +56,7 @@ class RunRecord(BaseModel):
     limits: Limits | None = None  # as the last command with the run file had them
     recipe: dict[str, Any]
     survey: Survey | None = None
-    home: str | None = (
-        None  # where it was last published, which tells a copy of the folder from the run itself
-    )
+    home: str | None = None  # where it was last published, which tells a copy of the folder from the run
 
     @property
     def naming(self) -> Naming:
@@ -172,7 +170,7 @@ class Records:
         self.store.write(_RUN, record.as_json())
 
     def forget_work(self) -> None:
-        """All that belongs to the run's recipe, except `run.json`. Generations stay, to expose late writers."""
+        """Delete all that belongs to the run's recipe, except `run.json`. Generations stay, to expose late writers."""
         files = [entry.name for folder in _WORK for entry in self.store.list(f"{PRIVATE}/{folder}")]
         self.store.delete([_RECEIPTS, _SUMMARY, _TIMELINE, _STOP, _LIMIT, *files])
         self.store.delete([_SHARDS])
@@ -217,7 +215,8 @@ class Records:
         self._save_lines(_SHARDS, lines)
 
     def published_inputs(self) -> PublishedInputs | None:
-        if (entry := self.store.stat(_INPUTS)) != self._inputs[0]:
+        entry = self.store.stat(_INPUTS)
+        if entry != self._inputs[0]:
             self._inputs = (entry, self._load(_INPUTS, PublishedInputs))
         return self._inputs[1]
 
@@ -234,7 +233,7 @@ class Records:
         self._grow(_INPUTS, inputs.model_dump_json().encode())
 
     def _grow(self, name: str, content: bytes) -> None:
-        """Readers go by size and time, and a coarse clock may not tick between two writes."""
+        """Write it longer than it was. Readers go by size and time, and a coarse clock may not tick in between."""
         previous = self.store.stat(name)
         self.store.write(name, content.ljust(previous.size + 1 if previous else 0))
 
@@ -253,9 +252,13 @@ class Records:
     # Outputs
 
     def committed(self, naming: Naming | None = None) -> FileOutputs:
-        naming = naming or (record.naming if (record := self.run()) else Naming())
-        if not (naming.of_folders and self.store.remote):
-            return (DiskFolders if naming.of_folders else FileOutputs)(self.store, naming)
+        if naming is None:
+            record = self.run()
+            naming = record.naming if record else Naming()
+        if not naming.of_folders:
+            return FileOutputs(self.store, naming)
+        if not self.store.remote:
+            return DiskFolders(self.store, naming)
         from shardfleet.output.bucket_folders import BucketFolders  # boto3 is optional
 
         return BucketFolders(self.store, naming)
@@ -264,11 +267,12 @@ class Records:
         return self.committed().names(self.shards, nested)
 
     def has_outputs(self) -> bool:
-        naming, listed = self.require_run().naming, self.outputs()
+        naming = self.require_run().naming
+        listed = self.outputs()
         return bool(listed) and any(shard.output_name(naming) in listed for shard in self.shards())
 
     def final_receipts(self) -> Iterator[Receipt]:
-        """As they were when the run was last complete."""
+        """The receipts as they were when the run was last complete."""
         with suppress(FileNotFoundError), self.store.open(_RECEIPTS) as lines:
             for line in lines:
                 with suppress(ValueError):

@@ -24,7 +24,9 @@ class OutputNames:
     def __init__(
         self, naming: Naming, shards: Callable[[], Iterable[ShardSpec]], *, from_manifest: bool
     ) -> None:
-        self._naming, self._shards, self._from_manifest = naming, shards, from_manifest
+        self._naming = naming
+        self._shards = shards
+        self._from_manifest = from_manifest
         self._exact: set[int] = set()
         self._of_mixed_case: set[int] = set()
         self._folders: set[str] = set()
@@ -49,7 +51,8 @@ class OutputNames:
         return (shard.output_name(self._naming) for shard in self._shards())
 
     def _look_for_case_twin(self, name: str) -> None:
-        key = hash(folded := _folded(name))
+        folded = _folded(name)
+        key = hash(folded)
         if key in self._of_mixed_case or (folded != name and key in self._exact):
             self.case_twins = next(((other, name) for other in self._all() if _folded(other) == folded), None)
         if folded != name:
@@ -70,7 +73,7 @@ class OutputNames:
                 )
 
     def require_room(self, store: Store, outputs: Callable[[], Set[str]], going: Set[str]) -> None:
-        """In their folders. `going` are files that will have been deleted."""
+        """Check that each name's folder can be made and written to. `going` are files that will have been deleted."""
         folders = {
             folder.rsplit("/", up)[0]
             for folder in self._folders - {""}
@@ -87,7 +90,9 @@ class OutputNames:
                     "Change one of the ids, or set a `suffix`.",
                 )
         closed = {one for one in folders if not store.remote and _is_closed(f"{store.location}/{one}")}
-        for name in self._all() if closed else ():
+        if not closed:
+            return
+        for name in self._all():
             folder = os.path.dirname(name)
             while folder and not os.path.isdir(f"{store.location}/{folder}"):
                 folder = os.path.dirname(folder)
@@ -102,8 +107,11 @@ class OutputNames:
         for other in (*(f"{location}/{folder}" for folder in nested), *_folders_above(location)):
             with suppress(StoreError):  # what lies above may be closed to us
                 records = Records(open_store(other))
-                naming = record.naming if (record := records.run()) else Naming()
-                for shard in records.shards() if record else ():
+                record = records.run()
+                if record is None:
+                    continue
+                naming = record.naming
+                for shard in records.shards():
                     path = f"{other}/{shard.output_name(naming)}"
                     if path.startswith(f"{location}/") and hash(path[len(location) + 1 :]) in self._exact:
                         raise UsageError(
@@ -117,8 +125,10 @@ def _is_closed(folder: str) -> bool:
 
 
 def _folders_above(location: str) -> Iterator[str]:
-    while (location := locations.split(location)[0]) not in ("/", "s3:/"):
-        yield location
+    folder = locations.split(location)[0]
+    while folder not in ("/", "s3:/"):
+        yield folder
+        folder = locations.split(folder)[0]
 
 
 def _own_ids(first: ShardSpec, second: ShardSpec) -> str:

@@ -26,8 +26,6 @@ from shardfleet.text.display import some_of
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
-QUIET_SECONDS = 2.5  # longer than a heartbeat, so that "nobody holds anything" is not old news
-
 
 def reconcile(
     stores: RunStores,
@@ -74,7 +72,9 @@ class _Pass:
 
     def run(self, brand_new: bool) -> bool:
         """False if what it found calls for another pass."""
-        stores, records, started = self._stores, self._records, time.monotonic()
+        stores = self._stores
+        records = self._records
+        started = time.monotonic()
         refunded = stores.ledger.open(
             self._run.name, records.store.location, self._run.stale_after, brand_new=brand_new
         )
@@ -201,8 +201,10 @@ class _Pass:
                 yield receipt
 
     def _count_outputs(self) -> None:
+        if not self._uncounted:
+            return
         generations = self._records.generations()
-        for receipts in batched(self._current(self._uncounted), BATCH) if self._uncounted else ():
+        for receipts in batched(self._current(self._uncounted), BATCH):
             self._stores.ledger.finish(
                 [Finished(r["id"], generations.get(r["id"], 0), r["counts"], r["seconds"]) for r in receipts]
             )
@@ -214,8 +216,10 @@ class _Pass:
 
     def _conclude(self) -> Summary | None:
         """Judge a run that is about to end, by its receipts. Gives the summary of a complete one."""
-        records, state = self._records, state_of(self.tally, self._stop)
-        if state == RunState.COMPLETE and (summary := records.summary()):
+        records = self._records
+        state = state_of(self.tally, self._stop)
+        summary = records.summary() if state == RunState.COMPLETE else None
+        if summary:
             return summary
         has_too_many = self._has_too_many_failed_rows()
         if state not in (RunState.COMPLETE, RunState.COMPLETE_WITH_FAILURES, RunState.PARTIAL):
@@ -310,38 +314,3 @@ class _Pass:
         for name in names:
             self._stores.require_lock(self._token)
             broker.delete(name)
-
-
-class Reconciler:
-    """Reconciles when the run needs it. Monitors and consumers poll this; the lock lets one through."""
-
-    def __init__(self, stores: RunStores) -> None:
-        self._stores = stores
-        self._quiet: tuple[float, int] | None = None  # since when, and at how many done
-
-    def poll(self) -> None:
-        stores = self._stores
-        outlook = stores.ledger.outlook()
-        messages_lost = self._messages_lost(outlook.quiet, outlook.done)
-        if not outlook.reconcile and not messages_lost:
-            return
-        with stores.try_lock() as token:
-            if token is None:
-                return
-            outlook = stores.ledger.outlook()  # someone else may have just done it
-            if messages_lost and outlook.quiet:
-                log.warning("Shards remain but the queues are empty; publishing them again.")
-                stores.ledger.distrust_queued()
-            elif not outlook.reconcile:
-                return
-            self._quiet = None
-            reconcile(stores, token)
-
-    def _messages_lost(self, quiet: bool, done: int) -> bool:
-        stores, now = self._stores, time.monotonic()
-        if not quiet or any(map(stores.broker.depth, (stores.queues.work, *stores.queues.delayed.values()))):
-            self._quiet = None
-            return False
-        if self._quiet is None or self._quiet[1] != done:
-            self._quiet = (now, done)
-        return now - self._quiet[0] >= QUIET_SECONDS

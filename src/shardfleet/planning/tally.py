@@ -50,19 +50,25 @@ class StoredTally(Tally):
 
 
 def stored_tally(records: Records) -> StoredTally:
-    """By the output alone."""
-    record, released, tally = records.require_run(), records.released(), StoredTally()
-    naming, listed, failure_keys = record.naming, records.outputs(), records.failure_keys()
+    """From the output alone."""
+    record = records.require_run()
+    naming = record.naming
+    released = records.released()
+    listed = records.outputs()
+    failure_keys = records.failure_keys()
+    tally = StoredTally()
     for shard in records.shards():
         tally.total += 1
-        if (name := shard.output_name(naming)) in listed:
+        name = shard.output_name(naming)
+        if name in listed:
             listed.remove(name)
             tally.outputs.add(name)
-        elif failure_keys and (key := key_of(shard.id)) in failure_keys:
-            tally.failure_keys.append(key)
+        elif failure_keys and key_of(shard.id) in failure_keys:
+            tally.failure_keys.append(key_of(shard.id))
         elif released is not None and shard.id not in released:
             tally.held += 1
-    tally.done, tally.failed = len(tally.outputs), len(tally.failure_keys)
+    tally.done = len(tally.outputs)
+    tally.failed = len(tally.failure_keys)
     tally.allowed = record.allowed_failures(tally.total)
     tally.state = state_of(tally, records.stop())
     return tally

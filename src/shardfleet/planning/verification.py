@@ -45,7 +45,8 @@ def verify(records: Records) -> Verification:
     complete = records.summary() is not None
     generations = records.generations()
     result = Verification()
-    listed, present = records.outputs(), set()
+    listed = records.outputs()
+    present = set()
     for shard in records.shards():
         name = shard.output_name(naming)
         if name in listed:
@@ -64,12 +65,11 @@ def verify(records: Records) -> Verification:
         if receipt["consumer"] is None and complete:  # it is held to what it was when it was adopted
             receipt = adopted_before.get(name, receipt)
         try:
-            for difference in filter(
-                None, _differences(name, records.committed(naming).content(name), receipt)
-            ):
-                return difference
+            content = records.committed(naming).content(name)
         except FileNotFoundError:
             return f"{name} is missing"
+        if difference := next(filter(None, _differences(name, content, receipt)), None):
+            return difference
         if is_outdated(receipt, generations):
             return f"{name} was made before the shard's last redo"
         return None
@@ -83,5 +83,6 @@ def verify(records: Records) -> Verification:
                         result.others_files.add(receipt["id"])
                 else:
                     result.sound += 1
-                    result.adopted += receipt["consumer"] is None
+                    if receipt["consumer"] is None:
+                        result.adopted += 1
     return result

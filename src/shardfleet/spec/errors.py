@@ -1,5 +1,6 @@
 """The errors that users meet, each tied to an exit status."""
 
+from collections.abc import Callable
 from enum import IntEnum
 from typing import Literal
 
@@ -35,6 +36,11 @@ class ShardfleetError(Exception):
         super().__init__(f"{cause}\n{fix}" if fix else cause)
         self.cause = cause
         self.fix = fix
+
+    def reword(self, put: Callable[[str], str]) -> None:
+        """Change the fix and the cause's first line. Later lines may be the user's own traceback."""
+        first_line, newline, rest = self.cause.partition("\n")
+        ShardfleetError.__init__(self, put(first_line) + newline + rest, put(self.fix))
 
 
 class UsageError(ShardfleetError, ValueError):

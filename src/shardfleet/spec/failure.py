@@ -1,5 +1,8 @@
 """What went wrong with a shard, and what the ledger remembers of its tries."""
 
+import os
+import re
+
 from pydantic import BaseModel
 
 from shardfleet.spec.errors import Cause
@@ -50,3 +53,11 @@ class Failure(Fault):
     shard: str
     attempts: int
     consumer: str | None = None
+
+
+def place_of(error: str) -> str | None:
+    """The deepest frame of a traceback that is not in an installed package, such as "embed.py, line 12"."""
+    for file, line in reversed(re.findall(r'(?m)^  File "(.*)", line (\d+)', error)):
+        if "-packages/" not in file and "/lib/python" not in file:
+            return f"{os.path.basename(file)}, line {line}"
+    return None

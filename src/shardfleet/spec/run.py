@@ -16,6 +16,7 @@ from shardfleet.spec.errors import UsageError
 from shardfleet.spec.fleet_keys import FleetKeys
 from shardfleet.spec.key_table import Duration, KeyTable, Size, Tolerance, Whole, written_as
 from shardfleet.spec.limits import Limits
+from shardfleet.spec.python_terms import without_run_file
 from shardfleet.spec.row_keys import FetchKeys, RowKeys, TableKeys
 from shardfleet.spec.run_file import explain, read_run_file
 from shardfleet.spec.run_values import Location, group_size, handler_name, one_or_more_locations
@@ -103,9 +104,23 @@ class Run(KeyTable):
 
     def __init__(self, **keys: Any) -> None:
         try:
+            self._take(keys)
+        except UsageError as error:
+            error.reword(without_run_file)
+            raise
+
+    def _take(self, keys: Mapping[str, Any]) -> None:
+        try:
             super().__init__(**keys)
         except ValidationError as error:
             raise explain(error, type(self)) from None
+
+    @classmethod
+    def from_keys(cls, keys: Mapping[str, Any]) -> Self:
+        """For keys from a run file or from flags, so that an error speaks of those."""
+        run = cls.__new__(cls)
+        run._take(keys)
+        return run
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], **overrides: Any) -> Self:
@@ -119,7 +134,7 @@ class Run(KeyTable):
             both_tables = isinstance(value, Mapping) and isinstance(keys.get(key), dict)
             keys[key] = keys[key] | value if both_tables else value
         try:
-            return cls(**keys)
+            return cls.from_keys(keys)
         except UsageError as error:
             raise UsageError(f"{path}: {error.cause}", error.fix) from None
 

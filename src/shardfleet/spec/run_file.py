@@ -1,7 +1,8 @@
 """Reading a run file, and putting what is wrong with it into words."""
 
+import inspect
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, get_args, get_origin
 
 import tomli
 from pydantic import BaseModel, ValidationError
@@ -59,12 +60,7 @@ def explain(error: ValidationError, model: type[BaseModel]) -> UsageError:
     key = one_line(".".join(path))
     message = problem["msg"].removeprefix("Value error, ")
     if problem["type"] == "extra_forbidden":
-        known = [name for name in _table_at(model, path[:-1]).model_fields if name != "base_dir"]
-        if len(path) > 1 and path[-1] in model.model_fields:
-            return UsageError(f"Unknown key `{key}`.", f"Move `{path[-1]}` above the first [table] line.")
-        return UsageError(
-            f"Unknown key `{key}`.", suggestion(path[-1], known) or f"Keys: {', '.join(known)}."
-        )
+        return UsageError(f"Unknown key `{key}`.", _advice_on_unknown(path, model))
     if path[:1] == ["checks"] and len(path) > 1:
         return UsageError(
             f"Bad bounds for the check `{one_line(path[1])}`.", "Write them as [lowest, highest]."
@@ -80,9 +76,24 @@ def explain(error: ValidationError, model: type[BaseModel]) -> UsageError:
     return UsageError(f"Bad value for `{key}`: {message[0].lower()}{message[1:]}{given}.")
 
 
-def _table_at(model: type[BaseModel], path: list[str]) -> type[BaseModel]:
-    for key in path:
-        annotation = model.model_fields[key].annotation
-        options = (annotation, *get_args(annotation))
-        model = next(kind for kind in options if isinstance(kind, type) and issubclass(kind, BaseModel))
-    return model
+def _advice_on_unknown(path: list[str], model: type[BaseModel]) -> str:
+    *tables, name = path
+    if tables and name in model.model_fields:
+        return f"Move `{name}` above the first [table] line."
+    for key in model.model_fields:
+        table = _table_of(model, key)
+        if table and name in table.model_fields:
+            return f"`{name}` belongs in [{key}]."
+    for key in tables:
+        model = _table_of(model, key) or model
+    known = [key for key in model.model_fields if key != "base_dir"]
+    return suggestion(name, known) or f"Keys: {', '.join(known)}."
+
+
+def _table_of(model: type[BaseModel], key: str) -> type[BaseModel] | None:
+    """The model of a key that is itself a table."""
+    annotation = model.model_fields[key].annotation
+    for kind in (annotation, *get_args(annotation)):
+        if inspect.isclass(kind) and get_origin(kind) is None and issubclass(kind, BaseModel):
+            return kind
+    return None

@@ -8,9 +8,9 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, SupportsFloat
+from typing import Any, NoReturn, SupportsFloat
 
-from shardfleet.spec.errors import PermanentError
+from shardfleet.spec.errors import CallError, PermanentError
 from shardfleet.spec.receipt import CallReport
 from shardfleet.spec.shard_spec import ShardSpec
 
@@ -81,6 +81,13 @@ class Shard:
 
     def __repr__(self) -> str:
         return f"Shard(id={self.id!r}, attempt={self.attempt})"
+
+    def __getitem__(self, key: object) -> NoReturn:
+        raise CallError(
+            "recipe",
+            f"The handler was given a whole shard, and asks it for [{key!r:.40}] as if it were a row or a batch.",
+            'To get rows, set each = "row" or each = "batch". A manifest\'s columns are in `shard.fields`.',
+        )
 
     @property
     def input(self) -> Path:

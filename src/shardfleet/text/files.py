@@ -9,6 +9,8 @@ BLANKS = " \t\n\r\u00a0\u200b\ufeff"
 _BINARY_FORMATS = (
     (rb"\x1f\x8b", "compressed with gzip"),
     (rb"\x28\xb5\x2f\xfd", "compressed with zstd"),
+    (rb"\xfd7zXZ\x00", "compressed with xz"),
+    (rb"BZh[1-9]1AY&SY", "compressed with bzip2"),
     (rb"PAR1\x15", "a Parquet file"),
     (rb"PK\x03\x04|\xd0\xcf\x11\xe0", "a zip archive or a workbook"),
     (rb"%PDF-|\{\\rtf", "a PDF or rich-text document"),

@@ -21,8 +21,8 @@ if TYPE_CHECKING:
 class LoadError(UsageError):
     """The user's code failed, rather than one of our checks."""
 
-    def __init__(self, cause: str) -> None:
-        super().__init__(cause, "Mend it; `shardfleet try` runs it in the foreground.")
+    def __init__(self, cause: str, fix: str = "Mend it; `shardfleet try` runs it in the foreground.") -> None:
+        super().__init__(cause, fix)
 
 
 def handler_file(handler: str, base_dir: str) -> str | None:
@@ -66,7 +66,12 @@ def resolve(handler: str, base_dir: str) -> tuple[Callable[..., Any], str]:
 
 
 def failed_to_load(handler: str, error: BaseException) -> LoadError:
-    return LoadError(f"The handler {handler} failed to load:\n{users_traceback(error)}")
+    cause = f"The handler {handler} failed to load:\n{users_traceback(error)}"
+    if isinstance(error, ModuleNotFoundError):
+        return LoadError(
+            cause, f"Install it for the Python that runs the handler, {sys.executable}, or correct its name."
+        )
+    return LoadError(cause)
 
 
 def _import_file(path: str) -> ModuleType:

@@ -11,6 +11,7 @@ from shardfleet.spec.receipt import Receipt
 
 _EXAMPLES = 10
 _MOST_GROUPS = 1000
+_NAME_OR_NUMBER = re.compile(r"""\S*/\S*|'[^']*'|"[^"]*"|(?<!answers )\b\d\w*""")  # but not an HTTP status
 
 
 class FailedItem(NamedTuple):
@@ -36,24 +37,31 @@ def receipts_with_failed_rows(records: Records) -> Iterator[Receipt]:
 
 
 def failures_of(records: Records) -> Iterator[FailedItem]:
-    naming, keys = records.require_run().naming, records.failure_keys()
-    shards = {failure.shard: failure for failure in map(records.failure, keys) if failure}
-    for shard in records.shards() if shards else ():
-        if shard.id in shards and not records.committed(naming).has(shard.output_name(naming)):
-            yield FailedItem(shard.id, None, shards[shard.id].summary)
+    naming = records.require_run().naming
+    stored = filter(None, map(records.failure, records.failure_keys()))
+    failures = {failure.shard: failure for failure in stored}
+    if failures:
+        committed = records.committed(naming)
+        for shard in records.shards():
+            if shard.id in failures and not committed.has(shard.output_name(naming)):
+                yield FailedItem(shard.id, None, failures[shard.id].summary)
     for receipt in receipts_with_failed_rows(records):
-        yield from (FailedItem(receipt["id"], row, error) for row, error in receipt["failed_rows"])
+        for row, error in receipt["failed_rows"]:
+            yield FailedItem(receipt["id"], row, error)
 
 
 def grouped_by_error(failures: Iterable[FailedItem]) -> list[FailureGroup]:
     """The commonest first."""
     groups: dict[str, FailureGroup] = {}
     for failed in failures:
-        kind = re.sub(r"""\S*/\S*|'[^']*'|"[^"]*"|(?<!answers )\b\d\w*""", "", failed.error)
-        kind = kind if kind in groups or len(groups) < _MOST_GROUPS else ""
+        kind = _NAME_OR_NUMBER.sub("", failed.error)
+        if kind not in groups and len(groups) >= _MOST_GROUPS:
+            kind = ""
         group = groups.setdefault(kind, FailureGroup(kind))
-        group.rows += failed.row is not None
-        group.shards += failed.row is None
+        if failed.row is None:
+            group.shards += 1
+        else:
+            group.rows += 1
         if len(group.examples) < _EXAMPLES:
             group.examples.append(failed)
     return sorted(groups.values(), key=lambda group: (-group.shards, -group.rows))

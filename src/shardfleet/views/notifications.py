@@ -17,7 +17,7 @@ from shardfleet.spec.status import RunStatus
 from shardfleet.text.display import one_line
 from shardfleet.text.redaction import redact
 from shardfleet.text.units import plural
-from shardfleet.views.summary import summary_rows
+from shardfleet.views.summary import table_rows
 
 VARIABLE = "SHARDFLEET_NOTIFY"
 _SENDER_SECONDS = 30
@@ -30,20 +30,24 @@ def tell_if_ended(ledger: RunLedger) -> None:
     if not os.environ.get(VARIABLE, "").strip():
         return
     with suppress(ShardfleetError, OSError):
-        if not ledger.claim_news() or (status := ledger.status()) is None:
+        status = ledger.status() if ledger.claim_news() else None
+        if status is None:
             return
-        quiet = subprocess.DEVNULL
         sender = subprocess.Popen(
             [*module_command(__name__), *message_for(status)],
-            stdin=quiet, stdout=quiet, stderr=quiet, start_new_session=True,
-        )  # fmt: skip
-        (reaper := threading.Thread(target=sender.wait, name="notify", daemon=True)).start()
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+        )
+        reaper = threading.Thread(target=sender.wait, name="notify", daemon=True)
+        reaper.start()
         if ends_with_its_command(os.environ):
             reaper.join(_LAST_CHANCE)
 
 
 def message_for(status: RunStatus) -> tuple[str, str]:
-    rows = [f"{name}: {text}" for name, text in summary_rows(status) if name != "run"]
+    rows = [f"{name}: {text}" for name, text in table_rows(status) if name not in ("run", "")]
     if status.fleet and status.fleet.spend_dollars is not None:
         rows.insert(2, f"spent: ${status.fleet.spend_dollars:,.2f}")
     body = re.sub("@(?=\\w)", "@\u200b", redact("\n".join(rows)))  # an id must not page @everyone
@@ -54,7 +58,8 @@ def check_addresses() -> str:
     import apprise
 
     logging.getLogger("apprise").disabled = True  # its complaint would quote the URL, token and all
-    if not (services := apprise.Apprise()).add(os.environ[VARIABLE]):
+    services = apprise.Apprise()
+    if not services.add(os.environ[VARIABLE]):
         raise UsageError(
             f"{VARIABLE} holds something that is not an Apprise URL.",
             "Write them with spaces between, such as ntfy://my-topic or json://host/path.",

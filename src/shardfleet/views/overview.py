@@ -31,54 +31,67 @@ class Overview(NamedTuple):
 
 
 class RestingCache(Generic[T]):
-    """Worked out again when its key has changed, but for no more than a fifth of the time."""
+    """Caches one value by key. After computing it, it rests four times that long before it computes again."""
 
     def __init__(self) -> None:
         self._last: tuple[object, T] | None = None
         self._rest_until = 0.0
 
-    def get(self, key: object, work_out: Callable[[], T], *, urgent: bool = False) -> T:
-        if self._last is None or (self._last[0] != key and (urgent or time.monotonic() >= self._rest_until)):
-            started = time.monotonic()
-            self._last = (key, work_out())
-            self._rest_until = time.monotonic() + 4 * (time.monotonic() - started)
-        return self._last[1]
+    def get(self, key: object, compute: Callable[[], T], *, urgent: bool = False) -> T:
+        if self._last is not None:
+            last_key, value = self._last
+            is_resting = not urgent and time.monotonic() < self._rest_until
+            if key == last_key or is_resting:
+                return value
+        started = time.monotonic()
+        value = compute()
+        self._last = (key, value)
+        self._rest_until = time.monotonic() + 4 * (time.monotonic() - started)
+        return value
 
 
 class OverviewReader:
     def __init__(self, target: Target) -> None:
-        self._target, self._records = target, records_of(target)
+        self._target = target
+        self._records = records_of(target)
         self._stored: RestingCache[Timeline] = RestingCache()
         self._failures: RestingCache[list[Failure]] = RestingCache()
         self._failed_rows: RestingCache[list[tuple[FailedItem, Fault | None]]] = RestingCache()
         self._preview: RestingCache[Preview | None] = RestingCache()
 
     def look(self) -> Overview:
-        at, live = time.time(), Timeline()
+        at = time.time()
+        live = Timeline()
         with looking_at(self._target) as (status, ledger), suppress(LedgerError, LedgerScriptError):
-            live = ledger.timeline() if ledger else live
+            if ledger:
+                live = ledger.timeline()
         if status.state == RunState.UNPUBLISHED:
             return Overview(at, status, live, [], {}, None)
-        shards, phase, urgent = status.shards, (status.run_id, status.state), status.ended
-        stored = self._stored.get(phase, lambda: self._stored_timeline(status), urgent=urgent)
+        phase = (status.run_id, status.state)
+        stored = self._stored.get(phase, lambda: self._stored_timeline(status), urgent=status.ended)
         # Past a hundred, the status holds another sample each time.
-        failures = self._failures.get((phase, shards.failed), lambda: status.failures, urgent=True)
-        rows = self._failed_rows.get(
+        failures = self._failures.get((phase, status.shards.failed), lambda: status.failures, urgent=True)
+        failed_rows = self._failed_rows.get(
             (phase, status.counts.get("rows_failed")),
-            lambda: [*islice(self._rows_left_out(status), _MOST_FAILED_ROWS)],
-            urgent=urgent,
+            lambda: list(islice(self._rows_left_out(status), _MOST_FAILED_ROWS)),
+            urgent=status.ended,
         )
-        first = self._preview.get(
-            (phase, shards.done.bit_length()),
-            lambda: (
-                preview(self._records, complete=status.state == RunState.COMPLETE) if shards.done else None
-            ),
-            urgent=urgent,
+        doublings = status.shards.done.bit_length()
+        first_rows = self._preview.get(
+            (phase, doublings), lambda: self._first_rows(status), urgent=status.ended
         )
-        failed = [*((FailedItem(one.shard, None, one.summary), one) for one in failures), *rows]
-        faults = {(one.shard, one.row): fault for one, fault in failed if fault}
-        groups = grouped_by_error(one for one, _ in failed)
-        return Overview(at, status, joined(stored, live), groups, faults, first)
+        failed: list[tuple[FailedItem, Fault | None]] = [
+            (FailedItem(one.shard, None, one.summary), one) for one in failures
+        ]
+        failed += failed_rows
+        faults = {(item.shard, item.row): fault for item, fault in failed if fault}
+        groups = grouped_by_error(item for item, _ in failed)
+        return Overview(at, status, joined(stored, live), groups, faults, first_rows)
+
+    def _first_rows(self, status: RunStatus) -> Preview | None:
+        if not status.shards.done:
+            return None
+        return preview(self._records, complete=status.state == RunState.COMPLETE)
 
     def _stored_timeline(self, status: RunStatus) -> Timeline:
         if timeline := self._records.timeline():

@@ -23,29 +23,33 @@ class Preview(NamedTuple):
 
 
 def first_rows(file: IO[bytes], name: str, count: int) -> list[Row]:
-    """Of a table; of other text, its first lines; of anything else, none."""
+    """A table's first rows, or other text's first lines. Any other file has none."""
     if name.endswith(".parquet"):
-        with suppress(ImportError, ValueError, OSError):  # a shard handler may write anything under that name
-            import pyarrow.parquet as pq
+        import pyarrow.parquet as pq  # slow to import
 
-            table = pq.ParquetFile(file, buffer_size=1024**2, pre_buffer=False)
-            return [row for batch in islice(table.iter_batches(count), 1) for row in batch.to_pylist()]
+        with suppress(ValueError, OSError):  # a shard handler may write anything under that name
+            for batch in pq.ParquetFile(file, buffer_size=1024**2, pre_buffer=False).iter_batches(count):
+                return list(batch.to_pylist())
         return []
     head = file.read(_MOST_BYTES)
-    lines = [] if binary_format(head) else head.decode(errors="replace").split("\n", count)[:count]
+    if binary_format(head):
+        return []
+    lines = head.decode(errors="replace").split("\n", count)[:count]
     return [_row_of(line) for line in lines if line.strip()]
 
 
 def _row_of(line: str) -> Row:
     with suppress(ValueError, RecursionError):
-        if isinstance(row := json.loads(line), dict):
+        row = json.loads(line)
+        if isinstance(row, dict):
             return row
     return {"line": line}
 
 
 def preview(records: Records, *, complete: bool) -> Preview | None:
-    """It lists no folder, so its cost does not grow with the run."""
-    naming, store = records.require_run().naming, records.store
+    """Of one of the run's first outputs. It lists no folder, so its cost does not grow with the run."""
+    naming = records.require_run().naming
+    store = records.store
     names = [shard.output_name(naming) for shard in islice(records.shards(), _SHARDS_CONSIDERED)]
     present = filter(records.committed(naming).has, (sorted(names) if complete else names)[:_SHARDS_TRIED])
     for name in present:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from shardfleet.fleet.state_file import stored_report
-from shardfleet.output.records import Records, Target, key_of, records_of
+from shardfleet.output.records import Records, Summary, Target, records_of
 from shardfleet.planning.identity import ledger_to_read
 from shardfleet.planning.tally import reason_for, stored_tally
 from shardfleet.queue.ledger.client import Ledger
@@ -13,18 +13,17 @@ from shardfleet.queue.ledger.run_ledger import RunLedger
 from shardfleet.servers.finder import ServerFinder
 from shardfleet.servers.services import running_servers
 from shardfleet.spec.busy import verdict
-from shardfleet.spec.errors import LedgerError, LedgerScriptError, UsageError
-from shardfleet.spec.receipt import Counts, add_counts
+from shardfleet.spec.errors import LedgerError, LedgerScriptError
+from shardfleet.spec.receipt import add_counts
 from shardfleet.spec.run import Run
 from shardfleet.spec.status import MAX_FAILURES_SHOWN, RunState, RunStatus, ShardTally
-from shardfleet.text.display import one_line, some_of
 from shardfleet.views.caveats import stored_caveats
 
 log = logging.getLogger(__name__)
 
 
 @contextmanager
-def _ledger_if_up(finder: ServerFinder | None = None) -> Iterator[Ledger | None]:
+def ledger_if_up(finder: ServerFinder | None = None) -> Iterator[Ledger | None]:
     with finder.running() if finder else running_servers() as urls:
         if urls is None:
             yield None
@@ -41,29 +40,34 @@ def current_status(run: Target) -> RunStatus:
 
 @contextmanager
 def looking_at(run: Target) -> Iterator[tuple[RunStatus, RunLedger | None]]:
+    """The run's status, and its ledger if its servers are up."""
     records = records_of(run)
     if isinstance(run, Run) and records.run() is None:
         yield RunStatus(name=run.name, output=run.output_location, state=RunState.UNPUBLISHED), None
         return
     finder = ServerFinder(records)
-    with _ledger_if_up(finder) as server:
-        found = status_of(records, ledger := ledger_to_read(records, server))
-        if server is None and found.state == RunState.INCOMPLETE and (host := finder.host_at_work()):
-            found.state = RunState.RUNNING
-            found.reason = (
+    with ledger_if_up(finder) as server:
+        ledger = ledger_to_read(records, server)
+        status = status_of(records, ledger)
+        may_run_elsewhere = server is None and status.state == RunState.INCOMPLETE
+        host = finder.host_at_work() if may_run_elsewhere else None
+        if host:
+            status.state = RunState.RUNNING
+            status.reason = (
                 f"{host.who} is working on it. Its servers are out of reach, so this is read from the output."
             )
-        yield found, ledger
+        yield status, ledger
 
 
 def all_statuses() -> list[RunStatus]:
     """Every run that the servers know."""
-    with _ledger_if_up() as ledger:
+    with ledger_if_up() as ledger:
         found = [RunLedger(ledger, run_id).status() for run_id in ledger.run_ids()] if ledger else []
     return [one for one in found if one is not None]
 
 
 def status_of(records: Records, ledger: RunLedger | None) -> RunStatus:
+    """From the ledger where it knows the run, corrected by the output, which is the truth."""
     live = None
     try:
         live = ledger.status() if ledger else None
@@ -72,70 +76,48 @@ def status_of(records: Records, ledger: RunLedger | None) -> RunStatus:
     summary = records.summary()
     if live is None or (live.state == RunState.COMPLETE and summary is None):
         return stored_status(records)
-    if summary is not None and live.state != RunState.COMPLETE:  # the store is the truth
-        live.state, live.counts, live.failures = RunState.COMPLETE, summary.counts, []
-        live.shards, live.eta_seconds = ShardTally(total=summary.shards, done=summary.shards), 0
-    live.output, live.caveats = (
-        records.store.location,
-        stored_caveats(records, summary.origins if summary else None),
-    )
+    if summary is not None and live.state != RunState.COMPLETE:
+        _show_as_complete(live, summary)
+    live.output = records.store.location
+    live.caveats = stored_caveats(records, summary.origins if summary else None)
     return live
 
 
-def stored_status(records: Records) -> RunStatus:
-    record = records.require_run()
-    result = RunStatus(
-        run_id=record.run_id, name=record.name, output=records.store.location, state=RunState.COMPLETE
-    )
-    result.fleet = stored_report(records.store)
-    summary = records.summary()
-    result.caveats = stored_caveats(records, summary.origins if summary else None)
-    if summary:
-        result.shards = ShardTally(total=summary.shards, done=summary.shards)
-        result.counts, result.eta_seconds = summary.counts, 0
-        result.busy, result.bottleneck = verdict(summary.slot_seconds)
-        result.slot_seconds = summary.slot_seconds
-        return result
+def _show_as_complete(status: RunStatus, summary: Summary) -> None:
+    status.state = RunState.COMPLETE
+    status.shards = ShardTally(total=summary.shards, done=summary.shards)
+    status.counts = summary.counts
+    status.failures = []
+    status.eta_seconds = 0
 
-    tally, counts = stored_tally(records), Counts()
-    result.failures = [*filter(None, map(records.failure, tally.failure_keys[:MAX_FAILURES_SHOWN]))]
-    for receipt in records.committed().receipts(tally.outputs):
-        add_counts(counts, receipt["counts"])
-    is_open = tally.state in (RunState.RUNNING, RunState.COMPLETE)
-    result.state = RunState.INCOMPLETE if is_open else tally.state
-    result.reason = reason_for(tally, records.stop())
-    result.counts = counts
+
+def stored_status(records: Records) -> RunStatus:
+    """From the output alone."""
+    record = records.require_run()
+    summary = records.summary()
+    status = RunStatus(
+        run_id=record.run_id,
+        name=record.name,
+        output=records.store.location,
+        state=RunState.INCOMPLETE,
+        fleet=stored_report(records.store),
+        caveats=stored_caveats(records, summary.origins if summary else None),
+    )
+    if summary:
+        _show_as_complete(status, summary)
+        status.busy, status.bottleneck = verdict(summary.slot_seconds)
+        status.slot_seconds = summary.slot_seconds
+        return status
+    tally = stored_tally(records)
+    if tally.state not in (RunState.RUNNING, RunState.COMPLETE):
+        status.state = tally.state
+    status.reason = reason_for(tally, records.stop())
     queued = tally.total - tally.done - tally.failed - tally.held
-    result.shards = ShardTally(
+    status.shards = ShardTally(
         total=tally.total, done=tally.done, queued=queued, failed=tally.failed, held=tally.held
     )
-    result.failures.sort(key=lambda failure: failure.shard)
-    return result
-
-
-def logs(target: Target, name: str | None) -> dict[str, str]:
-    """The last output of the shard or consumer with this id, or of every consumer, by heading."""
-    records = records_of(target)
-    consumers: list[str] = []
-    with _ledger_if_up(ServerFinder(records)) as server:
-        if ledger := ledger_to_read(records, server):
-            consumers = ledger.consumers_with_logs()
-            running = [one.id for one in ledger.consumers() if name in one.shards]
-            chosen = running or [one for one in consumers if name in (None, one, one.rpartition("-")[0])]
-            if chosen:
-                return {one: ledger.log("consumer", one) or "" for one in chosen}
-            if name is not None and (text := ledger.log("shard", name)):
-                return {name: text}
-    if name is None:
-        keys = sorted(records.failure_keys())[:MAX_FAILURES_SHOWN]
-        return {one.shard: one.log + one.error for one in map(records.failure, keys) if one}
-    if failure := records.failure(key_of(name)):
-        return {name: failure.log + failure.error}
-    if any(shard.id == name for shard in records.shards()):
-        return {}
-    raise UsageError(
-        f"The run has no shard or consumer `{one_line(name)}`.",
-        f"Consumers with logs: {some_of(consumers)}."
-        if consumers
-        else "Consumers' logs need the servers to be up.",
-    )
+    for receipt in records.committed().receipts(tally.outputs):
+        add_counts(status.counts, receipt["counts"])
+    failures = filter(None, map(records.failure, tally.failure_keys[:MAX_FAILURES_SHOWN]))
+    status.failures = sorted(failures, key=lambda failure: failure.shard)
+    return status

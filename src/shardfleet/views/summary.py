@@ -9,10 +9,11 @@ from shardfleet.text.display import one_line, printable, some_of
 from shardfleet.text.units import plural, show_amount, show_duration, show_size
 
 _FAILURES_IN_BRIEF = 5
+_LEAST_MEASURED = 1.0  # seconds, before the busy share is shown
 COMMAND = "  shardfleet "  # begins a remark that is there to be pasted
 _NEXT_STEPS: dict[str, tuple[str, str]] = {
     RunState.FAILED: (
-        "Mend the cause. Then `shardfleet retry` queues them again; or, in one step",
+        "Mend the cause. Then, to try the failed shards again",
         "run RUN --retry-failed",
     ),
     RunState.COMPLETE_WITH_FAILURES: (
@@ -48,17 +49,17 @@ def tally_line(status: RunStatus) -> str:
         "held back": shards.held,
         "failed": shards.failed,
     }
-    return ", ".join(
-        [
-            f"{shards.done:,}/{shards.total:,} shards done",
-            *(f"{n:,} {what}" for what, n in others.items() if n),
-        ]
-    )
+    parts = [f"{shards.done:,}/{shards.total:,} shards done"]
+    parts += [f"{count:,} {state}" for state, count in others.items() if count]
+    return ", ".join(parts)
 
 
 def pace_unit(per_second: float) -> tuple[str, int]:
     """The shortest unit of time in which at least one shard is done, and its seconds."""
-    return ("s", 1) if per_second >= 1 else ("min", 60) if per_second * 60 >= 1 else ("h", 3600)
+    for unit, seconds in (("s", 1), ("min", 60)):
+        if per_second * seconds >= 1:
+            return unit, seconds
+    return "h", 3600
 
 
 def pace_text(per_second: float) -> str:
@@ -85,44 +86,51 @@ def _why_still(status: RunStatus) -> str:
 
 
 def rate_texts(rates: Mapping[str, float]) -> list[str]:
-    return [
-        f"{rate:,.1f}x real time ({one_line(name)})"
-        if name.endswith("_seconds")
-        else f"{show_amount(round(rate, 1))} {one_line(name)}/s"
-        for name, rate in sorted(rates.items(), key=lambda pair: (pair[0] == "rows_failed", pair[0]))
-        if rate
-    ]
+    texts = []
+    for name in sorted(rates, key=lambda name: (name == "rows_failed", name)):
+        rate = rates[name]
+        if rate and name.endswith("_seconds"):
+            texts.append(f"{rate:,.1f}x real time ({one_line(name)})")
+        elif rate:
+            texts.append(f"{show_amount(round(rate, 1))} {one_line(name)}/s")
+    return texts
 
 
 def gpu_line(gpu: Gpu, *, in_full: bool = False) -> str:
-    used, total = gpu.memory_used, gpu.memory_total
-    parts = [
-        f"GPU {gpu.index}" + (f" {one_line(gpu.name)}" if gpu.name else ""),
-        not gpu.up and "LOST",
-        gpu.utilization is not None and f"{gpu.utilization:.0%} busy",
-        used is not None and total is not None and f"{show_size(used)} of {show_size(total)}",
-        gpu.temperature is not None and f"{gpu.temperature:.0f} C",
-        gpu.power is not None and f"{gpu.power:.0f} W",
-        gpu.throttled and "throttled",
-        gpu.ecc_errors and plural(gpu.ecc_errors, "ECC error"),
-        in_full and gpu.driver and f"driver {gpu.driver}",
-        in_full and gpu.compute_capability and f"compute capability {gpu.compute_capability}",
-        in_full and gpu.uuid,
-    ]
-    return ", ".join(part for part in parts if isinstance(part, str))
+    parts = [f"GPU {gpu.index} {one_line(gpu.name or '')}".rstrip()]
+    if not gpu.up:
+        parts.append("LOST")
+    if gpu.utilization is not None:
+        parts.append(f"{gpu.utilization:.0%} busy")
+    if gpu.memory_used is not None and gpu.memory_total is not None:
+        parts.append(f"{show_size(gpu.memory_used)} of {show_size(gpu.memory_total)}")
+    if gpu.temperature is not None:
+        parts.append(f"{gpu.temperature:.0f} C")
+    if gpu.power is not None:
+        parts.append(f"{gpu.power:.0f} W")
+    if gpu.throttled:
+        parts.append("throttled")
+    if gpu.ecc_errors:
+        parts.append(plural(gpu.ecc_errors, "ECC error"))
+    if in_full:
+        details = {"driver ": gpu.driver, "compute capability ": gpu.compute_capability, "": gpu.uuid}
+        parts += [label + value for label, value in details.items() if value]
+    return ", ".join(parts)
 
 
 def remarks(status: RunStatus) -> Iterator[str]:
     """What the tally leaves unsaid, and what to do next."""
     if status.ended and status.counts.get("rows_in") and status.counts.get("rows_out") == 0:
         yield "No row came out. A result of None drops its row, so check that the handler returns one."
-    if left_out := int(status.counts.get("rows_failed", 0)) if "rows_in" in status.counts else 0:
+    left_out = int(status.counts.get("rows_failed", 0))
+    if left_out and "rows_in" in status.counts:
         yield f"Left out {plural(left_out, 'failed row')}. `shardfleet failures` lists them. To try their shards again:"
         yield COMMAND + "redo RUN --failed-rows"
     yield from _caveat_lines(status.caveats)
     if status.state in _NEXT_STEPS:
         advice, command = _NEXT_STEPS[status.state]
-        yield from (f"{advice}:", COMMAND + command)
+        yield f"{advice}:"
+        yield COMMAND + command
 
 
 def _caveat_lines(caveats: Caveats) -> Iterator[str]:
@@ -153,22 +161,42 @@ def _caveat_lines(caveats: Caveats) -> Iterator[str]:
 
 
 def summary_rows(status: RunStatus) -> Iterator[tuple[str, str]]:
-    """For a table of two columns."""
+    """How a run stands, as names and texts, apart from its name, state and shards."""
+    if status.state == RunState.RUNNING and not status.reason:
+        yield "pace", pace_line(status)
+    if status.counts:
+        yield (
+            "counts",
+            ", ".join(f"{one_line(name)} {show_amount(amount)}" for name, amount in status.counts.items()),
+        )
+    if _is_busy_share_telling(status):
+        yield "busy", f"{status.busy:.0%} of the time in the handler's call; bottleneck: {status.bottleneck}"
+        if status.bottleneck in WAITS:
+            yield "", WAITS[status.bottleneck]
+    if status.retries and status.state != RunState.BLOCKED:  # a blocked run's retries are given back
+        yield (
+            "retries",
+            ", ".join(f"{count:,} {cause.replace('_', ' ')}" for cause, count in status.retries.items()),
+        )
+    if status.backups:
+        yield "backups", f"{status.backups:,}, which took {show_duration(status.backup_seconds)}"
+    yield "output", one_line(status.output)
+
+
+def _is_busy_share_telling(status: RunStatus) -> bool:
+    """A run that fails spends its time waiting for retries, which says nothing about its speed."""
+    if status.busy is None or status.state in (RunState.FAILED, RunState.BLOCKED) or not status.shards.done:
+        return False
+    return sum(status.slot_seconds.values()) > _LEAST_MEASURED
+
+
+def table_rows(status: RunStatus) -> Iterator[tuple[str, str]]:
+    """The whole summary for a table of two columns, with failures in brief."""
     yield "run", one_line(status.name)
     yield "state", status.state
     yield "shards", tally_line(status)
-    yield from ((one_line(name), show_amount(amount)) for name, amount in status.counts.items())
-    if status.busy is not None:
-        yield "busy", f"{status.busy:.0%}; bottleneck: {status.bottleneck}"
-    yield "output", one_line(status.output)
+    yield from summary_rows(status)
     if status.reason:
         yield "reason", printable(status.reason)
     for failure in status.failures[:_FAILURES_IN_BRIEF]:
         yield "failed", one_line(f"{failure.shard}: {failure.summary}")
-    if status.caveats.old_code:
-        made = plural(status.caveats.old_code, "output")
-        yield "old code", f"Kept {made} made by other code than today's. overwrite=True starts afresh."
-    others = status.caveats.model_copy(update={"old_code": 0})
-    for line in _caveat_lines(others):
-        if not line.startswith(COMMAND):
-            yield "note", line.partition(" To delete them:")[0]

@@ -35,12 +35,12 @@ def status(
       shardfleet status s3://bucket/vectors --json
     """
     from shardfleet.cli.status_text import status_lines
-    from shardfleet.views import status
+    from shardfleet.views.status import all_statuses, current_status
 
     named = load_target(target, keys) if target or keys else None
     redraw = watch and not as_json and sys.stdout.isatty()
     while True:
-        found: list[RunStatus] = status.all_statuses() if named is None else [status.current_status(named)]
+        found: list[RunStatus] = all_statuses() if named is None else [current_status(named)]
         if redraw:
             print("\x1b[H\x1b[2J", end="")
         if as_json:
@@ -95,11 +95,11 @@ def logs(
     Example:
       shardfleet logs embed.toml en/part-007.jsonl
     """
-    from shardfleet.views import status
+    from shardfleet.views.logs import logs as last_output
 
     if "output" in keys and name is None:
         target, name = None, target
-    found = status.logs(load_target(target, keys), named or name)
+    found = last_output(load_target(target, keys), named or name)
     if not found:
         tell("No output was kept.")
     for heading, text in found.items():
@@ -118,18 +118,15 @@ def verify(keys: Keys, target: TargetArgument = None) -> None:
     from shardfleet.planning import verification as verification
 
     result = verification.verify(records_of(load_target(target, keys)))
-    parts = [
-        f"{plural(result.sound, 'output')} verified",
-        result.adopted and f"{result.adopted:,} of them of unknown origin",
-        result.unfinished and f"{plural(result.unfinished, 'shard')} not done yet",
-        result.problems and plural(len(result.problems), "problem"),
-    ]
-    show(
-        [
-            *(f"{shard}: {problem}" for shard, problem in sorted(result.problems.items())),
-            ", ".join(part for part in parts if isinstance(part, str)),
-        ]
-    )
+    parts = [f"{plural(result.sound, 'output')} verified"]
+    if result.adopted:
+        parts.append(f"{result.adopted:,} of them of unknown origin")
+    if result.unfinished:
+        parts.append(f"{plural(result.unfinished, 'shard')} not done yet")
+    if result.problems:
+        parts.append(plural(len(result.problems), "problem"))
+    problems = [f"{shard}: {problem}" for shard, problem in sorted(result.problems.items())]
+    show([*problems, ", ".join(parts)])
     if result.others_files:
         tell("Move away the files that shardfleet did not make; it deletes none of those.")
     if remakeable := sorted(result.problems.keys() - result.others_files)[:_MOST_SUGGESTED]:
@@ -152,8 +149,12 @@ def doctor(keys: Keys, target: TargetArgument = None) -> None:
     worst = 0
     for subject, text, fault, advice in examine(load_target(target, keys) if target or keys else None):
         words = text if isinstance(text, str) else gpu_line(text, in_full=True)
-        show([f"{'FAULT' if fault else 'WARN' if advice else 'ok':<6}{subject:<10}{words}"])
-        if fix := fault.fix if fault else advice:
-            show([f"{'':<16}{fix}"])
-        worst = max(worst, fault.exit_status if fault else 0)
+        verdict = "WARN" if advice else "ok"
+        if fault:
+            verdict = "FAULT"
+            advice = fault.fix
+            worst = max(worst, fault.exit_status)
+        show([f"{verdict:<6}{subject:<10}{words}"])
+        if advice:
+            show([f"{'':<16}{advice}"])
     raise typer.Exit(worst)

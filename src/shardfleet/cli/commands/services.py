@@ -96,8 +96,9 @@ def configure(
     stack = setup.configure(Stack.find(Path.cwd()), setup.StackOptions(run, data, gpus, public, socket))
     if setup.SOCKET_OVERRIDE in stack.values["COMPOSE_FILE"].split(":"):
         tell("The monitor gets the Docker socket, which is as good as root here. --no-socket withholds it.")
-    for text in setup.image_flaws(stack) if stack.public_host else ():
-        tell(f"{text} Keep the public ports on a private network or behind an SSH tunnel.")
+    if stack.public_host:
+        for text in setup.image_flaws(stack):
+            tell(f"{text} Keep the public ports on a private network or behind an SSH tunnel.")
     show(
         [
             f"Configured {stack.folder / '.env'} for {stack.values['SHARDFLEET_RUN']}",

@@ -146,7 +146,8 @@ def try_(
     from shardfleet.usercode.tracebacks import users_traceback
     from shardfleet.views.preview import first_rows
 
-    loaded, started = load_run(file, keys), time.monotonic()
+    loaded = load_run(file, keys)
+    started = time.monotonic()
     try:
         result = try_shard(loaded, shard, gpus, debug=debug)
     except ShardfleetError as error:
@@ -159,7 +160,8 @@ def try_(
         if debug:
             _debug(error)
         raise typer.Exit(ExitStatus.FAILED) from None
-    size, took = show_size(size_of(result.output)), show_duration(time.monotonic() - started)
+    size = show_size(size_of(result.output))
+    took = show_duration(time.monotonic() - started)
     counts = (f"  {name} {show_amount(amount)}" for name, amount in result.counts.items())
     show([f"Wrote {size} in {took}, uncommitted: {result.output}", *counts])
     if loaded.by_rows:

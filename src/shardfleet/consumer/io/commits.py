@@ -44,9 +44,14 @@ def commit(context: ConsumerContext, group: Commit) -> Stored:
 
 def _commit(context: ConsumerContext, group: Commit) -> Stored:
     context.confirm()
-    spoilt = _spoilt(context, group.calls)
+    # One that gets no other outcome was redone meanwhile, or its files were taken away. Its next delivery sees to it.
+    outcomes: dict[Attempt, Outcome] = {attempt: _LATER for attempt, _ in group.calls}
+    with_changed_inputs = _with_changed_inputs(context, group.calls)
+    outcomes |= with_changed_inputs
     staged = [
-        (one, call, _stage(context, one, call, group)) for one, call in group.calls if one not in spoilt
+        (attempt, call, _stage(context, attempt, call, group))
+        for attempt, call in group.calls
+        if attempt not in with_changed_inputs
     ]
     generations = context.records.generations()
     wanted = [
@@ -55,20 +60,22 @@ def _commit(context: ConsumerContext, group: Commit) -> Stored:
         if item and attempt.shard.generation >= generations.get(attempt.shard.id, 0)
     ]
     won = context.committed.commit(context.spec.id, [item for _, _, item in wanted])
-    # The rest were redone meanwhile, or their files were taken away. Their next delivery sorts that out.
-    outcomes: dict[Attempt, Outcome] = {attempt: spoilt.get(attempt, _LATER) for attempt, _ in group.calls}
-    for (attempt, call, item), ours in zip(wanted, won, strict=True):
-        outcomes[attempt] = Committed(call) if ours else _beaten(context, call, item.receipt["output"])
-    if checkpointed := [
-        one.shard.id
-        for one, call in group.calls
-        if outcomes[one] is not _LATER and (call.checkpointed or one.inputs.checkpointed)
-    ]:
+    for (attempt, call, item), is_ours in zip(wanted, won, strict=True):
+        outcomes[attempt] = Committed(call) if is_ours else _beaten(context, call, item.receipt["output"])
+    checkpointed = [
+        attempt.shard.id
+        for attempt, call in group.calls
+        if outcomes[attempt] is not _LATER and (call.checkpointed or attempt.inputs.checkpointed)
+    ]
+    if checkpointed:
         context.checkpoints.drop(checkpointed)
-    return Stored(list(outcomes.items()), max((item.receipt["bytes"] for _, _, item in wanted), default=0))
+    largest = max((item.receipt["bytes"] for _, _, item in wanted), default=0)
+    return Stored(list(outcomes.items()), largest)
 
 
-def _spoilt(context: ConsumerContext, calls: Sequence[tuple[Attempt, Call]]) -> dict[Attempt, Outcome]:
+def _with_changed_inputs(
+    context: ConsumerContext, calls: Sequence[tuple[Attempt, Call]]
+) -> dict[Attempt, Outcome]:
     """Those whose input changed under the handler. They get no retry, which could take the new file for a copy."""
     calls = [(attempt, call) for attempt, call in calls if attempt.inputs.seen]
     threads = min(len(calls), 8) if context.inputs.sources.remote else 1
@@ -83,20 +90,26 @@ def _spoilt(context: ConsumerContext, calls: Sequence[tuple[Attempt, Call]]) -> 
 
 
 def _beaten(context: ConsumerContext, call: Call, name: str) -> Outcome:
+    """The outcome of a commit that found its name taken."""
     if context.committed.has(name):
         return AlreadyDone(True)
-    if not context.store.remote and os.path.lexists(path := f"{context.store.location}/{name}"):
+    path = f"{context.store.location}/{name}"
+    if not context.store.remote and os.path.lexists(path):
         error = f"{path} is in the way, and is not an output. Remove it, then retry."
         return Failed(Fault(cause="storage", error=error), History(), call.request.attempt, None)
     return _LATER
 
 
 def _file_content(path: str) -> tuple[Content, os.stat_result]:
-    size, hasher = 0, hashlib.sha256()
+    hasher = hashlib.sha256()
+    size = 0
     descriptor = os.open(path, os.O_RDONLY)  # a file object would cost more than a small output
     try:
         found = os.fstat(descriptor)
-        while size < found.st_size and (chunk := os.read(descriptor, min(found.st_size, _CHUNK))):
+        while size < found.st_size:
+            chunk = os.read(descriptor, min(found.st_size, _CHUNK))
+            if not chunk:
+                break
             size += len(chunk)
             hasher.update(chunk)
     finally:
@@ -107,11 +120,10 @@ def _file_content(path: str) -> tuple[Content, os.stat_result]:
 def _stage(context: ConsumerContext, attempt: Attempt, call: Call, group: Commit) -> Staged | None:
     path = call.output
     try:
-        content, found = (
-            (DiskStore("").folder_content(path[1:]), None)
-            if context.naming.of_folders
-            else _file_content(path)
-        )
+        if context.naming.of_folders:
+            content, found = DiskStore("").folder_content(path[1:]), None
+        else:
+            content, found = _file_content(path)
     except FileNotFoundError:
         context.confirm()
         return None
@@ -140,8 +152,10 @@ def _stage(context: ConsumerContext, attempt: Attempt, call: Call, group: Commit
 
 
 def keep_checkpoint(context: ConsumerContext, keep: KeepCheckpoint) -> CheckpointKept:
-    """Only the holder of the shard's lease does. While Redis is away, the last heartbeat says who that is."""
-    request, shard, holder = keep.request, keep.shard, keep.holder
+    """Store a checkpoint, if this consumer holds the shard's lease. While Redis is away, the last heartbeat decides."""
+    request = keep.request
+    shard = keep.shard
+    holder = keep.holder
     if shard is not None and keep.ask_ledger:
         with suppress(LedgerError):
             holder = context.ledger.holds(shard.id, keep.token)

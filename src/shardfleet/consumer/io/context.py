@@ -1,4 +1,4 @@
-"""What the edges have in common: the run's stores, the way back to the state machine, and a thread for each lane."""
+"""What a consumer's I/O has in common: the run's stores, the way back to the state machine, and a thread a lane."""
 
 import itertools
 import math
@@ -33,7 +33,9 @@ T = TypeVar("T")
 
 class ConsumerContext:
     def __init__(self, spec: ConsumerSpec, post: Callable[[Event], None]) -> None:
-        self.spec, self.run, self.post = spec, spec.run, post
+        self.spec = spec
+        self.run = spec.run
+        self.post = post
         keep_secret(
             secrets_among(
                 [spec.run.arguments, spec.run.command, spec.run.sidecar and spec.run.sidecar.command]
@@ -55,7 +57,7 @@ class ConsumerContext:
 
     @cached_property
     def naming(self) -> Naming:
-        """That of the release which began the run. Ask only after `confirm`."""
+        """As the run's record has it. Ask only after `confirm`."""
         return self.records.require_run().naming
 
     @cached_property
@@ -82,7 +84,8 @@ class ConsumerContext:
     def _work(self, queue: SimpleQueue[Any]) -> None:
         for action, arguments in iter(queue.get, None):
             try:
-                if (event := action(*arguments)) is not None:
+                event = action(*arguments)
+                if event is not None:
                     self.post(event)
             except BaseException as error:
                 self.post(Broke(error))
@@ -96,7 +99,7 @@ class ConsumerContext:
         self.finish(*list(self._lanes), patience=0)
 
     def obstruct(self, error: ShardfleetError | None, patience: float | None = None) -> None:
-        """In the name of the calling lane."""
+        """Tell the state machine that the calling lane is held up, or with None that it no longer is."""
         self.post(Obstacle(threading.current_thread().name, error, patience or self.run.outage_patience))
 
     def persist(self, action: Callable[[], T]) -> T:

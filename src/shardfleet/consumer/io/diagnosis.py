@@ -1,5 +1,6 @@
 """Gathering the evidence on a failure: about the machine, the seat and the recipe."""
 
+import math
 import os
 from collections.abc import Mapping
 from contextlib import suppress
@@ -28,7 +29,9 @@ _PROBES = 4
 
 class Diagnoser:
     def __init__(self, context: ConsumerContext, claimer: GpuClaimer, fetcher: Fetcher) -> None:
-        self._context, self._claimer, self._fetcher = context, claimer, fetcher
+        self._context = context
+        self._claimer = claimer
+        self._fetcher = fetcher
         self._example_seen = False
         self._probes: list[ShardSpec] | None = None
 
@@ -39,7 +42,9 @@ class Diagnoser:
 
     def diagnose(self, asked: Diagnose) -> Diagnosed:
         """An exception may be only the symptom of a lost card, a full disk or a vanished folder."""
-        context, shard, cause = self._context, asked.attempt.shard, asked.fault.cause
+        context = self._context
+        shard = asked.attempt.shard
+        cause = asked.fault.cause
         cards = self._claimer.cards(fresh=True)
         if not all(card.up for card in cards):
             cause = "gpu_lost"
@@ -49,7 +54,8 @@ class Diagnoser:
         holder = context.persist(lambda: context.ledger.holds(shard.id, asked.token))
         scene = context.persist(lambda: self._evidence(asked)).scene if holder else None
         if cause == "recipe" and holder:
-            context.persist(lambda: self._block(f"{asked.fault.error}\nThat was in {shard.id}."))
+            where = shard.inputs[0].shown if context.run.by_rows and shard.inputs else shard.id
+            context.persist(lambda: self._block(f"{asked.fault.error}\nThat was in {where}."))
         return Diagnosed(asked.attempt, cause, scene, cards)
 
     def _trouble_with_files(self, attempt: Attempt, staging: str) -> Cause | None:
@@ -82,24 +88,39 @@ class Diagnoser:
         return Reviewed()
 
     def _test_recipe(self, asked: Review, tried: Mapping[str, int], scene: Scene) -> Attempt | None:
-        """Stop a run that fails everywhere. First try its far corners, and one shard twice: it may have begun
-        with a cluster of bad files, or the handler may be merely flaky."""
-        context, tally = self._context, self._context.ledger.tally()
+        """Block a run that fails everywhere, or return a shard to try before that.
+
+        Shards from across the run are tried first, since it may have begun with a cluster of bad files. One of them
+        is tried twice, since the handler may be merely flaky.
+        """
+        context = self._context
+        tally = context.ledger.tally()
         if not blame.recipe_looks_broken(tally, len(tried), scene.peers):
             return None
-        self._probes = self._probes or self._spread_of_shards()
-        attempts = context.ledger.attempts_on([spec.id for spec in self._probes]) if self._probes else []
-        for position, (spec, charged) in enumerate(zip(self._probes, attempts, strict=True)):
-            if max(charged, tried.get(spec.id, 0)) < (1 if position else min(2, context.run.max_attempts)):
-                body = message.encode(context.spec.run_id, spec.in_brief(context.run.recipe))
-                return Attempt(spec, body, None, context.new_folder(), "probe", care=Care.ALONE)
-        shard, fault = asked.last
-        reason = (
-            f"{max(tally.charged, len(tried))} shards failed and none has succeeded"
-            f"{' since the consumers started' if tally.done else ''}, so the handler or its params are the "
-            f"likely cause. The last was {shard}:\n{fault.log[-2000:]}{fault.error}"
+        if probe := self._next_probe(tried):
+            body = message.encode(context.spec.run_id, probe.in_brief(context.run.recipe))
+            return Attempt(probe, body, None, context.new_folder(), "probe", care=Care.ALONE)
+        shard_id, fault = asked.last
+        since = " since the consumers started" if tally.done else ""
+        last = (
+            "The last error" if context.run.by_rows else f"The last was {shard_id}"
+        )  # a row's error names its place
+        self._block(
+            f"{max(tally.charged, len(tried))} shards failed and none has succeeded{since}, so the handler or its "
+            f"params are the likely cause. {last}:\n{fault.log[-2000:]}{fault.error}"
         )
-        self._block(reason)
+        return None
+
+    def _next_probe(self, tried: Mapping[str, int]) -> ShardSpec | None:
+        context = self._context
+        self._probes = self._probes or self._spread_of_shards()
+        if not self._probes:
+            return None
+        attempts = context.ledger.attempts_on([shard.id for shard in self._probes])
+        for shard, charged in zip(self._probes, attempts, strict=True):
+            wanted = min(2, context.run.max_attempts) if shard is self._probes[0] else 1
+            if max(charged, tried.get(shard.id, 0)) < wanted:
+                return shard
         return None
 
     def _block(self, reason: str) -> None:
@@ -111,8 +132,11 @@ class Diagnoser:
         context.post(RunChanged())
 
     def _spread_of_shards(self) -> list[ShardSpec]:
-        records, naming = self._context.records, self._context.naming
-        released, outputs = records.released(), records.outputs()
+        """A few unfinished shards from across the run, the last first."""
+        records = self._context.records
+        released = records.released()
+        outputs = records.outputs()
         shards = (shard for shard in records.shards() if released is None or shard.id in released)
-        sample = spread(shard for shard in shards if shard.output_name(naming) not in outputs)[::-1]
-        return sample[:: -(-len(sample) // _PROBES) or 1]
+        sample = spread(shard for shard in shards if shard.output_name(self._context.naming) not in outputs)
+        sample.reverse()
+        return sample[:: max(math.ceil(len(sample) / _PROBES), 1)]

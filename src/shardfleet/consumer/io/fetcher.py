@@ -34,11 +34,14 @@ class Fetcher:
     def __init__(self, context: ConsumerContext, leaser: Leaser) -> None:
         self.inputs = context.inputs
         self.outage_check = OutageCheck(self.inputs, context.records.shards, context.records.shards_version)
-        self._context, self._leaser = context, leaser
+        self._context = context
+        self._leaser = leaser
 
     def receive(self, deliveries: Sequence[Delivery]) -> None:
         """Called on the broker connection's thread, so it waits for nothing."""
-        attempts, invalid, context = [], [], self._context
+        context = self._context
+        attempts = []
+        invalid = []
         for delivery in deliveries:
             try:
                 shard = message.decode(context.spec.run_id, delivery.body)
@@ -93,7 +96,7 @@ class Fetcher:
             return Deferred(DEFER_DELAY)
 
     def _get(self, attempt: Attempt, checkpointed: bool) -> Inputs | Outcome:
-        """Raises only for an outage."""
+        """Fetch one shard's inputs. It raises only for an outage."""
         shard = self._merge() if self._context.run.files_per_shard == "all" else attempt.shard
         folder = Path(attempt.folder) if self.inputs.needs_copy(shard) else None
         try:
@@ -115,7 +118,7 @@ class Fetcher:
         return Inputs(fault=Fault(cause="input", error=str(fault)))
 
     def _merge(self) -> ShardSpec:
-        """With all its inputs, of which its message has only the first."""
+        """A merge's one shard with all its inputs, of which its message has only the first."""
         records = self._context.records
         for shard in records.shards():
             return shard
@@ -130,7 +133,7 @@ class Fetcher:
             raise
 
     def _will_have_room(self, shard: ShardSpec, error: NoRoomError) -> bool:
-        """Once our other shards are done. A disk that has room for no shard at all is an outage."""
+        """Whether it will fit once our other shards are done. A disk that has room for no shard at all is an outage."""
         scratch = self._context.spec.scratch
         total, _, room = shutil.disk_usage(scratch)
         for path in scratch.rglob("*"):

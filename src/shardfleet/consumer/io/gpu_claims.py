@@ -29,19 +29,20 @@ class GpuClaimer:
         return [card for card in readings if card.uuid in self._places]
 
     def claim(self) -> GpuClaim | None:
-        """Waits for one. A quarantined seat is taken too, so that it stays out of use."""
+        """Wait for cards, or for a slot on a host with none. A quarantined seat is taken too, so that it stays idle."""
         context = self._context
-        while isinstance(
-            seat := context.persist(self._claim_cards if self._watcher else self._claim_slot), str
-        ):
+        try_to_claim = self._claim_cards if self._watcher else self._claim_slot
+        while True:
+            claim = context.persist(try_to_claim)
+            if isinstance(claim, GpuClaim):
+                context.obstruct(None)
+                self._places = claim.places
+                return claim
             context.obstruct(
-                HostError(seat, "Mend it and start the consumer again."), context.run.oom_patience
+                HostError(claim, "Mend it and start the consumer again."), context.run.oom_patience
             )
             if context.closing.wait(1):
                 return None
-        context.obstruct(None)
-        self._places = seat.places
-        return seat
 
     def _claim_slot(self) -> GpuClaim | str:
         spec, ledger = self._context.spec, self._context.ledger

@@ -48,11 +48,18 @@ class HandlerProcess:
         number: int = 0,
     ) -> None:
         self.heard_until = time.monotonic()
-        self._run, self._owner, self._post, self._number = run, owner, post, number
-        self._output, self._log_start = LogTail(echo), 0
+        self._run = run
+        self._owner = owner
+        self._post = post
+        self._number = number
+        self._output = LogTail(echo)
+        self._log_start = 0
         self._printed: dict[int, str] = {}  # by call, when several share the output
-        self._unsent, self._sending = bytearray(), threading.Lock()
-        self._measure_after, self._batch_left, self._answers_trace = 0.0, 0, False
+        self._unsent = bytearray()
+        self._sending = threading.Lock()
+        self._measure_after = 0.0
+        self._batch_left = 0
+        self._answers_trace = False
         merged = {**os.environ, **variables, processes.OWNER_VARIABLE: owner, "PYTHONUNBUFFERED": "1"}
         self._socket, theirs = socket.socketpair()
         self._signals = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
@@ -85,7 +92,8 @@ class HandlerProcess:
 
     def send(self, order: wire.Order) -> None:
         if isinstance(order, wire.Start):
-            self._log_start, self._batch_left = self._output.written, len(order.requests)
+            self._log_start = self._output.written
+            self._batch_left = len(order.requests)
         self._flush(wire.encode(order))
         with self._sending, suppress(BlockingIOError):
             if self._unsent and self._socket.fileno() >= 0:
@@ -97,17 +105,20 @@ class HandlerProcess:
             del self._unsent[: self._socket.send(self._unsent, socket.MSG_DONTWAIT)]
 
     def _listen(self) -> None:
-        received, poll = bytearray(), select.poll()
+        received = bytearray()
+        poll = select.poll()
         poll.register(self._socket, select.POLLIN)
         poll.register(self._signals[0], select.POLLIN)
         slow_tick = pacing.slow_tick(self._run.stale_after, self._run.stall_timeout, self._run.shard_timeout)
         while True:
-            looked_at, data = time.monotonic(), None
+            looked_at = time.monotonic()
+            data = None
             poll.modify(self._socket, select.POLLIN | (select.POLLOUT if self._unsent else 0))
             ready = dict(poll.poll(1000 * (pacing.TICK if self._batch_left > 1 else slow_tick)))
             if self._signals[0] in ready and signal.SIGTERM in os.read(self._signals[0], 4096):
                 self._post(Signalled(self._number))
-            if (flags := ready.get(self._socket.fileno(), 0)) & select.POLLOUT:
+            flags = ready.get(self._socket.fileno(), 0)
+            if flags & select.POLLOUT:
                 self._flush()
             if flags & ~select.POLLOUT:
                 data = b""
@@ -135,9 +146,8 @@ class HandlerProcess:
                         batch_log = self._log_of(report.call)
                     report = report._replace(log=batch_log) if batch_log else report
                 case wire.Printed():
-                    self._printed[report.call] = (self._printed.get(report.call, "") + report.text)[
-                        -_LOG_KEPT:
-                    ]
+                    printed = self._printed.get(report.call, "") + report.text
+                    self._printed[report.call] = printed[-_LOG_KEPT:]
                     continue
                 case wire.Raised():
                     report = self._explained(report)
@@ -146,15 +156,15 @@ class HandlerProcess:
                 case wire.LoadFailed():
                     report = report._replace(cause=fit_for_a_log(report.cause), log=self._log_of(None))
             passed.append(report)
-        if time.monotonic() >= self._measure_after and any(
-            type(one) in (wire.Done, wire.Raised) for one in passed
-        ):
+        has_a_call_ended = any(type(one) in (wire.Done, wire.Raised) for one in passed)
+        if has_a_call_ended and time.monotonic() >= self._measure_after:
             memory = self._measure()
         if passed:
             self._batch_left -= sum(type(one) is wire.Done for one in passed)
             left = self._batch_left  # read before the next batch can start
             self._post(Heard(self._number, passed, memory))
-            if left > 1 and isinstance(last := passed[-1], wire.Done):
+            last = passed[-1]
+            if left > 1 and isinstance(last, wire.Done):
                 # Waking for each result would cost more than these shards do, so most of the rest gather first.
                 time.sleep(min(0.8 * left * last.seconds, 0.02))
 
@@ -178,10 +188,11 @@ class HandlerProcess:
 
     def _explained(self, raised: wire.Raised) -> wire.Raised:
         call, cause, error, _ = raised
-        text, error = self._log_of(call), fit_for_a_log(error)
+        text = self._log_of(call)
+        error = fit_for_a_log(error)
         if len(error) > _ERROR_KEPT:
             error = f"{error[: _ERROR_KEPT // 2]}\n[...]\n{error[-_ERROR_KEPT // 2 :]}"
-        if self._run.command and cause in ("exception", "no_output"):  # a program has only its last words
+        if self._run.command and cause in ("exception", "no_output"):  # only what it printed can tell
             if "No space left on device" in text:
                 cause = "storage"
             elif kind := gpu_fault_in_text(text):

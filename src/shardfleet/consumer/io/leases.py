@@ -45,7 +45,8 @@ def admission(
         return None, AlreadyDone(False)
     if verdict == "held" and attempt.source != "backup":
         return None, Deferred(blame.DEFER_DELAY)
-    history, losses = grants.histories.get(shard, _NEVER_TRIED), grants.losses.get(shard, 0)
+    history = grants.histories.get(shard, _NEVER_TRIED)
+    losses = grants.losses.get(shard, 0)
     if history is _NEVER_TRIED and not losses:
         return Lease(token, 1, history, tried=attempt.call is not None), None
     scene = look()
@@ -58,7 +59,9 @@ def admission(
         )
         return lease, Failed(Fault(cause="lost", error=error), history, losses, None)
     is_let_in = attempt.source == "probe" or attempt.call is not None
-    return lease, Deferred(delay) if action == "defer" and not is_let_in else None
+    if action == "defer" and not is_let_in:
+        return lease, Deferred(delay)
+    return lease, None
 
 
 class Leaser:
@@ -82,7 +85,7 @@ class Leaser:
     def foresee(
         self, attempts: Sequence[Attempt], seat: str, suspects: Sequence[str]
     ) -> dict[Attempt, Outcome]:
-        """Those that `begin` would put off."""
+        """The attempts that `begin` would put off. This takes no lease."""
         admitted = self._admit(attempts, 0, seat, suspects)
         return {attempt: outcome for attempt, _, outcome in admitted if isinstance(outcome, Deferred)}
 
@@ -102,20 +105,31 @@ class Leaser:
         return Leased(self._context.persist(results), begin.process)
 
     def _request(self, begin: Begin, attempt: Attempt, lease: Lease) -> CallRequest:
-        context, shard, number = self._context, attempt.shard, self._context.number()
+        context = self._context
+        shard = attempt.shard
+        number = context.number()
         checkpoint: Path | None = None
         counts: Counts = {}
         # The last attempt starts afresh, in case the checkpoint is what keeps failing.
-        if (attempt.inputs.checkpointed or lease.tried) and not 1 < context.run.max_attempts <= lease.number:
+        is_last_of_several = 1 < context.run.max_attempts <= lease.number
+        if (attempt.inputs.checkpointed or lease.tried) and not is_last_of_several:
             folder = make_scratch(Path(attempt.folder, f".checkpoint-{number}"))
             checkpoint, counts = context.checkpoints.load(shard, begin.code_hash, folder) or (None, {})
         # Libraries choose a format by the suffix, so the temporary name ends as the final one does.
         output = f"{begin.staging}/{number}-{shard.output_name(context.naming).rpartition('/')[2][-48:]}"
         return CallRequest(
-            number, shard.id, attempt.inputs.paths, output, f"{context.spec.scratch}/work-{number}", shard.fields,
-            lease.number, lease.history.ooms, str(checkpoint) if checkpoint else None, counts,
-            shard if context.run.by_rows else None,
-        )  # fmt: skip
+            call=number,
+            id=shard.id,
+            inputs=attempt.inputs.paths,
+            output=output,
+            scratch=f"{context.spec.scratch}/work-{number}",
+            fields=shard.fields,
+            attempt=lease.number,
+            oom_count=lease.history.ooms,
+            checkpoint=str(checkpoint) if checkpoint else None,
+            counts=counts,
+            shard=shard if context.run.by_rows else None,
+        )
 
     def look_for_work(self, look: LookForWork) -> Found:
         """A shard that waits behind a busy consumer, or else a straggler to race."""

@@ -62,6 +62,8 @@ class PipeReader:
             with suppress(BlockingIOError):
                 data = b"" if self._descriptor is None else os.read(self._descriptor, 1024 * 1024)
             text = self._redraws.take(self._decoder.decode(data), time.monotonic()) if data else ""
-            if text := text + (self._redraws.flush() if whole or data == b"" else ""):
+            if whole or data == b"":
+                text += self._redraws.flush()
+            if text:
                 self._tail.add(text)
             return data != b""

@@ -1,4 +1,4 @@
-"""An input that cannot be had: its own fault, or an outage? The run's other inputs are the witnesses."""
+"""An input that cannot be had: its own fault, or an outage? It is its own only if another input can be had now."""
 
 import os
 from collections import Counter
@@ -19,7 +19,9 @@ class OutageCheck:
     def __init__(
         self, inputs: InputFiles, shards: Callable[[], Iterable[ShardSpec]], version: Callable[[], object]
     ):
-        self._inputs, self._shards, self._version = inputs, shards, version
+        self._inputs = inputs
+        self._shards = shards
+        self._version = version  # of the shard list
         self._below = lru_cache(maxsize=64)(self._sample_below)
         self._smallest = lru_cache(maxsize=1)(lambda _: min((shard.size for shard in shards()), default=0))
 
@@ -33,11 +35,16 @@ class OutageCheck:
     def _any_answers(self, others: list[str]) -> bool:
         silences = Counter[str]()  # each costs every retry and timeout
         for other in others:
-            if silences[origin := locations.origin_of(other)] < _MOST_SILENCES:
-                try:
-                    return bool(self._inputs.require(other))
-                except InputError as error:
-                    silences[origin] += locations.is_foreign(other) and not (error.certain or error.missing)
+            origin = locations.origin_of(other)
+            if silences[origin] >= _MOST_SILENCES:
+                continue
+            try:
+                self._inputs.require(other)
+            except InputError as error:
+                if locations.is_foreign(other) and not (error.certain or error.missing):
+                    silences[origin] += 1
+            else:
+                return True
         return False
 
     def rule_out_outage(self, error: InputError) -> None:
@@ -60,9 +67,10 @@ class OutageCheck:
         if locations.is_remote(error.location):
             reader, name = self._inputs.sources.readers.find(error.location)
             with suppress(DeadUrlError):
-                reader.stat(name) if locations.is_foreign(error.location) else next(
-                    reader.list(name.rpartition("/")[0]), None
-                )
+                if locations.is_foreign(error.location):
+                    reader.stat(name)
+                else:
+                    next(reader.list(name.rpartition("/")[0]), None)
         elif error.missing and not (
             os.path.isdir(self._inputs.sources.layout.root or folder) and os.listdir(folder)
         ):
@@ -70,18 +78,22 @@ class OutageCheck:
 
 
 def _nearest_folder(location: str) -> str:
+    """The deepest folder above a local file that exists."""
     if locations.is_remote(location):
         return ""
-    while not os.path.isdir(location := os.path.dirname(location)):
-        pass
-    return location
+    folder = os.path.dirname(location)
+    while not os.path.isdir(folder):
+        folder = os.path.dirname(folder)
+    return folder
 
 
 def _has_the_like_of(folder: str, path: str) -> bool:
+    """Whether `folder` is the file's own, and holds another with its suffix."""
     suffix = os.path.splitext(path)[1]
+    if not suffix or folder != os.path.dirname(path):
+        return False
     with suppress(OSError), os.scandir(folder) as entries:
-        is_own = folder == os.path.dirname(path)
-        return is_own and bool(suffix) and any(one.name.endswith(suffix) and one.is_file() for one in entries)
+        return any(entry.name.endswith(suffix) and entry.is_file() for entry in entries)
     return False
 
 

@@ -9,6 +9,7 @@ from contextlib import suppress
 from functools import partial
 
 from shardfleet.consumer.io.context import ConsumerContext
+from shardfleet.consumer.io.failure_log import FailureLog
 from shardfleet.consumer.machine.attempt import Failed, HandedBack, Rejected
 from shardfleet.consumer.machine.events import Settled
 from shardfleet.consumer.machine.instructions import Settlement
@@ -22,8 +23,8 @@ from shardfleet.queue.broker.subscription import Delivery
 from shardfleet.queue.ledger.run_ledger import BATCH
 from shardfleet.spec.backoff import delays
 from shardfleet.spec.errors import BrokerError, LedgerError
+from shardfleet.spec.iterables import batched
 from shardfleet.spec.status import ENDED
-from shardfleet.text.display import one_line
 
 log = logging.getLogger(__name__)
 REASON_HEADER = "x-shardfleet-reason"
@@ -34,17 +35,31 @@ class Settler:
         self._context = context
         self._queues = context.stores.queues
         self._broker = Broker(context.spec.urls)
+        self._failure_log = FailureLog(context.run)
 
     def take(self, settlements: Sequence[Settlement]) -> None:
-        """Deliveries that the ledger never heard of go back even while it is away."""
+        """Deliveries that the ledger never heard of have a lane of their own, so they go back even while it is away."""
         lanes = defaultdict(list)
         for one in settlements:
             lanes["settle" if one.attempt.lease or one.finished else "return"].append(one)
         for lane, share in lanes.items():
-            for start in range(0, len(share), BATCH):
-                self._context.do(lane, self.settle, share[start : start + BATCH])
+            for batch in batched(share, BATCH):
+                self._context.do(lane, self.settle, batch)
 
     def settle(self, settlements: Sequence[Settlement]) -> Settled:
+        self._settle_leases(settlements)
+        for one in settlements:
+            attempt = one.attempt
+            if (
+                attempt.inputs.copied
+                or attempt.inputs.checkpointed
+                or (attempt.lease and attempt.lease.tried)
+            ):
+                discard(None, attempt.folder)
+        self._settle_deliveries(settlements)
+        return Settled([one.attempt for one in settlements])
+
+    def _settle_leases(self, settlements: Sequence[Settlement]) -> None:
         context = self._context
         if finished := [one.finished for one in settlements if one.finished]:
             self._tell_ledger(
@@ -55,49 +70,47 @@ class Settler:
             if isinstance(one.outcome, Failed | HandedBack) and one.outcome.fault:
                 self._record_fault(one, one.outcome)
             elif isinstance(one.outcome, Rejected):
-                log.warning("%s", text := f"Dead-lettered an invalid message ({one.outcome.reason}).")
+                text = f"Dead-lettered an invalid message ({one.outcome.reason})."
+                log.warning("%s", text)
                 context.do("look", context.note, "invalid_message", text, "dead_letters")
             elif one.attempt.lease and not one.finished:
                 unused[one.attempt.lease.token].append(one.attempt.shard.id)
-        for token, shards in unused.items():
-            self._tell_ledger(partial(context.ledger.release, shards, token))
+        for token, shard_ids in unused.items():
+            self._tell_ledger(partial(context.ledger.release, shard_ids, token))
 
-        acks, returns = [], []
-        successors: deque[tuple[Outgoing, Delivery | None]] = deque()
-        for attempt, _, _, _, retry_in, dead_letter, give_back in settlements:
-            if (
-                attempt.inputs.copied
-                or attempt.inputs.checkpointed
-                or (attempt.lease and attempt.lease.tried)
-            ):
-                discard(None, attempt.folder)
-            if dead_letter is not None:
-                headers = {REASON_HEADER: dead_letter[-8000:]}
-                successors.append(
-                    (Outgoing(self._queues.dead, attempt.body, headers=headers), attempt.delivery)
-                )
-            elif attempt.delivery is None or not attempt.delivery.live:
+    def _settle_deliveries(self, settlements: Sequence[Settlement]) -> None:
+        acks = []
+        returns = []
+        successors: deque[tuple[Outgoing, Delivery | None]] = (
+            deque()
+        )  # each is acked once its successor is queued
+        for one in settlements:
+            body, delivery = one.attempt.body, one.attempt.delivery
+            if one.dead_letter is not None:
+                headers = {REASON_HEADER: one.dead_letter[-8000:]}
+                successors.append((Outgoing(self._queues.dead, body, headers=headers), delivery))
+            elif delivery is None or not delivery.live:
                 continue  # the broker still has a message for it
-            elif retry_in is not None:
-                successors.append(
-                    (Outgoing(self._queues.after(retry_in), attempt.body, urgent=True), attempt.delivery)
-                )
-            elif give_back:
-                returns.append(attempt.delivery)
+            elif one.retry_in is not None:
+                successors.append((Outgoing(self._queues.after(one.retry_in), body, urgent=True), delivery))
+            elif one.give_back:
+                returns.append(delivery)
             else:
-                acks.append(attempt.delivery)
+                acks.append(delivery)
         subscription.ack(acks)
         subscription.give_back(returns)
         if successors:
-            context.do("courier", self._pass_on, successors)
-        return Settled([one.attempt for one in settlements])
+            self._context.do("courier", self._pass_on, successors)
 
     def _tell_ledger(self, script: Callable[[], bool]) -> None:
         if self._context.persist(script):
             self._context.reconcile_due.set()
 
     def _record_fault(self, one: Settlement, outcome: HandedBack | Failed) -> None:
-        context, attempt, shard, fault = self._context, one.attempt, one.attempt.shard, outcome.fault
+        context = self._context
+        attempt = one.attempt
+        shard = attempt.shard
+        fault = outcome.fault
         assert fault is not None and attempt.lease is not None
 
         def write() -> None:
@@ -109,27 +122,27 @@ class Settler:
                     context.records.write_failure(one.failure)
 
         context.persist(write)
-        self._tell_ledger(
-            partial(
-                context.ledger.release, [shard.id], attempt.lease.token,
-                history=outcome.history, cause=fault.cause, failure=one.failure, log=f"{fault.log}{fault.error}\n",
-            )
-        )  # fmt: skip
-        if one.failure:
-            log.error("Gave up on %s: %s", one_line(shard.id), fault.summary)
-        elif isinstance(outcome, Failed):
-            charge = f"attempt {outcome.attempts} of {context.run.max_attempts}"
-            log.warning("%s will be tried again (%s): %s", one_line(shard.id), charge, fault.summary)
-        elif fault.cause != "recipe":  # which has stopped the run, with its own message
-            log.warning("%s will be tried again (not charged): %s", one_line(shard.id), fault.summary)
+        release = partial(
+            context.ledger.release,
+            [shard.id],
+            attempt.lease.token,
+            history=outcome.history,
+            cause=fault.cause,
+            failure=one.failure,
+            log=f"{fault.log}{fault.error}\n",
+        )
+        self._tell_ledger(release)
+        self._failure_log.note(shard, outcome, is_given_up=one.failure is not None)
 
-    def _pass_on(self, errands: deque[tuple[Outgoing, Delivery | None]]) -> None:
-        """In a lane of its own, so that commits go on while the broker is away."""
-        ledger, waits = self._context.stores.ledger, delays()
-        while errands:
+    def _pass_on(self, successors: deque[tuple[Outgoing, Delivery | None]]) -> None:
+        """This has a lane of its own, so that commits go on while the broker is away."""
+        ledger = self._context.stores.ledger
+        waits = delays()
+        while successors:
             try:
-                for confirmed in self._broker.publish([successor for successor, _ in errands]):
-                    subscription.ack(filter(None, [errands.popleft()[1] for _ in confirmed]))
+                for confirmed in self._broker.publish([message for message, _ in successors]):
+                    deliveries = [successors.popleft()[1] for _ in confirmed]
+                    subscription.ack(filter(None, deliveries))
             except BrokerError as error:
                 with suppress(LedgerError):
                     if isinstance(error, MissingQueueError):
@@ -144,7 +157,7 @@ class Settler:
 
 
 def discard(request: CallRequest | None, folder: str | None = None) -> None:
-    """A call's scratch folder, its output, and whatever the handler wrote under a longer name."""
+    """Remove a call's scratch folder, its output, and whatever the handler wrote under a longer name."""
     if folder:
         shutil.rmtree(folder, ignore_errors=True)
     if request is None:

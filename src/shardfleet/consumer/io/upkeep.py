@@ -8,7 +8,7 @@ from shardfleet.consumer.io.log_tail import LogTail
 from shardfleet.consumer.machine.events import Inspected, Pulsed, RunChanged
 from shardfleet.consumer.machine.instructions import Inspect
 from shardfleet.host.machine import disk_free
-from shardfleet.planning.reconcile import Reconciler
+from shardfleet.planning.reconciler import Reconciler
 from shardfleet.queue.broker import message
 from shardfleet.queue.broker.connection import MissingQueueError
 from shardfleet.queue.broker.subscription import Subscription
@@ -42,7 +42,8 @@ class Heartbeats:
 
     def _fit_to_offer(self, body: bytes) -> bytes:
         """A manifest's row may hold a signed URL. Then Redis gets only its id, and the shard list has the rest."""
-        run_id, text = self._context.spec.run_id, body.decode(errors="replace")
+        run_id = self._context.spec.run_id
+        text = body.decode(errors="replace")
         if not has_password(text) and without_values(text) == text:
             return body
         return message.encode(run_id, message.decode(run_id, body)._replace(inputs=(), fields={}))
@@ -60,7 +61,8 @@ def inspect(context: ConsumerContext, asked: Inspect) -> Inspected:
         if not context.store.remote or context.staging is None:
             context.confirm()
         context.staging = context.store.staging(context.spec.id, context.spec.scratch)
-        if (free := disk_free(context.staging)) is not None and free < asked.room_needed:
+        free = disk_free(context.staging)
+        if free is not None and free < asked.room_needed:
             raise StoreError(f"The disk at {context.staging} is full.", "Free some space there.")
     except StoreError as error:
         return Inspected(None, free, error)
@@ -69,7 +71,10 @@ def inspect(context: ConsumerContext, asked: Inspect) -> Inspected:
 
 def keep_up(context: ConsumerContext, feed: Subscription) -> None:
     """Reconcile when the run needs it, so that it ends without a monitor."""
-    reconciler, ledger, published, last = Reconciler(context.stores), context.stores.ledger, False, False
+    reconciler = Reconciler(context.stores)
+    ledger = context.stores.ledger
+    published = False
+    last = False
     while not last:
         due = context.reconcile_due.wait(1)
         context.reconcile_due.clear()
@@ -77,7 +82,8 @@ def keep_up(context: ConsumerContext, feed: Subscription) -> None:
         try:
             if not published:
                 context.confirm()  # the list may be that of a run which is about to be replaced
-            if not (published := published or context.records.shards_version() is not None):
+                published = context.records.shards_version() is not None
+            if not published:
                 continue
             if isinstance(feed.error, MissingQueueError) and ledger.state() not in ENDED:
                 ledger.request_reconcile()

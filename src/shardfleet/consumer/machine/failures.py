@@ -223,9 +223,7 @@ def _make_room(state: State) -> None:
 
 def _put_on_trial(state: State, attempt: Attempt) -> None:
     assert attempt.case is not None
-    state.tell(
-        Say(f"Trying a fresh handler process, in case this one is broken: {attempt.case.fault.summary}")
-    )
+    state.tell(Say("Trying a failed shard in a fresh handler process, in case this one is broken."))
     state.trial, state.trial_kind = attempt, attempt.case.kind
     state.again(attempt, Care.AFRESH)
 

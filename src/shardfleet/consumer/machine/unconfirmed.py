@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from dataclasses import dataclass, field
 
+from shardfleet.spec.blame_rule import is_confirmed
 from shardfleet.spec.failure import Fault
 from shardfleet.spec.shard_spec import ShardSpec
 
@@ -50,7 +51,7 @@ class UnconfirmedFailures:
         self.limit = max(self.limit, 2 * len(self.against) + 1)  # bad inputs can run that long
         self.forget(shard)
         for other, (kind, at) in list(self.unproven.items()):
-            if at <= started:
+            if is_confirmed(at, started):
                 self.prove(other, kind)
                 del self.unproven[other]
                 self.against.discard(other)

@@ -49,10 +49,12 @@ def lacking_header(head: Sequence[str], keys: TableKeys, usual: str) -> BadLine 
     whole = [record for record in whole if not is_blank(record.cells[1:])] or whole
     if not whole:
         return None
-    first, *rest = rows = [[clean_value(cell) for cell in record.cells] for record in whole]
+    rows = [[clean_value(cell) for cell in record.cells] for record in whole]
+    first, *rest = rows
     names = _names_for(first, keys)
     guess = {} if keys.file or keys.id else _file_and_id([dict(zip(names, row, strict=True)) for row in rows])
-    if "file" in guess and len(top := records[0].cells) == 1 < width and top[0].startswith("/"):
+    top = records[0].cells
+    if "file" in guess and len(top) == 1 and width > 1 and top[0].startswith("/"):
         guess["file"] = posixpath.join(top[0].strip(), guess["file"])  # fairseq's first line is the root
     told = {} if stated or delimiter == "," or width == 1 else {"delimiter": delimiter}
     lines = {"names": names} | told | {key: value for key, value in guess.items() if value != "{id}"}
@@ -92,7 +94,8 @@ def _names_for(cells: Sequence[str], keys: TableKeys) -> list[str]:
 
 def _file_and_id(rows: Sequence[Mapping[str, Any]]) -> dict[str, str]:
     file = next((name for name, value in rows[0].items() if _is_file(value)), None)
-    if file := file or next((name for name in rows[0] if _FILE_COLUMN.search(name)), None):
+    file = file or next((name for name in rows[0] if _FILE_COLUMN.search(name)), None)
+    if file:
         names = {posixpath.basename(str(row.get(file)).partition("?")[0]) for row in rows}
         if len(names) == len(rows):
             return {"file": _placeholder(file)}
@@ -110,9 +113,8 @@ def _placeholder(column: str) -> str:
 
 
 def _pair(key: str, value: object) -> str:
-    return (
-        f"{key} = {one_line(json.dumps(value, ensure_ascii=False))}"  # JSON's text and lists are TOML's too
-    )
+    # JSON's text and lists are TOML's too.
+    return f"{key} = {one_line(json.dumps(value, ensure_ascii=False))}"
 
 
 def _toml(lines: Mapping[str, object]) -> str:

@@ -52,7 +52,8 @@ def _local_copy(location: str, readers: Readers) -> Iterator[Path]:
     reader, name = readers.find(location)
     if not name or location.endswith("/") or os.path.isdir(location):
         raise UsageError(f"{subject} is a folder.", "To take every file in it, use `input`.")
-    if (file := reader.stat(name)) is None:
+    file = reader.stat(name)
+    if file is None:
         fix = "Give the path of a file. A relative path in a run file starts at that file's folder."
         raise UsageError(f"{subject} does not exist.", "Correct its URL." if reader.remote else fix)
     if file.size > MAX_MANIFEST_BYTES:

@@ -28,7 +28,8 @@ class Row(NamedTuple):
 
 def text_rows(text: TextFile, suffix: str, keys: TableKeys) -> tuple[Table, Iterator[Row]]:
     """The rows, and the table that they are read from."""
-    head, marks = text.first_lines(HEAD_LINES), _marks(keys)
+    head = text.first_lines(HEAD_LINES)
+    marks = _marks(keys)
     start = text.head.lstrip(BLANKS)
     if suffix in _JSON or re.match(r'\[?\s*\{\s*"', start):
         objects = JsonArrayTable(text) if start.startswith("[") else JsonLinesTable(text)
@@ -56,6 +57,7 @@ def typed_rows(objects: Iterable[tuple[int, dict[str, Any]]], keys: TableKeys) -
 
 
 def _marks(keys: TableKeys) -> Set[str]:
+    """The column names by which a header is known."""
     return {clean_name(name) for name in columns_in(f"{keys.file}{keys.id}")} or _KEYS
 
 
@@ -93,7 +95,7 @@ def _table_rows(table: CsvTable) -> Iterator[Row]:
 
 def _typed_row(number: int, value: dict[str, Any]) -> Row:
     """Programs write these and read them back by the same keys, so only our own two are tidied."""
-    names = [tidy if (tidy := key.strip().lower()) in _KEYS else key for key in value]
+    names = [key.strip().lower() if key.strip().lower() in _KEYS else key for key in value]
     fields = dict(zip(names, value.values(), strict=True))
     if len(fields) < len(names):
         refuse_twins(number, names)

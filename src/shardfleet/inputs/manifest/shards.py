@@ -7,7 +7,6 @@ import posixpath
 import re
 import unicodedata
 from collections.abc import Iterator, Mapping
-from itertools import islice
 from typing import Any
 from urllib.parse import unquote
 
@@ -18,6 +17,7 @@ from shardfleet.inputs.manifest.formats import Row
 from shardfleet.inputs.own_output import OwnOutput
 from shardfleet.inputs.url_probes import EarlierInputs
 from shardfleet.spec.errors import UsageError
+from shardfleet.spec.iterables import batched
 from shardfleet.spec.row_keys import TableKeys, columns_in, fill_from
 from shardfleet.spec.shard_spec import (
     MAX_FIELDS,
@@ -51,12 +51,13 @@ def manifest_shards(
     earlier: EarlierInputs,
     warnings: ListingWarnings,
 ) -> Iterator[ShardSpec]:
-    root, lookup, empty = locations.split(location)[0], Lookup(readers), True
+    root = locations.split(location)[0]
+    lookup = Lookup(readers)
+    empty = True
     try:
         rows = manifest_rows(location, keys, readers, warnings)
-        while batch := [
-            (_checked(row), _paths_of(row, keys.file, root)) for row in islice(rows, _BATCH_ROWS)
-        ]:
+        with_paths = ((_checked(row), _paths_of(row, keys.file, root)) for row in rows)
+        for batch in batched(with_paths, _BATCH_ROWS):
             empty = False
             places = (locations.resolve(path, root) for _, paths in batch for path in paths)
             # A request for each web URL would make publishing as slow as the run.
@@ -96,12 +97,15 @@ def _value_problem(value: Any, depth: int) -> str | None:
         return f"{value}, which JSON cannot carry"
     if isinstance(value, int) and not -(2**63) <= value < 2**64:
         return "a whole number of over 64 bits"
-    if isinstance(value, dict | list):
-        if depth > _MAX_DEPTH:
-            return f"a value nested over {_MAX_DEPTH} deep"
-        for item in value.values() if isinstance(value, dict) else value:
-            if not isinstance(item, str) and (problem := _value_problem(item, depth + 1)):
-                return problem
+    if not isinstance(value, dict | list):
+        return None
+    if depth > _MAX_DEPTH:
+        return f"a value nested over {_MAX_DEPTH} deep"
+    items = value.values() if isinstance(value, dict) else value
+    for item in items:
+        problem = None if isinstance(item, str) else _value_problem(item, depth + 1)
+        if problem:
+            return problem
     return None
 
 
@@ -109,7 +113,8 @@ def _filled(row: Row, key: str, template: str) -> str:
     """A placeholder may be spelt as the header is, or as the field is."""
     values = {}
     for name in columns_in(template):
-        if (field := name if name in row.fields else clean_name(name)) not in row.fields:
+        field = name if name in row.fields else clean_name(name)
+        if field not in row.fields:
             cause = (
                 f"`table.{key}` names `{one_line(name)}`, and the row has {some_of(list(row.fields), 30)}."
             )
@@ -131,7 +136,9 @@ def _paths_of(row: Row, template: str | None, root: str) -> list[str]:
     if len(paths) > MAX_FILES_PER_SHARD:
         raise BadLine(row.line, f"it has over {MAX_FILES_PER_SHARD:,} inputs.", "Spread them over more rows.")
     paths = [_clean_path(row, path) for path in paths]
-    for path in paths if locations.is_remote(root) else ():
+    if not locations.is_remote(root):
+        return paths
+    for path in paths:
         is_local_file_of_a_bucket = locations.is_s3(root) and not locations.is_remote(path)
         if not is_local_file_of_a_bucket and not locations.may_name(root, locations.resolve(path, root)):
             raise BadLine(
@@ -192,10 +199,12 @@ def _source(
             Source(path, *found[location][1:]) if location in found else Source(path, 0, "")
         )
     file = found.get(location)
-    for spelling in () if file else spellings(path):
-        if file := lookup.one(locations.resolve(spelling, root)):
-            path, location = spelling, locations.resolve(spelling, root)
-            break
+    if file is None:
+        for spelling in spellings(path):
+            if file := lookup.one(locations.resolve(spelling, root)):
+                path = spelling
+                location = locations.resolve(spelling, root)
+                break
     if file is None:
         raise _missing(row, location)
     if output.holds(locations.split(location)[0]) or not RESERVED_NAMES.isdisjoint(path.split("/")):
@@ -228,7 +237,8 @@ def _missing(row: Row, location: str) -> BadLine:
 
 
 def _file_name(path: str) -> str:
-    if locations.is_web(path) and (url := _WHOLE_URL.fullmatch(path)):
+    url = _WHOLE_URL.fullmatch(path) if locations.is_web(path) else None
+    if url:
         return unquote(posixpath.basename(url["path"] or ""))
     return posixpath.basename(path)
 
@@ -238,7 +248,8 @@ def _id_of(row: Row, sources: tuple[Source, ...], template: str | None) -> str:
     if given is None or given == "":
         if len(sources) != 1:
             raise BadLine(row.line, "it has no `id`.", "Give it an `id`, or exactly one `input`.")
-        if not (given := _file_name(sources[0].path)):
+        given = _file_name(sources[0].path)
+        if not given:
             fix = 'Give it an `id`, or name a column in [table]: id = "{name}".'
             raise BadLine(row.line, "it has no `id`, and its URL ends in no file name.", fix)
     if isinstance(given, bool) or not isinstance(given, str | int):

@@ -29,7 +29,8 @@ class RowReader:
     """It keeps the last table open, since the next shard is often the next part of it."""
 
     def __init__(self, sources: Sources, run: Run) -> None:
-        self.sources, self._run = sources, run
+        self.sources = sources
+        self._run = run
         self.skipped_lines = 0  # of the shard that was read last
         self._last: tuple[Source, Table] | None = None
         rows, keys = run.rows, run.table
@@ -51,7 +52,7 @@ class RowReader:
         return row_file(self.sources, path, self._run.rows.format or by_name)
 
     def reads_tables(self, first: Source, fields: Mapping[str, Any]) -> bool:
-        """Of a shard, by its first input."""
+        """Whether a shard reads tables, by its first input."""
         return self.file(first.path, among_tables="tables" in fields).format != "files"
 
     def open(self, file: RowFile, settled: Mapping[str, Any] | None = None, limit: float = math.inf) -> Table:
@@ -86,10 +87,12 @@ class RowReader:
 
     def _unfetched(self, path: str) -> str:
         """A kept `file` column holds this, and a URL may hold a secret."""
-        return path if locations.is_foreign(location := self.sources.layout.location(path)) else location
+        location = self.sources.layout.location(path)
+        return path if locations.is_foreign(location) else location
 
     def _rows_of(self, source: Source, fields: Mapping[str, Any]) -> Iterator[tuple[RowFile, Block]]:
-        file, span = self.file(source.path, among_tables=True), Span(*fields.get("span", ()))
+        file = self.file(source.path, among_tables=True)
+        span = Span(*fields.get("span", ()))
         self._require_unchanged(file, source)
         table = self._table(file, source, fields)
         partition = hive.typed(self.partition_of(source.path), fields["hive"]) if "hive" in fields else {}
@@ -109,28 +112,29 @@ class RowReader:
     def _table(self, file: RowFile, source: Source, fields: Mapping[str, Any]) -> Table:
         if self._last is None or self._last[0] != source:
             self.close()
-            limit = (
-                HEAD_BYTES if "span" in fields else math.inf
-            )  # the publish has read all of a file that it cut
+            # The publish has read all of a file that it cut.
+            limit = HEAD_BYTES if "span" in fields else math.inf
             self._last = (source, self.open(file, fields.get("table"), limit))
         return self._last[1]
 
     def _require_unchanged(self, file: RowFile, source: Source) -> None:
         """Early, to name the cause. The consumer compares versions, before the call and after it."""
-        if (entry := file.store.stat(file.path)) is None:
+        entry = file.store.stat(file.path)
+        if entry is None:
             raise FileNotFoundError(locations.shown(self.sources.layout.location(file.path)))
         if source.version and entry.size != source.size:
             raise _changed(file)
 
 
 def _with_columns(block: Block, constants: Mapping[str, str | int | None]) -> Block:
-    """A column that the file has itself stands."""
+    """The block with these constant columns added, unless the file has them itself."""
     if not constants:
         return block
     if isinstance(block.rows, list):
         for row in block.rows:
-            for name, value in constants.items() if type(row) is dict else ():
-                row.setdefault(name, value)
+            if type(row) is dict:
+                for name, value in constants.items():
+                    row.setdefault(name, value)
         return block
     import pyarrow as pa
 

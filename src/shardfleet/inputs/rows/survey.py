@@ -4,7 +4,7 @@ import math
 from collections.abc import Collection, Sequence
 from contextlib import closing, suppress
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from shardfleet.inputs.rows import hive
 from shardfleet.inputs.rows.reader import RowReader
@@ -40,18 +40,23 @@ class _Sample(NamedTuple):
 
 
 def _sample(reader: RowReader, shares: int, entry: Entry) -> _Sample:
-    file, partition = reader.file(entry.name, among_tables=True), reader.partition_of(entry.name)
-    rows, size, keys = 0, 0, dict[str, None]()
+    """Read the start of one file, of `shares` that are sampled together."""
+    file = reader.file(entry.name, among_tables=True)
+    partition = reader.partition_of(entry.name)
+    rows = size = 0
+    keys: dict[str, Any] = {}
     with suppress(DamagedError), closing(reader.open(file, limit=_SAMPLE_BYTES / shares)) as table:
         if table.columns:
             require_columns(reader.named, [*table.columns, *partition], file.path)
         if table.rows is not None:
             return _Sample(table.rows, entry.size)
         for block in table.read(Span()):
-            rows, size = rows + len(block.rows), size + block.size
-            for row in () if table.columns else block.rows:
-                if type(row) is dict:
-                    keys.update(row)
+            rows += len(block.rows)
+            size += block.size
+            if not table.columns:
+                for row in block.rows:
+                    if type(row) is dict:
+                        keys.update(row)
             has_enough = size > _SAMPLE_BYTES / shares or rows > _SAMPLE_ROWS / shares
             if has_enough or file.format not in ("json", "jsonl"):
                 break
@@ -64,9 +69,9 @@ def survey_tables(run: Run, reader: RowReader, files: Sequence[Entry]) -> Survey
     samples = list(ordered_map(partial(_sample, reader, len(chosen)), chosen, threads))
     if keys := dict.fromkeys(key for sample in samples for key in sample.keys):
         require_columns(reader.named, keys, "the input")
-    row_bytes = max(
-        sum(sample.size for sample in samples) / max(sum(sample.rows for sample in samples), 1), 1
-    )
+    sampled_bytes = sum(sample.size for sample in samples)
+    sampled_rows = sum(sample.rows for sample in samples)
+    row_bytes = max(sampled_bytes / max(sampled_rows, 1), 1)
     total = sum(unpacked_size(reader.file(entry.name, among_tables=True), entry.size) for entry in files)
     return Survey(
         per_shard=per_shard_for(run, total / row_bytes),
