@@ -4,11 +4,9 @@ import time
 from dataclasses import replace
 
 import pytest
-import tomli
 
 from shardfleet.api.publish import checked_plan, publish_plan
 from shardfleet.fleet import bundle, labels, preflight
-from shardfleet.fleet.agent import _toml
 from shardfleet.fleet.notes import Notes
 from shardfleet.fleet.orphan import OrphanWatch
 from shardfleet.fleet.providers.registry import open_provider
@@ -113,8 +111,3 @@ def test_when_a_machine_counts_itself_an_orphan(reading, leaves_at, kind):
         if exit_report := watch.exit_report(now, funded_until=2000):
             break
     assert (exit_report.at, exit_report.kind) == (leaves_at, kind)
-
-
-def test_params_reach_a_machine_unchanged():
-    params = {'a "b".c': ["x\n\x7f\\", "\U0001f600", 1, 1e300, -0.5, True, {"": {}}], "top": float("inf")}
-    assert tomli.loads(f"params = {_toml(params)}") == {"params": params}

@@ -1,15 +1,16 @@
 """Any run that can be written reaches its consumers, its handlers and its rented machines unchanged."""
 
 import math
+import tempfile
 from pathlib import Path
 
 import tomli
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from shardfleet import Run
 from shardfleet.consumer.spec import ConsumerSpec
-from shardfleet.fleet.agent import _toml
+from shardfleet.fleet.agent import write_run_file
 from shardfleet.handler import wire
 from shardfleet.queue.urls import ServerUrls
 from shardfleet.usercode.setup import setup_of
@@ -41,15 +42,19 @@ runs = st.fixed_dictionaries(
         **dict.fromkeys(["grace", "load_timeout", "shard_timeout", "stale_after"], durations),
     },
 ).map(lambda keys: Run(**keys))
+awkward = {'a "b".c': ["x\r\n\x7f\\", "\U0001f600", 1, 1e300, -0.5, True, {"": {}}]}
 
 
 @given(runs)
+@example(Run(handler="h.py:f", input="in", output="out", params=awkward, checks={"rows": [1, math.inf]}))
 def test_a_run_survives_each_way_that_it_travels(run):
     spec = ConsumerSpec("id", "slot", run, "run", ServerUrls("a", "r"), Path("/scratch"), 1)
     assert ConsumerSpec.from_line(spec.as_line()) == spec and "\n" not in spec.as_line()
     assert wire.decode(bytearray(wire.encode(setup_of(run)))) == [setup_of(run)]
-    keys = run.model_dump(exclude={"base_dir"}, exclude_defaults=True)
-    assert Run(**tomli.loads("".join(f"{key} = {_toml(value)}\n" for key, value in keys.items()))) == run
+    with tempfile.TemporaryDirectory() as folder:
+        on_machine = run.model_copy(update={"base_dir": folder})
+        keys = tomli.loads(write_run_file(on_machine).read_text("utf-8"))
+    assert Run(**keys) == run
 
 
 def test_an_open_ended_check_from_the_manual_works(project):

@@ -1,6 +1,5 @@
 """What a fleet's machine runs: fetch the code, consume, and destroy itself once it is of no more use."""
 
-import json
 import os
 import signal
 import subprocess
@@ -16,6 +15,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import IO
 
+import tomli_w
+
 from shardfleet.fleet import bundle, labels
 from shardfleet.fleet.notes import ExitReport, Notes
 from shardfleet.fleet.orphan import OrphanWatch
@@ -30,6 +31,7 @@ from shardfleet.spec.compat import module_command
 from shardfleet.spec.errors import ExitStatus, ShardfleetError
 from shardfleet.spec.fleet_keys import PROVIDER_KEYS
 from shardfleet.spec.grace import exit_patience
+from shardfleet.spec.run import Run
 from shardfleet.storage import open_store
 from shardfleet.text.display import printable
 from shardfleet.text.redaction import redact
@@ -65,9 +67,7 @@ class Agent:
             return earlier
         run, ca_pem = patiently(lambda: bundle.fetch(store, self._env[labels.BUNDLE], folder), patience)
         self._urls = replace(self._urls, ca_pem=ca_pem)
-        run_file = Path(run.base_dir) / ".run.toml"
-        keys = run.model_dump(exclude={"base_dir"}, exclude_none=True)
-        run_file.write_text("".join(f"{key} = {_toml(value)}\n" for key, value in keys.items()), "utf-8")
+        run_file = write_run_file(run)
         # The machine's own key can destroy it, and the handler has no use for that.
         env = {
             name: value
@@ -143,14 +143,12 @@ class Agent:
                 self._run_ledger(ledger).record_event("consumer_failed", exit_report.reason)
 
 
-def _toml(value: object) -> str:
-    if isinstance(value, dict):
-        return f"{{{', '.join(f'{_toml(key)} = {_toml(item)}' for key, item in value.items())}}}"
-    if isinstance(value, list | tuple):
-        return f"[{', '.join(map(_toml, value))}]"
-    if isinstance(value, float):
-        return repr(value)
-    return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")
+def write_run_file(run: Run) -> Path:
+    """Write the run as TOML into its `base_dir`, for `consume` to load."""
+    path = Path(run.base_dir) / ".run.toml"
+    keys = run.model_dump(exclude={"base_dir"}, exclude_none=True)
+    path.write_bytes(tomli_w.dumps(keys).encode())
+    return path
 
 
 def main() -> int:
