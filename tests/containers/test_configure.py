@@ -64,11 +64,20 @@ def test_the_operators_lines_and_settings_are_kept(checkout):
     ]
 
 
+def test_an_update_keeps_blank_lines_and_values_of_several_lines():
+    mine = 'A=1\n\n\nB=2\nKEY="first\nB=inside\nlast"\nC=${A}\nnot a variable'
+    text = env_file.updated(mine, {"B": "a $b #c", "D": "4"})
+    assert text == mine.replace("B=2", "B='a $b #c'") + "\nD=4\n"
+    values = env_file.parse(text)
+    assert values == {"A": "1", "B": "a $b #c", "KEY": "first\nB=inside\nlast", "C": "${A}", "D": "4"}
+
+
 @pytest.mark.parametrize(
     ("line", "choices", "message"),
     [
         ("REDIS_PASSWORD=hunter2@/long-enough", {}, "REDIS_PASSWORD in .env must be"),
         ("REDIS_PORT=99999", {}, "REDIS_PORT in .env is not a port"),
+        ("TOKEN='hunter2\nREDIS_PORT=1\nB='x y'", {}, "TOKEN in .env has a quote that is not closed"),
         ("", {"gpus": "intel"}, "nvidia, amd or none"),
         ("", {"public": "https://x"}, "--public needs"),
         ("", {"run": "missing.toml"}, "missing.toml"),
