@@ -65,6 +65,39 @@ def test_the_schema_takes_every_run_file_here_and_catches_slips(tmp_path):
         assert not validator.is_valid(good | slip), slip
 
 
+def write_bucket_project(folder, files):
+    run_file = b'handler = "h.py:f"\ninput = "s3://bucket/in/*"\noutput = "s3://bucket/out"\n'
+    for name, content in {"run.toml": run_file, "h.py": b"def f(shard): ...\n", **files}.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_bytes(content)
+
+
+def test_flat_code_travels_in_a_config_map_without_hidden_or_generated_files(tmp_path):
+    write_bucket_project(tmp_path, {"util.py": b"", ".env": b"TOKEN=x", "__pycache__/h.pyc": b"\xff"})
+    for _ in range(2):
+        assert "volume" not in start(tmp_path, "kubernetes", None, None).advice
+        config_map = json.loads((tmp_path / "kubernetes/code.json").read_text())
+        assert set(config_map["data"]) == {"run.toml", "h.py", "util.py"}
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("package/util.py", b""),
+        ("latin.py", b"# \xe9"),
+        ("large.py", b"#" * 200_000),
+        ("server.key", b"x"),
+        ("secrets.toml", b"x = 1"),
+        ("rows.csv", b"x"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_any_other_folder_needs_a_volume(tmp_path, name, content):
+    write_bucket_project(tmp_path, {name: content})
+    assert "ReadWriteMany" in start(tmp_path, "kubernetes", None, None).advice
+    assert not (tmp_path / "kubernetes/code.json").exists()
+
+
 def test_bash_completes_commands_and_flags():
     script = """
         eval "$(_SHARDFLEET_COMPLETE=source_bash shardfleet)"

@@ -6,7 +6,7 @@ import json
 import os
 import stat
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -44,7 +44,7 @@ class Unpacked(NamedTuple):
 def pack(run: Run, ca_pem: str | None, secrets: Mapping[str, str]) -> Bundle:
     """The same files give the same bytes. `secrets` maps values that must not travel to their names."""
     assert run.fleet is not None
-    folder, root, handler = _layout(run)
+    _, root, handler = _layout(run)
     keys: dict[str, Any] = run.model_dump(exclude={"fleet", "base_dir", "after"}, exclude_none=True)
     keys |= {key: run.locate(keys[key]) for key in ("manifest", "output") if key in keys}
     if inputs := [run.locate(one) for one in run.input_patterns]:
@@ -53,7 +53,7 @@ def pack(run: Run, ca_pem: str | None, secrets: Mapping[str, str]) -> Bundle:
     # The CA is public, but long: vendors limit the length of a variable.
     manifest = json.dumps({"format": FORMAT, "run": keys, "ca_pem": ca_pem}, sort_keys=True).encode()
     _refuse_secrets("The run file", manifest, secrets)
-    files = _code_files(folder, run) if folder else []
+    files = code_files(run, run.fleet.max_code_size)
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
         archive.writestr(zipfile.ZipInfo(_MANIFEST), manifest)
@@ -113,11 +113,18 @@ def _layout(run: Run) -> tuple[Path | None, Path, str | None]:
     return file.parent, root, f"{file.relative_to(root).as_posix()}:{name}"
 
 
-def _code_files(folder: Path, run: Run) -> list[Path]:
-    assert run.fleet is not None
+def code_files(run: Run, max_size: int, leave_out: Collection[Path] = ()) -> list[Path]:
+    """List the files of the handler's folder, without hidden files, virtual environments and the run's data.
+
+    Raises UsageError if they come to more than `max_size` bytes.
+    """
+    folder, _, _ = _layout(run)
+    if folder is None:
+        return []
     data = [run.output_location, *(locations.split_glob(run.locate(one))[0] for one in run.input_patterns)]
     # Inputs that lie around the handler cannot be told from code.
     left_out = {Path(place) for place in data if not folder.is_relative_to(place)}
+    left_out.update(leave_out)
     sizes: dict[Path, int] = {}
     total = 0
     for path in _walk(folder, folder.resolve(), left_out):
@@ -125,10 +132,10 @@ def _code_files(folder: Path, run: Run) -> list[Path]:
         total += sizes[path]
         if len(sizes) > _MAX_FILES:
             raise UsageError(f"{one_line(str(folder))} holds over {_MAX_FILES:,} files.", f"{_OWN_FOLDER}.")
-        if total > run.fleet.max_code_size:
+        if total > max_size:
             largest = max(sizes, key=sizes.__getitem__)
             raise UsageError(
-                f"{one_line(str(folder))} holds over {show_size(run.fleet.max_code_size)} to send; "
+                f"{one_line(str(folder))} holds over {show_size(max_size)} to send; "
                 f"{one_line(str(largest.relative_to(folder)))} is {show_size(sizes[largest])}.",
                 f"{_OWN_FOLDER}, or raise `max_code_size` in [fleet].",
             )

@@ -8,7 +8,9 @@ import shlex
 import sys
 from pathlib import Path
 
+from shardfleet.cli.starters import schema
 from shardfleet.cli.starters.shipped import Files, own_wheel, shipped, template
+from shardfleet.fleet import bundle
 from shardfleet.spec.compat import module_command
 from shardfleet.spec.errors import UsageError
 from shardfleet.spec.grace import exit_patience
@@ -23,6 +25,8 @@ WHEELS = ".shardfleet"
 SECRET_FILE = "kubernetes/secret.yaml"
 _LINGER = 10  # seconds past the consumers' end, for the servers to stop
 _LARGEST_CONFIG_MAP = 200_000  # `kubectl apply` keeps a copy in an annotation, which holds 256 KiB
+_CONFIG_MAP_KEY = re.compile(r"[-._a-zA-Z0-9]+")
+_WRITTEN_BY_INIT = ("kubernetes", DOCKERFILE, SLURM_SCRIPT, schema.FILE, "requirements.txt")
 
 
 def label_of(run: Run) -> str:
@@ -64,25 +68,38 @@ def compose_files() -> Files:
     return stack | _image_files() | {COMPOSE_OVERRIDE: template(COMPOSE_OVERRIDE)}
 
 
-def code_to_send(run: Run, file: Path) -> dict[str, str] | None:
-    """The run file and the Python beside it, if they are all that pods need from this folder."""
-    handler = (run.handler or "").rpartition(":")[0]
-    is_flat = run.handler is not None and "/" not in handler.removeprefix("./")
-    if (
-        not is_flat
-        or run.after
-        or any(not locations.is_remote(place) for _, place in run.data_locations if place)
-    ):
+def config_map_data(run: Run, file: Path) -> dict[str, str] | None:
+    """Return the run file and the handler's code by file name, or None if pods need a volume for them."""
+    if run.handler is None or "/" in run.handler.removeprefix("./"):
         return None
-    paths = [file, *sorted(file.parent.glob("*.py"))]
+    if run.after or not all(locations.is_remote(place) for _, place in run.data_locations):
+        return None
+    folder = file.parent
+    try:
+        code = bundle.code_files(run, _LARGEST_CONFIG_MAP, [folder / name for name in _WRITTEN_BY_INIT])
+    except UsageError:
+        return None
+    if not all(path == file or _is_source(path) for path in code):
+        return None
+    paths = {file, *code}
+    if not all(path.parent == folder and _CONFIG_MAP_KEY.fullmatch(path.name) for path in paths):
+        return None
     if sum(path.stat().st_size for path in paths) > _LARGEST_CONFIG_MAP:
         return None
-    code = {path.name: path.read_text(errors="replace") for path in paths}
-    return code if all(re.fullmatch(r"[-._a-zA-Z0-9]+", name) for name in code) else None
+    try:
+        return {path.name: path.read_text("utf-8") for path in sorted(paths)}
+    except UnicodeDecodeError:
+        return None
+
+
+def _is_source(path: Path) -> bool:
+    """Any other file may be a key or data, and a ConfigMap is not private."""
+    return path.suffix in (".py", ".md") or path.name == "pyproject.toml"
 
 
 def kubernetes_files(run: Run, file: Path) -> Files:
-    name, code = label_of(run), code_to_send(run, file)
+    name = label_of(run)
+    code = config_map_data(run, file)
     for what, place in run.data_locations:
         if place and not locations.is_remote(place) and not Path(place).is_relative_to(file.parent):
             raise UsageError(

@@ -95,7 +95,7 @@ def _for_cluster(kind: str, run: Run, file: Path, folder: Path) -> tuple[Files, 
     name = clusters.label_of(run)
     volume = (
         ""
-        if clusters.code_to_send(run, file)
+        if clusters.config_map_data(run, file)
         else f"Put this folder on a ReadWriteMany volume, claimed as `{name}`. "
     )
     commands = [f"docker build -f {clusters.DOCKERFILE} -t {name} .", "kubectl apply -f kubernetes/"]
