@@ -3,7 +3,8 @@
 import reprlib
 import shlex
 from collections.abc import Callable
-from itertools import islice
+
+import htpy as h
 
 from shardfleet.output.records import key_of
 from shardfleet.spec.status import RunState
@@ -12,108 +13,109 @@ from shardfleet.text.units import plural, show_duration
 from shardfleet.views.failures import FailureGroup
 from shardfleet.views.overview import Overview
 from shardfleet.views.page import charts
-from shardfleet.views.page.markup import Child, Html, shortened, tag, tail
 from shardfleet.views.page.progress import clock, with_code
+from shardfleet.views.page.text import shortened, tail
 
+_MOST_SLOW_SHARDS = 6
 _MOST_GROUPS = 30
 _MOST_COLUMNS = 24
-_EVENTS = 10
+_MOST_EVENTS = 10
 
 
-def slowest(view: Overview) -> Html:
-    shards, median = view.timeline.slowest, view.status.median_shard_seconds
-    rows = [
-        tag(
-            "tr",
-            tag("td.id", shortened(shard, 200)),
-            tag("td.share", charts.bar({"running": seconds}, shards[0][1], show_duration(seconds))),
-            tag("td.number", show_duration(seconds)),
-        )
-        for shard, seconds in shards[:6]
-    ]
-    return tag(
-        "section.card",
-        tag("h2", "Slowest shards"),
-        tag("table", tag("tbody", rows)) if rows else tag("p.quiet", "None is on record."),
-        tag("p.quiet", f"Recent shards took {show_duration(median)} at the median.") if median else None,
-        id="slowest",
-    )
+def slowest(view: Overview) -> h.Element:
+    shards = view.timeline.slowest[:_MOST_SLOW_SHARDS]
+    body = [h.p(".quiet")["None is on record."]]
+    if shards:
+        _, longest = shards[0]
+        rows = [
+            h.tr[
+                h.td(".id")[shortened(shard, 200)],
+                h.td(".share")[charts.bar({"running": seconds}, longest, show_duration(seconds))],
+                h.td(".number")[show_duration(seconds)],
+            ]
+            for shard, seconds in shards
+        ]
+        body = [h.table[h.tbody[rows]]]
+    if median := view.status.median_shard_seconds:
+        body.append(h.p(".quiet")[f"Recent shards took {show_duration(median)} at the median."])
+    return h.section(".card", id="slowest")[h.h2["Slowest shards"], body]
 
 
-def failures(view: Overview, spell: Callable[[str], str]) -> Html:
-    groups, status = view.groups[:_MOST_GROUPS], view.status
+def failures(view: Overview, spell: Callable[[str], str]) -> h.Element:
+    groups = view.groups[:_MOST_GROUPS]
+    status = view.status
     failed_rows = int(status.counts.get("rows_failed", 0)) if "rows_in" in status.counts else 0
     unlisted = status.shards.failed + failed_rows - sum(group.shards + group.rows for group in groups)
-    rest = f"{unlisted:,} more are not shown here; `shardfleet failures` lists them all."
-    return tag(
-        "section.card",
-        tag("h2", "Failures"),
-        [_group(group, view, spell) for group in groups],
-        tag("p.quiet", with_code(rest)) if unlisted > 0 else None,
-        None if groups or unlisted > 0 else tag("p.quiet", "No shard or row has failed."),
-        id="failures",
-    )
+    body = [_group(group, view, spell) for group in groups]
+    if unlisted > 0:
+        rest = f"{unlisted:,} more are not shown here; `shardfleet failures` lists them all."
+        body.append(h.p(".quiet")[with_code(rest)])
+    if not body:
+        body.append(h.p(".quiet")["No shard or row has failed."])
+    return h.section(".card", id="failures")[h.h2["Failures"], body]
 
 
-def _group(group: FailureGroup, view: Overview, spell: Callable[[str], str]) -> Html:
-    first = max(group.examples, key=lambda one: (one.shard, one.row) in view.faults)
-    failure = view.faults.get((first.shard, first.row))
-    counts = " and ".join(plural(n, what) for what, n in (("shard", group.shards), ("row", group.rows)) if n)
+def _group(group: FailureGroup, view: Overview, spell: Callable[[str], str]) -> h.Element:
+    with_details = [one for one in group.examples if (one.shard, one.row) in view.faults]
+    first = with_details[0] if with_details else group.examples[0]
+    amounts = {"shard": group.shards, "row": group.rows}
+    counts = " and ".join(plural(amount, unit) for unit, amount in amounts.items() if amount)
     places = [one.shard if one.row is None else f"{one.row} in {one.shard}" for one in group.examples]
     more = group.shards + group.rows - len(places)
-    texts = {"Traceback": failure.error, "Log": failure.log} if failure else {}
     name = f"failure-{key_of(group.kind)}"
-    return tag(
-        "details.failure",
-        tag("summary", tag("b.bad", counts), tag("code", shortened(first.error, 300)), id=f"{name}-summary"),
-        tag(
-            "p.id",
+    texts = []
+    if failure := view.faults.get((first.shard, first.row)):
+        for title, text in (("Traceback", failure.error), ("Log", failure.log)):
+            if text.strip():
+                texts += [h.h3[title], h.pre(tabindex=0, id=f"{name}-{title}")[tail(text, 12_000)]]
+    return h.details(".failure", id=name)[
+        h.summary(id=f"{name}-summary")[h.b(".bad")[counts], h.code[shortened(first.error, 300)]],
+        h.p(".id")[
             ", ".join(shortened(place, 200) for place in places),
             f" and {more:,} more" if more else "",
-        ),
-        (
-            (tag("h3", title), tag("pre", tail(text, 12_000), tabindex=0, id=f"{name}-{title}"))
-            for title, text in texts.items()
-            if text.strip()
-        ),
-        tag("h3", "To repeat it"),
-        tag("pre.command", f"{spell('shardfleet try RUN')} --shard {shlex.quote(first.shard)}"),
-        id=name,
-    )
+        ],
+        texts,
+        h.h3["To repeat it"],
+        h.pre(".command")[f"{spell('shardfleet try RUN')} --shard {shlex.quote(first.shard)}"],
+    ]
 
 
 def _cell(value: object) -> str:
-    value, brief = redact_values(value), reprlib.Repr()
-    brief.maxlist, brief.maxstring, brief.maxother = 4, 60, 60
+    value = redact_values(value)
+    if isinstance(value, str):
+        return shortened(value, 240)
     if isinstance(value, list) and len(value) > 4 and all(isinstance(one, float) for one in value[:4]):
-        return f"[{', '.join(f'{one:.3g}' for one in value[:4])}, …] ({len(value):,})"
-    return shortened(value if isinstance(value, str) else brief.repr(value), 240)
+        first_numbers = ", ".join(f"{one:.3g}" for one in value[:4])
+        return f"[{first_numbers}, …] ({len(value):,})"
+    brief = reprlib.Repr()
+    brief.maxlist = 4
+    brief.maxstring = brief.maxother = 60
+    return shortened(brief.repr(value), 240)
 
 
-def first_rows(view: Overview) -> Html:
-    body: list[Child] = [tag("p.quiet", "There is no output to show yet.")]
+def first_rows(view: Overview) -> h.Element:
+    body = [h.p(".quiet")["There is no output to show yet."]]
     if preview := view.preview:
-        body = [tag("p.quiet", preview.name, "" if preview.rows else " is empty, or is not text or a table.")]
-        if columns := [*islice(dict.fromkeys(name for row in preview.rows for name in row), _MOST_COLUMNS)]:
-            head = tag("thead", tag("tr", (tag("th", shortened(name, 80), scope="col") for name in columns)))
-            rows = (
-                tag("tr", (tag("td", _cell(row.get(name, ""))) for name in columns)) for row in preview.rows
-            )
-            body.append(
-                tag("div.scroll", tag("table.rows", head, tag("tbody", rows)), tabindex=0, id="rows-box")
-            )
-    return tag("section.card.wide", tag("h2", "First rows of output"), body, id="rows")
+        remark = "" if preview.rows else " is empty, or is not text or a table."
+        body = [h.p(".quiet")[preview.name, remark]]
+        names = dict.fromkeys(name for row in preview.rows for name in row)
+        columns = list(names)[:_MOST_COLUMNS]
+        if columns:
+            head = h.tr[[h.th(scope="col")[shortened(name, 80)] for name in columns]]
+            rows = []
+            for row in preview.rows:
+                cells = [h.td[_cell(row.get(name, ""))] for name in columns]
+                rows.append(h.tr[cells])
+            table = h.table(".rows")[h.thead[head], h.tbody[rows]]
+            body.append(h.div(".scroll", tabindex=0, id="rows-box")[table])
+    return h.section(".card.wide", id="rows")[h.h2["First rows of output"], body]
 
 
-def events(view: Overview) -> Html:
-    news = [one for one in view.status.events if one.kind not in (RunState.RUNNING, RunState.COMPLETE)]
-    rows = [
-        tag(
-            "tr",
-            tag("td.number", clock(one.at, view.at)),
-            tag("td", shortened(one.message.partition("\n")[0], 300)),
-        )
-        for one in reversed(news[-_EVENTS:])
-    ]
-    table = tag("table.events", tag("tbody", rows))
-    return tag("section.card.wide", tag("h2", "Events"), table, id="events", hidden=None if rows else "")
+def events(view: Overview) -> h.Element:
+    notable = [one for one in view.status.events if one.kind not in (RunState.RUNNING, RunState.COMPLETE)]
+    rows = []
+    for event in reversed(notable[-_MOST_EVENTS:]):
+        first_line = event.message.partition("\n")[0]
+        rows.append(h.tr[h.td(".number")[clock(event.at, view.at)], h.td[shortened(first_line, 300)]])
+    table = h.table(".events")[h.tbody[rows]]
+    return h.section(".card.wide", id="events", hidden=not rows)[h.h2["Events"], table]

@@ -1,4 +1,4 @@
-"""Whole documents. They load nothing, and only the live one has a script."""
+"""Whole HTML documents. They load no other file, and only the live ones have a script."""
 
 import hashlib
 import time
@@ -6,65 +6,77 @@ from base64 import b64encode
 from collections.abc import Callable, Sequence
 from importlib.resources import files
 
+import htpy as h
+from markupsafe import Markup
+
 from shardfleet.spec.errors import ShardfleetError
 from shardfleet.spec.status import RunState, RunStatus
 from shardfleet.spec.timeline import since_last_break
 from shardfleet.views.overview import Overview
 from shardfleet.views.page import charts, details, progress
 from shardfleet.views.page.history import ActivityHistory
-from shardfleet.views.page.markup import Child, Html, tag
+from shardfleet.views.page.text import render_masked
 from shardfleet.views.summary import tally_line
 
-_STYLE, _SCRIPT = (
-    Html((files("shardfleet.views.page") / name).read_text("utf-8")) for name in ("page.css", "page.js")
-)
-_STYLE_HASH, _SCRIPT_HASH = (
-    b64encode(hashlib.sha256(one.encode()).digest()).decode() for one in (_STYLE, _SCRIPT)
-)
+
+def _policy_hash(source: str) -> str:
+    return "sha256-" + b64encode(hashlib.sha256(source.encode()).digest()).decode()
+
+
+_STYLE = (files("shardfleet.views.page") / "page.css").read_text("utf-8")
+_SCRIPT = (files("shardfleet.views.page") / "page.js").read_text("utf-8")
 POLICY = (
-    f"default-src 'none'; style-src 'sha256-{_STYLE_HASH}'; script-src 'sha256-{_SCRIPT_HASH}'; "
+    f"default-src 'none'; style-src '{_policy_hash(_STYLE)}'; script-src '{_policy_hash(_SCRIPT)}'; "
     "connect-src 'self'; img-src data:; base-uri 'none'; form-action 'none'"
 )
-_HEAD = Html(
-    '<meta charset="utf-8"><meta name="viewport" content="width=device-width,initial-scale=1">'
-    f'<meta http-equiv="Content-Security-Policy" content="{POLICY}"><link rel="icon" href="data:,">'
-)
-_MOODS: dict[str, str] = {
-    RunState.RUNNING: "running", RunState.COMPLETE: "done", RunState.FAILED: "failed", RunState.BLOCKED: "failed",
-}  # fmt: skip
+_STATE_CLASSES: dict[str, str] = {
+    RunState.RUNNING: "running",
+    RunState.COMPLETE: "done",
+    RunState.FAILED: "failed",
+    RunState.BLOCKED: "failed",
+}
 
 
-def _document(title: str, sections: Sequence[Child], *, live: bool, ended: bool = False) -> bytes:
-    body = tag(
-        "body",
-        tag("p.stale", id="stale", role="status", hidden=""),
-        tag("main", sections, data_ended="" if ended else None),
-        tag("script", _SCRIPT) if live else None,
-    )
-    head = tag("head", _HEAD, tag("title", f"{title} · shardfleet"), tag("style", _STYLE))
-    return ("<!doctype html>" + tag("html", head, body, lang="en")).encode()
+def _document(title: str, sections: h.Node, *, live: bool, ended: bool = False) -> bytes:
+    # The style and the script come with their tags, so that they are not masked as text.
+    head = h.head[
+        h.meta(charset="utf-8"),
+        h.meta(name="viewport", content="width=device-width,initial-scale=1"),
+        h.meta(http_equiv="Content-Security-Policy", content=POLICY),
+        h.link(rel="icon", href="data:,"),
+        h.title[f"{title} · shardfleet"],
+        Markup(f"<style>{_STYLE}</style>"),
+    ]
+    body = h.body[
+        h.p(".stale", id="stale", role="status", hidden=True),
+        h.main(data_ended=ended)[sections],
+        Markup(f"<script>{_SCRIPT}</script>") if live else None,
+    ]
+    return render_masked(h.html(lang="en")[head, body]).encode()
 
 
-def _state(status: RunStatus, **attributes: str) -> Html:
-    return tag(f"span.state.{_MOODS.get(status.state, 'held')}", status.state.replace("_", " "), **attributes)
+def _state(status: RunStatus, id: str | None = None) -> h.Element:
+    colour = _STATE_CLASSES.get(status.state, "held")
+    return h.span(class_=["state", colour], id=id)[status.state.replace("_", " ")]
 
 
-def _header(*title: Child, note: str = "", aside: str = "") -> Html:
-    return tag(
-        "header.wide",
-        tag("div", tag("p.brand", "shardfleet"), tag("h1", title), tag("p.quiet", note)),
-        tag("p.quiet", aside, id="as-of"),
-        id="header",
-    )
+def _header(*title: h.Node, note: str = "", aside: str = "") -> h.Element:
+    return h.header(".wide", id="header")[
+        h.div[h.p(".brand")["shardfleet"], h.h1[title], h.p(".quiet")[note]],
+        h.p(".quiet", id="as-of")[aside],
+    ]
 
 
 def run_page(view: Overview, spell: Callable[[str], str], *, live: bool) -> bytes:
-    """`spell` puts the user's own words for RUN in a command."""
-    status, lanes = view.status, since_last_break(view.timeline.lanes)
+    """Render one run's page. `spell` replaces RUN in a command with the words that the user named it by."""
+    status = view.status
+    lanes = since_last_break(view.timeline.lanes)
     history = ActivityHistory(lanes, view.at)
-    when = time.strftime("%H:%M:%S %Z" if live else "%Y-%m-%d %H:%M:%S %Z", time.localtime(view.at))
-    as_of = f"As of {when}" if live else f"Saved {when}. This copy does not update."
-    failures, slowest = details.failures(view, spell), details.slowest(view)
+    local_time = time.localtime(view.at)
+    if live:
+        as_of = time.strftime("As of %H:%M:%S %Z", local_time)
+    else:
+        as_of = time.strftime("Saved %Y-%m-%d %H:%M:%S %Z. This copy does not update.", local_time)
     sections = [
         _header(status.name, _state(status, id="state"), note=status.output, aside=as_of),
         progress.how_far(status, lanes, view.at),
@@ -72,8 +84,8 @@ def run_page(view: Overview, spell: Callable[[str], str], *, live: bool) -> byte
         progress.waits(status),
         history.throughput(),
         history.consumers(status),
-        slowest,
-        failures,
+        details.slowest(view),
+        details.failures(view, spell),
         details.first_rows(view),
         details.events(view),
     ]
@@ -83,20 +95,22 @@ def run_page(view: Overview, spell: Callable[[str], str], *, live: bool) -> byte
 
 def runs_page(statuses: Sequence[RunStatus], link: Callable[[RunStatus], str]) -> bytes:
     rows = [
-        tag(
-            "tr",
-            tag("td", tag("a", one.name, href=link(one), id=f"run-{one.run_id}")),
-            tag("td", _state(one)),
-            tag("td.share", charts.bar({"done": one.shards.done}, one.shards.total, tally_line(one))),
-            tag("td", tally_line(one)),
-        )
+        h.tr[
+            h.td[h.a(href=link(one), id=f"run-{one.run_id}")[one.name]],
+            h.td[_state(one)],
+            h.td(".share")[charts.bar({"done": one.shards.done}, one.shards.total, tally_line(one))],
+            h.td[tally_line(one)],
+        ]
         for one in statuses
     ]
-    none = progress.with_code("No server has a run. To read one from its output: `shardfleet ui RUN`.")
-    body = tag("table", tag("tbody", rows)) if rows else tag("p.quiet", none)
-    return _document("Runs", [_header("Runs"), tag("section.card.wide", body, id="runs")], live=True)
+    if rows:
+        body = h.table[h.tbody[rows]]
+    else:
+        advice = "No server has a run. To read one from its output: `shardfleet ui RUN`."
+        body = h.p(".quiet")[progress.with_code(advice)]
+    return _document("Runs", [_header("Runs"), h.section(".card.wide", id="runs")[body]], live=True)
 
 
 def error_page(error: ShardfleetError) -> bytes:
-    section = tag("section.card.wide.notice", tag("pre", str(error), id="problem"), id="error")
+    section = h.section(".card.wide.notice", id="error")[h.pre(id="problem")[str(error)]]
     return _document("No data", [_header("No data"), section], live=True)
