@@ -1,1 +1,8 @@
-"""."""
+"""The Redis side of the queue: leases, heartbeats and counts, changed atomically by the Lua in `scripts`.
+
+client            the connection, its scripts and its locks
+consumer_ledger   the calls that a consumer makes
+evidence          the facts that decide who is at fault for a failure
+run_ledger        the calls that producers, monitors and commands make
+snapshot          turns a raw snapshot into a RunStatus
+"""
