@@ -1,4 +1,4 @@
-"""Where a URL leads."""
+"""Telling whether a URL points at this machine."""
 
 import ipaddress
 import socket
@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 
 
 def is_loopback(url: str) -> bool:
-    """Whether the URL's text means "this machine" to whoever reads it. Nothing is looked up."""
+    """Whether the URL names the machine that reads it. No name is looked up."""
     try:
         host = (urlsplit(url.strip()).hostname or "localhost").rstrip(".")
     except ValueError:
@@ -17,5 +17,6 @@ def is_loopback(url: str) -> bool:
         address = ipaddress.ip_address(host if ":" in host else socket.inet_aton(host))
     except (OSError, ValueError):
         return False
-    address = getattr(address, "ipv4_mapped", None) or address
+    if isinstance(address, ipaddress.IPv6Address) and address.ipv4_mapped:
+        address = address.ipv4_mapped
     return address.is_loopback or address.is_unspecified

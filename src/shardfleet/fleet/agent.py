@@ -51,6 +51,7 @@ class Agent:
         self._consume_ended = threading.Event()
 
     def live(self) -> ExitReport:
+        """Consume until this machine should leave, and return the reason."""
         try:
             with tempfile.TemporaryDirectory(prefix="shardfleet-code-", ignore_cleanup_errors=True) as folder:
                 return self._work(Path(folder))
@@ -61,10 +62,12 @@ class Agent:
 
     def _work(self, folder: Path) -> ExitReport:
         store = open_store(self._env[labels.OUTPUT])
-        notes, patience = Notes(store), min(self._orphan_timeout, _STORE_PATIENCE)
+        notes = Notes(store)
+        patience = min(self._orphan_timeout, _STORE_PATIENCE)
         # RunPod starts a container again when its command ends.
-        if earlier := patiently(lambda: notes.exit_reports([self._label]), patience).get(self._label):
-            return earlier
+        earlier = patiently(lambda: notes.exit_reports([self._label]), patience)
+        if self._label in earlier:
+            return earlier[self._label]
         run, ca_pem = patiently(lambda: bundle.fetch(store, self._env[labels.BUNDLE], folder), patience)
         self._urls = replace(self._urls, ca_pem=ca_pem)
         run_file = write_run_file(run)
@@ -74,9 +77,11 @@ class Agent:
             for name, value in self._env.items()
             if name not in (*PROVIDER_KEYS, "CONTAINER_API_KEY")
         }
+        if ca_pem:
+            env["SHARDFLEET_CA"] = ca_pem
         process = subprocess.Popen(
             [*module_command("shardfleet"), "consume", str(run_file), "--no-exit-status"],
-            env=env | ({"SHARDFLEET_CA": ca_pem} if ca_pem else {}),
+            env=env,
             cwd=run.base_dir,
             stdin=subprocess.DEVNULL,
             stderr=subprocess.PIPE,
@@ -111,7 +116,7 @@ class Agent:
             sys.stderr.write(line)
 
     def _watch(self, notes: Notes) -> ExitReport | None:
-        """None once `consume` has ended by itself."""
+        """Wait until the machine counts as an orphan. Returns None if `consume` ends first."""
         watch = OrphanWatch(
             self._label, self._orphan_timeout, float(self._env[labels.BOOT_TIMEOUT]), time.time()
         )
@@ -133,7 +138,7 @@ class Agent:
         return RunLedger(ledger, labels.run_of(self._label) or "")
 
     def tell(self, exit_report: ExitReport) -> None:
-        """The machine's log is about to be destroyed with it, so its reason has to be kept elsewhere."""
+        """Save the report in the store, or else in Redis, since the machine's log is destroyed with it."""
         exit_report.reason = printable(redact(exit_report.reason))[-4000:]
         print(f"Leaving. {exit_report.reason}", file=sys.stderr, flush=True)
         try:
@@ -160,10 +165,9 @@ def main() -> int:
         agent.tell(exit_report)
     finally:
         if destroy := _SELF_DESTRUCTS.get(os.environ[labels.PROVIDER]):
+            patience = float(os.environ[labels.ORPHAN_TIMEOUT])
             try:
-                patiently(
-                    destroy, float(os.environ[labels.ORPHAN_TIMEOUT]), wait=lambda s: time.sleep(10 * s)
-                )
+                patiently(destroy, patience, wait=lambda seconds: time.sleep(10 * seconds))
             except ShardfleetError as error:
                 print(f"This machine could not destroy itself. {error}", file=sys.stderr)
     return ExitStatus.OK if exit_report.kind == "unneeded" else ExitStatus.UNEXPECTED

@@ -1,4 +1,4 @@
-"""The handler's folder and the run's keys, on their way to a machine through the store."""
+"""Packing the handler's folder and the run's keys into a zip file, which machines fetch from the store."""
 
 import hashlib
 import io
@@ -23,6 +23,7 @@ from shardfleet.text.units import show_size
 _MANIFEST = "bundle.json"
 _CODE = "code"
 _MAX_FILES = 10_000
+_MODE_SHIFT = 16  # a zip entry keeps its Unix mode in the high bits of `external_attr`
 _MARKS_OF_NOT_CODE = ("pyvenv.cfg", "conda-meta", PRIVATE)
 _OWN_FOLDER = "Give the handler a folder of its own, and keep models and data in the image or a bucket"
 
@@ -42,7 +43,10 @@ class Unpacked(NamedTuple):
 
 
 def pack(run: Run, ca_pem: str | None, secrets: Mapping[str, str]) -> Bundle:
-    """The same files give the same bytes. `secrets` maps values that must not travel to their names."""
+    """Build the bundle. The same files always give the same bytes.
+
+    `secrets` maps each value that must not be sent to the name of its variable.
+    """
     assert run.fleet is not None
     _, root, handler = _layout(run)
     keys: dict[str, Any] = run.model_dump(exclude={"fleet", "base_dir", "after"}, exclude_none=True)
@@ -59,9 +63,12 @@ def pack(run: Run, ca_pem: str | None, secrets: Mapping[str, str]) -> Bundle:
         archive.writestr(zipfile.ZipInfo(_MANIFEST), manifest)
         for path in files:
             try:
-                content, name = path.read_bytes(), f"{_CODE}/{path.relative_to(root).as_posix()}"
-                entry = zipfile.ZipInfo(name.encode().decode())
-                entry.external_attr = (0o755 if path.stat().st_mode & stat.S_IXUSR else 0o644) << 16
+                content = path.read_bytes()
+                name = f"{_CODE}/{path.relative_to(root).as_posix()}"
+                name.encode()  # fails for a name that is not UTF-8
+                entry = zipfile.ZipInfo(name)
+                mode = 0o755 if path.stat().st_mode & stat.S_IXUSR else 0o644
+                entry.external_attr = mode << _MODE_SHIFT
             except (OSError, UnicodeError) as error:
                 raise UsageError(f"Cannot send {one_line(str(path))}: {error}.", f"{_OWN_FOLDER}.") from None
             _refuse_secrets(one_line(str(path)), content, secrets)
@@ -74,8 +81,9 @@ def upload(store: Store, bundle: Bundle) -> None:
 
 
 def fetch(store: Store, sha256: str, target: Path) -> Unpacked:
-    """Nothing is unpacked unless it has the hash that the machine was started with."""
-    content, where = store.read(_name(sha256)), f"{store.location}/{_name(sha256)}"
+    """Download the bundle and, if it has the expected hash, unpack it into `target`."""
+    content = store.read(_name(sha256))
+    where = f"{store.location}/{_name(sha256)}"
     if content is None:
         raise StoreError(f"{where} is missing.")
     if hashlib.sha256(content).hexdigest() != sha256:
@@ -86,7 +94,7 @@ def fetch(store: Store, sha256: str, target: Path) -> Unpacked:
             raise newer_format(where, manifest["format"], FORMAT)
         for entry in archive.infolist():
             if entry.filename != _MANIFEST:
-                os.chmod(archive.extract(entry, target), entry.external_attr >> 16)
+                os.chmod(archive.extract(entry, target), entry.external_attr >> _MODE_SHIFT)
     (target / _CODE).mkdir(parents=True, exist_ok=True)
     return Unpacked(Run(**manifest["run"], base_dir=str(target / _CODE)), manifest["ca_pem"])
 
@@ -96,7 +104,7 @@ def _name(sha256: str) -> str:
 
 
 def _layout(run: Run) -> tuple[Path | None, Path, str | None]:
-    """The folder to send, the folder that becomes the machine's `base_dir`, and the handler's name there."""
+    """Return the folder to send, the folder that becomes the machine's `base_dir`, and the handler's name there."""
     base = Path(run.base_dir)
     if run.handler is None:
         scripts = [base / word for word in run.command or () if not os.path.isabs(word)]
@@ -155,10 +163,9 @@ def _walk(folder: Path, top: Path, left_out: set[Path]) -> Iterator[Path]:
         if path.is_symlink():
             # A link may lead to anything of the user's, so it has to stay among the visible files here.
             real = Path(os.path.realpath(path))
-            inside = real.is_relative_to(top) and not any(
-                p.startswith(".") for p in real.relative_to(top).parts
-            )
-            if inside and real.is_file():
+            if not (real.is_relative_to(top) and real.is_file()):
+                continue
+            if not any(part.startswith(".") for part in real.relative_to(top).parts):
                 yield path
         elif path.is_file():
             yield path

@@ -75,7 +75,7 @@ class Controller:
         self._problems: dict[str, ShardfleetError] = {}
 
     def run(self) -> Ending:
-        """Returns when the fleet should end. The caller then calls `tear_down`, whatever happened."""
+        """Make passes until the fleet should end. The caller must then call `tear_down`, whatever happened."""
         while True:
             started = self._clock.now()
             if ending := self.run_pass():
@@ -92,8 +92,10 @@ class Controller:
         if ending := self._ending():
             return ending
         restarts = self._decide(self._run) if self._run else []
-        if self._run and (ending := self._pass_gate(self._run)):
-            return ending
+        if self._run:
+            ending = self._pass_gate(self._run)
+            if ending:
+                return ending
         if self._save():
             self._restart(restarts)
         doomed = self._machines.doomed()
@@ -101,9 +103,11 @@ class Controller:
         self._hurry = len(doomed) >= self._provider.pace.batch and not errors
         for error in errors:
             log.warning("Could not destroy a machine. %s", error.cause)
-        # Renting needs everything in view. In doubt, it waits.
-        if self._run and not self._problems and (ending := self._rent(self._run)):
-            return ending
+        # Rent only while the provider, the servers and the store all answer.
+        if self._run and not self._problems:
+            ending = self._rent(self._run)
+            if ending:
+                return ending
         self._announce(self._note())
         return None
 
@@ -128,7 +132,8 @@ class Controller:
         return report(self._state, self._rules, self._run, self._clock.now(), note, self._listed)
 
     def _observe(self) -> None:
-        listing, serving = None, self._state.serving
+        listing = None
+        was_serving = self._state.serving
         try:
             listing = self._machines.listing()
         except ProviderError as error:
@@ -142,20 +147,16 @@ class Controller:
         self._listed = listing is not None
         if listing is not None:
             self._machines.note(listing)
-        for lost in (
-            rental for rental in serving if rental.verdict not in (None, Verdict.RELEASED, Verdict.LEFT)
-        ):
-            log.warning(
-                "Lost machine %s (%s). %s",
-                lost.id or lost.label,
-                lost.verdict,
-                lost.detail.partition("\n")[0],
-            )
+        for rental in was_serving:
+            if rental.verdict not in (None, Verdict.RELEASED, Verdict.LEFT):
+                first_line = rental.detail.partition("\n")[0]
+                log.warning("Lost machine %s (%s). %s", rental.id or rental.label, rental.verdict, first_line)
         try:
             self._run = self._surroundings.view()
             note_run(self._state, self._run, self._clock.now())
         except (UnreachableError, RefusedError, LedgerScriptError) as error:
-            self._run, self._problems["servers"] = None, error
+            self._run = None
+            self._problems["servers"] = error
             forget_silence(self._state)
         now = self._clock.now()
         if self._run is None or self._run.state == RunState.PAUSED:
@@ -163,27 +164,28 @@ class Controller:
         self._last_worked |= {part: now for part in ("servers", "listing") if part not in self._problems}
 
     def _ending(self) -> Ending | None:
-        run, rules, now = self._run, self._rules, self._clock.now()
-        if (
-            run
-            and run.state == RunState.BLOCKED
-            and not (self._state.step or ramp.gate(self._state, rules).proven)
-        ):
+        run = self._run
+        rules = self._rules
+        now = self._clock.now()
+        if run and run.state == RunState.BLOCKED and self._state.step == 0:
             # Shards that fail fast stop the run between two passes.
-            return Ending(ExitStatus.FAILED, f"Ramp step 1 failed its gate: {run.reason}")
+            gate = ramp.gate(self._state, rules)
+            if not gate.proven:
+                return Ending(ExitStatus.FAILED, f"Ramp step 1 failed its gate: {run.reason}")
         if run and run.exit_status is not None:
-            reason = f"The run is {run.state}." if run.state != RunState.FAILED else "The run has failed."
-            why = run.reason or (run.last_error if run.exit_status == ExitStatus.FAILED else None)
-            return Ending(run.exit_status, f"{reason} {why}" if why else reason)
+            reason = "The run has failed." if run.state == RunState.FAILED else f"The run is {run.state}."
+            if run.reason:
+                reason += f" {run.reason}"
+            elif run.last_error and run.exit_status == ExitStatus.FAILED:
+                reason += f" {run.last_error}"
+            return Ending(run.exit_status, reason)
         if spend.must_stop(self._state, self._budget(), now):
             return self._out_of_budget()
         for part, error in self._problems.items():
-            # Machines with no contact leave by orphan_timeout, so there is no fleet to wait for after it.
-            patience = (
-                rules.outage_patience
-                if part == "listing"
-                else min(rules.outage_patience, rules.orphan_timeout)
-            )
+            patience = rules.outage_patience
+            if part != "listing":
+                # Machines with no contact leave by orphan_timeout, so there is no fleet to wait for after it.
+                patience = min(patience, rules.orphan_timeout)
             hopeless = isinstance(error, RejectedError | RefusedError) and not self._state.open
             if hopeless or now - self._last_worked[part] >= patience:
                 return Ending(ExitStatus.UNREACHABLE, str(error))
@@ -196,9 +198,10 @@ class Controller:
 
     def _out_of_budget(self) -> Ending:
         reason = f"The fleet has reached max_spend (${self._rules.max_spend:,.2f}). Raise it to go on."
-        return Ending(ExitStatus.STOPPED, reason, True)
+        return Ending(ExitStatus.STOPPED, reason, blocks_run=True)
 
     def _decide(self, run: RunView) -> list[Rental]:
+        """Give up faulty and surplus machines, and return those to restart."""
         now = self._clock.now()
         plan = care(self._state, self._rules, run, now, self._listening_since)
         for rental, verdict, detail in plan.give_up:
@@ -214,8 +217,9 @@ class Controller:
         gate = ramp.gate(self._state, self._rules)
         if gate.failure:
             reason = f"Ramp step {self._state.step + 1} failed its gate: {gate.failure}"
-            explained = not run.last_error or run.last_error in reason
-            return Ending(ExitStatus.FAILED, reason if explained else f"{reason}\n{run.last_error}", True)
+            if run.last_error and run.last_error not in reason:
+                reason += f"\n{run.last_error}"
+            return Ending(ExitStatus.FAILED, reason, blocks_run=True)
         if gate.passed and self._state.step + 1 < len(self._rules.ramp):
             self._state.step += 1
             self._state.step_started_at = self._clock.now()

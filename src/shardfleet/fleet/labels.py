@@ -22,6 +22,6 @@ def new_label(run_id: str) -> str:
 
 
 def run_of(label: object) -> str | None:
-    """The run id in one of our labels; None for anything else."""
+    """Return the run id in one of our labels, or None for anything else."""
     match = _LABEL.fullmatch(label) if isinstance(label, str) else None
     return match[1] if match else None

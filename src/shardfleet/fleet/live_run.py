@@ -1,4 +1,4 @@
-"""A controller's surroundings, made of the run's real ledger and store."""
+"""The controller's access to the run's real ledger and store."""
 
 import time
 from collections import defaultdict
@@ -53,22 +53,24 @@ class LiveRun:
             else:
                 elsewhere += len(consumer.shards)
         self._last_error = self._find_error(status) or self._last_error
+        has_ended = status.ended or status.state == RunState.PARTIAL
         return RunView(
             state=status.state,
             remaining=status.shards.queued + max(0, status.shards.running - elsewhere),
             machines={
                 label: _machine(label, consumers[label], status) for label in {*consumers, *status.machines}
             },
-            exit_status=status.exit_status if status.ended or status.state == RunState.PARTIAL else None,
-            reason=status.reason and printable(redact(status.reason)),
-            last_error=self._last_error and printable(redact(self._last_error)).strip(),
+            exit_status=status.exit_status if has_ended else None,
+            reason=printable(redact(status.reason)) if status.reason else None,
+            last_error=printable(redact(self._last_error)).strip() if self._last_error else None,
         )
 
     def _find_error(self, status: RunStatus) -> str | None:
         if status.state == RunState.FAILED and status.failures:
             return f"{status.failures[0].shard}: {status.failures[0].error}"
         failing = next((c for c in status.consumers if c.streak and c.instance), None)
-        if failing and (log := self._ledger.log("consumer", failing.id)):
+        log = self._ledger.log("consumer", failing.id) if failing else None
+        if log:
             return "\n".join(log.splitlines()[-5:])
         events = [e for e in status.events if e.kind == "consumer_failed" and e.at >= self._since]
         return events[-1].message if events else None
@@ -85,7 +87,7 @@ class LiveRun:
         self._ledger.report_fleet(report)
 
     def block(self, reason: str) -> None:
-        """Consumers then exit, and their machines destroy themselves faster than our calls can."""
+        """Block the run. Consumers then exit, and their machines destroy themselves faster than we could."""
         with suppress(ShardfleetError):
             self._records.set_stop(RunState.BLOCKED, reason)
         with suppress(ShardfleetError):

@@ -1,4 +1,4 @@
-"""One fleet's dealings with its provider: list, rent, destroy, and tear down."""
+"""Listing, creating and destroying one fleet's machines through its provider."""
 
 import logging
 import time
@@ -55,16 +55,17 @@ class Machines:
         note_listing(self._state, listing, self._clock.now(), self.provider.pace.settle)
 
     def best_offers(self, count: int) -> list[Offer]:
-        """Searches are kept for a while, since they may be rationed."""
+        """Return the cheapest offers. A search is reused for a while, since providers ration them."""
         now = self._clock.now()
         if self._searched_at is None or now - self._searched_at >= self.provider.pace.search_gap:
-            self._searched_at, self._offers = now, []
+            self._searched_at = now
+            self._offers = []  # stays empty if the search fails
             self._offers = list(self.provider.offers())
         banned = self._state.banned_hosts
         return choose([offer for offer in self._offers if offer.host not in banned], count)
 
     def create(self, orders: Sequence[tuple[Rental, Offer, Launch]]) -> list[ProviderError]:
-        """The rentals are already in the state, and saved. Those known not to exist are taken out again."""
+        """Create machines for rentals that are already saved, and drop the rentals that surely got none."""
         errors = _each(lambda order: self._create(*order), orders)
         for (rental, offer, _), error in zip(orders, errors, strict=True):
             if error and not isinstance(error, UnsureCreateError):
@@ -84,20 +85,18 @@ class Machines:
                 rental.id = error.machine_id
                 rental.give_up(Verdict.NOT_MADE, error.cause)
             raise
-        log.info(
-            "Started machine %s%s.", rental.id, f" ({offer.gpu}, ${offer.price:.3f}/h)" if offer.price else ""
-        )
+        terms = f" ({offer.gpu}, ${offer.price:.3f}/h)" if offer.price else ""
+        log.info("Started machine %s%s.", rental.id, terms)
 
     def doomed(self) -> list[Rental]:
-        """The machines that wait for a destroy: first those not yet tried, and the dearest of those."""
+        """Return the machines to destroy: the least tried first, and among those the most expensive."""
         again_after = self.provider.pace.settle / 4
-        waiting = [
-            rental
-            for rental in self._state.open
-            if rental.verdict
-            and rental.id
-            and (rental.destroyed_at is None or (rental.listed_at or 0) - rental.destroyed_at >= again_after)
-        ]
+        waiting = []
+        for rental in self._state.open:
+            if not (rental.verdict and rental.id):
+                continue
+            if rental.destroyed_at is None or (rental.listed_at or 0) - rental.destroyed_at >= again_after:
+                waiting.append(rental)
         return sorted(waiting, key=lambda rental: (rental.destroy_tries, -(rental.price or 0)))
 
     def destroy(self, rentals: Sequence[Rental]) -> list[ProviderError]:
@@ -114,7 +113,8 @@ class Machines:
         """Destroy everything, until a complete listing shows nothing or progress stops."""
         pace = self.provider.pace
         touched: set[str] = set()
-        progress, deadline = (0, 0), self._clock.now() + pace.teardown_patience
+        progress = (0, 0)  # machines that are gone, and listed ones whose destroy was accepted
+        deadline = self._clock.now() + pace.teardown_patience
         while True:
             # Known ids go first: they need no listing, which may be what is broken.
             for rental in self._state.open:
@@ -128,12 +128,14 @@ class Machines:
                     return Teardown(len(touched), [], None)
             except ProviderError as error:
                 errors.append(error)
-                key_refused = key_refused or (isinstance(error, RejectedError) and not self.doomed())
+                if isinstance(error, RejectedError) and not self.doomed():
+                    key_refused = True
             between_calls()
             left = self._state.open
             latest = (len(touched) - len(left), sum(rental.destroyed_at is not None for rental in left))
             if latest > progress:
-                progress, deadline = latest, self._clock.now() + pace.teardown_patience
+                progress = latest
+                deadline = self._clock.now() + pace.teardown_patience
             untried = any(rental.id and not rental.destroy_tries for rental in left)
             overdue = self._clock.now() >= deadline and not untried
             if overdue or key_refused:
@@ -144,7 +146,8 @@ class Machines:
                 self._clock.sleep(pace.teardown_patience / (30 if errors else 120))
 
     def _destroy_doomed(self, between_calls: Callable[[], None]) -> list[ProviderError]:
-        doomed, batch = self.doomed(), self.provider.pace.batch
+        doomed = self.doomed()
+        batch = self.provider.pace.batch
         errors: list[ProviderError] = []
         # Machines are destroying themselves meanwhile, and a listing spares the calls for those.
         list_at = self._clock.now() + self.provider.pace.settle / 2
@@ -157,7 +160,7 @@ class Machines:
 
 
 def choose(offers: Sequence[Offer], count: int) -> list[Offer]:
-    """The cheapest `count` machines. A pool serves as many as are asked of it."""
+    """Return the first `count` offers. An offer with no host is a pool, and is repeated as needed."""
     chosen: list[Offer] = []
     for offer in offers:
         chosen += [offer] * (count if offer.host is None else 1)

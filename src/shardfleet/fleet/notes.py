@@ -20,7 +20,7 @@ class Funding(BaseModel):
 
 
 class ExitReport(BaseModel):
-    """A machine's last words before it destroys itself."""
+    """Why a machine destroyed itself."""
 
     format: int = FORMAT
     at: float
@@ -34,16 +34,19 @@ class Notes:
         self._written: Funding | None = None
 
     def fund(self, until: float | None) -> None:
-        """Some stores ration the writes to one name, so a note that would move by under a second stays."""
-        before = self._written
-        if before and (before.until == until or (before.until and until and abs(before.until - until) < 1)):
-            return
-        self._written, funding = None, Funding(until=until)
+        """Tell the machines when the money runs out."""
+        if self._written is not None:
+            before = self._written.until
+            # Some stores ration the writes to one name, so a change of under a second is not written.
+            if before == until or (before and until and abs(before - until) < 1):
+                return
+        self._written = None  # unknown, if the write fails
+        funding = Funding(until=until)
         self._store.write(_FUNDING, funding.model_dump_json().encode())
         self._written = funding
 
     def funded_until(self) -> float | None:
-        """A damaged note funds nothing."""
+        """Return when the money runs out, or None for no limit. A damaged note counts as no money."""
         content = self._store.read(_FUNDING)
         if not content:
             return None
@@ -56,8 +59,10 @@ class Notes:
         self._store.create(f"{_EXIT_REPORTS}/{label}.json", exit_report.model_dump_json().encode())
 
     def exit_reports(self, labels: Collection[str]) -> dict[str, ExitReport]:
+        if not labels:
+            return {}
         found = {}
-        for entry in self._store.list(_EXIT_REPORTS) if labels else ():
+        for entry in self._store.list(_EXIT_REPORTS):
             label = entry.name.rpartition("/")[2].removesuffix(".json")
             if label in labels and entry.size < 65536:
                 with suppress(ValueError):

@@ -1,4 +1,4 @@
-"""Bringing the state up to date with a listing, the machines' farewells and the run. No I/O."""
+"""Updating the state from a listing, the machines' exit reports and the run. No I/O."""
 
 from collections.abc import Iterable, Mapping
 
@@ -19,15 +19,18 @@ def note_exit_reports(state: FleetState, exit_reports: Mapping[str, ExitReport])
 
 
 def note_listing(state: FleetState, machines: Iterable[Machine], now: float, settle: float) -> None:
-    """`machines` is a complete listing of this fleet's. Nothing else ever ends a rental."""
+    """Update the rentals from a complete listing of the fleet's machines. Nothing else ends a rental."""
     by_id = {rental.id: rental for rental in state.rentals if rental.id}
     by_label = {rental.label: rental for rental in state.rentals}
     listed = set()
     for machine in machines:
         rental = by_id.get(machine.id) or _adopt(state, machine, by_label, now)
-        rental.id, rental.listed_at, rental.stopped = machine.id, now, machine.state == "stopped"
+        rental.id = machine.id
+        rental.listed_at = now
+        rental.stopped = machine.state == "stopped"
         rental.ended_at = None  # one that comes back keeps its verdict, and is destroyed again
-        rental.host, rental.gpu = machine.host or rental.host, rental.gpu or machine.gpu
+        rental.host = machine.host or rental.host
+        rental.gpu = rental.gpu or machine.gpu
         # A stopped machine may quote less, and must not make its working hours look cheaper.
         rental.price = max(filter(None, (machine.price, rental.price)), default=None)
         if rental.verdict is None:
@@ -41,7 +44,7 @@ def note_listing(state: FleetState, machines: Iterable[Machine], now: float, set
 
 
 def _adopt(state: FleetState, machine: Machine, by_label: dict[str, Rental], now: float) -> Rental:
-    """The rental of a machine whose id we never learnt."""
+    """Find or add the rental for a listed machine whose id we never learnt."""
     namesake = by_label.get(machine.label)
     if namesake and namesake.id is None:
         return namesake
@@ -77,7 +80,8 @@ def note_run(state: FleetState, run: RunView, now: float) -> None:
         rental.failures = max(rental.failures, machine.failures)
         rental.heard = rental.heard or bool(machine.consumers)
         if rental.ready_at is None and (awake or rental.tally.shards):
-            rental.ready_at, rental.shards_when_ready = now, rental.tally.shards
+            rental.ready_at = now
+            rental.shards_when_ready = rental.tally.shards
         silent = rental.ready_at is not None and not machine.consumers
         rental.silent_since = (rental.silent_since or now) if silent else None
         idle = bool(awake) and ConsumerState.BUSY not in awake and rental.last_commit_at != now
@@ -87,7 +91,7 @@ def note_run(state: FleetState, run: RunView, now: float) -> None:
 
 
 def forget_silence(state: FleetState) -> None:
-    """After our own outage: nobody was listening, so nobody was silent."""
+    """Reset the silence and idleness timers, which cannot be trusted after the controller's own outage."""
     for rental in state.open:
         rental.silent_since = rental.idle_since = None
 

@@ -24,7 +24,8 @@ class OrphanWatch:
             or (ConsumerState.LOADING in states and now < self._booting_until)
         ):
             self._work_at = now
-        self._contact_at, self._shards = now, shards
+        self._contact_at = now
+        self._shards = shards
         self._obstacle = next((consumer.detail for consumer in mine if consumer.detail), None)
 
     def exit_report(self, now: float, funded_until: float | None) -> ExitReport | None:

@@ -39,40 +39,41 @@ def fleet_of(run: Run) -> FleetKeys:
 
 def rules_of(run: Run) -> Rules:
     fleet = fleet_of(run)
+    consumers = run.consumers or max(1, fleet.gpus_per_machine // (run.requires.gpus or 1))
+    result_timeout = None
+    if run.shard_timeout:
+        result_timeout = run.shard_timeout * run.max_attempts + fleet.boot_timeout
     return Rules(
         ramp=tuple(fleet.ramp),
-        slots=run.shard_slots * (run.consumers or max(1, fleet.gpus_per_machine // (run.requires.gpus or 1))),
+        slots=run.shard_slots * consumers,
         max_price=fleet.max_price,
         max_spend=fleet.max_spend if fleet.paid else None,
         boot_timeout=fleet.boot_timeout,
         orphan_timeout=fleet.orphan_timeout,
         outage_patience=run.outage_patience,
         stale_after=run.stale_after,
-        result_timeout=run.shard_timeout and run.shard_timeout * run.max_attempts + fleet.boot_timeout,
+        result_timeout=result_timeout,
     )
 
 
 def forwarded(fleet: FleetKeys) -> dict[str, str]:
-    """The variables that `env` names."""
-    keys = {os.environ[name].strip(): name for name in PROVIDER_KEYS if os.environ.get(name, "").strip()}
+    """Return the variables that `env` names. None of them may hold a provider's key."""
     for name in fleet.env:
         if name not in os.environ:
             raise UsageError(f"[fleet] `env` names {name}, which is not set.", "Export it, or take it out.")
-        if key := next((keys[value] for value in keys if value in os.environ[name]), None):
-            raise UsageError(
-                f"{name} holds your {key}, which never goes to a machine.", "Take it out of `env`."
-            )
+        for key_name in PROVIDER_KEYS:
+            key = os.environ.get(key_name, "").strip()
+            if key and key in os.environ[name]:
+                raise UsageError(
+                    f"{name} holds your {key_name}, which never goes to a machine.", "Take it out of `env`."
+                )
     return {name: os.environ[name] for name in fleet.env}
 
 
 def secrets_at_hand(fleet: FleetKeys, *servers: ServerUrls) -> dict[str, str]:
-    """The values that must not reach the store, with their names."""
-    found = secrets_in(
-        {
-            name: os.environ.get(name, "")
-            for name in (*PROVIDER_KEYS, *_STORE_KEYS, *_for_inputs(), *fleet.env)
-        }
-    )
+    """Return the values that must not reach the store, each with its variable's name."""
+    names = (*PROVIDER_KEYS, *_STORE_KEYS, *_for_inputs(), *fleet.env)
+    found = secrets_in({name: os.environ.get(name, "") for name in names})
     for urls in servers:
         found |= secrets_in({"SHARDFLEET_AMQP_URL": urls.amqp, "SHARDFLEET_REDIS_URL": urls.redis})
     return found
@@ -107,18 +108,21 @@ def _for_inputs() -> list[str]:
 
 def _check_store_access(fleet: FleetKeys, env: Mapping[str, str]) -> None:
     # A free machine may have other ways in, such as this host's ~/.aws.
-    needed = [name for name in (*_STORE_KEYS, *_STORE_ADDRESSES, "AWS_SESSION_TOKEN") if os.environ.get(name)]
-    if missing := [
-        name
-        for name in dict.fromkeys([*(_STORE_KEYS if fleet.paid else ()), *needed, *_for_inputs()])
-        if name not in env
-    ]:
+    needed = list(_STORE_KEYS) if fleet.paid else []
+    needed += [
+        name for name in (*_STORE_KEYS, *_STORE_ADDRESSES, "AWS_SESSION_TOKEN") if os.environ.get(name)
+    ]
+    needed += _for_inputs()
+    missing = [name for name in dict.fromkeys(needed) if name not in env]
+    if missing:
         raise UsageError(
             f"The machines need {', '.join(missing)} to reach the bucket.",
             "Name each in `env` in [fleet]. Hosts can read them, so use a key that opens only this run's buckets.",
         )
+    if not fleet.paid or _vendor_is_on_loopback(fleet):
+        return
     endpoints = [*_STORE_ADDRESSES, *(name.replace("AWS_", locations.INPUT_AWS) for name in _STORE_ADDRESSES)]
-    for name in endpoints if fleet.paid and not _vendor_is_on_loopback(fleet) else ():
+    for name in endpoints:
         if env.get(name) and (is_loopback(env[name]) or not env[name].startswith("https://")):
             raise UsageError(
                 f"{name} is on loopback or is not https://, so rented machines cannot safely use it.",
@@ -127,12 +131,13 @@ def _check_store_access(fleet: FleetKeys, env: Mapping[str, str]) -> None:
 
 
 def check_servers(fleet: FleetKeys, urls: ServerUrls | None) -> None:
-    """`urls` are the ones that machines would be given; None for local servers that are not public."""
+    """Refuse servers that rented machines cannot safely reach. `urls` is None for private local ones."""
     if not fleet.paid:
         return
     if urls is None:
         raise UsageError("Rented machines cannot reach this machine's loopback servers.", _OPEN_SERVERS)
-    for server, url in [*(("RabbitMQ", node) for node in urls.amqp.split(",")), ("Redis", urls.redis)]:
+    nodes = [("RabbitMQ", node) for node in urls.amqp.split(",")]
+    for server, url in [*nodes, ("Redis", urls.redis)]:
         if not url.startswith(("amqps://", "rediss://")):
             raise UsageError(f"{server}'s URL is plain text, which would expose its password.", _OPEN_SERVERS)
         if is_loopback(url) and not _vendor_is_on_loopback(fleet):
@@ -142,12 +147,12 @@ def check_servers(fleet: FleetKeys, urls: ServerUrls | None) -> None:
 
 
 def _vendor_is_on_loopback(fleet: FleetKeys) -> bool:
-    """Then so are its machines."""
+    """Whether the vendor's API is on this machine, as a mock is. Its machines are then here too."""
     return is_loopback(VENDORS[fleet.provider].base_url)
 
 
 def launcher(run: Run, urls: ServerUrls, bundle_sha256: str) -> Callable[[str], Launch]:
-    """What to start under each label. Secrets go in variables, never in the command."""
+    """Return a function that gives the Launch for a label. Secrets go in variables, never in the command."""
     fleet = fleet_of(run)
     env = forwarded(fleet) | {
         "SHARDFLEET_AMQP_URL": urls.amqp,

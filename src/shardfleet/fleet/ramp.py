@@ -28,7 +28,7 @@ def step_size(state: FleetState, rules: Rules) -> int:
 
 
 def gate(state: FleetState, rules: Rules) -> Gate:
-    """Only commits by machines that this step rented count, and half of them must have one."""
+    """Judge the present step. It passes once half of the machines that it adds have committed a shard."""
     step = min(state.step, len(rules.ramp) - 1)
     added = rules.ramp[step] - (rules.ramp[step - 1] if step else 0)
     needed = math.ceil(added / 2)
@@ -56,9 +56,9 @@ def gate(state: FleetState, rules: Rules) -> Gate:
 
 
 def _obituary(rental: Rental) -> str:
-    text = f"machine {rental.id or rental.label}: {rental.verdict}" + (
-        f": {rental.detail}" if rental.detail else ""
-    )
+    text = f"machine {rental.id or rental.label}: {rental.verdict}"
+    if rental.detail:
+        text += f": {rental.detail}"
     if rental.verdict is Verdict.NO_IMAGE:
         text += "\nCheck the name and tag of `image` in [fleet], and that the provider may pull it."
     return text
@@ -82,14 +82,14 @@ def machines_to_rent(
 
 
 def surplus(state: FleetState, rules: Rules, run: RunView, now: float) -> list[Rental]:
-    """Machines to release. One that holds a shard is never among them."""
+    """Return the machines to release. One that holds a shard is never among them."""
     serving = state.serving
-    spare = [
-        rental
-        for rental in serving
-        if (rental.ready_at is None and rental.id)
+    spare = []
+    for rental in serving:
+        is_booting = rental.ready_at is None and bool(rental.id)
         # Heartbeats lag, so idleness has to last for two of them.
-        or (rental.idle_since is not None and now - rental.idle_since >= 2 * rules.interval)
-    ]
+        is_idle = rental.idle_since is not None and now - rental.idle_since >= 2 * rules.interval
+        if is_booting or is_idle:
+            spare.append(rental)
     spare.sort(key=lambda rental: (rental.ready_at is not None, -(rental.price or 0)))
     return spare[: max(0, len(serving) - machines_wanted(state, rules, run))]

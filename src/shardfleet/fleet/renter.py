@@ -37,11 +37,13 @@ class Renter:
         self._supplied_at = clock.now()
 
     def grow(self, run: RunView, budget: spend.Budget) -> Growth:
-        state, speed = self._state, spend.speed(self._state, self._clock.now())
+        state = self._state
+        speed = spend.speed(state, self._clock.now())
         lacking = ramp.machines_to_rent(state, self._rules, run, speed.shards_per_second, speed.boot_seconds)
         if not ramp.machines_wanted(state, self._rules, run) or any(r.listed_at for r in state.serving):
             self._supplied_at = self._clock.now()
-            self.shortage = self.shortage if lacking else None
+            if not lacking:
+                self.shortage = None
         elif not lacking and not state.serving:
             self.shortage = "machines that were given up are still listed"
         if not lacking:
@@ -52,21 +54,23 @@ class Renter:
             self.shortage = error.cause
             return Growth(dead_end=self._dead_end([error]))
         if not offers:
-            self.shortage = (
-                self.shortage or f"no offer matches [fleet]. {self._machines.provider.search_terms}".strip()
-            )
+            if not self.shortage:
+                self.shortage = f"no offer matches [fleet]. {self._machines.provider.search_terms}".strip()
             return Growth(dead_end=self._dead_end([]))
         offers = offers[: spend.affordable(state, budget, offers, speed, self._clock.now())]
         if not offers:
             self.shortage = "max_spend leaves no room for another machine"
             return Growth(out_of_budget=not state.open)
-        before, errors = len(state.rentals), self._rent(offers)
+        before = len(state.rentals)
+        errors = self._rent(offers)
         self.shortage = errors[-1].cause if errors else None
         more_to_come = lacking > len(offers) and len(state.rentals) > before
         return Growth(more_to_come, dead_end=self._dead_end(errors))
 
     def _rent(self, offers: list[Offer]) -> list[ProviderError]:
-        state, now, orders = self._state, self._clock.now(), []
+        state = self._state
+        now = self._clock.now()
+        orders = []
         for offer in offers:
             label = labels.new_label(state.run_id)
             rental = Rental(label=label, host=offer.host, gpu=offer.gpu, price=offer.price, requested_at=now)
@@ -80,10 +84,12 @@ class Renter:
         return errors
 
     def _dead_end(self, errors: list[ProviderError]) -> str | None:
+        """Say why to stop trying, if the fleet has no machine and will get none."""
         if any(rental.id for rental in self._state.serving):
             return None
-        if rejection := next((error for error in errors if isinstance(error, RejectedError)), None):
-            return str(rejection)
+        for error in errors:
+            if isinstance(error, RejectedError):
+                return str(error)
         if self._clock.now() - self._supplied_at < self._rules.boot_timeout:
             return None
         return (

@@ -17,7 +17,7 @@ class Repairs(NamedTuple):
 
 
 def care(state: FleetState, rules: Rules, run: RunView, now: float, listening_since: float) -> Repairs:
-    """`listening_since` is when an outage or a pause last ended; no deadline runs from before it."""
+    """Decide the repairs. No deadline runs from before `listening_since`, the end of the last outage or pause."""
     plan = Repairs([], [])
     for rental in state.serving:
         machine = run.machines.get(rental.label, MachineView())
@@ -28,7 +28,7 @@ def care(state: FleetState, rules: Rules, run: RunView, now: float, listening_si
     silent = [(rental, now - rental.silent_since) for rental in ready if rental.silent_since is not None]
     # When most of a fleet is silent, the fault is more likely ours. By orphan_timeout it no longer matters.
     together = len(ready) >= _LARGE_FLEET and len(silent) > len(ready) / 2
-    # The first cure is the monitor's: it restarts a consumer through its supervisor.
+    # The monitor tries first: it restarts a consumer through its supervisor.
     patience = rules.orphan_timeout if together else 2 * rules.stale_after
     for rental, silence in silent:
         if silence < patience:
@@ -48,16 +48,18 @@ def _fault(
     rebooting = rental.restarted_at is not None and now - rental.restarted_at < 2 * rules.stale_after
     # Heartbeats outrank the provider, which may only have lost sight of its own host.
     if rental.stopped and not machine.consumers and not rebooting:
-        return (Verdict.NO_BOOT if not rental.heard else Verdict.PREEMPTED), rental.detail
+        verdict = Verdict.PREEMPTED if rental.heard else Verdict.NO_BOOT
+        return verdict, rental.detail
     if machine.consumers and set(machine.consumers) == {ConsumerState.QUARANTINED}:
         return Verdict.QUARANTINED, machine.detail or ""
     if rental.ready_at is None:
         if rental.id and now - max(rental.requested_at, listening_since) >= rules.boot_timeout:
             late = f"not ready within boot_timeout ({show_duration(rules.boot_timeout)})"
-            verdict, detail = (
-                (Verdict.NO_LOAD, machine.detail) if rental.heard else (Verdict.NO_BOOT, rental.detail)
-            )
-            return verdict, f"{late}; {detail}" if detail else late
+            verdict = Verdict.NO_LOAD if rental.heard else Verdict.NO_BOOT
+            detail = machine.detail if rental.heard else rental.detail
+            if detail:
+                late += f"; {detail}"
+            return verdict, late
         return None
     waited = now - max(rental.ready_at, listening_since)
     if rules.result_timeout and waited >= rules.result_timeout and not rental.tally.shards:

@@ -14,9 +14,10 @@ from shardfleet.spec.receipt import Counts, add_counts
 def report(
     state: FleetState, rules: Rules, run: RunView | None, now: float, note: str | None, listed: bool
 ) -> FleetReport:
-    """`listed` says whether the latest listing worked; if not, the machines are not counted."""
+    """Describe the fleet. Its machines are counted only if `listed`, which says that the last listing worked."""
     paid = state.provider in PAID_PROVIDERS
-    spent, speed = spend.cost(state.rentals, now), spend.speed(state, now)
+    spent = spend.cost(state.rentals, now)
+    speed = spend.speed(state, now)
     rate = speed.shards_per_second
     forecast = None
     if run and paid and (speed.dollars_per_shard is not None or not run.remaining):
@@ -46,13 +47,14 @@ def report(
 
 
 def last_report(state: FleetState) -> FleetReport:
-    """As of the state's latest save, for when no controller is there to ask."""
+    """Describe the fleet as it was last saved, for when no controller is running."""
     rules = Rules(tuple(state.ramp), max_spend=state.max_spend)
     return report(state, rules, None, state.saved_at, state.note, listed=not state.open)
 
 
 def _host_report(host: str, rentals: list[Rental], now: float, paid: bool) -> HostReport:
-    spent, shards = spend.cost(rentals, now), sum(rental.tally.shards for rental in rentals)
+    spent = spend.cost(rentals, now)
+    shards = sum(rental.tally.shards for rental in rentals)
     counts: Counts = {}
     for rental in rentals:
         add_counts(counts, rental.tally.counts)
@@ -75,4 +77,6 @@ def _condition(rental: Rental) -> str:
         return str(Verdict.RELEASED if rental.verdict == Verdict.LEFT else rental.verdict)
     if rental.ready_at is None:
         return "booting"
-    return "silent" if rental.silent_since else "idle" if rental.idle_since else "working"
+    if rental.silent_since:
+        return "silent"
+    return "idle" if rental.idle_since else "working"

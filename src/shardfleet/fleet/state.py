@@ -51,14 +51,13 @@ class Rental(BaseModel):
     last_commit_at: float | None = None
     failures: int = 0
     tally: MachineOutput = Field(default_factory=MachineOutput)
-    ledger_tally: MachineOutput = Field(
-        default_factory=MachineOutput
-    )  # the latest reading, which a flush takes back to 0
+    # The latest reading from Redis, which goes back to 0 if Redis loses its data.
+    ledger_tally: MachineOutput = Field(default_factory=MachineOutput)
 
     verdict: Verdict | None = None
     destroy_tries: int = 0
-    left_at: float | None = None  # by its own account
-    destroyed_at: float | None = None  # by the provider's
+    left_at: float | None = None  # when the machine said that it was leaving
+    destroyed_at: float | None = None  # when the provider accepted our destroy
     ended_at: float | None = None  # set only once a complete listing lacks it
 
     @property
@@ -70,7 +69,7 @@ class Rental(BaseModel):
         return self.ended_at is None and self.verdict is None
 
     def give_up(self, verdict: Verdict, detail: str | None = None) -> None:
-        """The first verdict stands."""
+        """Mark the machine to be destroyed. Only the first verdict is kept."""
         if self.verdict is None:
             self.verdict = verdict
             self.detail = detail or self.detail

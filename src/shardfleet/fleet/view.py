@@ -44,10 +44,10 @@ class Rules(NamedTuple):
 
     @property
     def interval(self) -> float:
-        """Between passes; the same as between heartbeats."""
+        """Seconds between passes, which is also the time between heartbeats."""
         return self.stale_after / 6
 
     @property
     def lease(self) -> float:
-        """Silence after which another controller may take over."""
+        """Seconds of silence after which another controller may take over."""
         return 4 * self.stale_after

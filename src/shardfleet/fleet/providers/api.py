@@ -63,7 +63,7 @@ class _PassingError(ProviderError):
 
 
 def pace_factor() -> float:
-    """Scales every gap: above 1 when fleets share a key, below 1 for an account with raised limits."""
+    """Return the factor on every gap between calls: above 1 for a shared key, below 1 for raised limits."""
     try:
         factor = float(os.environ.get(PACE_VARIABLE) or 1)
     except ValueError:
@@ -74,12 +74,14 @@ def pace_factor() -> float:
 
 
 def number(value: object) -> float | None:
-    usable = isinstance(value, int | float) and not isinstance(value, bool) and 0 <= value < math.inf
-    return float(value) if usable else None  # type: ignore[arg-type]
+    """Return a vendor's value as a float, or None unless it is a finite number of 0 or more."""
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        return None
+    return float(value) if 0 <= value < math.inf else None
 
 
 def words(value: object, forwarded: Mapping[str, str] | None = None) -> str:
-    """A vendor's text, fit for a terminal and for the store."""
+    """Return a vendor's text as one short line, with secrets masked."""
     return one_line(redact(str(value or ""), forwarded).strip())[:400]
 
 
@@ -123,7 +125,7 @@ class Api:
         return reply
 
     def create(self, method: str, path: str, limit: Limit, body: object, env: Mapping[str, str]) -> Reply:
-        """Make a call that rents, exactly once."""
+        """Send a request that rents a machine. It is never repeated, since that could rent two."""
         try:
             return self._send(method, path, limit, env, {"json": body})
         except _NEVER_SENT as error:
@@ -181,6 +183,7 @@ class Api:
 
 
 def _asked_to_wait(response: httpx.Response) -> float:
+    """Return the seconds that the rate-limit headers ask us to wait."""
     headers = response.headers
     waits = [float(wait) for wait in re.findall(r";r=0;t=(\d+)", headers.get("RateLimit", ""))]
     if response.status_code == 429:

@@ -1,4 +1,4 @@
-"""What every source of machines does, in five calls."""
+"""The interface that every source of machines implements, and its errors."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
@@ -25,7 +25,7 @@ class OfferGoneError(ProviderError):
 
 
 class UnsureCreateError(ProviderError):
-    """A create did not succeed, yet a machine may exist. With `machine_id`, a useless one does."""
+    """A create failed, yet a machine may exist. If `machine_id` is set, one exists and cannot be used."""
 
     def __init__(self, cause: str, machine_id: str | None = None) -> None:
         super().__init__(cause)
@@ -71,6 +71,7 @@ class ApiPace(NamedTuple):
 
 
 def search_terms(cuda: object, vram: int | None) -> str:
+    """Explain what a search for offers demands of hosts and cards."""
     terms = [f"Hosts need a driver for CUDA {cuda} (`min_cuda` in [fleet])."] if cuda else []
     if vram:
         terms.append(
@@ -89,7 +90,7 @@ class Provider(ABC):
 
     @abstractmethod
     def offers(self) -> Sequence[Offer]:
-        """What matches the run's `[fleet]` table, cheapest first."""
+        """Return the offers that match the run's `[fleet]` table, cheapest first."""
 
     @abstractmethod
     def create(self, offer: Offer, label: str, launch: Launch) -> str:

@@ -74,13 +74,14 @@ class Docker(Provider):
 
     def _host_config(self, fleet: FleetKeys, launch: Launch) -> Any:
         on_loopback = any(name.endswith("_URL") and is_loopback(url) for name, url in launch.env.items())
+        default_network = "host" if on_loopback else "bridge"
         shared = dict.fromkeys(launch.reads, True) | dict.fromkeys(launch.writes, False)
         with_gpus = self._needs_gpu or "nvidia" in (self._engine.info().get("Runtimes") or ())
         return self._engine.create_host_config(
             init=True,
             auto_remove=True,
             shm_size="1g",  # data loaders pass batches through it
-            network_mode=fleet.network or ("host" if on_loopback else "bridge"),
+            network_mode=fleet.network or default_network,
             binds=[*fleet.volumes],
             mounts=[
                 {"Type": "bind", "Source": folder, "Target": folder, "ReadOnly": read_only}
@@ -167,14 +168,18 @@ def _connect() -> Any:
 def _faults(
     env: Mapping[str, str] | None = None, *, absent_ok: bool = False, conflict_ok: bool = False
 ) -> Iterator[None]:
+    """Turn Docker's errors into a ProviderError, or ignore those that the flags allow."""
     from docker.errors import APIError, DockerException
 
     try:
         yield
     except APIError as error:
-        if not ((absent_ok and error.status_code == 404) or (conflict_ok and error.status_code == 409)):
-            kind = ProviderError if env is None else RejectedError  # only a create passes `env`
-            raise kind(f"Docker refused: {one_line(redact(str(error.explanation), env))}") from None
+        if absent_ok and error.status_code == 404:
+            return
+        if conflict_ok and error.status_code == 409:
+            return
+        kind = ProviderError if env is None else RejectedError  # only a create passes `env`
+        raise kind(f"Docker refused: {one_line(redact(str(error.explanation), env))}") from None
     except (DockerException, OSError) as error:
         raise ProviderError(
             f"The Docker engine did not answer: {one_line(redact(str(error), env))}",

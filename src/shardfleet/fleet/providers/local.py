@@ -11,7 +11,15 @@ import psutil
 from pydantic import BaseModel
 
 from shardfleet.fleet import labels
-from shardfleet.fleet.providers.base import Launch, Machine, Offer, Provider, ProviderError, RejectedError
+from shardfleet.fleet.providers.base import (
+    Launch,
+    Machine,
+    MachineState,
+    Offer,
+    Provider,
+    ProviderError,
+    RejectedError,
+)
 from shardfleet.host.processes import end_tree, is_alive
 
 # What an image would bring, and so what `env` need not name.
@@ -69,10 +77,13 @@ class Local(Provider):
         except OSError as error:
             raise ProviderError(f"Cannot list {self._folder}: {error.strerror}.") from None
         machines = []
-        for label in (name.removesuffix(".json") for name in names if name.endswith(".json")):
-            if labels.run_of(label) and (record := self._record(label)):
-                state = "running" if _process_of(record) else "stopped"
-                machines.append(Machine(label, label, state, started_at=record.born, output=record.output))  # type: ignore[arg-type]
+        for name in names:
+            label = name.removesuffix(".json")
+            if not name.endswith(".json") or not labels.run_of(label):
+                continue
+            if record := self._record(label):
+                state: MachineState = "running" if _process_of(record) else "stopped"
+                machines.append(Machine(label, label, state, started_at=record.born, output=record.output))
         return machines
 
     def restart(self, machine_id: str) -> None:
@@ -90,7 +101,8 @@ class Local(Provider):
 
     def destroy(self, machine_id: str) -> None:
         record = self._record(machine_id)
-        if record and (process := _process_of(record)):
+        process = _process_of(record) if record else None
+        if record and process:
             end_tree(process.pid, patience=_STOP_SECONDS)
             if _process_of(record):
                 raise ProviderError(f"Process {record.pid} outlived a SIGKILL.")
@@ -114,8 +126,7 @@ def _process_of(record: _Record) -> psutil.Process | None:
 def living_process(pid: int, born: float) -> psutil.Process | None:
     with suppress(psutil.Error):
         process = psutil.Process(pid)
-        if abs(process.create_time() - born) < 2 and is_alive(
-            process
-        ):  # the boot time that it rests on drifts
+        # Start times are compared loosely, since the boot time that they rest on drifts.
+        if abs(process.create_time() - born) < 2 and is_alive(process):
             return process
     return None

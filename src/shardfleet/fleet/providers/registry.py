@@ -15,8 +15,9 @@ VENDORS = {"vast": VAST, "runpod": RUNPOD}
 
 
 def open_provider(name: str, run: Run | None = None) -> Provider:
-    """With no run, it can list, restart and destroy, but not rent."""
-    fleet, vram = (run.fleet, run.requires.free_vram) if run else (None, None)
+    """Open a provider. Without a run it can list, restart and destroy, but not rent."""
+    fleet = run.fleet if run else None
+    vram = run.requires.free_vram if run else None
     match name:
         case "local":
             return Local(load_settings().home / "machines")

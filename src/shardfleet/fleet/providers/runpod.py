@@ -55,17 +55,25 @@ class RunPod(Provider):
         self._filter = _checked({"cloud": "SECURE"} | (fleet.filter if fleet else {}))
         if fleet and fleet.cuda_floor:
             self._filter.setdefault("minCudaVersion", fleet.cuda_floor)
-        self._maker = self._filter.pop("manufacturer", "" if fleet and fleet.gpu_types else "NVIDIA").upper()
+        default_maker = "" if fleet and fleet.gpu_types else "NVIDIA"
+        self._maker = self._filter.pop("manufacturer", default_maker).upper()
         self.search_terms = search_terms(self._filter.get("minCudaVersion"), vram)
         self._candidates: set[str] = set()
         self._refused: set[str] = set()  # those that gave a 400 which speaks of no shortage
         self._api = Api(RUNPOD)
         factor = self._api.factor
-        self.pace = ApiPace(12, ACCOUNT.gap * factor, 30 * factor, 120 * factor, 180 * factor)
+        self.pace = ApiPace(
+            batch=12,
+            destroy_gap=ACCOUNT.gap * factor,
+            search_gap=30 * factor,
+            settle=120 * factor,
+            teardown_patience=180 * factor,
+        )
 
     def offers(self) -> Sequence[Offer]:
         assert self._fleet is not None
-        count, cloud = self._fleet.gpus_per_machine, self._filter["cloud"].lower()
+        count = self._fleet.gpus_per_machine
+        cloud = self._filter["cloud"].lower()
         query = {"include": "AVAILABILITY", "product": "POD", "count": count}
         query |= {key: self._filter[key] for key in ("cloud", "minCudaVersion") if key in self._filter}
         reply = self._api.call("GET", "/v2/catalog/gpus", ACCOUNT, params=query)
@@ -82,7 +90,8 @@ class RunPod(Provider):
             in_stock = row.get(cloud) and row.get("availability") != "NONE"
             roomy = (number(row.get("memory")) or 0) * 2**30 * REPORTED_MEMORY >= self._vram
             right_maker = self._maker in str(row.get("manufacturer") or self._maker).upper()
-            if named and right_maker and in_stock and roomy and 0 < price <= (self._fleet.max_price or price):
+            affordable = 0 < price <= (self._fleet.max_price or math.inf)
+            if named and right_maker and in_stock and roomy and affordable:
                 offers.append(Offer(str(row["id"]), words(row.get("name") or row["id"]), price, place=cloud))
         self._candidates = {offer.id for offer in offers}
         # Refused ones go last, or a long list would be searched anew before its end is ever tried.
@@ -148,7 +157,7 @@ class RunPod(Provider):
             raise ProviderError(self._api.describe(reply))
 
     def mutate(self, machine_id: str, mutation: str, fields: str = "") -> None:
-        """Through GraphQL, which reports a failure with status 200."""
+        """Send a GraphQL mutation for one pod. GraphQL reports a failure with status 200."""
         query = f"mutation {{ {mutation}(input: {{podId: {json.dumps(machine_id)}}}) {fields} }}"
         reply = self._api.call("POST", "/graphql", ACCOUNT, json={"query": query})
         if reply.status != 200 or reply.body.get("errors") or "data" not in reply.body:
@@ -156,8 +165,9 @@ class RunPod(Provider):
 
 
 def destroy_this_pod() -> None:
-    """From inside a pod. Its key has rights that RunPod does not state, so each way of ending is tried."""
-    if not (os.environ.get(RUNPOD.key_variable) and (pod := os.environ.get("RUNPOD_POD_ID"))):
+    """End the pod that this runs in. RunPod does not say what a pod's key may do, so each way is tried."""
+    pod = os.environ.get("RUNPOD_POD_ID")
+    if not pod or not os.environ.get(RUNPOD.key_variable):
         return
     runpod = RunPod()
     for way in (
@@ -176,12 +186,13 @@ def is_id(value: object) -> bool:
 
 
 def all_rows(api: Api, path: str, key: str) -> list[dict[str, Any]]:
-    """Every page of a listing, or an error."""
+    """Return the rows of every page of a listing, or raise if any may be missing."""
     query: dict[str, Any] = {}
     rows: dict[str, dict[str, Any]] = {}
     while True:
         reply = api.call("GET", path, ACCOUNT, params=query)
-        page, paging = reply.body.get(key), reply.body.get("pagination", {"hasNextPage": False})
+        page = reply.body.get(key)
+        paging = reply.body.get("pagination", {"hasNextPage": False})
         if reply.status != 200 or not isinstance(page, list):
             raise ProviderError(api.describe(reply))
         if not all(isinstance(row, dict) and is_id(row.get("id")) for row in page):
@@ -209,7 +220,8 @@ def _checked(table: dict[str, Any]) -> dict[str, Any]:
 
 
 def _machine(row: dict[str, Any]) -> Machine:
-    given, gpu = row.get("env"), row.get("gpu")
+    given = row.get("env")
+    gpu = row.get("gpu")
     env = {name: str(value) for name, value in given.items()} if isinstance(given, dict) else {}
     try:
         started_at = TypeAdapter(datetime).validate_python(row.get("createdAt")).timestamp()

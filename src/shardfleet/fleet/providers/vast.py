@@ -51,10 +51,17 @@ class Vast(Provider):
         self._fleet = fleet
         self._query = _search_query(fleet, vram) if fleet else None
         if fleet:
-            self.search_terms = search_terms("cuda_max_good" not in fleet.filter and fleet.cuda_floor, vram)
+            cuda = None if "cuda_max_good" in fleet.filter else fleet.cuda_floor
+            self.search_terms = search_terms(cuda, vram)
         self._api = Api(VAST, key)
         factor = self._api.factor
-        self.pace = ApiPace(4, _DESTROY.gap * factor, 120 * factor, 120 * factor, 180 * factor)
+        self.pace = ApiPace(
+            batch=4,
+            destroy_gap=_DESTROY.gap * factor,
+            search_gap=120 * factor,
+            settle=120 * factor,
+            teardown_patience=180 * factor,
+        )
 
     def offers(self) -> Sequence[Offer]:
         assert self._fleet is not None
@@ -67,10 +74,11 @@ class Vast(Provider):
         offers = []
         for row in rows:
             price = number(row.get("dph_total")) if isinstance(row, dict) else None
-            if price and price <= (self._fleet.max_price or price) and isinstance(row.get("id"), int):
+            if price and price <= (self._fleet.max_price or math.inf) and isinstance(row.get("id"), int):
                 host = words(row.get("machine_id") or row["id"])
-                gpu, place = words(row.get("gpu_name")), words(row.get("geolocation"))
-                offers.append(Offer(str(row["id"]), gpu or None, price, host, place or None))
+                gpu = words(row.get("gpu_name")) or None
+                place = words(row.get("geolocation")) or None
+                offers.append(Offer(str(row["id"]), gpu, price, host, place))
         return sorted(offers, key=lambda offer: offer.price or 0)
 
     def create(self, offer: Offer, label: str, launch: Launch) -> str:
@@ -87,7 +95,8 @@ class Vast(Provider):
             "cancel_unavail": True,
         }
         reply = self._api.create("PUT", f"/api/v0/asks/{offer.id}/", _CREATE, body, launch.env)
-        contract, problem = reply.body.get("new_contract"), self._api.describe(reply)
+        contract = reply.body.get("new_contract")
+        problem = self._api.describe(reply)
         if isinstance(contract, int) and contract:
             if _succeeded(reply):
                 return str(contract)
@@ -123,10 +132,10 @@ class Vast(Provider):
                 raise self._api.incomplete("a page brought nothing new")
             query["after_token"] = reply.body["next_token"]
         total = number(reply.body.get("total_instances"))
-        if total is None or len(rows) < total:
-            raise self._api.incomplete(
-                f"{len(rows)} rows of {'an unknown number' if total is None else int(total)}"
-            )
+        if total is None:
+            raise self._api.incomplete(f"{len(rows)} rows of an unknown number")
+        if len(rows) < total:
+            raise self._api.incomplete(f"{len(rows)} rows of {int(total)}")
         return iter(rows.values())
 
     def restart(self, machine_id: str) -> None:
@@ -142,8 +151,10 @@ class Vast(Provider):
 
 
 def destroy_this_instance() -> None:
-    """From inside an instance, with the key that Vast.ai gives it for itself alone."""
-    if (key := os.environ.get("CONTAINER_API_KEY")) and (instance := os.environ.get("CONTAINER_ID")):
+    """Destroy the instance that this runs in, with the key that Vast.ai gives each instance for itself."""
+    key = os.environ.get("CONTAINER_API_KEY")
+    instance = os.environ.get("CONTAINER_ID")
+    if key and instance:
         Vast(key=key).destroy(instance)
 
 
@@ -185,7 +196,12 @@ def _search_query(fleet: FleetKeys, vram: int | None) -> dict[str, Any]:
                 f"[fleet.filter] cannot set `{key}`.",
                 "Use `gpu_types`, `gpus_per_machine`, `max_price` and `disk` in [fleet].",
             )
-        test = wanted if isinstance(wanted, dict) else {"in" if isinstance(wanted, list) else "eq": wanted}
+        if isinstance(wanted, dict):
+            test = wanted
+        elif isinstance(wanted, list):
+            test = {"in": wanted}
+        else:
+            test = {"eq": wanted}
         if not test or not set(test) <= set(_OPERATORS):
             raise UsageError(
                 f"Bad operator for `{words(key)}` in [fleet.filter].",
