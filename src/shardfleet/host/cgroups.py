@@ -10,7 +10,7 @@ _MEMBERSHIP = Path("/proc/self/cgroup")
 
 
 def _folders(controller: str) -> Iterator[Path]:
-    """In a container the path may be the host's, so that only the mount itself exists."""
+    """Yield the folders of this process's group and its parents. In a container only the topmost may exist."""
     with suppress(OSError):
         for line in _MEMBERSHIP.read_text().splitlines():
             _, controllers, path = line.split(":", 2)
@@ -20,7 +20,7 @@ def _folders(controller: str) -> Iterator[Path]:
 
 
 def _numbers(folder: Path, *names: str) -> list[int]:
-    """Nothing where there is no limit, which is written as `max` or -1."""
+    """Read the numbers in these files. The list is empty if there is no limit, which is written `max` or -1."""
     with suppress(OSError, ValueError):
         numbers = [int(word) for name in names for word in (folder / name).read_text().split()]
         return numbers if min(numbers) > 0 else []
@@ -29,8 +29,10 @@ def _numbers(folder: Path, *names: str) -> list[int]:
 
 def core_limits() -> Iterator[int]:
     for folder in _folders("cpu"):
-        if quota := _numbers(folder, "cpu.max") or _numbers(folder, "cpu.cfs_quota_us", "cpu.cfs_period_us"):
-            yield math.ceil(quota[0] / quota[1])
+        numbers = _numbers(folder, "cpu.max") or _numbers(folder, "cpu.cfs_quota_us", "cpu.cfs_period_us")
+        if numbers:
+            quota, period = numbers
+            yield math.ceil(quota / period)
 
 
 def memory_limits() -> Iterator[int]:

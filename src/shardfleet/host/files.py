@@ -17,19 +17,20 @@ _LOCAL_DISKS = ("/tmp", "/var/tmp", "/dev/shm")  # not TMPDIR, which differs bet
 
 
 def local_stand_in_for(folder: Path) -> Path | None:
-    """A private folder on this host's own disk, for what cannot be kept in `folder`."""
+    """Return a private folder on this host's own disk, to use in place of `folder`."""
     for disk in map(Path, _LOCAL_DISKS):
         own = disk / f"shardfleet-{os.getuid()}-{hashlib.sha256(os.fsencode(folder)).hexdigest()[:8]}"
         with suppress(OSError):
             if not is_on_network_disk(disk):
                 own.mkdir(mode=0o700, exist_ok=True)
-                if (found := own.lstat()).st_uid == os.getuid() and not found.st_mode & 0o077:
+                found = own.lstat()
+                if found.st_uid == os.getuid() and not found.st_mode & 0o077:
                     return own
     return None
 
 
 def refuses_locks(folder: Path) -> bool:
-    """As Cray's DVS does, and Lustre and NFS when they are mounted so."""
+    """Whether the folder's file system refuses locks, as Cray's DVS and some Lustre and NFS mounts do."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryFile(dir=folder) as file:

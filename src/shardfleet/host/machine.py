@@ -26,7 +26,7 @@ def host_name() -> str:
 
 
 def pid_space() -> str:
-    """Equal for two processes only if a pid means the same to both; empty where that cannot be told."""
+    """Name this pid namespace: two processes with the same name see the same pids. Empty if unknown."""
     with suppress(OSError):
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         return f"{boot[:13]}-{os.stat('/proc/self/ns/pid').st_ino}"
@@ -34,7 +34,10 @@ def pid_space() -> str:
 
 
 def free_cores() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """Estimate how many cores this process can use, given its limits and the machine's load."""
+    cores = os.cpu_count() or 1
+    if hasattr(os, "sched_getaffinity"):
+        cores = len(os.sched_getaffinity(0))
     cores = min([cores, *cgroups.core_limits()])
     machine = os.cpu_count() or cores
     busy = min(os.getloadavg())
@@ -45,7 +48,7 @@ def free_cores() -> int:
 
 
 def thread_variables(cores: int, consumers: int, environ: Mapping[str, str]) -> dict[str, str]:
-    """Each consumer's share of the cores, unless the user has set a thread count."""
+    """Return the variables that give a consumer its share of the cores, unless the user has set one."""
     if any(name in environ for name in THREAD_VARIABLES):
         return {}
     return dict.fromkeys(THREAD_VARIABLES, str(max(cores // consumers, 1)))
@@ -57,7 +60,9 @@ def total_memory() -> int:
 
 def has_outgrown(memory: int, baseline: int, limit: int | None, share: int) -> bool:
     """Whether to replace a handler process. With no limit set, one that was always large is left alone."""
-    return memory > limit if limit else memory > max(0.8 * share, 1.5 * baseline)
+    if limit:
+        return memory > limit
+    return memory > max(0.8 * share, 1.5 * baseline)
 
 
 def make_scratch(folder: Path) -> Path:
@@ -76,7 +81,7 @@ def disk_free(path: Path | str) -> int | None:
 
 
 def is_on_network_disk(path: Path) -> bool:
-    """Any kind that is not known to be local counts."""
+    """Whether the path is on a file system of any type that is not known to be local."""
     real = path.resolve()
     mounts = [mount for mount in psutil.disk_partitions(all=True) if real.is_relative_to(mount.mountpoint)]
     nearest = max(reversed(mounts), key=lambda mount: len(mount.mountpoint), default=None)

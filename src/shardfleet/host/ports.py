@@ -26,9 +26,7 @@ def free_port(avoid: Collection[int] = (), among: range = USUAL_RANGE) -> int:
     for port in random.SystemRandom().sample(among, min(len(among), 200)):
         if port not in avoid and is_free(port):
             return port
-    raise UnreachableError(
-        f"No port from {among[0]} to {among[-1]} could be opened on {LOOPBACK}.",
-        "Check that the loopback interface is up and that this user may listen on it."
-        if among == USUAL_RANGE
-        else "Widen SHARDFLEET_PORTS.",
-    )
+    fix = "Widen SHARDFLEET_PORTS."
+    if among == USUAL_RANGE:
+        fix = "Check that the loopback interface is up and that this user may listen on it."
+    raise UnreachableError(f"No port from {among[0]} to {among[-1]} could be opened on {LOOPBACK}.", fix)

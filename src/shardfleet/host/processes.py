@@ -27,16 +27,19 @@ def _mark_of(owner: str) -> int:
 
 
 def mark(pid: int, owner: str) -> None:
-    """Give `owner` a process and all that it starts. Sandboxes that refuse this leave OWNER_VARIABLE."""
+    """Mark a process and all that it starts as `owner`'s. Where that is refused, OWNER_VARIABLE serves."""
     with suppress(OSError, ValueError):
-        resource.prlimit(pid, _SPARE_LIMIT, (_mark_of(owner), resource.getrlimit(_SPARE_LIMIT)[1]))
+        _, hard = resource.getrlimit(_SPARE_LIMIT)
+        resource.prlimit(pid, _SPARE_LIMIT, (_mark_of(owner), hard))
 
 
 def _marked(owner: str) -> set[psutil.Process]:
-    wanted, found = _mark_of(owner), set()
+    wanted = _mark_of(owner)
+    found = set()
     for pid in psutil.pids():
         with suppress(OSError, psutil.Error):
-            if resource.prlimit(pid, _SPARE_LIMIT)[0] == wanted:
+            soft, _ = resource.prlimit(pid, _SPARE_LIMIT)
+            if soft == wanted:
                 found.add(psutil.Process(pid))
     return found
 
@@ -74,12 +77,12 @@ def is_running(pid: int) -> bool:
 
 
 def tree_of(root: int, owner: str) -> set[psutil.Process]:
-    """It looks at every process of the host."""
+    """Return the owner's processes, or else `root` and its descendants. This scans every process of the host."""
     return _marked(owner) or _with_descendants(root)
 
 
 def memory_of(tree: set[psutil.Process]) -> int:
-    """Resident bytes. Pages that its processes share, as forked workers do, count once."""
+    """Return the tree's resident bytes. Pages that its processes share, as forked workers do, count once."""
     total = 0
     for process in filter(psutil.Process.is_running, tree):
         with suppress(psutil.Error):
@@ -92,14 +95,16 @@ def end_tree(
 ) -> None:
     """Return once `root`, its descendants and all of `owner`'s are gone. With `patience`, ask `root` first."""
     tree = _with_descendants(root) if root else set()
-    for leader in (process for process in tree if patience and process.pid == root):
+    leader = next((process for process in tree if process.pid == root), None)
+    if leader and patience:
         with suppress(psutil.Error):
             leader.send_signal(ask)
             leader.resume()
-        wait_until(lambda: not is_alive(leader), patience)  # noqa: B023
+        wait_until(lambda: not is_alive(leader), patience)
 
     def nothing_left_to_kill() -> bool:
-        tree.update(_owned(owner) if owner else ())  # each time, since one may have forked meanwhile
+        if owner:
+            tree.update(_owned(owner))  # each time, since one may have forked meanwhile
         living = [process for process in tree if process.pid != os.getpid() and is_alive(process)]
         for process in living:
             with suppress(psutil.Error):
@@ -118,12 +123,8 @@ def wait_until(condition: Callable[[], bool], seconds: float) -> bool:
     return True
 
 
-if __name__ == "__main__":
-    end_tree(owner=sys.argv[1])
-
-
 def raise_file_limit() -> None:
-    """Many systems allow a process only 1,024 connections unless it asks for more."""
+    """Raise the limit on open files, which on many systems allows only 1,024 connections."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
     if 0 <= soft < wanted:
@@ -132,6 +133,7 @@ def raise_file_limit() -> None:
 
 
 def ending_of(code: int | None) -> str:
+    """Say how a process ended, given its return code."""
     if code is None:
         return "closed its connection"
     if code >= 0:
@@ -139,3 +141,7 @@ def ending_of(code: int | None) -> str:
     name = next((number.name for number in signal.Signals if number == -code), f"signal {-code}")
     hint = " (often the kernel, when memory runs out)" if name == "SIGKILL" else ""
     return f"was killed by {name}{hint}"
+
+
+if __name__ == "__main__":
+    end_tree(owner=sys.argv[1])

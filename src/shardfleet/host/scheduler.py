@@ -9,7 +9,10 @@ _VISIBILITY = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVI
 
 
 def job_id(environ: Mapping[str, str]) -> str | None:
-    return next(filter(None, map(environ.get, _JOB_IDS)), None)
+    for name in _JOB_IDS:
+        if environ.get(name):
+            return environ[name]
+    return None
 
 
 def ends_with_its_command(environ: Mapping[str, str]) -> bool:
@@ -18,5 +21,5 @@ def ends_with_its_command(environ: Mapping[str, str]) -> bool:
 
 
 def was_granted_no_gpu(environ: Mapping[str, str]) -> bool:
-    """Slurm leaves the variables unset for such a job, which would otherwise mean every card of the node."""
+    """Whether this is a Slurm job with no GPU. Its variables are unset, which elsewhere means every card."""
     return "SLURM_JOB_ID" in environ and not any(name in environ for name in (*_SLURM_GRANTS, *_VISIBILITY))

@@ -27,11 +27,14 @@ def _begun_since(pid: int) -> Iterable[int]:
     newest = last_pid()
     if 0 <= newest - pid <= _WORTH_A_LISTING:
         return range(pid + 1, newest + 1)
-    return [one for one in map(int, filter(str.isdecimal, os.listdir("/proc"))) if newest < pid or pid < one]
+    pids = [int(name) for name in os.listdir("/proc") if name.isdecimal()]
+    if newest < pid:  # the ids have wrapped around, so any process may be new
+        return pids
+    return [one for one in pids if one > pid]
 
 
 def told_of(path: str, since: int) -> list[int]:
-    """Processes newer than `since` that have the path among their arguments. They may open it at any time."""
+    """Return the processes newer than `since` that have the path as an argument, and so may yet open it."""
     found = []
     for pid in _begun_since(since):
         with suppress(OSError):
@@ -49,7 +52,7 @@ def has_children() -> bool:
 
 
 def writing_to(path: str, descriptor: int, since: int) -> list[int]:
-    """This process, its descendants and any newer than `since`, if they have the file open for writing."""
+    """Return the pids that have the file open for writing, among us, our descendants and any after `since`."""
     if _has_no_writer(descriptor):
         return []
     pids = {os.getpid(), *_begun_since(since)}
@@ -62,12 +65,13 @@ def writing_to(path: str, descriptor: int, since: int) -> list[int]:
 
 def name_of(pid: int) -> str:
     with suppress(OSError):
-        return f"{Path(f'/proc/{pid}/comm').read_text(errors='replace').strip()}, pid {pid}"
+        name = Path(f"/proc/{pid}/comm").read_text(errors="replace").strip()
+        return f"{name}, pid {pid}"
     return f"pid {pid}"
 
 
 def _has_no_writer(descriptor: int) -> bool:
-    """Linux grants a read lease only then. A refusal proves nothing: NFS and sandboxes refuse them all."""
+    """Try a read lease, which Linux grants only if nobody writes. NFS and sandboxes always refuse one."""
     try:
         fcntl.fcntl(descriptor, fcntl.F_SETSIG, signal.SIGURG)  # the default, SIGIO, would end us
         fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_RDLCK)
@@ -106,7 +110,8 @@ class Collected:
     def match(self, warning: str) -> None:
         if self._collecting:
             for path, heard in list(self._warnings.items()):
-                if f"name={path!r}"[:-1] in warning:  # or a file in that folder
+                # Without the closing quote it also matches a file in that folder.
+                if f"name={path!r}"[:-1] in warning:
                     heard.append(warning)
 
     def watch(self, path: str) -> None:

@@ -24,7 +24,7 @@ def _find(name: str) -> str | None:
 
 
 def _output(*command: str) -> str:
-    """The exit status is ignored: it is 0 with no driver, and not 0 when a single reading fails."""
+    """Return a command's output, whatever its exit status: that is 0 with no driver, and not 0 if one reading fails."""
     try:
         done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=_TIMEOUT)
     except (OSError, subprocess.TimeoutExpired):
@@ -34,12 +34,13 @@ def _output(*command: str) -> str:
 
 @lru_cache(maxsize=1)
 def _descriptions(program: str, indices: tuple[int, ...]) -> tuple[str, str]:
-    """Asked again only when the cards change, since each call takes a good part of a second."""
+    """Fetch the cards' static details. They are cached, since each call takes most of a second."""
     return _output(program, "static", "--json"), _output(program, "list", "--json")
 
 
 def _from_amd_smi() -> list[Gpu]:
-    if (program := _find("amd-smi")) is None:
+    program = _find("amd-smi")
+    if program is None:
         return []
     metric = _output(program, "metric", "--json")
     indices = tuple(by_index(metric))

@@ -18,8 +18,9 @@ _NUMBER = re.compile(r"\s*(-?\d+(?:\.\d+)?)\s*([A-Za-z%]*)\s*")
 
 
 def _documents(text: str) -> Iterator[Any]:
-    """Warnings may come before the JSON, and the JSON may come twice."""
-    decoder, end = json.JSONDecoder(object_hook=lambda item: {key.lower(): item[key] for key in item}), 0
+    """Yield each JSON document in the text, with lower-case keys. Warnings may come before or between them."""
+    decoder = json.JSONDecoder(object_hook=lambda item: {key.lower(): item[key] for key in item})
+    end = 0
     for opening in re.finditer(r"[\[{]", text):
         if opening.start() >= end:
             try:
@@ -68,13 +69,13 @@ def _fraction(percent: float | None) -> float | None:
 
 
 def _runtime_uuid(serial: str | None) -> str | None:
-    """The name by which ROCR_VISIBLE_DEVICES knows the card."""
+    """Turn a serial number into the name by which ROCR_VISIBLE_DEVICES knows the card."""
     match = re.fullmatch(r"(?:0x)?0*([1-9a-f][0-9a-f]{0,15})", (serial or "").lower())
     return f"GPU-{match[1]:0>16}" if match else None
 
 
 def _distinct(gpus: list[Gpu]) -> list[Gpu]:
-    """The partitions of one card can share its serial number and its address."""
+    """Make the UUIDs unique, since the partitions of one card can share its serial number and address."""
     times = Counter(gpu.uuid for gpu in gpus)
     return [
         gpu if times[gpu.uuid] == 1 else gpu.model_copy(update={"uuid": f"{gpu.uuid}-{gpu.index}"})
@@ -83,7 +84,7 @@ def _distinct(gpus: list[Gpu]) -> list[Gpu]:
 
 
 def by_index(text: str) -> dict[int, Mapping[str, Any]]:
-    """The cards in a report of amd-smi's."""
+    """Return the cards in a report of amd-smi's, by their index."""
     for document in _documents(text):
         cards = document.get("gpu_data", [document]) if isinstance(document, dict) else document
         if isinstance(cards, list):
@@ -94,7 +95,8 @@ def by_index(text: str) -> dict[int, Mapping[str, Any]]:
 
 
 def parse_amd_smi(metric: str, static: str = "", listing: str = "") -> list[Gpu]:
-    statics, listed = by_index(static), by_index(listing)
+    statics = by_index(static)
+    listed = by_index(listing)
     cards = by_index(metric).items()
     return _distinct(
         [_amd_smi_card(index, now, statics.get(index), listed.get(index)) for index, now in cards]
@@ -124,9 +126,9 @@ def _amd_smi_card(index: int, now: Any, static: Any, listed: Any) -> Gpu:
 
 def parse_rocm_smi(text: str) -> list[Gpu]:
     for document in _documents(text):
-        keys = (
-            [key for key in document if re.fullmatch(r"card\d+", key)] if isinstance(document, dict) else []
-        )
+        if not isinstance(document, dict):
+            continue
+        keys = [key for key in document if re.fullmatch(r"card\d+", key)]
         if keys:
             driver = _text(document, "system.driver version")
             indices = sorted((int(key.removeprefix("card")), key) for key in keys)

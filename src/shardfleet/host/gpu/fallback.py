@@ -38,12 +38,13 @@ def refuse_cpu_fallback(*, has_worked: bool) -> None:
 
 
 def cpu_fallback(*, has_worked: bool = False) -> Fallback | None:
-    """None if the handler uses its card, or still may. Libraries import frameworks that they never use."""
+    """Say why the handler would run on the CPU, or return None if any imported framework can use the card."""
     if _has_cuda_context():
         return None
     found = []
     for name, ask in _FRAMEWORKS.items():
-        if (module := sys.modules.get(name)) is None:
+        module = sys.modules.get(name)
+        if module is None:
             continue
         try:
             fallback = ask(module)
@@ -60,12 +61,14 @@ def cpu_fallback(*, has_worked: bool = False) -> Fallback | None:
 
 
 def _has_cuda_context() -> bool:
-    """This also sees libraries that are not listed here, such as CTranslate2 and llama.cpp."""
+    """Ask the CUDA driver itself, which also covers libraries such as CTranslate2 and llama.cpp."""
     try:
         driver = ctypes.CDLL(_CUDA_DRIVER, mode=os.RTLD_NOLOAD)
     except OSError:
         return False
-    count, flags, is_active = ctypes.c_int(), ctypes.c_uint(), ctypes.c_int()
+    count = ctypes.c_int()
+    flags = ctypes.c_uint()
+    is_active = ctypes.c_int()
     driver.cuDeviceGetCount(ctypes.byref(count))  # it stays 0 unless the driver has been started
     for device in range(count.value):
         driver.cuDevicePrimaryCtxGetState(device, ctypes.byref(flags), ctypes.byref(is_active))
@@ -75,7 +78,7 @@ def _has_cuda_context() -> bool:
 
 
 def _child_may_use_cuda() -> bool:
-    """As vLLM's engine does."""
+    """Whether a child process has loaded the CUDA driver, as vLLM's engine does."""
     import psutil  # slow to import, and rarely needed here
 
     for child in psutil.Process().children(recursive=True):
@@ -86,11 +89,13 @@ def _child_may_use_cuda() -> bool:
 
 
 def _onnxruntime_beside_idle_torch() -> Fallback | None:
-    """A call has ended, so a torch that could use the card has had its chance."""
+    """Judge by onnxruntime if torch could use the card, but has not done so in a whole call."""
     onnxruntime = sys.modules.get("onnxruntime")
     if onnxruntime is None or sys.modules["torch"].cuda.is_initialized():
         return None
-    return _onnxruntime(onnxruntime) if _sessions(onnxruntime) and not _child_may_use_cuda() else None
+    if not _sessions(onnxruntime) or _child_may_use_cuda():
+        return None
+    return _onnxruntime(onnxruntime)
 
 
 def _torch(torch: Any) -> Fallback | None:

@@ -75,7 +75,7 @@ def _fault_in_line(line: str) -> Fault | None:
 
 
 def chain_of(error: BaseException) -> Iterator[BaseException]:
-    """It, and the exceptions that led to it."""
+    """Yield the error and every exception that led to it."""
     waiting: list[BaseException | None] = [error]
     seen = set()
     while waiting:
@@ -84,7 +84,8 @@ def chain_of(error: BaseException) -> Iterator[BaseException]:
             seen.add(id(link))
             yield link
             waiting.append(link.__cause__ if link.__suppress_context__ else link.__context__)
-            waiting.extend(link.exceptions if type(link).__name__.endswith("ExceptionGroup") else ())  # type: ignore[attr-defined]
+            if type(link).__name__.endswith("ExceptionGroup"):
+                waiting.extend(link.exceptions)  # type: ignore[attr-defined]
 
 
 def _fault_of(error: BaseException) -> Fault | None:

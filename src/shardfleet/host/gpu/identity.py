@@ -8,7 +8,7 @@ from pathlib import Path
 
 @cache
 def _machine() -> str:
-    """Differs between machines, whose cards share addresses, but not between containers on one machine."""
+    """Return an id that differs between machines, but not between the containers on one machine."""
     try:
         name = Path("/proc/sys/kernel/random/boot_id").read_bytes()
     except OSError:

@@ -9,7 +9,8 @@ from shardfleet.spec.errors import DriverError
 from shardfleet.spec.gpu import Gpu
 
 _NO_PERMISSION = 4
-_NOT_LOADED, _NO_LIBRARY = 9, 12
+_NOT_LOADED = 9
+_NO_LIBRARY = 12
 _DEVICE_FILES = "/dev/nvidia[0-9]*"
 _VERSION_MISMATCH = 18
 _LOST = (15, 16)  # fallen off the bus; needs a reset
@@ -17,7 +18,7 @@ _HARMFUL_THROTTLING = 0xE8  # heat, power brake, hardware slowdown. Idling and t
 
 
 def read_cards() -> list[Gpu]:
-    """A card in MIG mode appears as its slices, which share its index."""
+    """Read every NVIDIA card. One in MIG mode appears as its slices, which share its index."""
     import pynvml
 
     try:
@@ -71,7 +72,9 @@ class _Calls:
 
 
 def _text(value: str | bytes | None) -> str | None:
-    return (value.decode(errors="replace") if isinstance(value, bytes) else value) or None
+    if isinstance(value, bytes):
+        value = value.decode(errors="replace")
+    return value or None
 
 
 def _scaled(value: float | None, divisor: int) -> float | None:
@@ -79,10 +82,12 @@ def _scaled(value: float | None, divisor: int) -> float | None:
 
 
 def _card(calls: _Calls, handle: object, index: int, driver: str | None) -> Gpu:
-    read, nvml = calls.read, calls.nvml
-    uuid = _text(read("DeviceGetUUID", handle)) or made_up_uuid(
-        "nvidia", index, _text(getattr(read("DeviceGetPciInfo", handle), "busId", None))
-    )
+    read = calls.read
+    nvml = calls.nvml
+    uuid = _text(read("DeviceGetUUID", handle))
+    if uuid is None:
+        address = getattr(read("DeviceGetPciInfo", handle), "busId", None)
+        uuid = made_up_uuid("nvidia", index, _text(address))
     capability = read("DeviceGetCudaComputeCapability", handle)
     identity = {
         "uuid": uuid,
@@ -90,7 +95,7 @@ def _card(calls: _Calls, handle: object, index: int, driver: str | None) -> Gpu:
         "vendor": "nvidia",
         "name": _text(read("DeviceGetName", handle)),
         "driver": driver,
-        "compute_capability": capability and f"{capability[0]}.{capability[1]}",
+        "compute_capability": f"{capability[0]}.{capability[1]}" if capability else None,
     }
     reasons = read(
         "DeviceGetCurrentClocksEventReasons", handle, older="DeviceGetCurrentClocksThrottleReasons"
@@ -106,7 +111,9 @@ def _card(calls: _Calls, handle: object, index: int, driver: str | None) -> Gpu:
         "throttled": None if reasons is None else bool(reasons & _HARMFUL_THROTTLING),
         "ecc_errors": read("DeviceGetTotalEccErrors", handle, *uncorrected),
     }
-    return Gpu.model_validate(identity | (readings if calls.errors.isdisjoint(_LOST) else {"up": False}))
+    if not calls.errors.isdisjoint(_LOST):
+        readings = {"up": False}
+    return Gpu.model_validate(identity | readings)
 
 
 def _memory(calls: _Calls, handle: object) -> dict[str, Any]:
@@ -118,12 +125,14 @@ def _memory(calls: _Calls, handle: object) -> dict[str, Any]:
 
 
 def _slices(calls: _Calls, handle: object, card: Gpu) -> Iterator[Gpu]:
-    mode = calls.read("DeviceGetMigMode", handle)
-    if not (card.up and mode and mode[0]):
+    current_mode, _ = calls.read("DeviceGetMigMode", handle) or (None, None)
+    if not (card.up and current_mode):
         return
     for number in range(calls.read("DeviceGetMaxMigDeviceCount", handle) or 0):
         part = calls.read("DeviceGetMigDeviceHandleByIndex", handle, number)
-        if part is not None and (uuid := _text(calls.read("DeviceGetUUID", part))):
+        if part is None:
+            continue
+        if uuid := _text(calls.read("DeviceGetUUID", part)):
             name = _text(calls.read("DeviceGetName", part)) or card.name
             whole_card_only = dict.fromkeys(["utilization", "power", "power_limit"])
             yield card.model_copy(

@@ -6,7 +6,7 @@ from shardfleet.spec.gpu import Gpu
 
 
 def read_gpus() -> list[Gpu]:
-    """Empty with no GPU. A sick driver can make this hang, so long-lived callers use `GpuWatcher`."""
+    """Read every card once. A faulty driver can make this hang, so long-lived callers use `GpuWatcher`."""
     try:
         return nvidia.read_cards() or amd.read_cards()
     except DriverError:

@@ -26,11 +26,7 @@ def usable_gpus(gpus: Sequence[Gpu], environ: Mapping[str, str], wanted: str | N
         return [gpu for gpu in visible if gpu.up]
     chosen: list[Gpu] = []
     for entry in _entries(wanted):
-        named = (
-            [gpu for gpu in gpus if gpu.index == int(entry)]
-            if _INDEX.fullmatch(entry)
-            else _named(gpus, entry)
-        )
+        named = _by_index_or_uuid(gpus, entry)
         if not named:
             raise UsageError(
                 f"--gpus: `{one_line(entry)}` is not one of this machine's GPUs.", _listing(gpus)
@@ -50,12 +46,20 @@ def usable_gpus(gpus: Sequence[Gpu], environ: Mapping[str, str], wanted: str | N
     return chosen
 
 
+def _by_index_or_uuid(gpus: Sequence[Gpu], entry: str) -> list[Gpu]:
+    if _INDEX.fullmatch(entry):
+        return [gpu for gpu in gpus if gpu.index == int(entry)]
+    return _named(gpus, entry)
+
+
 def _entries(wanted: str) -> list[str]:
     entries = []
     for entry in wanted.replace(",", " ").split():
         span = _RANGE.fullmatch(entry)
-        numbers = range(int(span[1]), int(span[2]) + 1) if span else ()
-        entries += [str(number) for number in numbers] or [entry]
+        if span and int(span[1]) <= int(span[2]):
+            entries += [str(number) for number in range(int(span[1]), int(span[2]) + 1)]
+        else:
+            entries.append(entry)
     return entries
 
 
@@ -67,7 +71,7 @@ def _listing(gpus: Sequence[Gpu]) -> str:
 
 
 def _named(gpus: Sequence[Gpu], prefix: str) -> list[Gpu]:
-    """The one card whose UUID starts so, or none."""
+    """Return the card whose UUID starts with `prefix`, or nothing if several do."""
     exact = [gpu for gpu in gpus if gpu.uuid.lower() == prefix.lower()]
     matching = exact or [gpu for gpu in gpus if prefix and gpu.uuid.lower().startswith(prefix.lower())]
     return matching if len(matching) == 1 else []
@@ -76,12 +80,13 @@ def _named(gpus: Sequence[Gpu], prefix: str) -> list[Gpu]:
 def _visible(gpus: Sequence[Gpu], environ: Mapping[str, str]) -> list[Gpu]:
     if any(gpu.vendor == "amd" for gpu in gpus):
         # HIP counts within what ROCR leaves, and reads CUDA's variable when its own is unset.
-        return _narrowed(_narrowed(gpus, environ.get(_ROCR)), environ.get(_HIP, environ.get(_CUDA)))
+        left_by_rocr = _narrowed(gpus, environ.get(_ROCR))
+        return _narrowed(left_by_rocr, environ.get(_HIP, environ.get(_CUDA)))
     return _narrowed(gpus, environ.get(_CUDA))
 
 
 def _narrowed(gpus: Sequence[Gpu], variable: str | None) -> list[Gpu]:
-    """As the runtimes do it: in the order given, and an entry that names no new card ends the list."""
+    """Apply a visibility variable as the runtimes do: in its order, up to the first entry that names no new card."""
     if variable is None or not gpus:
         return list(gpus)
     indices = list(dict.fromkeys(gpu.index for gpu in gpus))  # MIG slices share their card's

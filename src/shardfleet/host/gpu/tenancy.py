@@ -14,7 +14,10 @@ class Tenancy:
         """Hold the first `count` of these that are vacant, and no others."""
         before, self._held = self._held, {}
         for uuid in uuids:
-            if len(self._held) < count and (held := before.pop(uuid, None) or _bind(uuid)):
+            if len(self._held) >= count:
+                break
+            held = before.pop(uuid, None) or _bind(uuid)
+            if held:
                 self._held[uuid] = held
         for held in before.values():
             held.close()

@@ -42,9 +42,11 @@ class GpuWatcher:
             self._changed.notify_all()
 
     def latest(self) -> list[Gpu]:
-        """Never blocks. Empty until the first probe has answered; `fresh` waits for that."""
+        """Return the last reading without blocking. It is empty until the first probe has answered."""
         gpus, read_at = self._reading
-        return [unread(gpu) for gpu in gpus] if time.monotonic() - read_at > self._old_after else list(gpus)
+        if time.monotonic() - read_at > self._old_after:
+            return [unread(gpu) for gpu in gpus]
+        return list(gpus)
 
     def fresh(self, timeout: float) -> list[Gpu]:
         """The cards as of a probe that begins after this call, or `latest()` if that takes too long."""
@@ -68,7 +70,7 @@ class GpuWatcher:
         while not self._stopped:
             with self._changed:
                 self._begun += 1
-            known = self._reading[0]
+            known, _ = self._reading
             try:
                 found = self._probe()
                 if not found and not known:
@@ -77,16 +79,19 @@ class GpuWatcher:
                 found = []
             found = under_known_names(known, found)
             measured |= {gpu.uuid for gpu in found if gpu.memory_total is not None}
+            # A card that once gave its memory, and now does not, is failing.
             answering = [
                 gpu for gpu in found if not (gpu.up and gpu.uuid in measured and gpu.memory_total is None)
             ]
             saw_a_known_card = not {gpu.uuid for gpu in known}.isdisjoint(gpu.uuid for gpu in found)
             all_well = len(answering) == len(found) and (saw_a_known_card or not known)
             self._unconfirmed = 0 if all_well else self._unconfirmed + 1
-            if 0 < self._unconfirmed < _FAILURES_UNTIL_DOWN:
-                gpus = with_missing_down(known, found) if saw_a_known_card else [unread(gpu) for gpu in known]
-            else:
+            if not 0 < self._unconfirmed < _FAILURES_UNTIL_DOWN:
                 gpus = with_missing_down(known, answering)
+            elif saw_a_known_card:
+                gpus = with_missing_down(known, found)
+            else:
+                gpus = [unread(gpu) for gpu in known]
             with self._changed:
                 self._reading = gpus, time.monotonic()
                 self._finished += 1
@@ -117,8 +122,9 @@ def unread(gpu: Gpu, **changes: object) -> Gpu:
 
 
 def under_known_names(known: Sequence[Gpu], found: Sequence[Gpu]) -> list[Gpu]:
-    """A card that cannot give its UUID just now, as a lost one cannot, is still the card at that index."""
-    present, familiar = {gpu.uuid for gpu in found}, {gpu.uuid for gpu in known}
+    """Give a card that cannot tell its UUID just now the UUID that was last seen at its index."""
+    present = {gpu.uuid for gpu in found}
+    familiar = {gpu.uuid for gpu in known}
     strayed = [gpu for gpu in known if gpu.uuid not in present]
     gpus = []
     for gpu in found:
