@@ -16,7 +16,8 @@ from shardfleet.queue.urls import ServerUrls
 from shardfleet.spec.errors import BrokerError
 
 CONFIRM_WINDOW = 2000
-_SLICE = 250
+_SLICE_MESSAGES = 250
+_SLICE_BYTES = 1024 * 1024
 
 
 class Broker:
@@ -54,7 +55,9 @@ class Broker:
 
     def depth(self, queue: str) -> int | None:
         """Messages that wait for a consumer; None if there is no such queue."""
-        found = self.connect().ask(lambda channel, reply: channel.queue_declare(queue, True, callback=reply))
+        found = self.connect().ask(
+            lambda channel, reply: channel.queue_declare(queue, passive=True, callback=reply)
+        )
         return None if found is None else int(found.message_count)
 
     def depths(self, queues: Queues) -> dict[str, int]:
@@ -66,7 +69,7 @@ class Broker:
         }
 
     def alarm(self) -> str | None:
-        """The broker's reason for refusing messages, if it has one. It tells only those who publish."""
+        """Return the broker's reason for refusing messages, if any. It tells only publishers, so this publishes."""
         connection = self.connect()
         channel = connection.channel()
         connection.post(lambda: channel.basic_publish("", "shardfleet.nowhere", b""))
@@ -86,7 +89,8 @@ class Broker:
         """
         confirms: _Confirms | None = None
         for piece in _slices(messages):
-            confirms = confirms or self._confirming_channel()
+            if confirms is None:
+                confirms = self._confirming_channel()
             confirms.send(piece)
             yield from confirms.collect(CONFIRM_WINDOW, self._confirm_timeout)
         if confirms is not None:
@@ -109,7 +113,7 @@ def _slices(messages: Iterable[Outgoing]) -> Iterator[list[Outgoing]]:
     for message in messages:
         piece.append(message)
         size += len(message.body)
-        if len(piece) == _SLICE or size > 1024 * 1024:
+        if len(piece) == _SLICE_MESSAGES or size > _SLICE_BYTES:
             yield piece
             piece, size = [], 0
     if piece:
@@ -160,6 +164,7 @@ class _Confirms:
             self.connection.changed.notify_all()
 
     def collect(self, leave: int, timeout: float) -> Iterator[list[Outgoing]]:
+        """Yield messages as they are confirmed, until no more than `leave` are in flight."""
         while len(self.in_flight) > leave:
             self.connection.wait_until(lambda: self._confirmed > self._collected, timeout)
             fresh = self._confirmed - self._collected

@@ -131,12 +131,12 @@ class Connection:
         return int(self._pika.params.frame_max)
 
     def write(self, frames: bytes) -> None:
-        """From the connection's thread: send frames that are already encoded."""
+        """Send frames that are already encoded. Call it on the connection's thread."""
         if self._pika.is_open:
             self._services.transport.write(frames)
 
     def soon(self, action: Callable[[], object]) -> None:
-        """From the connection's thread: run `action` once the frames already read have been dealt with."""
+        """Run `action` after the frames that are already read. Call it on the connection's thread."""
         self._pika.ioloop.call_later(0, action)
 
     def wait_until(self, ready: Callable[[], object], timeout: float) -> None:
@@ -168,7 +168,7 @@ class Connection:
         return replies[0]
 
     def channel(self) -> Any:
-        """A channel whose closing ends the connection."""
+        """Open a channel. If the broker closes it, the connection ends too."""
 
         def request(reply: Reply) -> None:
             channel = self._pika.channel(on_open_callback=reply)
@@ -194,7 +194,8 @@ class Connection:
         answer = self.call(on_channel)
         if not isinstance(answer, BaseException):
             return answer.method
-        if isinstance(error := self._explain(answer), MissingQueueError):
+        error = self._explain(answer)
+        if isinstance(error, MissingQueueError):
             return None
         raise error
 
@@ -240,7 +241,8 @@ class Dialer:
 
     def __init__(self, urls: ServerUrls, heartbeat: int) -> None:
         self._nodes = [node.strip() for node in urls.amqp.split(",") if node.strip()]
-        self._ca_pem, self._place = urls.ca_pem, urls.place
+        self._ca_pem = urls.ca_pem
+        self._place = urls.place
         self._heartbeat = heartbeat
 
     def dial(self) -> Connection:

@@ -31,7 +31,8 @@ _plain_opening = lru_cache(maxsize=1024)(_opening)
 
 
 def frames(channel: int, frame_max: int, messages: Iterable[Outgoing]) -> bytes:
-    parts, room = [], frame_max - _FRAME_OVERHEAD
+    parts = []
+    room = frame_max - _FRAME_OVERHEAD
     for queue, body, _, urgent, headers in messages:
         if headers is None:
             parts.append(_plain_opening(channel, queue, len(body), urgent, None))

@@ -45,12 +45,11 @@ class Queues:
             "x-dead-letter-strategy": "at-least-once",
             "x-overflow": "reject-publish",
         }
-        return {
+        arguments = {
             self.work: _QUORUM | {"x-consumer-timeout": _TEN_YEARS_MS, "x-expires": _ONE_WEEK_MS},
             self.dead: _QUORUM | {"x-expires": _ONE_WEEK_MS},
-        } | {
-            name: _QUORUM
-            | back_to_work
-            | {"x-message-ttl": round(delay * 1000), "x-expires": _DELAYS_KEPT_MS}
-            for delay, name in self.delayed.items()
         }
+        for delay, name in self.delayed.items():
+            timing = {"x-message-ttl": round(delay * 1000), "x-expires": _DELAYS_KEPT_MS}
+            arguments[name] = _QUORUM | back_to_work | timing
+        return arguments

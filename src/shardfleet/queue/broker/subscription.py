@@ -13,7 +13,7 @@ from shardfleet.spec.errors import ShardfleetError
 
 
 class Delivery(NamedTuple):
-    """A tag means something only on the channel that issued it, so the two travel together."""
+    """A received message. It carries its channel, since a tag is valid only on the channel that issued it."""
 
     origin: "_Channel"
     tag: int
@@ -80,6 +80,7 @@ class _Channel:
         self._receive(arrived)
 
     def ack(self, tags: set[int]) -> None:
+        """Acknowledge the oldest unsettled tags in one frame, and the others one by one."""
         leading = []
         for tag in self.unsettled:
             if tag not in tags:

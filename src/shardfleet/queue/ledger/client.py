@@ -50,7 +50,7 @@ _PASSING = re.compile(
 
 @cache
 def _sources() -> dict[str, str]:
-    """Each `--# name` section of the Lua files, behind the prelude."""
+    """Return each `--# name` section of the Lua files by its name, with the prelude before it."""
     folder = files("shardfleet.queue.ledger") / "scripts"
     prelude = f"local FORMAT = {FORMAT}\n" + (folder / "prelude.lua").read_text()
     sources: dict[str, str] = {}
@@ -66,7 +66,9 @@ class Ledger:
     def __init__(self, urls: ServerUrls) -> None:
         self.address = urls.place or without_passwords(urls.redis)
         self.by_record = urls.by_record
-        tls = {"ssl_ca_data": urls.ca_pem, "ssl_check_hostname": True}
+        tls = {}
+        if urls.redis.startswith("rediss:"):
+            tls = {"ssl_ca_data": urls.ca_pem, "ssl_check_hostname": True}
         try:
             self._redis: Any = redis.Redis.from_url(
                 urls.redis,
@@ -76,7 +78,7 @@ class Ledger:
                 socket_timeout=5,
                 socket_connect_timeout=5,
                 retry=Retry(NoBackoff(), 0),
-                **(tls if urls.redis.startswith("rediss:") else {}),
+                **tls,
             )
         except ValueError:
             raise UsageError(
@@ -112,7 +114,7 @@ class Ledger:
             raise self._explain(error) from None
 
     def _refuse_a_cluster(self) -> None:
-        """There a script may fail half way, at the first key that lies on another node."""
+        """Refuse Redis Cluster, where a script may fail half way at a key on another node."""
         if self._is_single:
             return
         try:
@@ -127,7 +129,7 @@ class Ledger:
         self._is_single = True
 
     def _evaluate(self, script: Any, *arguments: str) -> Any:
-        """Each shard takes two of these, and the client's layers above a connection would double their cost."""
+        """Run a script on a bare connection. Each shard takes two calls, and the client would double their cost."""
         try:
             connection = self._idle.pop()
         except IndexError:
@@ -173,7 +175,7 @@ class Ledger:
         self.command("SET", _SERVERS, servers)
 
     def servers_name(self) -> str | None:
-        """As host records name them."""
+        """Return the id by which host records know these servers."""
         name: str | None = self.command("GET", _SERVERS)
         return name
 

@@ -17,6 +17,7 @@ from shardfleet.spec.status import ConsumerStatus, RunState
 from shardfleet.spec.timeline import MOST_LANES, Lane, Point
 
 Verdict = Literal["granted", "held", "unwanted", "unknown", "wait"]
+STRAGGLER_FLOOR = 3.0
 
 
 class Grants(NamedTuple):
@@ -78,9 +79,9 @@ class ConsumerLedger:
 
     def beat(self, beat: Beat) -> Pulse:
         gpu = ", ".join(card.name or f"GPU {card.index}" for card in beat.record.gpus) or None
-        lane = (
-            Lane.model_construct(consumer=self.consumer, gpu=gpu, points=beat.points) if beat.points else None
-        )
+        lane = None
+        if beat.points:
+            lane = Lane.model_construct(consumer=self.consumer, gpu=gpu, points=beat.points).model_dump_json()
         answer = self.run.script(
             "beat",
             consumer=self.consumer,
@@ -100,13 +101,16 @@ class ConsumerLedger:
             suspects=None if beat.suspects is None else json.dumps(beat.suspects),
             spent=beat.spent,
             log=beat.log,
-            lane=lane and lane.model_dump_json(),
+            lane=lane,
             most_lanes=MOST_LANES,
         )
         return Pulse(
-            answer.get("state"), answer["reconcile"], list(answer["revoked"]), list(answer["outranked"]),
-            answer.get("quarantine"),
-        )  # fmt: skip
+            state=answer.get("state"),
+            reconcile=answer["reconcile"],
+            revoked=list(answer["revoked"]),
+            outranked=list(answer["outranked"]),
+            quarantine=answer.get("quarantine"),
+        )
 
     def claim(
         self, groups: Sequence[Sequence[tuple[str, str]]], count: int, *, prefer_healthy: bool
@@ -136,9 +140,8 @@ class ConsumerLedger:
         return Grants(answer["verdicts"], histories, dict(answer["losses"]))
 
     def holds(self, shard: str, token: int) -> bool:
-        return bool(
-            self.run.ledger.command("HGET", self.run.key("leases"), shard) == f"{self.consumer} {token}"
-        )
+        lease: str | None = self.run.ledger.command("HGET", self.run.key("leases"), shard)
+        return lease == f"{self.consumer} {token}"
 
     def release(
         self,
@@ -156,9 +159,9 @@ class ConsumerLedger:
             consumer=self.consumer,
             token=token,
             shards=shards,
-            history=history and history.model_dump_json(),
+            history=None if history is None else history.model_dump_json(),
             cause=cause,
-            failure=failure and failure.model_dump_json(),
+            failure=None if failure is None else failure.model_dump_json(),
             log=log,
         )
         return bool(answer["reconcile"])
@@ -173,16 +176,20 @@ class ConsumerLedger:
         ]
 
     def pardon_losses(self, shard: str) -> None:
-        """A shard that saves checkpoints is getting somewhere, however often its host goes away."""
+        """Forget how often the shard's host was lost, since a shard that saves checkpoints makes progress."""
         self.run.ledger.command("HDEL", self.run.key("losses"), shard)
 
     def evidence(self, seat: str, slot: str, suspects: Sequence[str]) -> Evidence:
         answer = self.run.script("scene", consumer=self.consumer, seat=seat, suspects=suspects)
+        peers = [
+            Peer(peer_seat, streak, done, failed, _supervisor_of(peer_slot))
+            for peer_seat, streak, done, failed, peer_slot in answer["peers"]
+        ]
         scene = Scene(
             now=answer["now"] / 1000,
             seat=seat,
             suspects=[shard for shard in suspects if shard not in answer["failed_elsewhere"]],
-            peers=[Peer(*row[:-1])._replace(host=_supervisor_of(row[-1])) for row in answer["peers"]],
+            peers=peers,
             host=_supervisor_of(slot),
             refunds={other: int(at) / 1000 for other, at in dict(answer["refunds"]).items()},
         )
@@ -208,6 +215,3 @@ class ConsumerLedger:
 
     def claim_backup(self, shard: str) -> bool:
         return bool(self.run.script("claim_backup", consumer=self.consumer, shard=shard))
-
-
-STRAGGLER_FLOOR = 3.0

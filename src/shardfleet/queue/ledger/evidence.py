@@ -22,7 +22,7 @@ class Peer(NamedTuple):
 
 @dataclass(frozen=True)
 class Scene:
-    """What surrounds a decision. A seat is a consumer's GPUs, or its slot on a host with none."""
+    """The facts needed to assign blame. A seat is a consumer's GPUs, or its slot on a host with none."""
 
     now: float
     seat: str

@@ -66,6 +66,16 @@ class RollCall(NamedTuple):
     stale_after: float
 
 
+def _counts_json(counts: Mapping[str, float] | None) -> str:
+    if counts is None:
+        return ""
+    return _compact(counts) if counts else "{}"
+
+
+def _duration_bucket(seconds: float | None) -> str:
+    return "" if seconds is None else _BUCKET_NAMES[bisect_left(DURATION_BUCKETS, seconds)]
+
+
 class RunLedger:
     def __init__(self, ledger: Ledger, run_id: str) -> None:
         self.ledger = ledger
@@ -81,23 +91,25 @@ class RunLedger:
         return self.ledger.lock(f"{self.run_id}:lock:{name}", wait)
 
     def status(self, failures: int = MAX_FAILURES_SHOWN, events: int = 50) -> RunStatus | None:
-        """None until a reconcile has told this Redis about the run."""
+        """Return the run's status, or None until a reconcile has told this Redis about the run."""
         return status_from(self.run_id, self.script("snapshot", failures=failures, events=events))
 
     def timeline(self) -> Timeline:
         answer = self.script("timeline")
-        lanes, slowest = [], list(answer["slowest"])
+        slowest = list(answer["slowest"])  # each shard is followed by its seconds
+        lanes = []
         for record, until in answer["lanes"]:
-            lanes.append(lane := Lane.model_validate_json(record))
+            lane = Lane.model_validate_json(record)
             lane.until = float(until) / 1000
+            lanes.append(lane)
         return Timeline(lanes=lanes, slowest=list(zip(slowest[::2], slowest[1::2], strict=True)))
 
     def claim_news(self) -> bool:
-        """True once for each time that the run ends."""
+        """Claim the right to announce the run's end. One caller gets it each time that the run ends."""
         return bool(self.script("claim_news"))
 
     def consumers(self) -> list[ConsumerStatus]:
-        """As each last described itself, whether or not the run has been published."""
+        """Return each consumer's last heartbeat, whether or not the run has been published."""
         records = self.ledger.command("HVALS", self.key("consumers"))
         return [ConsumerStatus.model_validate_json(record) for record in records]
 
@@ -111,7 +123,7 @@ class RunLedger:
         return float(read or 0), float(failed or 0)
 
     def output(self) -> str | None:
-        """Where it was last reconciled."""
+        """Return the output location that the last reconcile recorded."""
         location: str | None = self.ledger.command("HGET", self.key("meta"), "output")
         return location
 
@@ -120,7 +132,7 @@ class RunLedger:
         return text
 
     def consumers_with_logs(self) -> list[str]:
-        """Oldest first."""
+        """Return the ids of the consumers that have left a log, oldest first."""
         names = self.ledger.command("ZRANGE", self.key("log_ages"), 0, -1)
         return [name.removeprefix("consumer:") for name in names if name.startswith("consumer:")]
 
@@ -133,14 +145,14 @@ class RunLedger:
         self.script("report_fleet", report=report.model_dump_json())
 
     def set_state(self, state: RunState, reason: str | None = None) -> None:
-        self.script("set_state", state=state, reason=reason and redact(reason))
+        self.script("set_state", state=state, reason=None if reason is None else redact(reason))
 
     def arrive(self) -> None:
-        """A command takes the run up. If nobody was working on it, earlier events are no longer news."""
+        """Record that a command has taken up the run. If nobody was working on it, earlier events become old."""
         self.script("arrive")
 
     def leave(self) -> None:
-        """A command that was to see the run through has been stopped."""
+        """Record that a command which was to see the run through has been stopped."""
         self.script("leave")
 
     def lift_quarantines(self) -> None:
@@ -194,15 +206,9 @@ class RunLedger:
             instance=instance,
             shards=[item.shard for item in batch],
             generations=[item.generation for item in batch],
-            counts=[
-                "" if item.counts is None else _compact(item.counts) if item.counts else "{}"
-                for item in batch
-            ],
+            counts=[_counts_json(item.counts) for item in batch],
             seconds=[item.seconds or 0 for item in batch],
-            buckets=[
-                "" if item.seconds is None else _BUCKET_NAMES[bisect_left(DURATION_BUCKETS, item.seconds)]
-                for item in batch
-            ],
+            buckets=[_duration_bucket(item.seconds) for item in batch],
             sizes=[item.input_bytes for item in batch],
             slowest=SLOWEST_KEPT,
             logs={item.shard: item.log for item in batch if item.log},
@@ -246,14 +252,13 @@ class RunLedger:
             )
             for row in answer["silent"]
         ]
-        stale_after = answer.get("stale_ms", 30_000) / 1000
         return RollCall(
-            answer["now"] / 1000,
-            silent,
-            answer["consumers"],
-            answer.get("state"),
-            answer.get("output"),
-            stale_after,
+            now=answer["now"] / 1000,
+            silent=silent,
+            consumers=answer["consumers"],
+            state=answer.get("state"),
+            output=answer.get("output"),
+            stale_after=answer.get("stale_ms", 30_000) / 1000,
         )
 
     def order(

@@ -25,7 +25,8 @@ def samples_from(rows: Iterable[str]) -> list[tuple[float, int]]:
 
 
 def status_from(run_id: str, raw: dict[str, Any]) -> RunStatus | None:
-    meta, now = raw["meta"], raw["now"]
+    meta = raw["meta"]
+    now = raw["now"]
     if "state" not in meta or "name" not in meta:
         return None
     ended = meta["state"] in ENDED
@@ -38,28 +39,34 @@ def status_from(run_id: str, raw: dict[str, Any]) -> RunStatus | None:
     shards = _tally(raw, {consumer.id for consumer in live})
     rates: dict[str, float] = {}
     recent: dict[str, float] = {}
-    for consumer in () if ended else live:
-        add_counts(rates, consumer.rates)
-        add_counts(recent, consumer.slot_shares)
+    if not ended:
+        for consumer in live:
+            add_counts(rates, consumer.rates)
+            add_counts(recent, consumer.slot_shares)
     pace = _pace(raw, live) if meta["state"] == RunState.RUNNING and live else None
     left = shards.queued + shards.running - _under_way(live)
+    eta_seconds: float | None = None
+    if meta["state"] == RunState.COMPLETE:
+        eta_seconds = 0
+    elif pace:
+        eta_seconds = max(left, 0) / pace
     samples = samples_from(raw["samples"])
     stats = {name: float(value) for name, value in raw["stats"].items()}
     slot_seconds = _under("phase:slot:", stats)
     phases = {name: seconds for name, seconds in _under("phase:", stats).items() if ":" not in name}
     busy, bottleneck = verdict(recent or slot_seconds)
-    is_left = "left" in meta and meta["state"] == RunState.RUNNING and not live
+    is_abandoned = "left" in meta and meta["state"] == RunState.RUNNING and not live
     return RunStatus(
         run_id=run_id,
         name=meta["name"],
         output=meta.get("output", ""),
-        state=RunState.INCOMPLETE if is_left else meta["state"],
+        state=RunState.INCOMPLETE if is_abandoned else meta["state"],
         reason=meta.get("reason"),
         shards=shards,
         counts={name: _amount(float(value)) for name, value in sorted(raw["counts"].items())},
         rates=rates,
         shards_per_second=pace,
-        eta_seconds=0 if meta["state"] == RunState.COMPLETE else max(left, 0) / pace if pace else None,
+        eta_seconds=eta_seconds,
         median_shard_seconds=statistics.median(seconds for seconds, _ in samples) if samples else None,
         busy=busy,
         bottleneck=bottleneck,
@@ -81,6 +88,7 @@ def status_from(run_id: str, raw: dict[str, Any]) -> RunStatus | None:
 
 
 def _under_way(live: list[ConsumerStatus]) -> float:
+    """Sum the finished fractions of the shards that are running."""
     return sum(sum(consumer.shard_progress.values()) for consumer in live)
 
 
@@ -89,8 +97,11 @@ def _aged(record: str, age: float, stale: bool) -> ConsumerStatus:
     consumer.heartbeat_age = max(age, 0)
     if stale:
         # Its last readings are no longer measurements of the present.
-        consumer.state, consumer.disk_free = ConsumerState.STALE, None
-        consumer.rates, consumer.shard_progress, consumer.slot_shares = {}, {}, {}
+        consumer.state = ConsumerState.STALE
+        consumer.disk_free = None
+        consumer.rates = {}
+        consumer.shard_progress = {}
+        consumer.slot_shares = {}
         consumer.shard_seconds = consumer.progress = consumer.detail = None
         identity = {"uuid", "index", "vendor", "name", "up"}
         consumer.gpus = [type(gpu)(**gpu.model_dump(include=identity)) for gpu in consumer.gpus]
@@ -98,10 +109,13 @@ def _aged(record: str, age: float, stale: bool) -> ConsumerStatus:
 
 
 def _tally(raw: dict[str, Any], live: set[str]) -> ShardTally:
-    done, failed, held = raw["done"], raw["failed"], int(raw["meta"].get("held", 0))
+    done = raw["done"]
+    failed = raw["failed"]
+    held = int(raw["meta"].get("held", 0))
     total = max(raw["listed"], int(raw["meta"].get("total", 0)))
     left = max(total - done - failed - held, 0)
-    running = min(sum(lease.rpartition(" ")[0] in live for lease in raw["leases"]), left)
+    holders = [lease.rpartition(" ")[0] for lease in raw["leases"]]  # a lease is "consumer token"
+    running = min(sum(1 for holder in holders if holder in live), left)
     return ShardTally(
         total=total, done=done, running=running, queued=left - running, failed=failed, held=held
     )
