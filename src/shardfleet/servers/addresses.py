@@ -1,4 +1,4 @@
-"""The host name under which the local servers are offered to other machines."""
+"""Host names and IP addresses: checking them, binding to them, and listing this host's own."""
 
 import hashlib
 import ipaddress
@@ -35,7 +35,7 @@ def parse_public_host(text: str) -> str:
 
 
 def bind_address(host: str) -> str:
-    """Every interface, since behind NAT no interface has the public address; but loopback stays loopback."""
+    """Return the address to listen on for `host`. Unless it is loopback that is every interface, because of NAT."""
     ip = as_ip(host)
     if ip is None:
         return LOOPBACK if host == "localhost" or host.endswith(".localhost") else _EVERY_INTERFACE[4]
@@ -53,21 +53,24 @@ def in_url(host: str) -> str:
 
 
 def own_addresses() -> list[str]:
-    """Of every interface that may lead to another host: IPv4 if there is any."""
+    """Return the addresses at which other hosts may reach this one: the IPv4 ones, if it has any."""
     import psutil
 
     states = psutil.net_if_stats()
-    found = [
-        ipaddress.ip_address(one.address.partition("%")[0])
-        for name, addresses in psutil.net_if_addrs().items()
-        for one in addresses
-        if one.family in (socket.AF_INET, socket.AF_INET6) and (name not in states or states[name].isup)
-    ]
-    usable = [ip for ip in found if not (ip.is_loopback or ip.is_link_local)]
-    return [str(ip) for ip in [ip for ip in usable if ip.version == 4] or usable]
+    usable = []
+    for name, addresses in psutil.net_if_addrs().items():
+        if name in states and not states[name].isup:
+            continue
+        for address in addresses:
+            if address.family in (socket.AF_INET, socket.AF_INET6):
+                ip = ipaddress.ip_address(address.address.partition("%")[0])
+                if not (ip.is_loopback or ip.is_link_local):
+                    usable.append(ip)
+    ipv4 = [ip for ip in usable if ip.version == 4]
+    return [str(ip) for ip in ipv4 or usable]
 
 
 @cache
 def network_identity() -> str:
-    """The same for commands that the network cannot part. It lasts when an interface goes down."""
+    """Return an id that commands on one network stack share. It is cached, to outlast an interface going down."""
     return hashlib.sha256(repr((socket.gethostname(), sorted(own_addresses()))).encode()).hexdigest()[:16]

@@ -36,7 +36,7 @@ def issue_certificates(folder: Path, hosts: Sequence[str]) -> str:
 
 
 class SharedAuthority:
-    """The CA that every holder of one secret arrives at alone. Nothing expires, since hosts' clocks may differ."""
+    """A CA that each host derives from the shared secret. Nothing expires, since hosts' clocks may differ."""
 
     def __init__(self, seed: bytes) -> None:
         self._key = ec.derive_private_key(int.from_bytes(seed[:31], "big") + 1, ec.SECP256R1())
@@ -50,7 +50,7 @@ class SharedAuthority:
         _write_server_files(folder, hosts, self._key, self._ca, _ALWAYS)
 
     def issue_to_client(self) -> str:
-        """A key and its certificate, as PEM text."""
+        """Return a client's key and its certificate, as PEM text."""
         usage = ExtendedKeyUsageOID.CLIENT_AUTH
         return "".join(_issue("client", ["client.invalid"], usage, self._key, self._ca, _ALWAYS))
 
@@ -77,9 +77,10 @@ def _issue(
     valid: Validity,
 ) -> tuple[str, str]:
     key = ec.generate_private_key(ec.SECP256R1())
-    names = [
-        x509.IPAddress(ip) if (ip := as_ip(host)) else x509.DNSName(host) for host in dict.fromkeys(hosts)
-    ]
+    names = []
+    for host in dict.fromkeys(hosts):
+        ip = as_ip(host)
+        names.append(x509.IPAddress(ip) if ip else x509.DNSName(host))
     certificate = (
         _draft(_name(f"shardfleet {role}"), ca.subject, key, valid, is_ca=False)
         .add_extension(x509.SubjectAlternativeName(names), critical=False)
@@ -116,7 +117,8 @@ def _create_authority(folder: Path) -> tuple[Key, x509.Certificate]:
 def _draft(
     subject: x509.Name, issuer: x509.Name, key: Key, valid: Validity, *, is_ca: bool
 ) -> x509.CertificateBuilder:
-    """With the extensions that strict verification asks for, which is Python's default from 3.13."""
+    """Start a certificate with the extensions that strict verification, Python's default from 3.13, needs."""
+    start, end = valid
     usage = x509.KeyUsage(
         digital_signature=not is_ca,
         key_cert_sign=is_ca,
@@ -134,8 +136,8 @@ def _draft(
         .issuer_name(issuer)
         .public_key(key.public_key())
         .serial_number(x509.random_serial_number())
-        .not_valid_before(valid[0])
-        .not_valid_after(valid[1])
+        .not_valid_before(start)
+        .not_valid_after(end)
         .add_extension(x509.BasicConstraints(ca=is_ca, path_length=0 if is_ca else None), critical=True)
         .add_extension(usage, critical=True)
         .add_extension(x509.SubjectKeyIdentifier.from_public_key(key.public_key()), critical=False)

@@ -9,7 +9,9 @@ from pathlib import PurePath
 
 OWNER = "shardfleet"
 CONSUMER = "consumer"
-CA_FILE, CERTIFICATE_FILE, KEY_FILE = "ca.pem", "server.pem", "server.key"
+CA_FILE = "ca.pem"
+CERTIFICATE_FILE = "server.pem"
+KEY_FILE = "server.key"
 
 RABBIT_SETTINGS = """\
 disk_free_limit.absolute = 50MB
@@ -100,7 +102,7 @@ def rabbit_definitions(passwords: Passwords) -> str:
 
 
 def redis_conf(listener: PlainListener, passwords: Passwords) -> str:
-    """It has no TLS of its own. `tls_proxy` stands before it."""
+    """Return Redis's configuration. It has no TLS, which `tls_proxy` provides."""
     lines = [
         f"bind {listener.address}",
         f"port {listener.port}",

@@ -45,19 +45,22 @@ def _is_fixed(version: Version, flaw: Flaw) -> bool:
 
 
 def flaws_in(server: str, version: str) -> str | None:
-    """A sentence that names them."""
-    known = _parsed(version)
-    found = [f"{flaw.name} ({flaw.harm})" for flaw in _FLAWS[server] if known and not _is_fixed(known, flaw)]
+    """Return a sentence that names this version's known flaws, or None if it has none."""
+    parsed = _parsed(version)
+    if not parsed:
+        return None
+    found = [f"{flaw.name} ({flaw.harm})" for flaw in _FLAWS[server] if not _is_fixed(parsed, flaw)]
     return f"{server} {version} has {', '.join(found)}." if found else None
 
 
 def installed_versions(prefix: Path) -> Iterator[tuple[str, str]]:
     for package, server in _PACKAGES.items():
         for record in prefix.glob(f"conda-meta/{package}-[0-9]*.json"):
-            yield server, record.name.rsplit("-", 2)[1]
+            _, version, _ = record.name.rsplit("-", 2)
+            yield server, version
 
 
 def installed_flaws(prefix: Path) -> list[str]:
-    """Redis's are all in its TLS, which our own servers do not use."""
+    """Return the installed RabbitMQ's flaws. Redis's are all in its TLS, which our own servers do not use."""
     text = flaws_in("RabbitMQ", dict(installed_versions(prefix)).get("RabbitMQ", ""))
     return [text] if text else []

@@ -9,8 +9,13 @@ Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 
 
 async def pipe(near: Streams, far: Streams) -> None:
-    """Until either side ends."""
-    copies = [asyncio.ensure_future(_copy(*ends)) for ends in ((near[0], far[1]), (far[0], near[1]))]
+    """Copy bytes both ways until either side ends."""
+    near_reader, near_writer = near
+    far_reader, far_writer = far
+    copies = [
+        asyncio.ensure_future(_copy(near_reader, far_writer)),
+        asyncio.ensure_future(_copy(far_reader, near_writer)),
+    ]
     try:
         await asyncio.wait(copies, return_when=asyncio.FIRST_COMPLETED)
     finally:

@@ -18,7 +18,10 @@ from shardfleet.spec.errors import UnreachableError, UsageError
 
 @contextmanager
 def use_servers(say: Say, wait: bool = True) -> Iterator[ServerUrls]:
-    """With `wait=False` a local RabbitMQ may still be booting: call `wait_for_broker` before using it."""
+    """Yield the servers' URLs, starting the local ones if the environment names none.
+
+    With `wait=False` a local RabbitMQ may still be booting: call `wait_for_broker` before using it.
+    """
     settings = load_settings()
     local = LocalServers(settings.home)
     if named := settings.urls:
@@ -51,14 +54,18 @@ def running_servers() -> Iterator[ServerUrls | None]:
             yield named
         return
     with local.use_if_running() as state:
-        yield _owner_urls(state, settings) if state and _become_ready(local, state, settings) else None
+        if state and _become_ready(local, state, settings):
+            yield _owner_urls(state, settings)
+        else:
+            yield None
 
 
 def services_up(say: Say, public_host: str | None = None) -> ServerUrls:
     """Start the local servers, and keep them up until `services_down`."""
     settings = load_settings()
     local = LocalServers(settings.home)
-    with local.use(say, None if public_host is None else parse_public_host(public_host)) as state:
+    host = None if public_host is None else parse_public_host(public_host)
+    with local.use(say, host) as state:
         local.wait_for_redis(state)
         local.wait_for_rabbit(state)
         local.pin()
@@ -68,7 +75,9 @@ def services_up(say: Say, public_host: str | None = None) -> ServerUrls:
 
 
 def warn_of_flaws(prefix: Path, bound_to: str, say: Say) -> None:
-    if not ipaddress.ip_address(bound_to).is_loopback and (found := flaws.installed_flaws(prefix)):
+    if ipaddress.ip_address(bound_to).is_loopback:
+        return
+    if found := flaws.installed_flaws(prefix):
         say(f"The servers listen beyond loopback, with known flaws. {' '.join(found)} {flaws.ADVICE}")
 
 
@@ -96,13 +105,15 @@ def public_urls() -> ServerUrls | None:
     if state is None or (settings.urls and not _are_local(settings.urls, state)):
         return None
     urls = state.consumer_urls()
-    return urls and replace(urls, connect_timeout=settings.connect_timeout)
+    return replace(urls, connect_timeout=settings.connect_timeout) if urls else None
 
 
 def variables_for(urls: ServerUrls) -> dict[str, str]:
     """The environment in which another shardfleet process uses these servers."""
     variables = {"SHARDFLEET_AMQP_URL": urls.amqp, "SHARDFLEET_REDIS_URL": urls.redis}
-    return variables | ({"SHARDFLEET_CA": urls.ca_pem} if urls.ca_pem else {})
+    if urls.ca_pem:
+        variables["SHARDFLEET_CA"] = urls.ca_pem
+    return variables
 
 
 def _owner_urls(state: ServerState, settings: Settings) -> ServerUrls:
@@ -124,7 +135,7 @@ def _become_ready(local: LocalServers, state: ServerState, settings: Settings) -
 
 @contextmanager
 def _counted_if_local(local: LocalServers, urls: ServerUrls) -> Iterator[None]:
-    """A command that got its URLs from `services env` is a user too, and must not lose its servers."""
+    """Count this command as a user of the local servers if its URLs name them, as those of `services env` do."""
     state = local.running_state()
     if state and _are_local(urls, state):
         with local.use_if_running():

@@ -41,8 +41,10 @@ class Settings(BaseSettings):
 
     @property
     def port_range(self) -> range:
-        first, _, last = (self.ports or "").partition("-")
-        return range(int(first), int(last) + 1) if self.ports else USUAL_RANGE
+        if not self.ports:
+            return USUAL_RANGE
+        first, _, last = self.ports.partition("-")
+        return range(int(first), int(last) + 1)
 
     @property
     def urls(self) -> ServerUrls | None:
@@ -70,7 +72,7 @@ class Settings(BaseSettings):
     @field_validator("home", "scratch")
     @classmethod
     def _make_absolute(cls, value: Path | None) -> Path | None:
-        return value and Path(os.path.abspath(os.path.expanduser(value)))
+        return None if value is None else Path(os.path.abspath(os.path.expanduser(value)))
 
     @field_validator("ca")
     @classmethod
@@ -98,27 +100,34 @@ class Settings(BaseSettings):
     @field_validator("secret")
     @classmethod
     def _check_secret(cls, value: str | None) -> str | None:
-        if value and len(value.strip()) < _SHORTEST_SECRET:
+        if not value:
+            return value
+        if len(value.strip()) < _SHORTEST_SECRET:
             raise ValueError(
                 f"it needs {_SHORTEST_SECRET} characters or more. Make one with `openssl rand -hex 32`."
             )
-        return value and value.strip()
+        return value.strip()
 
     @field_validator("address")
     @classmethod
     def _check_address(cls, value: str | None) -> str | None:
+        if not value:
+            return value
         try:
-            return value and parse_public_host(value)
+            return parse_public_host(value)
         except UsageError:
             raise ValueError("give this host's name or IP address, with no scheme or port.") from None
 
     @field_validator("ports")
     @classmethod
     def _check_ports(cls, value: str | None) -> str | None:
-        span = re.fullmatch(r"\s*(\d{1,5})\s*[-:]\s*(\d{1,5})\s*", value or "")
-        if value and not (span and 1024 <= int(span[1]) <= int(span[2]) - 2 and int(span[2]) < 65536):
-            raise ValueError("give a range of at least three ports above 1023, such as 20000-20019.")
-        return f"{span[1]}-{span[2]}" if span else None
+        if not value:
+            return None
+        if span := re.fullmatch(r"\s*(\d{1,5})\s*[-:]\s*(\d{1,5})\s*", value):
+            first, last = span.groups()
+            if int(first) >= 1024 and int(first) + 2 <= int(last) <= 65535:
+                return f"{first}-{last}"
+        raise ValueError("give a range of at least three ports above 1023, such as 20000-20019.")
 
     @model_validator(mode="after")
     def _both_or_neither(self) -> Self:
@@ -140,7 +149,7 @@ def load_settings() -> Settings:
 
 
 def _check_url(url: str, schemes: tuple[str, str], example: str) -> None:
-    """No message repeats any part of the URL: in a malformed one, any part may be the password."""
+    """Check a URL's form. No message repeats any of it: in a malformed one, any part may be the password."""
     plain, secure = (f"{scheme}://" for scheme in schemes)
     if not url.startswith((plain, secure)):
         hint = f" {_ESCAPE_HINT}" if "@" in url and "://" not in url else ""

@@ -35,9 +35,11 @@ async def _serve(options: argparse.Namespace) -> None:
     async def carry(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with closing(writer), suppress(OSError):
             _notice_a_vanished_peer(writer.get_extra_info("socket"))
-            far = await asyncio.open_connection(options.redis_host, options.redis_port, limit=CHUNK)
-            with closing(far[1]):
-                await pipe((reader, writer), far)
+            redis_reader, redis_writer = await asyncio.open_connection(
+                options.redis_host, options.redis_port, limit=CHUNK
+            )
+            with closing(redis_writer):
+                await pipe((reader, writer), (redis_reader, redis_writer))
 
     server = await asyncio.start_server(
         carry,

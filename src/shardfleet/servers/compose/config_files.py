@@ -17,7 +17,7 @@ _RENEW_AFTER = 365 * 86400
 
 
 def write_server_files(stack: Stack) -> str:
-    """Returns a digest that changes whenever the servers must restart to take what was written."""
+    """Write the servers' files, and return a digest that changes whenever they must restart to read them."""
     generated = stack.folder / GENERATED
     # The servers run under ids of their own, so their files are readable by all, inside a private folder.
     generated.mkdir(mode=0o700, exist_ok=True)

@@ -26,15 +26,14 @@ SOCKET_OVERRIDE = "compose.socket.yaml"
 PUBLIC_OVERRIDE = "compose.public.yaml"
 GPU_OVERRIDES = {"nvidia": "compose.nvidia.yaml", "amd": "compose.amd.yaml"}
 _DEFAULT_RUN = "producers/embed.toml"
-_STOP_MARGIN = (
-    15  # past the shard's and `close()`'s grace, for a consumer to commit, hand back and be waited for
-)
+# Seconds past the shard's and `close()`'s grace, for a consumer to commit, hand back and be waited for.
+_STOP_MARGIN = 15
 _HEADER = "# Passwords and settings of the Compose stack; see docs/containers.md. Edits here are kept.\n"
 
 
 @dataclass(frozen=True)
 class StackOptions:
-    """None keeps what .env says."""
+    """The choices to change. None keeps what .env says."""
 
     run: str | None = None
     data: str | None = None
@@ -49,12 +48,13 @@ def configure(stack: Stack, choices: StackOptions) -> Stack:
     if choices.gpus not in (None, "none", *GPU_OVERRIDES):
         raise UsageError("--gpus names the cards' maker.", "Give nvidia, amd or none.")
     values = _defaults(stack) | stack.values
-    values |= (
-        _ports(values) | _public(choices.public, values) | _run_and_folders(stack.folder, choices, values)
-    )
+    values |= _ports(values)
+    values |= _public(choices.public, values)
+    values |= _run_and_folders(stack.folder, choices, values)
     values["COMPOSE_FILE"] = ":".join(compose_files(values["COMPOSE_FILE"].split(":"), choices, values))
     values |= _device_groups(values)
     configured = Stack(stack.folder, {name: value for name, value in values.items() if value})
+    # Each of these raises on a bad value, before anything is written.
     for name in PASSWORDS:
         configured.password(name)
     for name in USUAL_PORTS:
@@ -73,18 +73,16 @@ def configure(stack: Stack, choices: StackOptions) -> Stack:
 
 
 def compose_files(present: list[str], choices: StackOptions, values: Mapping[str, str]) -> list[str]:
-    """Files that the operator added stay, and come last."""
-    wanted = {PUBLIC_OVERRIDE: bool(values.get(PUBLIC_HOST))}
+    """Return the entries of COMPOSE_FILE. Files that the operator added stay, and come last."""
+    wanted = {"compose.yaml": True, PUBLIC_OVERRIDE: bool(values.get(PUBLIC_HOST))}
     if choices.socket is not None:
         wanted[SOCKET_OVERRIDE] = choices.socket
     if choices.gpus is not None:
         wanted |= {file: maker == choices.gpus for maker, file in GPU_OVERRIDES.items()}
     ours = ["compose.yaml", SOCKET_OVERRIDE, PUBLIC_OVERRIDE, *GPU_OVERRIDES.values()]
-    chosen = [file for file in ours if wanted.get(file, file in present or file == "compose.yaml")]
-    return [
-        *chosen,
-        *(file for file in dict.fromkeys([*present, choices.own_file]) if file and file not in ours),
-    ]
+    chosen = [file for file in ours if wanted.get(file, file in present)]
+    others = dict.fromkeys([*present, choices.own_file])
+    return chosen + [file for file in others if file and file not in ours]
 
 
 def _defaults(stack: Stack) -> dict[str, str]:
@@ -103,12 +101,13 @@ def _defaults(stack: Stack) -> dict[str, str]:
 
 
 def _ports(values: Mapping[str, str]) -> dict[str, str]:
-    """The usual port where it is free at the first time of asking."""
+    """Choose the ports that .env lacks: the usual one if it is free, or else any free one."""
     taken = {int(values[name]) for name in USUAL_PORTS if values.get(name, "").isdecimal()}
     ports = {}
     for name, usual in USUAL_PORTS.items():
         if name not in values:
-            taken.add(port := usual if usual not in taken and is_free(usual) else free_port(avoid=taken))
+            port = usual if usual not in taken and is_free(usual) else free_port(avoid=taken)
+            taken.add(port)
             ports[name] = str(port)
     return ports
 
@@ -123,9 +122,11 @@ def _public(wanted: str | None, values: Mapping[str, str]) -> dict[str, str]:
 
 def _run_and_folders(folder: Path, choices: StackOptions, values: Mapping[str, str]) -> dict[str, str]:
     def place(chosen: str | None, name: str) -> Path:
-        return Path(os.path.abspath(os.path.expanduser(chosen) if chosen else folder / values[name]))
+        path = os.path.expanduser(chosen) if chosen else folder / values[name]
+        return Path(os.path.abspath(path))
 
-    file, data = place(choices.run, "SHARDFLEET_RUN"), place(choices.data, "SHARDFLEET_DATA")
+    file = place(choices.run, "SHARDFLEET_RUN")
+    data = place(choices.data, "SHARDFLEET_DATA")
     if data == data.parent:
         raise UsageError(
             "The data folder cannot be the root.", "Give --data the folder with the run's files."
@@ -142,7 +143,7 @@ def _run_and_folders(folder: Path, choices: StackOptions, values: Mapping[str, s
 
 
 def _require_visible(run: Run, file: Path, code: Path, data: Path) -> None:
-    """Containers see two folders, at the paths that they have on the host."""
+    """Refuse a run that needs files outside the two folders that containers mount."""
     handler_file = (run.handler or "").rpartition(":")[0]
     needs = [
         ("run file", str(file)),
@@ -164,8 +165,9 @@ def _require_visible(run: Run, file: Path, code: Path, data: Path) -> None:
 
 
 def _device_groups(values: Mapping[str, str]) -> dict[str, str]:
-    """Containers that are not root reach the engine and AMD cards through the groups that own them."""
-    files, groups = values["COMPOSE_FILE"].split(":"), {}
+    """Find the groups that own the Docker socket and AMD cards, which containers that are not root need."""
+    files = values["COMPOSE_FILE"].split(":")
+    groups = {}
     if SOCKET_OVERRIDE in files:
         socket = values["DOCKER_SOCKET"]
         if not Path(socket).is_socket():

@@ -33,7 +33,7 @@ class Stack:
 
     @classmethod
     def find(cls, start: Path) -> Self:
-        """In the nearest folder, from `start` upwards, that holds shardfleet's compose.yaml."""
+        """Load the stack in the nearest folder, from `start` upwards, that holds shardfleet's compose.yaml."""
         for folder in (start, *start.parents):
             if (folder / "compose.yaml").is_file() and (folder / "broker_setup").is_dir():
                 return cls(folder, env_file.parse(env_file.read_text(folder)))
@@ -48,8 +48,9 @@ class Stack:
         return self.values[name]
 
     def password(self, name: str) -> str:
+        password = self._value(name)
         # Compose puts it into URLs as it stands.
-        if not re.fullmatch(r"[A-Za-z0-9_.~-]{16,}", password := self._value(name)):
+        if not re.fullmatch(r"[A-Za-z0-9_.~-]{16,}", password):
             raise UsageError(
                 f"{name} in .env must be 16 or more letters, digits or any of _ . ~ -",
                 "Correct it, or delete the line to have one generated.",
@@ -57,7 +58,8 @@ class Stack:
         return password
 
     def port(self, name: str) -> int:
-        if not re.fullmatch(r"[1-9][0-9]{0,4}", port := self._value(name)) or int(port) > 65535:
+        port = self._value(name)
+        if not re.fullmatch(r"[1-9][0-9]{0,4}", port) or int(port) > 65535:
             raise UsageError(
                 f"{name} in .env is not a port.", "Give a number up to 65535, or delete the line."
             )

@@ -52,14 +52,14 @@ class RabbitSpec:
 
 
 def prepare_epmd(prefix: Path, folder: Path, port: int) -> ServerCommand:
-    """Erlang's name server. Started by RabbitMQ itself, it would stay behind as a daemon."""
+    """Prepare Erlang's name server. If RabbitMQ started it, it would stay behind as a daemon."""
     folder.mkdir(mode=0o700, exist_ok=True)
     argv = [str(prefix / "bin/epmd"), "-address", LOOPBACK, "-port", str(port)]
     return ServerCommand(argv, _base_env(prefix), folder, folder / LOG)
 
 
 def prepare_rabbit(prefix: Path, spec: RabbitSpec) -> ServerCommand:
-    """Runs Erlang directly: RabbitMQ's shell scripts break on a path with spaces, and hide its pid."""
+    """Prepare RabbitMQ, run by Erlang directly: its shell scripts break on spaces in a path, and hide its pid."""
     folder = spec.folder
     folder.mkdir(mode=0o700, exist_ok=True)
     _drop_data_of_another_series(prefix, folder)
@@ -83,9 +83,10 @@ def prepare_rabbit(prefix: Path, spec: RabbitSpec) -> ServerCommand:
 
 
 def _drop_data_of_another_series(prefix: Path, folder: Path) -> None:
-    """RabbitMQ opens data only of its own minor version or the one before. Reconcile refills the queues."""
+    """Delete the data if RabbitMQ's minor version has changed, as it may not open. Reconcile refills the queues."""
     version = dict(installed_versions(prefix)).get("RabbitMQ", "")
-    series, record = ".".join(version.split(".")[:2]), folder / "series"
+    series = ".".join(version.split(".")[:2])
+    record = folder / "series"
     if record.exists() and record.read_text() != series:
         shutil.rmtree(folder / DATA, ignore_errors=True)
     write_private(record, series)
@@ -128,11 +129,13 @@ def prepare_tls_proxy(folder: Path, tls: TlsListener, redis: PlainListener) -> S
     folder.mkdir(mode=0o700, exist_ok=True)
     words = [tls.address, tls.port, redis.address, redis.port, tls.certificates]
     argv = [*module_command("shardfleet.servers.tls_proxy"), *map(str, words)]
-    return ServerCommand([*argv, "--mutual"] if tls.mutual else argv, dict(os.environ), folder, folder / LOG)
+    if tls.mutual:
+        argv.append("--mutual")
+    return ServerCommand(argv, dict(os.environ), folder, folder / LOG)
 
 
 def _quotable(working_folder: Path, name: str) -> str:
-    """RabbitMQ puts its data folder in single quotes for `df`, and hangs if the path has one of its own."""
+    """Return a path to `name` with no single quote, if possible. RabbitMQ hangs when it passes one to `df`."""
     if "'" in str(working_folder) and Path("/proc/self/cwd").exists():
         return f"/proc/self/cwd/{name}"
     return str(working_folder / name)

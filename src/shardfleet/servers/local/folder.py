@@ -42,7 +42,7 @@ class Slot:
 
     @property
     def failure(self) -> Path:
-        """Exists, with the reason in it, while the server cannot be started."""
+        """The file that holds the reason, while the server cannot be started."""
         return self.path / "failure.txt"
 
     def record(self, identity: ProcessId) -> None:
@@ -70,9 +70,10 @@ class HostFolder:
 
     @classmethod
     def in_home(cls, home: Path) -> Self:
-        """A scheduler's job has servers of its own, since its end kills all that it started."""
+        """Choose the folder to use. A scheduler's job gets its own, since its end kills all that it started."""
         of_host = cls(_place(home, ""))
-        if (job := job_id(os.environ)) and not (of_host.is_pinned() and of_host.keeper.running()):
+        job = job_id(os.environ)
+        if job and not (of_host.is_pinned() and of_host.keeper.running()):
             return cls(_place(home, f"{_PASSING}job-{job}"))
         return of_host
 
@@ -81,7 +82,7 @@ class HostFolder:
         return cls(_place(home, f"{_PASSING}shared-{servers}"))
 
     def identity(self) -> str:
-        """Names these servers in a run's host record. Ask under the control lock."""
+        """Return the id of these servers in a run's host record. Call it under the control lock."""
         file = self.path / "identity"
         if not file.exists():
             write_private(file, secrets.token_hex(8))
@@ -129,7 +130,7 @@ def _name(suffix: str) -> str:
 
 
 def _place(home: Path, suffix: str) -> Path:
-    """In the home, unless that is on a network disk, whose locks and pauses the servers cannot bear."""
+    """Choose a folder in the home, or a local one if the home is on a network disk, whose locks are unreliable."""
     usual = home / "servers" / _name(suffix)
     if os.path.exists(usual / "state.json") or not is_on_network_disk(home):
         return usual

@@ -38,7 +38,7 @@ _DEADLINE = 1800.0
 
 
 def installed_servers() -> Path | None:
-    """The best of the installs that exist. An older one stays, since servers may be running from it."""
+    """Return the best install that exists. An older one is kept, since servers may be running from it."""
     prefixes = (prefix_for("servers", specs) for specs in (_FIXED_SPECS, SERVER_SPECS))
     return next((prefix for prefix in prefixes if (prefix / _MARKER).exists()), None)
 
@@ -69,7 +69,7 @@ def _is_offered(specs: Sequence[str]) -> bool:
 
 
 def ensure_installed(name: str, specs: Sequence[str], say: Say) -> Path:
-    """The folder that holds these packages, with their programs in `bin`."""
+    """Install these packages if needed, and return the folder that has their programs in `bin`."""
     prefix = prefix_for(name, specs)
     programs = " and ".join(spec.split()[0] for spec in specs)
     try:

@@ -30,8 +30,12 @@ class Keeper:
         self._control = folder.control_lock()
         self._told_to_stop = False
         self._is_shared = state.client_pem is not None
-        prefix, ports = Path(state.prefix), state.ports
+        prefix = Path(state.prefix)
+        ports = state.ports
         rabbit = _rabbit_spec(folder, state)
+        rabbit_ports = [rabbit.port, rabbit.node_port]
+        if rabbit.tls:
+            rabbit_ports.append(rabbit.tls.port)
         redis = PlainListener(LOOPBACK, ports["redis"])
         self._epmd = Supervised(
             folder.epmd,
@@ -43,7 +47,7 @@ class Keeper:
             folder.rabbit,
             lambda: commands.prepare_rabbit(prefix, rabbit),
             state.rabbit_answers,
-            [rabbit.port, rabbit.node_port, *([rabbit.tls.port] if rabbit.tls else [])],
+            rabbit_ports,
         )
         self._redis = Supervised(
             folder.redis,
@@ -59,7 +63,9 @@ class Keeper:
                 state.tls_proxy_answers,
                 [tls.port],
             )
-        self._servers = [*filter(None, (self._rabbit, self._tls_proxy, self._redis, self._epmd))]
+        self._servers = [
+            server for server in (self._rabbit, self._tls_proxy, self._redis, self._epmd) if server
+        ]
 
     def ask_to_stop(self, *_: object) -> None:
         self._told_to_stop = True
@@ -88,7 +94,7 @@ class Keeper:
             self._rabbit.tend()
 
     def _is_abandoned(self) -> bool:
-        """If so, the control lock stays held, so that nobody joins servers which are about to stop."""
+        """Whether nobody uses the servers. If so, the control lock stays held, so that nobody joins as they stop."""
         if not self._control.try_acquire():
             return False
         abandoned = False
@@ -112,10 +118,11 @@ class Keeper:
 
 
 def _tls_listener(state: ServerState, port_name: str) -> TlsListener | None:
-    """A server works in a folder beside the certificates. Relative paths need no quoting."""
     if state.public is None:
         return None
-    address, certificates = bind_address(state.public.host), PurePath("..", CERTIFICATES)
+    # Each server runs in a folder beside the certificates, and a relative path needs no quoting.
+    certificates = PurePath("..", CERTIFICATES)
+    address = bind_address(state.public.host)
     return TlsListener(address, state.ports[port_name], certificates, mutual=state.client_pem is not None)
 
 
@@ -133,7 +140,7 @@ def _rabbit_spec(folder: HostFolder, state: ServerState) -> commands.RabbitSpec:
 
 
 def main(path: Path) -> None:
-    """Exits once the keeper is recorded. The keeper is a fork, so that it is no command's child."""
+    """Fork the keeper, so that it is no command's child, and exit once its pid is recorded."""
     os.umask(0o077)
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s")
     folder = HostFolder(path)

@@ -89,12 +89,15 @@ class ServerProcess:
 def log_tail(log: Path, lines: int = 20) -> str:
     try:
         with log.open("rb") as file:
-            file.seek(max(0, file.seek(0, os.SEEK_END) - 16384))
+            size = file.seek(0, os.SEEK_END)
+            file.seek(max(0, size - 16384))
             text = file.read().decode(errors="replace")
     except OSError:
         text = ""
-    kept = [line[:300] for line in printable(text).splitlines() if line.strip()][-lines:]
-    return without_passwords("\n".join([f"The end of {log}:", *kept])) if kept else f"{log} is empty."
+    kept = [line[:300] for line in printable(text).splitlines() if line.strip()]
+    if not kept:
+        return f"{log} is empty."
+    return without_passwords("\n".join([f"The end of {log}:", *kept[-lines:]]))
 
 
 def _birth(process: psutil.Process) -> float:

@@ -41,7 +41,7 @@ class LocalServers:
 
     @contextmanager
     def start_afresh(self, prepare: Callable[[Path], ServerState]) -> Iterator[ServerState]:
-        """In a folder that nobody else knows. `prepare` is given the place for certificates."""
+        """Start servers in a folder that nobody else uses. `prepare` is given the folder for certificates."""
         self._make_folder()
         with ExitStack() as stack:
             with self._control():
@@ -83,8 +83,9 @@ class LocalServers:
         *,
         unless: Callable[[], bool] = lambda: False,
     ) -> None:
-        slots = self.folder.rabbit, self.folder.epmd
-        self._wait_for(lambda: unless() or state.rabbit_answers(), seconds, *slots)
+        self._wait_for(
+            lambda: unless() or state.rabbit_answers(), seconds, self.folder.rabbit, self.folder.epmd
+        )
 
     def pin(self) -> None:
         with self._control():
@@ -92,7 +93,7 @@ class LocalServers:
                 self.folder.write_state(replace(state, pinned=True))
 
     def stop(self, force: bool = False) -> bool:
-        """Whether there was anything to stop."""
+        """Stop the servers. Returns False if none was running."""
         if not self.folder.anything_runs():
             return False
         with self._control():
@@ -108,8 +109,11 @@ class LocalServers:
 
     def _ensure_started(self, prefix: Path, public_host: str | None, say: Say) -> ServerState:
         folder = self.folder
-        state, has_users, runs = folder.read_state(), folder.has_users(), folder.anything_runs()
-        is_other_host = public_host not in (None, state and state.public and state.public.host)
+        state = folder.read_state()
+        has_users = folder.has_users()
+        runs = folder.anything_runs()
+        present_host = state.public.host if state and state.public else None
+        is_other_host = public_host not in (None, present_host)
         if is_other_host and runs and has_users:
             raise UsageError(
                 "The local servers must restart to take a new public host, but commands are using them.",
@@ -156,8 +160,9 @@ class LocalServers:
 
     @contextmanager
     def _membership(self) -> Iterator[None]:
-        """Enter under the control lock, and leave without it."""
-        users, keeper = self.folder.users_lock(), self.folder.keeper.running()
+        """Count this command as a user of the servers. Enter under the control lock, and leave without it."""
+        users = self.folder.users_lock()
+        keeper = self.folder.keeper.running()
         try:
             users.acquire(shared=True)
             yield
@@ -179,25 +184,26 @@ class LocalServers:
         if keeper := self.folder.keeper.running():
             keeper.stop(patience=_KEEPER_PATIENCE)
         state = self.folder.read_state()
-        if (orphan := self.folder.rabbit.running()) and not (state and state.rabbit_answers()):
-            orphan.stop(signal.SIGKILL)  # RabbitMQ ignores SIGTERM early in its boot
+        rabbit = self.folder.rabbit.running()
+        if rabbit and not (state and state.rabbit_answers()):
+            rabbit.stop(signal.SIGKILL)  # RabbitMQ ignores SIGTERM early in its boot
         for slot in self.folder.servers:
             if orphan := slot.running():
                 orphan.stop()
 
-    def _wait_for(self, answers: Callable[[], bool], seconds: float, *slots: Slot) -> None:
+    def _wait_for(self, answers: Callable[[], bool], seconds: float, server: Slot, companion: Slot) -> None:
         def is_ready() -> bool:
             if answers():
                 return True
-            for slot in slots:
+            for slot in (server, companion):
                 with suppress(FileNotFoundError):
                     raise _start_failure(slot, slot.failure.read_text())
-            if not (self.folder.keeper.running() or slots[0].running()):
-                raise _start_failure(slots[0], f"it was stopped (see {self.folder.keeper.log})")
+            if not (self.folder.keeper.running() or server.running()):
+                raise _start_failure(server, f"it was stopped (see {self.folder.keeper.log})")
             return False
 
         if not wait_until(is_ready, seconds):
-            raise _start_failure(slots[0], f"it did not answer within {seconds:.0f} s")
+            raise _start_failure(server, f"it did not answer within {seconds:.0f} s")
 
     @contextmanager
     def _control(self) -> Iterator[None]:
@@ -228,7 +234,7 @@ def _start_failure(slot: Slot, reason: str) -> UnreachableError:
 
 
 def _keeper_env() -> dict[str, str]:
-    """Enough to import this same shardfleet, and none of the command's secrets."""
+    """Return enough variables to import this same shardfleet, and none of the command's secrets."""
     paths = [os.path.abspath(path) for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path]
     inherited = {name: os.environ[name] for name in _KEEPER_VARIABLES if name in os.environ}
     return inherited | {"PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[3]), *paths])}

@@ -54,10 +54,11 @@ class ServerState:
         return json.dumps(asdict(self), indent=2)
 
     def on_free_ports(self) -> Self:
-        """Keeps each port that is still free, so that exported URLs and firewall rules stay right."""
+        """Choose ports, keeping each that is still free so that exported URLs and firewall rules stay right."""
         ports = {name: port for name, port in self.ports.items() if is_free(port)}
         for name in _PORT_NAMES:
-            ports[name] = ports.get(name) or free_port(avoid=ports.values())
+            if not ports.get(name):
+                ports[name] = free_port(avoid=ports.values())
         return replace(self, ports=ports)
 
     def owner_urls(self) -> ServerUrls:
@@ -83,7 +84,7 @@ class ServerState:
         return probes.rabbit_answers(self.ports["amqp_tls"], address, self._tls)
 
     def redis_answers(self) -> bool:
-        """On each port that it is meant to be reached by."""
+        """Whether Redis answers on its plain port and, if it is public, on its TLS port."""
         if not probes.redis_answers(self.ports["redis"], self.redis.owner):
             return False
         if self.public is None:

@@ -25,7 +25,7 @@ class Remedy(Enum):
 
 
 def remedy_for(failed_boots: int, *, has_data: bool, port_is_taken: bool) -> Remedy:
-    """One failed boot may have been a kill. A second blames the data, unless something else explains it."""
+    """Choose what to do after a failed boot. The first may have been a kill; a second points to the data."""
     if failed_boots == 1:
         return Remedy.RETRY
     if failed_boots == 2 and has_data and not port_is_taken:
@@ -55,7 +55,7 @@ class Supervised:
         self.is_ready = False
 
     def tend(self) -> None:
-        """One look at the server, and whatever step that calls for."""
+        """Check the server once, and start it, restart it or note that it is ready."""
         if self._process is None:
             if time.monotonic() >= self._next_start:
                 self._start()
@@ -97,7 +97,9 @@ class Supervised:
     def _watch_boot(self, process: ServerProcess) -> None:
         if self._answers():
             log.info("%s is ready after %.1f s", self._slot.title, time.monotonic() - self._started_at)
-            self.is_ready, self._failed_boots, self._data_is_aside = True, 0, False
+            self.is_ready = True
+            self._failed_boots = 0
+            self._data_is_aside = False
             self._slot.failure.unlink(missing_ok=True)
         elif time.monotonic() - self._started_at > BOOT_DEADLINE:
             process.stop(signal.SIGKILL)

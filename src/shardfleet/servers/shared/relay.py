@@ -25,7 +25,7 @@ _DIAL_PATIENCE = 4.0
 
 
 def certified_name(servers: str) -> str:
-    """In their certificate, so that a record leads to the servers that it names or to none."""
+    """Return the host name in these servers' certificate, so that no other servers can answer for them."""
     return f"s{servers}.shardfleet.invalid"
 
 
@@ -39,12 +39,7 @@ class Relay:
         self._target: tuple[str, SharedEndpoint] | None = None
         self._good_address: str | None = None
         self._links: set[asyncio.Task[None]] = set()
-        self._listeners = {
-            name: asyncio.run_coroutine_threadsafe(
-                asyncio.start_server(partial(self._accept, name), LOOPBACK, 0, limit=CHUNK), self._loop
-            ).result()
-            for name in ("amqp", "redis")
-        }
+        self._listeners = {name: self._listen(name) for name in ("amqp", "redis")}
         self.ports = {name: server.sockets[0].getsockname()[1] for name, server in self._listeners.items()}
         # Behind the TLS proxy, a name is all that tells one host's connections from another's.
         redis = f"{LOOPBACK}:{self.ports['redis']}/0?client_name={network_identity()}"
@@ -55,6 +50,10 @@ class Relay:
             by_record=True,
             place="the serving host",
         )
+
+    def _listen(self, name: str) -> asyncio.Server:
+        start = asyncio.start_server(partial(self._accept, name), LOOPBACK, 0, limit=CHUNK)
+        return asyncio.run_coroutine_threadsafe(start, self._loop).result()
 
     def __enter__(self) -> Self:
         return self
@@ -72,36 +71,42 @@ class Relay:
         await asyncio.gather(*asyncio.all_tasks() - {asyncio.current_task()}, return_exceptions=True)
 
     def lead_to(self, servers: str, endpoint: SharedEndpoint) -> None:
-        """Connections to earlier servers are dropped, so that nobody waits on a host that is frozen."""
+        """Point the relay at these servers. Earlier connections are dropped, so nobody waits on a frozen host."""
         self._loop.call_soon_threadsafe(self._switch, (servers, endpoint))
 
     def _switch(self, target: tuple[str, SharedEndpoint] | None) -> None:
-        self._target, self._good_address = target, None
+        self._target = target
+        self._good_address = None
         for link in self._links:
             link.cancel()
 
     def _accept(self, name: str, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        self._links.add(link := asyncio.ensure_future(self._carry(name, reader, writer)))
+        link = asyncio.ensure_future(self._carry(name, reader, writer))
+        self._links.add(link)
         link.add_done_callback(self._links.discard)
         link.add_done_callback(lambda _: writer.close())
 
     async def _carry(self, name: str, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        if self._target is None or (far := await self._dial(name, *self._target)) is None:
+        if self._target is None:
             return
+        far = await self._dial(name, *self._target)
+        if far is None:
+            return
+        _, far_writer = far
         try:
             await pipe((reader, writer), far)
         finally:
-            far[1].transport.abort()
+            far_writer.transport.abort()
 
     async def _dial(self, name: str, servers: str, endpoint: SharedEndpoint) -> Streams | None:
-        """All its addresses at once, until one is known to work."""
+        """Connect by the address that worked last, or else try all of the host's addresses at once."""
         addresses = [self._good_address] if self._good_address else endpoint.addresses
         self._good_address = None
         winner: list[Streams] = []
 
         async def try_one(address: str) -> None:
             with suppress(OSError, ssl.CertificateError):
-                streams = await asyncio.open_connection(
+                reader, writer = await asyncio.open_connection(
                     address,
                     endpoint.ports[name],
                     ssl=self._tls,
@@ -109,10 +114,10 @@ class Relay:
                     limit=CHUNK,
                 )
                 if winner:
-                    streams[1].transport.abort()
+                    writer.transport.abort()
                     return
                 self._good_address = address
-                winner.append(streams)
+                winner.append((reader, writer))
                 for other in tries - {asyncio.current_task()}:
                     other.cancel()
 

@@ -30,11 +30,11 @@ class Secret:
 
     @property
     def token(self) -> str:
-        """For a shared run's page and metrics. Every host has the same, so a scraper can follow the servers."""
+        """The token of a shared run's page and metrics. It is the same on every host, so it survives a move."""
         return self.derive("token").hex()[:32]
 
     def passwords(self, server: str) -> Passwords:
-        return Passwords(*(self.derive(f"{server} {account}").hex() for account in ("owner", "consumer")))
+        return Passwords(self.derive(f"{server} owner").hex(), self.derive(f"{server} consumer").hex())
 
     def signature_of(self, record: HostRecord) -> str:
         return hmac.digest(self.derive("records"), record.signed_text, "sha256").hex()
@@ -66,7 +66,7 @@ def load_secret(*, create: bool) -> Secret | None:
 
 
 def _create(file: Path) -> None:
-    """Whole and only once, though every node of a cluster may try at the same moment."""
+    """Create the secret's file atomically and only once, though every node may try at the same moment."""
     file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     with tempfile.NamedTemporaryFile("w", dir=file.parent) as draft, suppress(FileExistsError):
         print(secrets.token_hex(32), file=draft, flush=True)

@@ -20,26 +20,31 @@ METRICS_PORT = 9410
 
 
 class SharedServers:
-    """Its addresses and ports are chosen at once, so that they can be recorded before anything starts."""
+    """Shared servers, whose addresses and ports are chosen first so that they can be recorded before the start."""
 
     def __init__(self, secret: Secret, prefix: Path) -> None:
         settings = load_settings()
         self.id = secrets.token_hex(8)
         self.local = LocalServers(settings.home, HostFolder.for_sharing(settings.home, self.id))
-        self._secret, self._prefix = secret, prefix
-        addresses = [settings.address] if settings.address else own_addresses()[:16] or [LOOPBACK]
+        self._secret = secret
+        self._prefix = prefix
+        addresses = [settings.address] if settings.address else own_addresses()[:16]
+        if not addresses:
+            addresses = [LOOPBACK]
         ports = {"metrics": METRICS_PORT} if is_free(METRICS_PORT) and not settings.ports else {}
         for name in ("amqp", "redis", "metrics"):
-            ports[name] = ports.get(name) or free_port(ports.values(), settings.port_range)
+            if name not in ports:
+                ports[name] = free_port(ports.values(), settings.port_range)
         self.endpoint = SharedEndpoint(addresses=addresses, ports=ports, fingerprint=secret.fingerprint)
         self.bound_to = bind_address(addresses[0])
 
     def running(self) -> AbstractContextManager[ServerState]:
-        """They may still be booting."""
+        """Start the servers for the length of a `with` block. They may still be booting when it begins."""
         return self.local.start_afresh(self._prepare)
 
     def _prepare(self, certificates: Path) -> ServerState:
-        host, ports = self.endpoint.addresses[0], self.endpoint.ports
+        host = self.endpoint.addresses[0]
+        ports = self.endpoint.ports
         authority = SharedAuthority(self._secret.derive("authority"))
         authority.issue_to_servers(certificates, [certified_name(self.id), local_address(host)])
         chosen = {"amqp_tls": ports["amqp"], "redis_tls": ports["redis"]}
