@@ -3,7 +3,6 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import chain
 from math import inf
 from typing import NamedTuple
 
@@ -44,16 +43,17 @@ def exposition(reading: Reading, *, monitor_healthy: bool) -> bytes:
         MetricSample("dependency_up", reading.redis_up, {"dependency": "redis"}),
         MetricSample("dependency_up", reading.rabbitmq_up, {"dependency": "rabbitmq"}),
         MetricSample("runs_unread", reading.runs_unread, {}),
-        *chain.from_iterable(_of_run(run, reading.depths.get(run.run_id or "", {})) for run in reading.runs),
-        *_of_cards(consumer for run in reading.runs for consumer in run.consumers),
     ]
+    for run in reading.runs:
+        samples += _of_run(run, reading.depths.get(run.run_id or "", {}))
+    samples += _of_cards(consumer for run in reading.runs for consumer in run.consumers)
     registry = CollectorRegistry()
     registry.register(_Families(samples))
     return generate_latest(registry)
 
 
 def label_value(text: str) -> str:
-    """Safe to print, and different for different texts: one duplicate series would spoil a whole scrape."""
+    """Make text printable while keeping different texts different, since a duplicate series spoils a scrape."""
     return one_line(text.replace("\\", "\\\\"))
 
 
@@ -75,10 +75,12 @@ class _Families:
 def _each(
     metric: str, labels: Labels, label: str, values: Mapping[str, float | None]
 ) -> Iterator[MetricSample]:
+    """Yield one metric's samples, with each key of `values` as the value of `label`."""
     return (MetricSample(metric, value, labels | {label: label_value(key)}) for key, value in values.items())
 
 
 def _several(labels: Labels, **values: float | None) -> Iterator[MetricSample]:
+    """Yield one sample of each metric that is named, all with the same labels."""
     return (MetricSample(metric, value, labels) for metric, value in values.items())
 
 
@@ -148,7 +150,7 @@ def _live(consumers: Iterable[ConsumerStatus]) -> Iterator[ConsumerStatus]:
 
 
 def _of_cards(consumers: Iterable[ConsumerStatus]) -> Iterator[MetricSample]:
-    """One series for a card, however many consumers, containers and runs share it."""
+    """Yield one series for each card, however many consumers, containers and runs share it."""
     sightings: dict[str, list[tuple[ConsumerStatus, Gpu]]] = defaultdict(list)
     for consumer in _live(consumers):
         for gpu in consumer.gpus:

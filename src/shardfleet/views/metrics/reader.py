@@ -27,7 +27,7 @@ _DEPTH_PATIENCE = 0.6  # a queue answers slowly while a whole fleet subscribes; 
 
 
 class _Errand(Generic[T]):
-    """Draws from an iterator on a thread. The clients' own timeouts are far longer than a scrape may take."""
+    """Reads an iterator on a thread, up to a deadline. The clients' own timeouts are too long for a scrape."""
 
     def __init__(self, patience: float) -> None:
         self._patience = patience
@@ -36,7 +36,7 @@ class _Errand(Generic[T]):
         self._deadline = 0.0
 
     def start(self, source: Iterator[T]) -> None:
-        """While an earlier call still hangs, this one gives nothing, so threads never pile up."""
+        """Start reading. If the last read still hangs, this one gives nothing, so that threads never pile up."""
         self._items = []
         if self._thread is not None:
             self._thread.join(_STRAGGLER_PATIENCE)
@@ -57,7 +57,7 @@ class _Errand(Generic[T]):
             log.debug("Reading metrics: %s", error.cause)
 
     def results(self) -> list[T]:
-        """What came before the deadline or the first error."""
+        """Wait for and return the items that came before the deadline or the first error."""
         assert self._thread is not None
         self._thread.join(max(self._deadline - time.monotonic(), 0))
         return list(self._items)
@@ -85,7 +85,7 @@ class ServerReader:
         self._ledger.close()
 
     def read(self) -> Reading:
-        """Scrapes that overlap share one reading."""
+        """Read the servers. Scrapes that overlap share one reading."""
         before = self._latest
         with self._lock:
             if self._latest is before:
@@ -103,7 +103,8 @@ class ServerReader:
         statuses = self._describing.results()
         runs = [status for status in statuses if status is not None]
         depths = {}
-        if rabbitmq_up := bool(self._probing.results()):
+        rabbitmq_up = bool(self._probing.results())
+        if rabbitmq_up:
             self._counting.start(self._depths(runs))
             depths = dict(self._counting.results())
         return Reading(True, rabbitmq_up, runs, depths, runs_unread=len(run_ids) - len(statuses))
@@ -135,5 +136,7 @@ class ServerReader:
             queues = Queues(run.run_id or "")
             if not run.ended:
                 yield queues.run_id, self._broker.depths(queues)
-            elif run.shards.failed and (dead := self._broker.depth(queues.dead)) is not None:
-                yield queues.run_id, {"dead": dead}  # its other queues have been deleted
+            elif run.shards.failed:
+                dead = self._broker.depth(queues.dead)  # its other queues have been deleted
+                if dead is not None:
+                    yield queues.run_id, {"dead": dead}

@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 
 @contextmanager
 def serve_shared_metrics(urls: ServerUrls, bind: str, endpoint: SharedEndpoint, token: str) -> Iterator[None]:
-    """A port that cannot be had stops no run."""
+    """Serve the metrics for the length of a `with` block. If the port is taken, warn and go on."""
     # A run that is not shared should not wait for these imports.
     from shardfleet.views.metrics.reader import ServerReader
     from shardfleet.views.metrics.server import MetricsServer

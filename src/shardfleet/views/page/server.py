@@ -30,9 +30,12 @@ _drawing = threading.local()
 
 
 def is_own_name(host: str, bound_to: str, machine: str) -> bool:
-    """Another site could point a name of its own here. The port may differ, as through `ssh -L`."""
-    name = host.lower() if host.endswith("]") or ":" not in host else host.lower().rpartition(":")[0]
-    ip, bound = as_ip(name.strip("[]")), as_ip(bound_to.strip("[]"))
+    """Whether a Host header names this machine, and not a name that another site has pointed here."""
+    name = host.lower()
+    if ":" in name and not name.endswith("]"):
+        name = name.rpartition(":")[0]  # the port may differ, as through `ssh -L`
+    ip = as_ip(name.strip("[]"))
+    bound = as_ip(bound_to.strip("[]"))
     if name in ("localhost", bound_to.lower()) or (ip and ip.is_loopback):
         return True
     is_public = bound_to != "localhost" and not (bound and bound.is_loopback)
@@ -40,17 +43,18 @@ def is_own_name(host: str, bound_to: str, machine: str) -> bool:
 
 
 def is_not_the_pages(_: logging.LogRecord) -> bool:
-    """What a look at the run has to say would be said again at every refresh."""
+    """Filter out what is logged while the page is drawn, since it would repeat at every refresh."""
     return not getattr(_drawing, "now", False)
 
 
 class LivePage:
-    """Of `target`, which may be changed; with none, of every run on the servers."""
+    """The live page of `target`, which may be changed. With no target it lists every run on the servers."""
 
     def __init__(
         self, spell: Callable[[str], str], target: Target | None = None, token: str | None = None
     ) -> None:
-        self.target, self._spell = target, spell
+        self.target = target
+        self._spell = spell
         self._token = token or secrets.token_urlsafe(18)
         self._lock = threading.Lock()
         self._overseers: dict[str, OverviewReader] = {}
@@ -59,13 +63,16 @@ class LivePage:
 
     @contextmanager
     def served(self, bind: str = "127.0.0.1", port: int = 0) -> Iterator[str]:
-        """Gives its address."""
+        """Serve the page for the length of a `with` block, and yield its address."""
         with HttpServer(bind, port, "the page") as server, server.answering(partial(self._answer, bind)):
-            is_everywhere = bool((ip := as_ip(server.socket.getsockname()[0])) and ip.is_unspecified)
-            url = f"http://{socket.gethostname()}:{server.server_address[1]}" if is_everywhere else server.url
+            ip = as_ip(server.socket.getsockname()[0])
+            url = server.url
+            if ip and ip.is_unspecified:
+                url = f"http://{socket.gethostname()}:{server.server_address[1]}"
             yield f"{url}/?token={self._token}"
 
     def let_viewer_see_the_end(self, patience: float = 1.5) -> None:
+        """If someone is watching, wait until their browser has fetched the final state."""
         ended = time.monotonic()
         while ended - _WATCHED < self._seen_at < ended and time.monotonic() - ended < patience:
             time.sleep(0.05)
@@ -95,7 +102,8 @@ class LivePage:
                 return documents.runs_page(
                     all_statuses(), lambda one: "/?" + urlencode({"token": self._token, "run": one.run_id})
                 )
-            if (name := str(self.target or run_id)) not in self._overseers:
+            name = str(self.target or run_id)
+            if name not in self._overseers:
                 self._overseers[name] = OverviewReader(self.target or _output_of(run_id))
             return documents.run_page(self._overseers[name].look(), self._spell, live=True)
         except ShardfleetError as error:
