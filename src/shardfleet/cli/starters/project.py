@@ -34,25 +34,36 @@ def _reviews() -> Files:
 
 
 def _images() -> Files:
-    """Gradients, as BMP files."""
+    """Make eight colour gradients, as 64 by 64 BMP files."""
     header = struct.pack("<2sI4xIIiiHH24x", b"BM", 54 + 64 * 64 * 3, 54, 40, 64, 64, 1, 24)
-    return {
-        f"data/gradient-{n}.bmp": header
-        + bytes(v for y in range(64) for x in range(64) for v in (4 * x, 4 * y, 32 * n))
-        for n in range(8)
-    }
+    files = {}
+    for number in range(8):
+        pixels = [bytes([4 * x, 4 * y, 32 * number]) for y in range(64) for x in range(64)]
+        files[f"data/gradient-{number}.bmp"] = header + b"".join(pixels)
+    return files
+
+
+def _tone(pitch: int) -> bytes:
+    """Make two seconds of a sine wave, as a WAV file."""
+    rate = 16000
+    samples = [int(8000 * math.sin(math.tau * pitch * n / rate)) for n in range(2 * rate)]
+    clip = io.BytesIO()
+    with wave.open(clip, "wb") as sound:
+        sound.setnchannels(1)
+        sound.setsampwidth(2)
+        sound.setframerate(rate)
+        sound.writeframes(struct.pack(f"<{len(samples)}h", *samples))
+    return clip.getvalue()
 
 
 def _tones() -> Files:
-    with tarfile.open(fileobj=(buffer := io.BytesIO()), mode="w") as archive:
+    buffer = io.BytesIO()
+    with tarfile.open(fileobj=buffer, mode="w") as archive:
         for pitch in (220, 330, 440):
-            with wave.open(clip := io.BytesIO(), "wb") as sound:
-                sound.setparams((1, 2, 16000, 0, "NONE", ""))
-                samples = [int(8000 * math.sin(math.tau * pitch * n / 16000)) for n in range(32000)]
-                sound.writeframes(struct.pack(f"<{len(samples)}h", *samples))
+            clip = _tone(pitch)
             member = tarfile.TarInfo(f"tone-{pitch}.wav")
-            member.size = len(clip.getvalue())
-            archive.addfile(member, io.BytesIO(clip.getvalue()))
+            member.size = len(clip)
+            archive.addfile(member, io.BytesIO(clip))
     return {"data/tones.tar": buffer.getvalue()}
 
 
@@ -86,7 +97,7 @@ def first_project() -> Files:
 
 
 def _requirements(example: Example) -> bytes:
-    """torch and vLLM come built for a GPU. ONNX Runtime has a package for it."""
+    """Write requirements.txt. Only ONNX Runtime needs another package for a GPU; torch and vLLM come with it."""
     for_gpu = {"onnxruntime": "onnxruntime-gpu[cuda,cudnn]"} if _has_nvidia_card() else {}
     return "".join(f"{for_gpu.get(name, name)}\n" for name in example.needs.split()).encode()
 
@@ -107,7 +118,8 @@ def example_project(wanted: str) -> Files:
         )
     example = EXAMPLES[name]
     handler, run_file = shipped(f"consumers/{name}.py", f"producers/{name}.toml").values()
-    keys = run_file.decode().partition("\n")[2].replace("../consumers/", "")
+    _, _, keys = run_file.decode().partition("\n")  # the first line is a comment that is replaced below
+    keys = keys.replace("../consumers/", "")
     for key, value in (("input", example.input), ("output", "out")):
         keys = re.sub(rf"(?m)^{key} = .*", f'{key} = "{value}"', keys)
     keys = re.sub(r"(?m)^max_failed_rows = .*\n", "", keys)  # no sample here is broken on purpose

@@ -11,15 +11,12 @@ from shardfleet.spec.run import Run
 
 FILE = "run.schema.json"
 DIRECTIVE = f"#:schema ./{FILE}"
-_BOUNDS = {
-    "ge": "minimum",
-    "le": "maximum",
-    "gt": "exclusiveMinimum",
-}  # pydantic leaves these behind a validator
+# Behind a validator, pydantic leaves its own names for these in the schema.
+_BOUNDS = {"ge": "minimum", "le": "maximum", "gt": "exclusiveMinimum"}
 
 
 class _ForToml(GenerateJsonSchema):
-    """Draft 7, which TOML editors read. TOML has no null."""
+    """Generates draft 7, which TOML editors read, and leaves out null, which TOML lacks."""
 
     def nullable_schema(self, schema: Any) -> JsonSchemaValue:
         return self.generate_inner(schema["schema"])
@@ -43,7 +40,8 @@ class _ForToml(GenerateJsonSchema):
 
 def schema_files() -> Files:
     schema = Run.model_json_schema(schema_generator=_ForToml, ref_template="#/definitions/{model}")
-    schema["definitions"], keys = schema.pop("$defs"), schema["properties"]
+    schema["definitions"] = schema.pop("$defs")
+    keys = schema["properties"]
     del keys["base_dir"]
     for key, (*_, text) in (KEYS | REPEATED).items():
         keys[key]["description"] = text.removesuffix(" Quote it. Repeatable.")

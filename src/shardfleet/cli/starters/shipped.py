@@ -21,18 +21,23 @@ def _below(path: Path) -> Iterator[Path]:
 
 
 def shipped(*patterns: str) -> Files:
-    paths = [path for pattern in patterns for match in sorted(_ROOT.glob(pattern)) for path in _below(match)]
-    return {path.relative_to(_ROOT).as_posix(): path.read_bytes() for path in paths}
+    """Read the files that come with shardfleet and match these patterns, with all below a matching folder."""
+    files = {}
+    for pattern in patterns:
+        for match in sorted(_ROOT.glob(pattern)):
+            for path in _below(match):
+                files[path.relative_to(_ROOT).as_posix()] = path.read_bytes()
+    return files
 
 
 def template(name: str, /, **values: object) -> bytes:
-    """Values go where it has `@@name@@`, and must be quoted for its language already."""
+    """Fill in each `@@name@@` of a template. The values must already be quoted for its language."""
     text = (Path(__file__).parent / "templates" / name).read_text()
     return re.sub(r"@@(\w+)@@", lambda match: str(values[match[1]]), text).encode()
 
 
 def own_wheel() -> Files:
-    """This very version, however it was installed, so that an image needs neither an index nor a checkout."""
+    """Pack the running shardfleet as a wheel, so that an image needs neither an index nor a checkout."""
     installed = metadata.distribution("shardfleet")
     stem = f"shardfleet-{installed.version}"
     files = {
@@ -43,7 +48,8 @@ def own_wheel() -> Files:
     files |= {f"{stem}.dist-info/{name}": text.encode() for name, text in about.items()}
     record = f"{stem}.dist-info/RECORD"
     files[record] = "".join(f"{name},,\n" for name in (*files, record)).encode()
-    with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
         for name, content in files.items():
             archive.writestr(zipfile.ZipInfo(name), content, zipfile.ZIP_DEFLATED)
     return {f"{stem}-py3-none-any.whl": buffer.getvalue()}

@@ -25,23 +25,30 @@ class Started(NamedTuple):
 
 
 def start(folder: Path, kind: str, example: str | None, run_file: Path | None) -> Started:
-    if (kind := kind.strip().lower()) not in KINDS:
+    kind = kind.strip().lower()
+    if kind not in KINDS:
         raise UsageError(f"There is no kind `{one_line(kind)[:80]}`.", f"Choose one of: {', '.join(KINDS)}.")
     if kind == "schema":
         _write(folder, schema.schema_files())
         return Started([schema.FILE], [], "Make this the first line of a run file:", [schema.DIRECTIVE])
-    written, commands = [], []
-    file = None if kind == "project" or example else run_file or _run_file_in(folder)
+    written = []
+    commands = []
+    file = None
+    if kind != "project" and not example:
+        file = run_file or _run_file_in(folder)
     if file is None:
         project = example_project(example) if example else first_project()
-        project |= {RUN_FILE: f"{schema.DIRECTIVE}\n".encode() + project[RUN_FILE], **schema.schema_files()}
+        project[RUN_FILE] = f"{schema.DIRECTIVE}\n".encode() + project[RUN_FILE]
+        project |= schema.schema_files()
         if taken := _taken(folder, project):
             raise UsageError(
                 f"This folder already has another {some_of(taken)}.", "Run `init` in an empty folder."
             )
         _write(folder, project)
-        written, file = [*project], folder / RUN_FILE
-        commands = ["pip install -r requirements.txt"] if example and kind in ("project", "slurm") else []
+        written = list(project)
+        file = folder / RUN_FILE
+        if example and kind in ("project", "slurm"):
+            commands.append("pip install -r requirements.txt")
     if kind == "project":
         return Started(written, [], "Next:", [*commands, f"shardfleet run {RUN_FILE}"])
     file = file.absolute()
@@ -49,7 +56,8 @@ def start(folder: Path, kind: str, example: str | None, run_file: Path | None) -
     kept = _write(folder, files)
     if kind == "compose":
         _configure_compose(folder, file)
-    return Started([*written, *(name for name in files if name not in kept)], kept, advice, commands + rest)
+    written += [name for name in files if name not in kept]
+    return Started(written, kept, advice, commands + rest)
 
 
 def _run_file_in(folder: Path) -> Path | None:
@@ -68,6 +76,7 @@ def _run_file_in(folder: Path) -> Path | None:
 
 
 def _for_cluster(kind: str, run: Run, file: Path, folder: Path) -> tuple[Files, str, list[str]]:
+    """Return the files for this kind of cluster, a line of advice, and the commands to run next."""
     if kind == "slurm":
         advice = (
             f"Check the sizes and the partition in {clusters.SLURM_SCRIPT}. Then, where there is internet:"
@@ -78,7 +87,8 @@ def _for_cluster(kind: str, run: Run, file: Path, folder: Path) -> tuple[Files, 
             ["shardfleet services install", f"sbatch {clusters.SLURM_SCRIPT}"],
         )
     if kind == "compose":
-        if (theirs := folder / "compose.yaml").exists() and b"SHARDFLEET_" not in theirs.read_bytes():
+        theirs = folder / "compose.yaml"
+        if theirs.exists() and b"SHARDFLEET_" not in theirs.read_bytes():
             raise UsageError(
                 "This folder has a compose.yaml of another stack.", "Move it, or the project, elsewhere."
             )
@@ -93,11 +103,9 @@ def _for_cluster(kind: str, run: Run, file: Path, folder: Path) -> tuple[Files, 
             commands,
         )
     name = clusters.label_of(run)
-    volume = (
-        ""
-        if clusters.config_map_data(run, file)
-        else f"Put this folder on a ReadWriteMany volume, claimed as `{name}`. "
-    )
+    volume = ""
+    if not clusters.config_map_data(run, file):
+        volume = f"Put this folder on a ReadWriteMany volume, claimed as `{name}`. "
     commands = [f"docker build -f {clusters.DOCKERFILE} -t {name} .", "kubectl apply -f kubernetes/"]
     return (
         clusters.kubernetes_files(run, file),
@@ -107,23 +115,24 @@ def _for_cluster(kind: str, run: Run, file: Path, folder: Path) -> tuple[Files, 
 
 
 def _taken(folder: Path, files: Files) -> list[str]:
-    """The names under which something else stands already."""
-    present = (name for name in files if (folder / name).exists() and not name.startswith(_ALWAYS_FRESH))
-    return [
-        name
-        for name in present
-        if not (folder / name).is_file() or (folder / name).read_bytes() != files[name]
-    ]
+    """Return the names that already exist with other content."""
+    taken = []
+    for name, content in files.items():
+        path = folder / name
+        if not path.exists() or name.startswith(_ALWAYS_FRESH):
+            continue
+        if not path.is_file() or path.read_bytes() != content:
+            taken.append(name)
+    return taken
 
 
 def _write(folder: Path, files: Files) -> list[str]:
-    """Gives the names of those that were left as they are."""
+    """Write the files whose names are not taken, and return the names that are."""
     try:
         taken = _taken(folder, files)
-        for old in (
-            (folder / clusters.WHEELS).glob("shardfleet-*.whl") if clusters.DOCKERFILE in files else ()
-        ):
-            old.unlink()
+        if clusters.DOCKERFILE in files:
+            for old in (folder / clusters.WHEELS).glob("shardfleet-*.whl"):
+                old.unlink()
         for name in files.keys() - taken:
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             if name == clusters.SECRET_FILE:
