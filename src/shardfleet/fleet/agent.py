@@ -50,7 +50,7 @@ class Agent:
         self._last_lines: deque[str] = deque(maxlen=60)
         self._consume_ended = threading.Event()
 
-    def live(self) -> ExitReport:
+    def run(self) -> ExitReport:
         """Consume until this machine should leave, and return the reason."""
         try:
             with tempfile.TemporaryDirectory(prefix="shardfleet-code-", ignore_cleanup_errors=True) as folder:
@@ -137,7 +137,7 @@ class Agent:
     def _run_ledger(self, ledger: Ledger) -> RunLedger:
         return RunLedger(ledger, labels.run_of(self._label) or "")
 
-    def tell(self, exit_report: ExitReport) -> None:
+    def save_exit_report(self, exit_report: ExitReport) -> None:
         """Save the report in the store, or else in Redis, since the machine's log is destroyed with it."""
         exit_report.reason = printable(redact(exit_report.reason))[-4000:]
         print(f"Leaving. {exit_report.reason}", file=sys.stderr, flush=True)
@@ -160,9 +160,9 @@ def main() -> int:
     # A stop or a restart comes from the provider, and is no reason to destroy the machine.
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(0))
     agent = Agent(os.environ)
-    exit_report = agent.live()
+    exit_report = agent.run()
     try:
-        agent.tell(exit_report)
+        agent.save_exit_report(exit_report)
     finally:
         if destroy := _SELF_DESTRUCTS.get(os.environ[labels.PROVIDER]):
             patience = float(os.environ[labels.ORPHAN_TIMEOUT])

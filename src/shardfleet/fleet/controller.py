@@ -11,7 +11,7 @@ from shardfleet.fleet.notes import ExitReport
 from shardfleet.fleet.observation import forget_silence, note_exit_reports, note_run
 from shardfleet.fleet.providers.base import Launch, Provider, ProviderError, RejectedError
 from shardfleet.fleet.renter import Renter
-from shardfleet.fleet.repairs import care
+from shardfleet.fleet.repairs import plan_repairs
 from shardfleet.fleet.report import report
 from shardfleet.fleet.state import FleetState, Rental, Verdict
 from shardfleet.fleet.view import Rules, RunView
@@ -112,20 +112,20 @@ class Controller:
         return None
 
     def tear_down(self) -> Teardown:
-        def keep_the_lead() -> None:
+        def save_and_announce() -> None:
             with suppress(StoreError):
                 # Funding that has run out makes the machines leave, even those that our calls cannot reach.
                 self._surroundings.save(self._state, 0.0)
             if self._run:
                 self._announce("Destroying the fleet." if self._state.open else None)
 
-        keep_the_lead()
-        teardown = self._machines.tear_down(keep_the_lead)
+        save_and_announce()
+        teardown = self._machines.tear_down(save_and_announce)
         self._listed = teardown.problem is None
         with suppress(UnreachableError, RefusedError):
             self._run = self._surroundings.view()
             note_run(self._state, self._run, self._clock.now())
-        keep_the_lead()
+        save_and_announce()
         return teardown
 
     def report(self, note: str | None) -> FleetReport:
@@ -203,7 +203,7 @@ class Controller:
     def _decide(self, run: RunView) -> list[Rental]:
         """Give up faulty and surplus machines, and return those to restart."""
         now = self._clock.now()
-        plan = care(self._state, self._rules, run, now, self._listening_since)
+        plan = plan_repairs(self._state, self._rules, run, now, self._listening_since)
         for rental, verdict, detail in plan.give_up:
             rental.give_up(verdict, detail)
             log.warning("Giving up machine %s (%s). %s", rental.id, verdict, rental.detail)

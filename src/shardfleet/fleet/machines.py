@@ -66,7 +66,7 @@ class Machines:
 
     def create(self, orders: Sequence[tuple[Rental, Offer, Launch]]) -> list[ProviderError]:
         """Create machines for rentals that are already saved, and drop the rentals that surely got none."""
-        errors = _each(lambda order: self._create(*order), orders)
+        errors = _in_parallel(lambda order: self._create(*order), orders)
         for (rental, offer, _), error in zip(orders, errors, strict=True):
             if error and not isinstance(error, UnsureCreateError):
                 self._state.rentals.remove(rental)
@@ -100,7 +100,7 @@ class Machines:
         return sorted(waiting, key=lambda rental: (rental.destroy_tries, -(rental.price or 0)))
 
     def destroy(self, rentals: Sequence[Rental]) -> list[ProviderError]:
-        return [error for error in _each(self._destroy, rentals) if error]
+        return [error for error in _in_parallel(self._destroy, rentals) if error]
 
     def _destroy(self, rental: Rental) -> None:
         assert rental.id is not None
@@ -173,7 +173,7 @@ def _any_rejected(errors: Sequence[ProviderError | None]) -> bool:
     return any(isinstance(error, RejectedError) for error in errors)
 
 
-def _each(call: Callable[[_Item], None], items: Sequence[_Item]) -> list[ProviderError | None]:
+def _in_parallel(call: Callable[[_Item], None], items: Sequence[_Item]) -> list[ProviderError | None]:
     """Make the calls side by side; the provider spaces them to fit its rate limits."""
 
     def attempt(item: _Item) -> ProviderError | None:

@@ -10,7 +10,7 @@ from shardfleet.text.units import plural
 
 # One bad shard or one bad host proves nothing about the recipe.
 _STRIKES = 3
-_NOT_DUDS = (None, Verdict.RELEASED, Verdict.NOT_MADE)
+_NOT_LOST = (None, Verdict.RELEASED, Verdict.NOT_MADE)
 
 
 class Gate(NamedTuple):
@@ -35,18 +35,20 @@ def gate(state: FleetState, rules: Rules) -> Gate:
     rented = [rental for rental in state.rentals if rental.requested_at >= state.step_started_at]
     unproven = [rental for rental in rented if not rental.tally.shards]
     proven = len(rented) - len(unproven)
-    duds = [rental for rental in unproven if rental.verdict not in _NOT_DUDS]
+    lost = [rental for rental in unproven if rental.verdict not in _NOT_LOST]
     failures = sum(rental.failures for rental in unproven)
 
     failure = None
     if step == 0 and not proven:
         # The handler has never worked on this fleet, so it is blamed before the host is.
         fatal = (Verdict.NO_IMAGE, Verdict.NO_LOAD, Verdict.NO_RESULT, Verdict.QUARANTINED)
-        failure = next((_obituary(rental) for rental in duds if rental.verdict in fatal), None)
+        failure = next((_describe_loss(rental) for rental in lost if rental.verdict in fatal), None)
         if failure is None and failures >= _STRIKES * added:
             failure = f"{plural(failures, 'attempt')} failed and no shard was committed."
-    if failure is None and len(duds) >= max(_STRIKES, added) and len(duds) > 2 * proven:
-        failure = f"{len(duds)} machines were lost before their first shard. The last: {_obituary(duds[-1])}"
+    if failure is None and len(lost) >= max(_STRIKES, added) and len(lost) > 2 * proven:
+        failure = (
+            f"{len(lost)} machines were lost before their first shard. The last: {_describe_loss(lost[-1])}"
+        )
         if not any(rental.heard for rental in rented):
             failure += (
                 "\nNo consumer was ever heard from. Check that the image's `python` has shardfleet[s3], "
@@ -55,7 +57,7 @@ def gate(state: FleetState, rules: Rules) -> Gate:
     return Gate(proven, needed, failure)
 
 
-def _obituary(rental: Rental) -> str:
+def _describe_loss(rental: Rental) -> str:
     text = f"machine {rental.id or rental.label}: {rental.verdict}"
     if rental.detail:
         text += f": {rental.detail}"

@@ -16,7 +16,9 @@ class Repairs(NamedTuple):
     give_up: list[tuple[Rental, Verdict, str]]
 
 
-def care(state: FleetState, rules: Rules, run: RunView, now: float, listening_since: float) -> Repairs:
+def plan_repairs(
+    state: FleetState, rules: Rules, run: RunView, now: float, listening_since: float
+) -> Repairs:
     """Decide the repairs. No deadline runs from before `listening_since`, the end of the last outage or pause."""
     plan = Repairs([], [])
     for rental in state.serving:

@@ -25,7 +25,7 @@ def _context(certificates: Path, *, mutual: bool) -> ssl.SSLContext:
     return context
 
 
-def _notice_a_vanished_peer(link: socket.socket) -> None:
+def _enable_keepalive(link: socket.socket) -> None:
     link.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     for option, value in _KEEPALIVE.items():
         link.setsockopt(socket.IPPROTO_TCP, option, value)
@@ -34,7 +34,7 @@ def _notice_a_vanished_peer(link: socket.socket) -> None:
 async def _serve(options: argparse.Namespace) -> None:
     async def carry(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with closing(writer), suppress(OSError):
-            _notice_a_vanished_peer(writer.get_extra_info("socket"))
+            _enable_keepalive(writer.get_extra_info("socket"))
             redis_reader, redis_writer = await asyncio.open_connection(
                 options.redis_host, options.redis_port, limit=CHUNK
             )

@@ -58,7 +58,7 @@ class HttpServer(socketserver.ThreadingTCPServer):
         if not address:  # an unset variable must not open every interface
             raise UsageError("--bind is empty.", fix)
         try:
-            super().__init__((address, port), _Handler)
+            super().__init__((address, port), _HttpHandler)
         except OSError as error:
             if error.errno == errno.EADDRINUSE:
                 raise PortTakenError(
@@ -79,7 +79,7 @@ class HttpServer(socketserver.ThreadingTCPServer):
             self.shutdown()
 
 
-class _Handler(BaseHTTPRequestHandler):
+class _HttpHandler(BaseHTTPRequestHandler):
     server: HttpServer
     timeout = 10
 

@@ -72,11 +72,13 @@ def test_hung_calls_do_not_pile_up(quiet_urls):
             before = set(threading.enumerate())
             assert [reader.read() for _ in range(6)] == [Reading(redis_up=False, rabbitmq_up=False)] * 6
             wait_for(lambda: redis.connections, "the call to reach Redis")
-            errands = [thread for thread in set(threading.enumerate()) - before if thread.name == "errand"]
+            readers = [
+                thread for thread in set(threading.enumerate()) - before if thread.name == "scrape-read"
+            ]
             rabbitmq.cut()
             redis.cut()
     assert redis.connections == 1
-    assert 1 <= len(errands) <= 2  # RabbitMQ's client may have given up by itself
+    assert 1 <= len(readers) <= 2  # RabbitMQ's client may have given up by itself
 
 
 def test_scrapes_that_overlap_share_one_reading(quiet_urls):

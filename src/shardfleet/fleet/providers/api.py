@@ -58,7 +58,7 @@ class Reply(NamedTuple):
     detail: str  # safe to show
 
 
-class _PassingError(ProviderError):
+class _TransientError(ProviderError):
     pass
 
 
@@ -73,14 +73,14 @@ def pace_factor() -> float:
     return factor
 
 
-def number(value: object) -> float | None:
+def as_number(value: object) -> float | None:
     """Return a vendor's value as a float, or None unless it is a finite number of 0 or more."""
     if isinstance(value, bool) or not isinstance(value, int | float):
         return None
     return float(value) if 0 <= value < math.inf else None
 
 
-def words(value: object, forwarded: Mapping[str, str] | None = None) -> str:
+def safe_text(value: object, forwarded: Mapping[str, str] | None = None) -> str:
     """Return a vendor's text as one short line, with secrets masked."""
     return one_line(redact(str(value or ""), forwarded).strip())[:400]
 
@@ -108,7 +108,7 @@ class Api:
     def call(self, method: str, path: str, limit: Limit, **request: Any) -> Reply:
         """Make a call that is safe to repeat, and repeat it after a fault that may pass."""
         for attempt in stamina.retry_context(
-            on=_PassingError,
+            on=_TransientError,
             attempts=_ATTEMPTS,
             timeout=_LONGEST_HOLD,
             wait_initial=self.factor,
@@ -119,9 +119,9 @@ class Api:
                 try:
                     reply = self._send(method, path, limit, {}, request)
                 except httpx.HTTPError as error:
-                    raise _PassingError(self._no_answer(error)) from None
+                    raise _TransientError(self._no_answer(error)) from None
                 if reply.status == 429 or reply.status >= 500:
-                    raise _PassingError(self.describe(reply))
+                    raise _TransientError(self.describe(reply))
         return reply
 
     def create(self, method: str, path: str, limit: Limit, body: object, env: Mapping[str, str]) -> Reply:
@@ -140,7 +140,7 @@ class Api:
         return ProviderError(f"{self.vendor.name} gave an incomplete listing: {why}.")
 
     def _no_answer(self, error: httpx.HTTPError) -> str:
-        return f"{self.vendor.name} did not answer: {words(error) or type(error).__name__}"
+        return f"{self.vendor.name} did not answer: {safe_text(error) or type(error).__name__}"
 
     def _send(
         self, method: str, path: str, limit: Limit, env: Mapping[str, str], request: dict[str, Any]
@@ -200,7 +200,7 @@ def _read(response: httpx.Response, env: Mapping[str, str]) -> Reply:
         body = None
     if isinstance(body, dict):
         parts = [body[key] for key in ("error", "msg", "message", "detail", "errors") if body.get(key)]
-        return Reply(response.status_code, body, words("; ".join(map(str, parts)), env))
+        return Reply(response.status_code, body, safe_text("; ".join(map(str, parts)), env))
     # Half a listing is never quoted: its rows hold other machines' variables.
     quotable = not response.is_success and not response.text.lstrip().startswith(("{", "["))
-    return Reply(response.status_code, {}, words(response.text, env) if quotable else "not a JSON object")
+    return Reply(response.status_code, {}, safe_text(response.text, env) if quotable else "not a JSON object")

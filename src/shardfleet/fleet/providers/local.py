@@ -27,7 +27,7 @@ _INHERITED = ("PATH", "HOME", "LANG", "TMPDIR", "PYTHONPATH", "LD_LIBRARY_PATH",
 _STOP_SECONDS = 3.0
 
 
-class _Record(BaseModel):
+class _LocalMachineRecord(BaseModel):
     pid: int
     born: float  # with the pid, this names one process for ever
     output: str | None
@@ -60,7 +60,9 @@ class Local(Provider):
             born = psutil.Process(process.pid).create_time()
             draft = self._folder / f"{label}.draft"
             draft.write_text(
-                _Record(pid=process.pid, born=born, output=env.get(labels.OUTPUT)).model_dump_json()
+                _LocalMachineRecord(
+                    pid=process.pid, born=born, output=env.get(labels.OUTPUT)
+                ).model_dump_json()
             )
             draft.replace(self._folder / f"{label}.json")
         except (OSError, psutil.Error) as error:
@@ -109,17 +111,17 @@ class Local(Provider):
         for suffix in (".json", ".log"):
             (self._folder / f"{machine_id}{suffix}").unlink(missing_ok=True)
 
-    def _record(self, label: str) -> _Record | None:
+    def _record(self, label: str) -> _LocalMachineRecord | None:
         path = self._folder / f"{label}.json"
         try:
-            return _Record.model_validate_json(path.read_bytes())
+            return _LocalMachineRecord.model_validate_json(path.read_bytes())
         except FileNotFoundError:
             return None
         except (OSError, ValueError):
             raise ProviderError(f"Cannot read {path}.", "End its process, if any, and delete it.") from None
 
 
-def _process_of(record: _Record) -> psutil.Process | None:
+def _process_of(record: _LocalMachineRecord) -> psutil.Process | None:
     return living_process(record.pid, record.born)
 
 

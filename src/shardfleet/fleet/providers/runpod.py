@@ -13,7 +13,7 @@ from typing import Any, Literal
 from pydantic import TypeAdapter
 
 from shardfleet.fleet import labels
-from shardfleet.fleet.providers.api import Api, Limit, Vendor, number, words
+from shardfleet.fleet.providers.api import Api, Limit, Vendor, as_number, safe_text
 from shardfleet.fleet.providers.base import (
     REPORTED_MEMORY,
     ApiPace,
@@ -85,14 +85,16 @@ class RunPod(Provider):
         for row in rows:
             if not (isinstance(row, dict) and row.get("id") and isinstance(row.get("price"), dict)):
                 continue
-            price = round((number(row["price"].get(cloud)) or 0) * count, 6)
+            price = round((as_number(row["price"].get(cloud)) or 0) * count, 6)
             named = not wanted or wanted & {str(row["id"]).lower(), str(row.get("name")).lower()}
             in_stock = row.get(cloud) and row.get("availability") != "NONE"
-            roomy = (number(row.get("memory")) or 0) * 2**30 * REPORTED_MEMORY >= self._vram
+            roomy = (as_number(row.get("memory")) or 0) * 2**30 * REPORTED_MEMORY >= self._vram
             right_maker = self._maker in str(row.get("manufacturer") or self._maker).upper()
             affordable = 0 < price <= (self._fleet.max_price or math.inf)
             if named and right_maker and in_stock and roomy and affordable:
-                offers.append(Offer(str(row["id"]), words(row.get("name") or row["id"]), price, place=cloud))
+                offers.append(
+                    Offer(str(row["id"]), safe_text(row.get("name") or row["id"]), price, place=cloud)
+                )
         self._candidates = {offer.id for offer in offers}
         # Refused ones go last, or a long list would be searched anew before its end is ever tried.
         return sorted(offers, key=lambda offer: (offer.id in self._refused, offer.price or 0))
@@ -210,7 +212,7 @@ def _checked(table: dict[str, Any]) -> dict[str, Any]:
     for key, value in table.items():
         if key not in _FILTERS:
             fix = suggestion(key, _FILTERS) or f"Keys: {', '.join(_FILTERS)}."
-            raise UsageError(f"RunPod has no filter `{words(key)}`.", fix)
+            raise UsageError(f"RunPod has no filter `{safe_text(key)}`.", fix)
         if not isinstance(value, _FILTERS[key]) or (key == "cloud" and value not in ("SECURE", "COMMUNITY")):
             raise UsageError(
                 f"Bad value for `{key}` in [fleet.filter].",
@@ -231,9 +233,9 @@ def _machine(row: dict[str, Any]) -> Machine:
         id=row["id"],
         label=row["name"],
         state=_STATES.get(str(row.get("status")), "booting"),
-        gpu=words(gpu.get("id")) if isinstance(gpu, dict) else None,
-        price=number(row.get("cost")) or None,  # 0 while stopped
+        gpu=safe_text(gpu.get("id")) if isinstance(gpu, dict) else None,
+        price=as_number(row.get("cost")) or None,  # 0 while stopped
         started_at=started_at,
         output=env.get(labels.OUTPUT),
-        detail=words(row.get("status")),
+        detail=safe_text(row.get("status")),
     )

@@ -3,7 +3,7 @@
 import fnmatch
 from typing import NamedTuple
 
-from shardfleet.fleet.providers.api import Api, Limit, Vendor, number, words
+from shardfleet.fleet.providers.api import Api, Limit, Vendor, as_number, safe_text
 from shardfleet.fleet.providers.base import ProviderError
 from shardfleet.fleet.providers.runpod import ACCOUNT, RUNPOD, all_rows
 
@@ -24,7 +24,9 @@ class Endpoints:
 
     def named(self, pattern: str) -> list[Endpoint]:
         return [
-            Endpoint(row["id"], words(row["name"]), self._open_jobs(row["id"]) if _has_queue(row) else None)
+            Endpoint(
+                row["id"], safe_text(row["name"]), self._open_jobs(row["id"]) if _has_queue(row) else None
+            )
             for row in all_rows(self._api, "/v2/serverless", "endpoints")
             if isinstance(row.get("name"), str) and fnmatch.fnmatchcase(row["name"], pattern)
         ]
@@ -45,7 +47,7 @@ class Endpoints:
             return None
         if not isinstance(jobs, dict):
             return None
-        queued, running = number(jobs.get("inQueue")), number(jobs.get("inProgress"))
+        queued, running = as_number(jobs.get("inQueue")), as_number(jobs.get("inProgress"))
         return None if queued is None or running is None else int(queued + running)
 
 

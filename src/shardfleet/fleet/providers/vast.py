@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from shardfleet.fleet import labels
-from shardfleet.fleet.providers.api import Api, Limit, Reply, Vendor, number, words
+from shardfleet.fleet.providers.api import Api, Limit, Reply, Vendor, as_number, safe_text
 from shardfleet.fleet.providers.base import (
     ApiPace,
     Launch,
@@ -73,11 +73,11 @@ class Vast(Provider):
             raise ProviderError(self._api.describe(reply))
         offers = []
         for row in rows:
-            price = number(row.get("dph_total")) if isinstance(row, dict) else None
+            price = as_number(row.get("dph_total")) if isinstance(row, dict) else None
             if price and price <= (self._fleet.max_price or math.inf) and isinstance(row.get("id"), int):
-                host = words(row.get("machine_id") or row["id"])
-                gpu = words(row.get("gpu_name")) or None
-                place = words(row.get("geolocation")) or None
+                host = safe_text(row.get("machine_id") or row["id"])
+                gpu = safe_text(row.get("gpu_name")) or None
+                place = safe_text(row.get("geolocation")) or None
                 offers.append(Offer(str(row["id"]), gpu, price, host, place))
         return sorted(offers, key=lambda offer: offer.price or 0)
 
@@ -131,7 +131,7 @@ class Vast(Provider):
             if len(rows) == known:
                 raise self._api.incomplete("a page brought nothing new")
             query["after_token"] = reply.body["next_token"]
-        total = number(reply.body.get("total_instances"))
+        total = as_number(reply.body.get("total_instances"))
         if total is None:
             raise self._api.incomplete(f"{len(rows)} rows of an unknown number")
         if len(rows) < total:
@@ -204,7 +204,7 @@ def _search_query(fleet: FleetKeys, vram: int | None) -> dict[str, Any]:
             test = {"eq": wanted}
         if not test or not set(test) <= set(_OPERATORS):
             raise UsageError(
-                f"Bad operator for `{words(key)}` in [fleet.filter].",
+                f"Bad operator for `{safe_text(key)}` in [fleet.filter].",
                 f"Write it like `inet_down = {{ gte = 500 }}`, with one of: {', '.join(_OPERATORS)}.",
             )
         query[key] = test
@@ -218,12 +218,12 @@ def _machine(row: dict[str, Any]) -> Machine:
         id=str(row["id"]),
         label=row["label"],
         state=_state(row),
-        gpu=words(row.get("gpu_name")) or None,
-        price=number(row.get("dph_total")),
-        host=words(row.get("machine_id")) or None,
-        started_at=number(row.get("start_date")),
+        gpu=safe_text(row.get("gpu_name")) or None,
+        price=as_number(row.get("dph_total")),
+        host=safe_text(row.get("machine_id")) or None,
+        started_at=as_number(row.get("start_date")),
         output=env.get(labels.OUTPUT),
-        detail=words(f"{row.get('actual_status') or 'pending'} {row.get('status_msg') or ''}", env),
+        detail=safe_text(f"{row.get('actual_status') or 'pending'} {row.get('status_msg') or ''}", env),
     )
 
 

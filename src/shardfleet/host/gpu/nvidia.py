@@ -39,11 +39,11 @@ def read_cards() -> list[Gpu]:
                 "NVIDIA's library and its loaded driver are of different versions, as they are after an upgrade."
             ) from None
         raise DriverError(f"NVIDIA's driver does not start (NVML error {error.value}: {error}).") from None
-    driver = _text(_Calls(pynvml).read("SystemGetDriverVersion"))
+    driver = _text(_NvmlCalls(pynvml).read("SystemGetDriverVersion"))
     gpus: list[Gpu] = []
     index = 0
     for position in range(count):
-        calls = _Calls(pynvml)
+        calls = _NvmlCalls(pynvml)
         handle = calls.read("DeviceGetHandleByIndex", position)
         if _NO_PERMISSION in calls.errors:
             continue  # CUDA does not count it either
@@ -56,7 +56,7 @@ def read_cards() -> list[Gpu]:
     return gpus
 
 
-class _Calls:
+class _NvmlCalls:
     """NVML calls that give None in place of an error, and remember the errors' codes."""
 
     def __init__(self, nvml: Any) -> None:
@@ -81,7 +81,7 @@ def _scaled(value: float | None, divisor: int) -> float | None:
     return None if value is None else value / divisor
 
 
-def _card(calls: _Calls, handle: object, index: int, driver: str | None) -> Gpu:
+def _card(calls: _NvmlCalls, handle: object, index: int, driver: str | None) -> Gpu:
     read = calls.read
     nvml = calls.nvml
     uuid = _text(read("DeviceGetUUID", handle))
@@ -116,7 +116,7 @@ def _card(calls: _Calls, handle: object, index: int, driver: str | None) -> Gpu:
     return Gpu.model_validate(identity | readings)
 
 
-def _memory(calls: _Calls, handle: object) -> dict[str, Any]:
+def _memory(calls: _NvmlCalls, handle: object) -> dict[str, Any]:
     memory = calls.read("DeviceGetMemoryInfo", handle)
     if memory is None:
         return {"memory_total": None, "memory_used": None}
@@ -124,7 +124,7 @@ def _memory(calls: _Calls, handle: object) -> dict[str, Any]:
     return {"memory_total": memory.total, "memory_used": memory.total - memory.free}
 
 
-def _slices(calls: _Calls, handle: object, card: Gpu) -> Iterator[Gpu]:
+def _slices(calls: _NvmlCalls, handle: object, card: Gpu) -> Iterator[Gpu]:
     current_mode, _ = calls.read("DeviceGetMigMode", handle) or (None, None)
     if not (card.up and current_mode):
         return

@@ -29,7 +29,7 @@ class MissingQueueError(BrokerError):
     pass
 
 
-class _Services(SelectorIOServicesAdapter):  # type: ignore[misc]
+class _PikaServices(SelectorIOServicesAdapter):  # type: ignore[misc]
     """pika's I/O services, keeping the transport that they make so that we can write to it and abort it."""
 
     transport: Any = None
@@ -53,7 +53,7 @@ class Connection:
         self.blocked: str | None = None  # the broker's reason, during a memory or disk alarm
         self._open = False
         parameters = _parameters(url, ca_pem, heartbeat)
-        self._services = _Services(IOLoop())
+        self._services = _PikaServices(IOLoop())
         self._pika = pika.SelectConnection(
             parameters, self._on_open, self._on_end, self._on_end, custom_ioloop=self._services
         )

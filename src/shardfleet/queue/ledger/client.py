@@ -42,7 +42,7 @@ return 0
 _RELEASE = "if redis.call('GET', KEYS[1]) == ARGV[1] then redis.call('DEL', KEYS[1]) end"
 
 # What a sound Redis answers for a while, in a script or outside one. Any other error is no outage.
-_PASSING = re.compile(
+_TRANSIENT = re.compile(
     r"\b(LOADING|BUSY|OOM|READONLY|MISCONF|MASTERDOWN|NOREPLICAS|TRYAGAIN|CLUSTERDOWN|NOSCRIPT|UNBLOCKED)\b"
     r"|used memory > 'maxmemory'|read only replica|Link with MASTER is down|No matching script|Script killed"
 )
@@ -157,7 +157,7 @@ class Ledger:
         cause = f"Cannot use Redis at {self.address}: {without_passwords(str(error))[:300].rstrip('.')}."
         if isinstance(error, redis.exceptions.NoPermissionError):
             return RefusedError(cause, "Let this user run scripts on the keys shardfleet:*.")
-        if isinstance(error, redis.ResponseError) and not _PASSING.search(str(error)):
+        if isinstance(error, redis.ResponseError) and not _TRANSIENT.search(str(error)):
             return LedgerScriptError(
                 cause,
                 "It needs Redis 6.2 or later. If the run's shardfleet:* keys were changed, delete them and "

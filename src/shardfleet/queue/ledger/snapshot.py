@@ -32,7 +32,7 @@ def status_from(run_id: str, raw: dict[str, Any]) -> RunStatus | None:
     ended = meta["state"] in ENDED
     stale = set(raw["stale"])
     consumers = [
-        _aged(record, (now - int(raw["beat_times"][name])) / 1000, name in stale)
+        _consumer_status(record, (now - int(raw["beat_times"][name])) / 1000, name in stale)
         for name, record in sorted(raw["consumers"].items())
     ]
     live = [consumer for consumer in consumers if consumer.id not in stale]
@@ -52,8 +52,8 @@ def status_from(run_id: str, raw: dict[str, Any]) -> RunStatus | None:
         eta_seconds = max(left, 0) / pace
     samples = samples_from(raw["samples"])
     stats = {name: float(value) for name, value in raw["stats"].items()}
-    slot_seconds = _under("phase:slot:", stats)
-    phases = {name: seconds for name, seconds in _under("phase:", stats).items() if ":" not in name}
+    slot_seconds = _with_prefix("phase:slot:", stats)
+    phases = {name: seconds for name, seconds in _with_prefix("phase:", stats).items() if ":" not in name}
     busy, bottleneck = verdict(recent or slot_seconds)
     is_abandoned = "left" in meta and meta["state"] == RunState.RUNNING and not live
     return RunStatus(
@@ -76,13 +76,15 @@ def status_from(run_id: str, raw: dict[str, Any]) -> RunStatus | None:
         events=[RunEvent.model_validate_json(event) for event in raw["events"]],
         machines={name: MachineTally.model_validate_json(row) for name, row in raw["machines"].items()},
         fleet=FleetReport.model_validate_json(meta["fleet"]) if "fleet" in meta else None,
-        retries={cause: int(count) for cause, count in _under("retries:", stats).items()},
+        retries={cause: int(count) for cause, count in _with_prefix("retries:", stats).items()},
         restarts=int(stats.get("restarts", 0)),
         dead_letters=int(stats.get("dead_letters", 0)),
         backups=int(stats.get("backups", 0)),
         backup_seconds=phases.pop("backup", 0),
         phase_seconds=phases,
-        duration_buckets={float(bound): int(count) for bound, count in _under("duration:", stats).items()},
+        duration_buckets={
+            float(bound): int(count) for bound, count in _with_prefix("duration:", stats).items()
+        },
         duration_sum=stats.get("duration_sum", 0),
     )
 
@@ -92,7 +94,7 @@ def _under_way(live: list[ConsumerStatus]) -> float:
     return sum(sum(consumer.shard_progress.values()) for consumer in live)
 
 
-def _aged(record: str, age: float, stale: bool) -> ConsumerStatus:
+def _consumer_status(record: str, age: float, stale: bool) -> ConsumerStatus:
     consumer = ConsumerStatus.model_validate_json(record)
     consumer.heartbeat_age = max(age, 0)
     if stale:
@@ -131,7 +133,7 @@ def _pace(raw: dict[str, Any], live: list[ConsumerStatus]) -> float | None:
     return sum(_under_way([one]) / one.shard_seconds for one in live if one.shard_seconds) or None
 
 
-def _under(prefix: str, stats: dict[str, float]) -> dict[str, float]:
+def _with_prefix(prefix: str, stats: dict[str, float]) -> dict[str, float]:
     return {
         name.removeprefix(prefix): value for name, value in sorted(stats.items()) if name.startswith(prefix)
     }

@@ -21,12 +21,12 @@ from shardfleet.servers.local.process import ProcessId, ServerProcess
 from shardfleet.servers.local.state import ServerState
 
 CERTIFICATES = "tls"
-_PASSING = "+"  # in no host's name
+_TEMPORARY_MARK = "+"  # in no host's name
 _KEPT_FOR = 3600.0
 
 
 @dataclass(frozen=True)
-class Slot:
+class ProcessFolder:
     """The folder of one process: a server, or the keeper."""
 
     title: str
@@ -61,11 +61,11 @@ class HostFolder:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.keeper = Slot("keeper", path / "keeper")
-        self.rabbit = Slot("RabbitMQ", path / "rabbitmq")
-        self.redis = Slot("Redis", path / "redis")
-        self.epmd = Slot("epmd", path / "epmd")
-        self.tls_proxy = Slot("TLS proxy for Redis", path / "tls-proxy")
+        self.keeper = ProcessFolder("keeper", path / "keeper")
+        self.rabbit = ProcessFolder("RabbitMQ", path / "rabbitmq")
+        self.redis = ProcessFolder("Redis", path / "redis")
+        self.epmd = ProcessFolder("epmd", path / "epmd")
+        self.tls_proxy = ProcessFolder("TLS proxy for Redis", path / "tls-proxy")
         self.servers = (self.rabbit, self.tls_proxy, self.redis, self.epmd)
 
     @classmethod
@@ -74,12 +74,12 @@ class HostFolder:
         of_host = cls(_place(home, ""))
         job = job_id(os.environ)
         if job and not (of_host.is_pinned() and of_host.keeper.running()):
-            return cls(_place(home, f"{_PASSING}job-{job}"))
+            return cls(_place(home, f"{_TEMPORARY_MARK}job-{job}"))
         return of_host
 
     @classmethod
     def for_sharing(cls, home: Path, servers: str) -> Self:
-        return cls(_place(home, f"{_PASSING}shared-{servers}"))
+        return cls(_place(home, f"{_TEMPORARY_MARK}shared-{servers}"))
 
     def identity(self) -> str:
         """Return the id of these servers in a run's host record. Call it under the control lock."""
@@ -90,7 +90,7 @@ class HostFolder:
 
     def sweep_neighbours(self) -> None:
         """Remove what this host's earlier jobs left behind."""
-        for path in self.path.parent.glob(f"{_name('')}{_PASSING}*"):
+        for path in self.path.parent.glob(f"{_name('')}{_TEMPORARY_MARK}*"):
             other = HostFolder(path)
             with suppress(OSError):
                 is_old = time.time() - path.stat().st_mtime > _KEPT_FOR
@@ -108,7 +108,7 @@ class HostFolder:
             return not lock.try_acquire()
 
     def anything_runs(self) -> bool:
-        return any(slot.running() for slot in (self.keeper, *self.servers))
+        return any(process_folder.running() for process_folder in (self.keeper, *self.servers))
 
     def is_pinned(self) -> bool:
         state = self.read_state()

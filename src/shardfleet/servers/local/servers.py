@@ -10,7 +10,7 @@ from pathlib import Path
 
 from shardfleet.host.processes import wait_until
 from shardfleet.servers.addresses import local_address
-from shardfleet.servers.local.folder import CERTIFICATES, HostFolder, Slot
+from shardfleet.servers.local.folder import CERTIFICATES, HostFolder, ProcessFolder
 from shardfleet.servers.local.installer import OWN_SERVERS, Say, ensure_servers_installed
 from shardfleet.servers.local.process import log_tail
 from shardfleet.servers.local.state import Public, ServerState
@@ -36,7 +36,7 @@ class LocalServers:
             return self.folder.identity()
 
     def _make_folder(self) -> None:
-        with self._blaming_the_home():
+        with self._explaining_os_errors():
             self.folder.path.mkdir(mode=0o700, parents=True, exist_ok=True)
 
     @contextmanager
@@ -141,9 +141,9 @@ class LocalServers:
     def _start_keeper(self, state: ServerState) -> ServerState:
         self.folder.write_state(state)
         self.folder.sweep_neighbours()
-        for slot in (self.folder.keeper, *self.folder.servers):
-            slot.path.mkdir(mode=0o700, exist_ok=True)
-            slot.failure.unlink(missing_ok=True)
+        for process_folder in (self.folder.keeper, *self.folder.servers):
+            process_folder.path.mkdir(mode=0o700, exist_ok=True)
+            process_folder.failure.unlink(missing_ok=True)
         with self.folder.keeper.log.open("ab") as log:
             started = subprocess.run(
                 [*module_command("shardfleet.servers.local.keeper"), str(self.folder.path)],
@@ -187,17 +187,19 @@ class LocalServers:
         rabbit = self.folder.rabbit.running()
         if rabbit and not (state and state.rabbit_answers()):
             rabbit.stop(signal.SIGKILL)  # RabbitMQ ignores SIGTERM early in its boot
-        for slot in self.folder.servers:
-            if orphan := slot.running():
+        for process_folder in self.folder.servers:
+            if orphan := process_folder.running():
                 orphan.stop()
 
-    def _wait_for(self, answers: Callable[[], bool], seconds: float, server: Slot, companion: Slot) -> None:
+    def _wait_for(
+        self, answers: Callable[[], bool], seconds: float, server: ProcessFolder, companion: ProcessFolder
+    ) -> None:
         def is_ready() -> bool:
             if answers():
                 return True
-            for slot in (server, companion):
+            for process_folder in (server, companion):
                 with suppress(FileNotFoundError):
-                    raise _start_failure(slot, slot.failure.read_text())
+                    raise _start_failure(process_folder, process_folder.failure.read_text())
             if not (self.folder.keeper.running() or server.running()):
                 raise _start_failure(server, f"it was stopped (see {self.folder.keeper.log})")
             return False
@@ -207,7 +209,7 @@ class LocalServers:
 
     @contextmanager
     def _control(self) -> Iterator[None]:
-        with self._blaming_the_home(), self.folder.control_lock() as lock:
+        with self._explaining_os_errors(), self.folder.control_lock() as lock:
             if not wait_until(lock.try_acquire, _CONTROL_DEADLINE):
                 raise UnreachableError(
                     f"Another shardfleet command has held {lock.path} for {_CONTROL_DEADLINE:.0f} s.",
@@ -216,7 +218,7 @@ class LocalServers:
             yield
 
     @contextmanager
-    def _blaming_the_home(self) -> Iterator[None]:
+    def _explaining_os_errors(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:
@@ -226,9 +228,9 @@ class LocalServers:
             ) from error
 
 
-def _start_failure(slot: Slot, reason: str) -> UnreachableError:
+def _start_failure(process_folder: ProcessFolder, reason: str) -> UnreachableError:
     return UnreachableError(
-        f"The local {slot.title} is not running: {reason}.\n{log_tail(slot.log)}",
+        f"The local {process_folder.title} is not running: {reason}.\n{log_tail(process_folder.log)}",
         f"Run `shardfleet services down --force` and try again, or {OWN_SERVERS}.",
     )
 

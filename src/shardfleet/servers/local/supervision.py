@@ -9,7 +9,7 @@ from enum import Enum, auto
 
 from shardfleet.host.files import write_private
 from shardfleet.host.ports import is_free
-from shardfleet.servers.local.folder import Slot
+from shardfleet.servers.local.folder import ProcessFolder
 from shardfleet.servers.local.process import ServerCommand, ServerProcess
 
 BOOT_DEADLINE = 120.0
@@ -36,17 +36,17 @@ def remedy_for(failed_boots: int, *, has_data: bool, port_is_taken: bool) -> Rem
 class Supervised:
     def __init__(
         self,
-        slot: Slot,
+        folder: ProcessFolder,
         prepare: Callable[[], ServerCommand],
         answers: Callable[[], bool],
         ports: Sequence[int],
     ) -> None:
-        self._slot = slot
+        self._folder = folder
         self._prepare = prepare
         self._answers = answers
         self._ports = ports
-        self._damaged = slot.data.with_name("data.damaged")
-        self._process = slot.running()  # left by a keeper that was killed
+        self._damaged = folder.data.with_name("data.damaged")
+        self._process = folder.running()  # left by a keeper that was killed
         self._started_at = time.monotonic()
         self._next_start = 0.0
         self._failed_boots = 0
@@ -62,7 +62,7 @@ class Supervised:
         elif not self._process.is_running():
             self._process = None
             if self.is_ready:
-                log.warning("%s died; starting it again", self._slot.title)
+                log.warning("%s died; starting it again", self._folder.title)
                 self.is_ready = False
             else:
                 self._boot_failed("it exited while starting")
@@ -77,18 +77,18 @@ class Supervised:
             return
         self.kill()  # RabbitMQ ignores SIGTERM early in its boot
         if self._began_empty:
-            shutil.rmtree(self._slot.data, ignore_errors=True)
+            shutil.rmtree(self._folder.data, ignore_errors=True)
 
     def kill(self) -> None:
         if self._process:
             self._process.stop(signal.SIGKILL)
 
     def _start(self) -> None:
-        self._began_empty = not self._slot.data.exists()
+        self._began_empty = not self._folder.data.exists()
         self._started_at = time.monotonic()
         try:
             self._process = ServerProcess.start(self._prepare())
-            self._slot.record(self._process.identity)
+            self._folder.record(self._process.identity)
         except OSError as error:
             self.kill()
             self._process = None
@@ -96,11 +96,11 @@ class Supervised:
 
     def _watch_boot(self, process: ServerProcess) -> None:
         if self._answers():
-            log.info("%s is ready after %.1f s", self._slot.title, time.monotonic() - self._started_at)
+            log.info("%s is ready after %.1f s", self._folder.title, time.monotonic() - self._started_at)
             self.is_ready = True
             self._failed_boots = 0
             self._data_is_aside = False
-            self._slot.failure.unlink(missing_ok=True)
+            self._folder.failure.unlink(missing_ok=True)
         elif time.monotonic() - self._started_at > BOOT_DEADLINE:
             process.stop(signal.SIGKILL)
             self._process = None
@@ -108,13 +108,15 @@ class Supervised:
 
     def _boot_failed(self, reason: str) -> None:
         self._failed_boots += 1
-        log.warning("%s did not start: %s", self._slot.title, reason)
+        log.warning("%s did not start: %s", self._folder.title, reason)
         taken = [port for port in self._ports if not is_free(port)]
-        remedy = remedy_for(self._failed_boots, has_data=self._slot.data.exists(), port_is_taken=bool(taken))
+        remedy = remedy_for(
+            self._failed_boots, has_data=self._folder.data.exists(), port_is_taken=bool(taken)
+        )
         if remedy is Remedy.SET_DATA_ASIDE:
-            log.warning("Moving %s's data to %s", self._slot.title, self._damaged)
+            log.warning("Moving %s's data to %s", self._folder.title, self._damaged)
             shutil.rmtree(self._damaged, ignore_errors=True)
-            self._slot.data.rename(self._damaged)
+            self._folder.data.rename(self._damaged)
             self._data_is_aside = True
         elif remedy is Remedy.REPORT:
             self._report(f"another program has taken port {taken[0]}" if taken else reason)
@@ -122,7 +124,7 @@ class Supervised:
     def _report(self, reason: str) -> None:
         self._next_start = time.monotonic() + _PAUSE_AFTER_GIVING_UP
         if self._data_is_aside:  # it fails without its data too, so the data was not to blame
-            shutil.rmtree(self._slot.data, ignore_errors=True)
-            self._damaged.rename(self._slot.data)
+            shutil.rmtree(self._folder.data, ignore_errors=True)
+            self._damaged.rename(self._folder.data)
             self._data_is_aside = False
-        write_private(self._slot.failure, reason)
+        write_private(self._folder.failure, reason)

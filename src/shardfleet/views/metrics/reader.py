@@ -26,7 +26,7 @@ _STRAGGLER_PATIENCE = 0.25
 _DEPTH_PATIENCE = 0.6  # a queue answers slowly while a whole fleet subscribes; the rest need not wait
 
 
-class _Errand(Generic[T]):
+class _TimedRead(Generic[T]):
     """Reads an iterator on a thread, up to a deadline. The clients' own timeouts are too long for a scrape."""
 
     def __init__(self, patience: float) -> None:
@@ -43,11 +43,11 @@ class _Errand(Generic[T]):
         if self._thread is None or not self._thread.is_alive():
             self._deadline = time.monotonic() + self._patience
             self._thread = threading.Thread(
-                target=self._draw, args=[source, self._items], name="errand", daemon=True
+                target=self._collect, args=[source, self._items], name="scrape-read", daemon=True
             )
             self._thread.start()
 
-    def _draw(self, source: Iterator[T], items: list[T]) -> None:
+    def _collect(self, source: Iterator[T], items: list[T]) -> None:
         try:
             for item in source:
                 items.append(item)
@@ -69,10 +69,10 @@ class ServerReader:
     def __init__(self, urls: ServerUrls, patience: float = PATIENCE) -> None:
         self._ledger = Ledger(urls)
         self._broker = Broker(urls)
-        self._probing: _Errand[bool] = _Errand(patience)
-        self._listing: _Errand[list[str]] = _Errand(patience)
-        self._describing: _Errand[RunStatus | None] = _Errand(patience)
-        self._counting: _Errand[tuple[str, dict[str, int]]] = _Errand(_DEPTH_PATIENCE)
+        self._probing: _TimedRead[bool] = _TimedRead(patience)
+        self._listing: _TimedRead[list[str]] = _TimedRead(patience)
+        self._describing: _TimedRead[RunStatus | None] = _TimedRead(patience)
+        self._counting: _TimedRead[tuple[str, dict[str, int]]] = _TimedRead(_DEPTH_PATIENCE)
         self._lock = threading.Lock()
         self._latest = Reading(redis_up=False, rabbitmq_up=False)
         self._unreadable: set[str] = set()

@@ -57,7 +57,7 @@ class LivePage:
         self._spell = spell
         self._token = token or secrets.token_urlsafe(18)
         self._lock = threading.Lock()
-        self._overseers: dict[str, OverviewReader] = {}
+        self._readers: dict[str, OverviewReader] = {}
         self._drawn: dict[str, RestingCache[tuple[float, bytes]]] = {}
         self._seen_at = -_WATCHED
 
@@ -103,9 +103,9 @@ class LivePage:
                     all_statuses(), lambda one: "/?" + urlencode({"token": self._token, "run": one.run_id})
                 )
             name = str(self.target or run_id)
-            if name not in self._overseers:
-                self._overseers[name] = OverviewReader(self.target or _output_of(run_id))
-            return documents.run_page(self._overseers[name].look(), self._spell, live=True)
+            if name not in self._readers:
+                self._readers[name] = OverviewReader(self.target or _output_of(run_id))
+            return documents.run_page(self._readers[name].look(), self._spell, live=True)
         except ShardfleetError as error:
             return documents.error_page(error)
 
