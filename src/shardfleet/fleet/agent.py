@@ -1,6 +1,5 @@
 """What a fleet's machine runs: fetch the code, consume, and destroy itself once it is of no more use."""
 
-import json
 import os
 import signal
 import subprocess
@@ -16,6 +15,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import IO
 
+import tomli_w
+
 from shardfleet.fleet import bundle, labels
 from shardfleet.fleet.notes import ExitReport, Notes
 from shardfleet.fleet.orphan import OrphanWatch
@@ -30,6 +31,7 @@ from shardfleet.spec.compat import module_command
 from shardfleet.spec.errors import ExitStatus, ShardfleetError
 from shardfleet.spec.fleet_keys import PROVIDER_KEYS
 from shardfleet.spec.grace import exit_patience
+from shardfleet.spec.run import Run
 from shardfleet.storage import open_store
 from shardfleet.text.display import printable
 from shardfleet.text.redaction import redact
@@ -48,7 +50,8 @@ class Agent:
         self._last_lines: deque[str] = deque(maxlen=60)
         self._consume_ended = threading.Event()
 
-    def live(self) -> ExitReport:
+    def run(self) -> ExitReport:
+        """Consume until this machine should leave, and return the reason."""
         try:
             with tempfile.TemporaryDirectory(prefix="shardfleet-code-", ignore_cleanup_errors=True) as folder:
                 return self._work(Path(folder))
@@ -59,24 +62,26 @@ class Agent:
 
     def _work(self, folder: Path) -> ExitReport:
         store = open_store(self._env[labels.OUTPUT])
-        notes, patience = Notes(store), min(self._orphan_timeout, _STORE_PATIENCE)
+        notes = Notes(store)
+        patience = min(self._orphan_timeout, _STORE_PATIENCE)
         # RunPod starts a container again when its command ends.
-        if earlier := patiently(lambda: notes.exit_reports([self._label]), patience).get(self._label):
-            return earlier
+        earlier = patiently(lambda: notes.exit_reports([self._label]), patience)
+        if self._label in earlier:
+            return earlier[self._label]
         run, ca_pem = patiently(lambda: bundle.fetch(store, self._env[labels.BUNDLE], folder), patience)
         self._urls = replace(self._urls, ca_pem=ca_pem)
-        run_file = Path(run.base_dir) / ".run.toml"
-        keys = run.model_dump(exclude={"base_dir"}, exclude_none=True)
-        run_file.write_text("".join(f"{key} = {_toml(value)}\n" for key, value in keys.items()), "utf-8")
+        run_file = write_run_file(run)
         # The machine's own key can destroy it, and the handler has no use for that.
         env = {
             name: value
             for name, value in self._env.items()
             if name not in (*PROVIDER_KEYS, "CONTAINER_API_KEY")
         }
+        if ca_pem:
+            env["SHARDFLEET_CA"] = ca_pem
         process = subprocess.Popen(
             [*module_command("shardfleet"), "consume", str(run_file), "--no-exit-status"],
-            env=env | ({"SHARDFLEET_CA": ca_pem} if ca_pem else {}),
+            env=env,
             cwd=run.base_dir,
             stdin=subprocess.DEVNULL,
             stderr=subprocess.PIPE,
@@ -111,7 +116,7 @@ class Agent:
             sys.stderr.write(line)
 
     def _watch(self, notes: Notes) -> ExitReport | None:
-        """None once `consume` has ended by itself."""
+        """Wait until the machine counts as an orphan. Returns None if `consume` ends first."""
         watch = OrphanWatch(
             self._label, self._orphan_timeout, float(self._env[labels.BOOT_TIMEOUT]), time.time()
         )
@@ -132,8 +137,8 @@ class Agent:
     def _run_ledger(self, ledger: Ledger) -> RunLedger:
         return RunLedger(ledger, labels.run_of(self._label) or "")
 
-    def tell(self, exit_report: ExitReport) -> None:
-        """The machine's log is about to be destroyed with it, so its reason has to be kept elsewhere."""
+    def save_exit_report(self, exit_report: ExitReport) -> None:
+        """Save the report in the store, or else in Redis, since the machine's log is destroyed with it."""
         exit_report.reason = printable(redact(exit_report.reason))[-4000:]
         print(f"Leaving. {exit_report.reason}", file=sys.stderr, flush=True)
         try:
@@ -143,29 +148,26 @@ class Agent:
                 self._run_ledger(ledger).record_event("consumer_failed", exit_report.reason)
 
 
-def _toml(value: object) -> str:
-    if isinstance(value, dict):
-        return f"{{{', '.join(f'{_toml(key)} = {_toml(item)}' for key, item in value.items())}}}"
-    if isinstance(value, list | tuple):
-        return f"[{', '.join(map(_toml, value))}]"
-    if isinstance(value, float):
-        return repr(value)
-    return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")
+def write_run_file(run: Run) -> Path:
+    """Write the run as TOML into its `base_dir`, for `consume` to load."""
+    path = Path(run.base_dir) / ".run.toml"
+    keys = run.model_dump(exclude={"base_dir"}, exclude_none=True)
+    path.write_bytes(tomli_w.dumps(keys).encode())
+    return path
 
 
 def main() -> int:
     # A stop or a restart comes from the provider, and is no reason to destroy the machine.
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(0))
     agent = Agent(os.environ)
-    exit_report = agent.live()
+    exit_report = agent.run()
     try:
-        agent.tell(exit_report)
+        agent.save_exit_report(exit_report)
     finally:
         if destroy := _SELF_DESTRUCTS.get(os.environ[labels.PROVIDER]):
+            patience = float(os.environ[labels.ORPHAN_TIMEOUT])
             try:
-                patiently(
-                    destroy, float(os.environ[labels.ORPHAN_TIMEOUT]), wait=lambda s: time.sleep(10 * s)
-                )
+                patiently(destroy, patience, wait=lambda seconds: time.sleep(10 * seconds))
             except ShardfleetError as error:
                 print(f"This machine could not destroy itself. {error}", file=sys.stderr)
     return ExitStatus.OK if exit_report.kind == "unneeded" else ExitStatus.UNEXPECTED

@@ -10,7 +10,7 @@ from shardfleet.text.units import plural
 
 # One bad shard or one bad host proves nothing about the recipe.
 _STRIKES = 3
-_NOT_DUDS = (None, Verdict.RELEASED, Verdict.NOT_MADE)
+_NOT_LOST = (None, Verdict.RELEASED, Verdict.NOT_MADE)
 
 
 class Gate(NamedTuple):
@@ -28,25 +28,27 @@ def step_size(state: FleetState, rules: Rules) -> int:
 
 
 def gate(state: FleetState, rules: Rules) -> Gate:
-    """Only commits by machines that this step rented count, and half of them must have one."""
+    """Judge the present step. It passes once half of the machines that it adds have committed a shard."""
     step = min(state.step, len(rules.ramp) - 1)
     added = rules.ramp[step] - (rules.ramp[step - 1] if step else 0)
     needed = math.ceil(added / 2)
     rented = [rental for rental in state.rentals if rental.requested_at >= state.step_started_at]
     unproven = [rental for rental in rented if not rental.tally.shards]
     proven = len(rented) - len(unproven)
-    duds = [rental for rental in unproven if rental.verdict not in _NOT_DUDS]
+    lost = [rental for rental in unproven if rental.verdict not in _NOT_LOST]
     failures = sum(rental.failures for rental in unproven)
 
     failure = None
     if step == 0 and not proven:
         # The handler has never worked on this fleet, so it is blamed before the host is.
         fatal = (Verdict.NO_IMAGE, Verdict.NO_LOAD, Verdict.NO_RESULT, Verdict.QUARANTINED)
-        failure = next((_obituary(rental) for rental in duds if rental.verdict in fatal), None)
+        failure = next((_describe_loss(rental) for rental in lost if rental.verdict in fatal), None)
         if failure is None and failures >= _STRIKES * added:
             failure = f"{plural(failures, 'attempt')} failed and no shard was committed."
-    if failure is None and len(duds) >= max(_STRIKES, added) and len(duds) > 2 * proven:
-        failure = f"{len(duds)} machines were lost before their first shard. The last: {_obituary(duds[-1])}"
+    if failure is None and len(lost) >= max(_STRIKES, added) and len(lost) > 2 * proven:
+        failure = (
+            f"{len(lost)} machines were lost before their first shard. The last: {_describe_loss(lost[-1])}"
+        )
         if not any(rental.heard for rental in rented):
             failure += (
                 "\nNo consumer was ever heard from. Check that the image's `python` has shardfleet[s3], "
@@ -55,10 +57,10 @@ def gate(state: FleetState, rules: Rules) -> Gate:
     return Gate(proven, needed, failure)
 
 
-def _obituary(rental: Rental) -> str:
-    text = f"machine {rental.id or rental.label}: {rental.verdict}" + (
-        f": {rental.detail}" if rental.detail else ""
-    )
+def _describe_loss(rental: Rental) -> str:
+    text = f"machine {rental.id or rental.label}: {rental.verdict}"
+    if rental.detail:
+        text += f": {rental.detail}"
     if rental.verdict is Verdict.NO_IMAGE:
         text += "\nCheck the name and tag of `image` in [fleet], and that the provider may pull it."
     return text
@@ -82,14 +84,14 @@ def machines_to_rent(
 
 
 def surplus(state: FleetState, rules: Rules, run: RunView, now: float) -> list[Rental]:
-    """Machines to release. One that holds a shard is never among them."""
+    """Return the machines to release. One that holds a shard is never among them."""
     serving = state.serving
-    spare = [
-        rental
-        for rental in serving
-        if (rental.ready_at is None and rental.id)
+    spare = []
+    for rental in serving:
+        is_booting = rental.ready_at is None and bool(rental.id)
         # Heartbeats lag, so idleness has to last for two of them.
-        or (rental.idle_since is not None and now - rental.idle_since >= 2 * rules.interval)
-    ]
+        is_idle = rental.idle_since is not None and now - rental.idle_since >= 2 * rules.interval
+        if is_booting or is_idle:
+            spare.append(rental)
     spare.sort(key=lambda rental: (rental.ready_at is not None, -(rental.price or 0)))
     return spare[: max(0, len(serving) - machines_wanted(state, rules, run))]

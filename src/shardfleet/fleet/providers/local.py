@@ -11,7 +11,15 @@ import psutil
 from pydantic import BaseModel
 
 from shardfleet.fleet import labels
-from shardfleet.fleet.providers.base import Launch, Machine, Offer, Provider, ProviderError, RejectedError
+from shardfleet.fleet.providers.base import (
+    Launch,
+    Machine,
+    MachineState,
+    Offer,
+    Provider,
+    ProviderError,
+    RejectedError,
+)
 from shardfleet.host.processes import end_tree, is_alive
 
 # What an image would bring, and so what `env` need not name.
@@ -19,7 +27,7 @@ _INHERITED = ("PATH", "HOME", "LANG", "TMPDIR", "PYTHONPATH", "LD_LIBRARY_PATH",
 _STOP_SECONDS = 3.0
 
 
-class _Record(BaseModel):
+class _LocalMachineRecord(BaseModel):
     pid: int
     born: float  # with the pid, this names one process for ever
     output: str | None
@@ -52,7 +60,9 @@ class Local(Provider):
             born = psutil.Process(process.pid).create_time()
             draft = self._folder / f"{label}.draft"
             draft.write_text(
-                _Record(pid=process.pid, born=born, output=env.get(labels.OUTPUT)).model_dump_json()
+                _LocalMachineRecord(
+                    pid=process.pid, born=born, output=env.get(labels.OUTPUT)
+                ).model_dump_json()
             )
             draft.replace(self._folder / f"{label}.json")
         except (OSError, psutil.Error) as error:
@@ -69,10 +79,13 @@ class Local(Provider):
         except OSError as error:
             raise ProviderError(f"Cannot list {self._folder}: {error.strerror}.") from None
         machines = []
-        for label in (name.removesuffix(".json") for name in names if name.endswith(".json")):
-            if labels.run_of(label) and (record := self._record(label)):
-                state = "running" if _process_of(record) else "stopped"
-                machines.append(Machine(label, label, state, started_at=record.born, output=record.output))  # type: ignore[arg-type]
+        for name in names:
+            label = name.removesuffix(".json")
+            if not name.endswith(".json") or not labels.run_of(label):
+                continue
+            if record := self._record(label):
+                state: MachineState = "running" if _process_of(record) else "stopped"
+                machines.append(Machine(label, label, state, started_at=record.born, output=record.output))
         return machines
 
     def restart(self, machine_id: str) -> None:
@@ -90,32 +103,32 @@ class Local(Provider):
 
     def destroy(self, machine_id: str) -> None:
         record = self._record(machine_id)
-        if record and (process := _process_of(record)):
+        process = _process_of(record) if record else None
+        if record and process:
             end_tree(process.pid, patience=_STOP_SECONDS)
             if _process_of(record):
                 raise ProviderError(f"Process {record.pid} outlived a SIGKILL.")
         for suffix in (".json", ".log"):
             (self._folder / f"{machine_id}{suffix}").unlink(missing_ok=True)
 
-    def _record(self, label: str) -> _Record | None:
+    def _record(self, label: str) -> _LocalMachineRecord | None:
         path = self._folder / f"{label}.json"
         try:
-            return _Record.model_validate_json(path.read_bytes())
+            return _LocalMachineRecord.model_validate_json(path.read_bytes())
         except FileNotFoundError:
             return None
         except (OSError, ValueError):
             raise ProviderError(f"Cannot read {path}.", "End its process, if any, and delete it.") from None
 
 
-def _process_of(record: _Record) -> psutil.Process | None:
+def _process_of(record: _LocalMachineRecord) -> psutil.Process | None:
     return living_process(record.pid, record.born)
 
 
 def living_process(pid: int, born: float) -> psutil.Process | None:
     with suppress(psutil.Error):
         process = psutil.Process(pid)
-        if abs(process.create_time() - born) < 2 and is_alive(
-            process
-        ):  # the boot time that it rests on drifts
+        # Start times are compared loosely, since the boot time that they rest on drifts.
+        if abs(process.create_time() - born) < 2 and is_alive(process):
             return process
     return None

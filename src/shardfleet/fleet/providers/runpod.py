@@ -13,7 +13,7 @@ from typing import Any, Literal
 from pydantic import TypeAdapter
 
 from shardfleet.fleet import labels
-from shardfleet.fleet.providers.api import Api, Limit, Vendor, number, words
+from shardfleet.fleet.providers.api import Api, Limit, Vendor, as_number, safe_text
 from shardfleet.fleet.providers.base import (
     REPORTED_MEMORY,
     ApiPace,
@@ -55,17 +55,25 @@ class RunPod(Provider):
         self._filter = _checked({"cloud": "SECURE"} | (fleet.filter if fleet else {}))
         if fleet and fleet.cuda_floor:
             self._filter.setdefault("minCudaVersion", fleet.cuda_floor)
-        self._maker = self._filter.pop("manufacturer", "" if fleet and fleet.gpu_types else "NVIDIA").upper()
+        default_maker = "" if fleet and fleet.gpu_types else "NVIDIA"
+        self._maker = self._filter.pop("manufacturer", default_maker).upper()
         self.search_terms = search_terms(self._filter.get("minCudaVersion"), vram)
         self._candidates: set[str] = set()
         self._refused: set[str] = set()  # those that gave a 400 which speaks of no shortage
         self._api = Api(RUNPOD)
         factor = self._api.factor
-        self.pace = ApiPace(12, ACCOUNT.gap * factor, 30 * factor, 120 * factor, 180 * factor)
+        self.pace = ApiPace(
+            batch=12,
+            destroy_gap=ACCOUNT.gap * factor,
+            search_gap=30 * factor,
+            settle=120 * factor,
+            teardown_patience=180 * factor,
+        )
 
     def offers(self) -> Sequence[Offer]:
         assert self._fleet is not None
-        count, cloud = self._fleet.gpus_per_machine, self._filter["cloud"].lower()
+        count = self._fleet.gpus_per_machine
+        cloud = self._filter["cloud"].lower()
         query = {"include": "AVAILABILITY", "product": "POD", "count": count}
         query |= {key: self._filter[key] for key in ("cloud", "minCudaVersion") if key in self._filter}
         reply = self._api.call("GET", "/v2/catalog/gpus", ACCOUNT, params=query)
@@ -77,13 +85,16 @@ class RunPod(Provider):
         for row in rows:
             if not (isinstance(row, dict) and row.get("id") and isinstance(row.get("price"), dict)):
                 continue
-            price = round((number(row["price"].get(cloud)) or 0) * count, 6)
+            price = round((as_number(row["price"].get(cloud)) or 0) * count, 6)
             named = not wanted or wanted & {str(row["id"]).lower(), str(row.get("name")).lower()}
             in_stock = row.get(cloud) and row.get("availability") != "NONE"
-            roomy = (number(row.get("memory")) or 0) * 2**30 * REPORTED_MEMORY >= self._vram
+            roomy = (as_number(row.get("memory")) or 0) * 2**30 * REPORTED_MEMORY >= self._vram
             right_maker = self._maker in str(row.get("manufacturer") or self._maker).upper()
-            if named and right_maker and in_stock and roomy and 0 < price <= (self._fleet.max_price or price):
-                offers.append(Offer(str(row["id"]), words(row.get("name") or row["id"]), price, place=cloud))
+            affordable = 0 < price <= (self._fleet.max_price or math.inf)
+            if named and right_maker and in_stock and roomy and affordable:
+                offers.append(
+                    Offer(str(row["id"]), safe_text(row.get("name") or row["id"]), price, place=cloud)
+                )
         self._candidates = {offer.id for offer in offers}
         # Refused ones go last, or a long list would be searched anew before its end is ever tried.
         return sorted(offers, key=lambda offer: (offer.id in self._refused, offer.price or 0))
@@ -148,7 +159,7 @@ class RunPod(Provider):
             raise ProviderError(self._api.describe(reply))
 
     def mutate(self, machine_id: str, mutation: str, fields: str = "") -> None:
-        """Through GraphQL, which reports a failure with status 200."""
+        """Send a GraphQL mutation for one pod. GraphQL reports a failure with status 200."""
         query = f"mutation {{ {mutation}(input: {{podId: {json.dumps(machine_id)}}}) {fields} }}"
         reply = self._api.call("POST", "/graphql", ACCOUNT, json={"query": query})
         if reply.status != 200 or reply.body.get("errors") or "data" not in reply.body:
@@ -156,8 +167,9 @@ class RunPod(Provider):
 
 
 def destroy_this_pod() -> None:
-    """From inside a pod. Its key has rights that RunPod does not state, so each way of ending is tried."""
-    if not (os.environ.get(RUNPOD.key_variable) and (pod := os.environ.get("RUNPOD_POD_ID"))):
+    """End the pod that this runs in. RunPod does not say what a pod's key may do, so each way is tried."""
+    pod = os.environ.get("RUNPOD_POD_ID")
+    if not pod or not os.environ.get(RUNPOD.key_variable):
         return
     runpod = RunPod()
     for way in (
@@ -176,12 +188,13 @@ def is_id(value: object) -> bool:
 
 
 def all_rows(api: Api, path: str, key: str) -> list[dict[str, Any]]:
-    """Every page of a listing, or an error."""
+    """Return the rows of every page of a listing, or raise if any may be missing."""
     query: dict[str, Any] = {}
     rows: dict[str, dict[str, Any]] = {}
     while True:
         reply = api.call("GET", path, ACCOUNT, params=query)
-        page, paging = reply.body.get(key), reply.body.get("pagination", {"hasNextPage": False})
+        page = reply.body.get(key)
+        paging = reply.body.get("pagination", {"hasNextPage": False})
         if reply.status != 200 or not isinstance(page, list):
             raise ProviderError(api.describe(reply))
         if not all(isinstance(row, dict) and is_id(row.get("id")) for row in page):
@@ -199,7 +212,7 @@ def _checked(table: dict[str, Any]) -> dict[str, Any]:
     for key, value in table.items():
         if key not in _FILTERS:
             fix = suggestion(key, _FILTERS) or f"Keys: {', '.join(_FILTERS)}."
-            raise UsageError(f"RunPod has no filter `{words(key)}`.", fix)
+            raise UsageError(f"RunPod has no filter `{safe_text(key)}`.", fix)
         if not isinstance(value, _FILTERS[key]) or (key == "cloud" and value not in ("SECURE", "COMMUNITY")):
             raise UsageError(
                 f"Bad value for `{key}` in [fleet.filter].",
@@ -209,7 +222,8 @@ def _checked(table: dict[str, Any]) -> dict[str, Any]:
 
 
 def _machine(row: dict[str, Any]) -> Machine:
-    given, gpu = row.get("env"), row.get("gpu")
+    given = row.get("env")
+    gpu = row.get("gpu")
     env = {name: str(value) for name, value in given.items()} if isinstance(given, dict) else {}
     try:
         started_at = TypeAdapter(datetime).validate_python(row.get("createdAt")).timestamp()
@@ -219,9 +233,9 @@ def _machine(row: dict[str, Any]) -> Machine:
         id=row["id"],
         label=row["name"],
         state=_STATES.get(str(row.get("status")), "booting"),
-        gpu=words(gpu.get("id")) if isinstance(gpu, dict) else None,
-        price=number(row.get("cost")) or None,  # 0 while stopped
+        gpu=safe_text(gpu.get("id")) if isinstance(gpu, dict) else None,
+        price=as_number(row.get("cost")) or None,  # 0 while stopped
         started_at=started_at,
         output=env.get(labels.OUTPUT),
-        detail=words(row.get("status")),
+        detail=safe_text(row.get("status")),
     )

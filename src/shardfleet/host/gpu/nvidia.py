@@ -9,7 +9,8 @@ from shardfleet.spec.errors import DriverError
 from shardfleet.spec.gpu import Gpu
 
 _NO_PERMISSION = 4
-_NOT_LOADED, _NO_LIBRARY = 9, 12
+_NOT_LOADED = 9
+_NO_LIBRARY = 12
 _DEVICE_FILES = "/dev/nvidia[0-9]*"
 _VERSION_MISMATCH = 18
 _LOST = (15, 16)  # fallen off the bus; needs a reset
@@ -17,7 +18,7 @@ _HARMFUL_THROTTLING = 0xE8  # heat, power brake, hardware slowdown. Idling and t
 
 
 def read_cards() -> list[Gpu]:
-    """A card in MIG mode appears as its slices, which share its index."""
+    """Read every NVIDIA card. One in MIG mode appears as its slices, which share its index."""
     import pynvml
 
     try:
@@ -38,11 +39,11 @@ def read_cards() -> list[Gpu]:
                 "NVIDIA's library and its loaded driver are of different versions, as they are after an upgrade."
             ) from None
         raise DriverError(f"NVIDIA's driver does not start (NVML error {error.value}: {error}).") from None
-    driver = _text(_Calls(pynvml).read("SystemGetDriverVersion"))
+    driver = _text(_NvmlCalls(pynvml).read("SystemGetDriverVersion"))
     gpus: list[Gpu] = []
     index = 0
     for position in range(count):
-        calls = _Calls(pynvml)
+        calls = _NvmlCalls(pynvml)
         handle = calls.read("DeviceGetHandleByIndex", position)
         if _NO_PERMISSION in calls.errors:
             continue  # CUDA does not count it either
@@ -55,7 +56,7 @@ def read_cards() -> list[Gpu]:
     return gpus
 
 
-class _Calls:
+class _NvmlCalls:
     """NVML calls that give None in place of an error, and remember the errors' codes."""
 
     def __init__(self, nvml: Any) -> None:
@@ -71,18 +72,22 @@ class _Calls:
 
 
 def _text(value: str | bytes | None) -> str | None:
-    return (value.decode(errors="replace") if isinstance(value, bytes) else value) or None
+    if isinstance(value, bytes):
+        value = value.decode(errors="replace")
+    return value or None
 
 
 def _scaled(value: float | None, divisor: int) -> float | None:
     return None if value is None else value / divisor
 
 
-def _card(calls: _Calls, handle: object, index: int, driver: str | None) -> Gpu:
-    read, nvml = calls.read, calls.nvml
-    uuid = _text(read("DeviceGetUUID", handle)) or made_up_uuid(
-        "nvidia", index, _text(getattr(read("DeviceGetPciInfo", handle), "busId", None))
-    )
+def _card(calls: _NvmlCalls, handle: object, index: int, driver: str | None) -> Gpu:
+    read = calls.read
+    nvml = calls.nvml
+    uuid = _text(read("DeviceGetUUID", handle))
+    if uuid is None:
+        address = getattr(read("DeviceGetPciInfo", handle), "busId", None)
+        uuid = made_up_uuid("nvidia", index, _text(address))
     capability = read("DeviceGetCudaComputeCapability", handle)
     identity = {
         "uuid": uuid,
@@ -90,7 +95,7 @@ def _card(calls: _Calls, handle: object, index: int, driver: str | None) -> Gpu:
         "vendor": "nvidia",
         "name": _text(read("DeviceGetName", handle)),
         "driver": driver,
-        "compute_capability": capability and f"{capability[0]}.{capability[1]}",
+        "compute_capability": f"{capability[0]}.{capability[1]}" if capability else None,
     }
     reasons = read(
         "DeviceGetCurrentClocksEventReasons", handle, older="DeviceGetCurrentClocksThrottleReasons"
@@ -106,10 +111,12 @@ def _card(calls: _Calls, handle: object, index: int, driver: str | None) -> Gpu:
         "throttled": None if reasons is None else bool(reasons & _HARMFUL_THROTTLING),
         "ecc_errors": read("DeviceGetTotalEccErrors", handle, *uncorrected),
     }
-    return Gpu.model_validate(identity | (readings if calls.errors.isdisjoint(_LOST) else {"up": False}))
+    if not calls.errors.isdisjoint(_LOST):
+        readings = {"up": False}
+    return Gpu.model_validate(identity | readings)
 
 
-def _memory(calls: _Calls, handle: object) -> dict[str, Any]:
+def _memory(calls: _NvmlCalls, handle: object) -> dict[str, Any]:
     memory = calls.read("DeviceGetMemoryInfo", handle)
     if memory is None:
         return {"memory_total": None, "memory_used": None}
@@ -117,13 +124,15 @@ def _memory(calls: _Calls, handle: object) -> dict[str, Any]:
     return {"memory_total": memory.total, "memory_used": memory.total - memory.free}
 
 
-def _slices(calls: _Calls, handle: object, card: Gpu) -> Iterator[Gpu]:
-    mode = calls.read("DeviceGetMigMode", handle)
-    if not (card.up and mode and mode[0]):
+def _slices(calls: _NvmlCalls, handle: object, card: Gpu) -> Iterator[Gpu]:
+    current_mode, _ = calls.read("DeviceGetMigMode", handle) or (None, None)
+    if not (card.up and current_mode):
         return
     for number in range(calls.read("DeviceGetMaxMigDeviceCount", handle) or 0):
         part = calls.read("DeviceGetMigDeviceHandleByIndex", handle, number)
-        if part is not None and (uuid := _text(calls.read("DeviceGetUUID", part))):
+        if part is None:
+            continue
+        if uuid := _text(calls.read("DeviceGetUUID", part)):
             name = _text(calls.read("DeviceGetName", part)) or card.name
             whole_card_only = dict.fromkeys(["utilization", "power", "power_limit"])
             yield card.model_copy(

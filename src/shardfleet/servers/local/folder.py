@@ -21,12 +21,12 @@ from shardfleet.servers.local.process import ProcessId, ServerProcess
 from shardfleet.servers.local.state import ServerState
 
 CERTIFICATES = "tls"
-_PASSING = "+"  # in no host's name
+_TEMPORARY_MARK = "+"  # in no host's name
 _KEPT_FOR = 3600.0
 
 
 @dataclass(frozen=True)
-class Slot:
+class ProcessFolder:
     """The folder of one process: a server, or the keeper."""
 
     title: str
@@ -42,7 +42,7 @@ class Slot:
 
     @property
     def failure(self) -> Path:
-        """Exists, with the reason in it, while the server cannot be started."""
+        """The file that holds the reason, while the server cannot be started."""
         return self.path / "failure.txt"
 
     def record(self, identity: ProcessId) -> None:
@@ -61,27 +61,28 @@ class HostFolder:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.keeper = Slot("keeper", path / "keeper")
-        self.rabbit = Slot("RabbitMQ", path / "rabbitmq")
-        self.redis = Slot("Redis", path / "redis")
-        self.epmd = Slot("epmd", path / "epmd")
-        self.tls_proxy = Slot("TLS proxy for Redis", path / "tls-proxy")
+        self.keeper = ProcessFolder("keeper", path / "keeper")
+        self.rabbit = ProcessFolder("RabbitMQ", path / "rabbitmq")
+        self.redis = ProcessFolder("Redis", path / "redis")
+        self.epmd = ProcessFolder("epmd", path / "epmd")
+        self.tls_proxy = ProcessFolder("TLS proxy for Redis", path / "tls-proxy")
         self.servers = (self.rabbit, self.tls_proxy, self.redis, self.epmd)
 
     @classmethod
     def in_home(cls, home: Path) -> Self:
-        """A scheduler's job has servers of its own, since its end kills all that it started."""
+        """Choose the folder to use. A scheduler's job gets its own, since its end kills all that it started."""
         of_host = cls(_place(home, ""))
-        if (job := job_id(os.environ)) and not (of_host.is_pinned() and of_host.keeper.running()):
-            return cls(_place(home, f"{_PASSING}job-{job}"))
+        job = job_id(os.environ)
+        if job and not (of_host.is_pinned() and of_host.keeper.running()):
+            return cls(_place(home, f"{_TEMPORARY_MARK}job-{job}"))
         return of_host
 
     @classmethod
     def for_sharing(cls, home: Path, servers: str) -> Self:
-        return cls(_place(home, f"{_PASSING}shared-{servers}"))
+        return cls(_place(home, f"{_TEMPORARY_MARK}shared-{servers}"))
 
     def identity(self) -> str:
-        """Names these servers in a run's host record. Ask under the control lock."""
+        """Return the id of these servers in a run's host record. Call it under the control lock."""
         file = self.path / "identity"
         if not file.exists():
             write_private(file, secrets.token_hex(8))
@@ -89,7 +90,7 @@ class HostFolder:
 
     def sweep_neighbours(self) -> None:
         """Remove what this host's earlier jobs left behind."""
-        for path in self.path.parent.glob(f"{_name('')}{_PASSING}*"):
+        for path in self.path.parent.glob(f"{_name('')}{_TEMPORARY_MARK}*"):
             other = HostFolder(path)
             with suppress(OSError):
                 is_old = time.time() - path.stat().st_mtime > _KEPT_FOR
@@ -107,7 +108,7 @@ class HostFolder:
             return not lock.try_acquire()
 
     def anything_runs(self) -> bool:
-        return any(slot.running() for slot in (self.keeper, *self.servers))
+        return any(process_folder.running() for process_folder in (self.keeper, *self.servers))
 
     def is_pinned(self) -> bool:
         state = self.read_state()
@@ -129,7 +130,7 @@ def _name(suffix: str) -> str:
 
 
 def _place(home: Path, suffix: str) -> Path:
-    """In the home, unless that is on a network disk, whose locks and pauses the servers cannot bear."""
+    """Choose a folder in the home, or a local one if the home is on a network disk, whose locks are unreliable."""
     usual = home / "servers" / _name(suffix)
     if os.path.exists(usual / "state.json") or not is_on_network_disk(home):
         return usual

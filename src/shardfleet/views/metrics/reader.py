@@ -26,8 +26,8 @@ _STRAGGLER_PATIENCE = 0.25
 _DEPTH_PATIENCE = 0.6  # a queue answers slowly while a whole fleet subscribes; the rest need not wait
 
 
-class _Errand(Generic[T]):
-    """Draws from an iterator on a thread. The clients' own timeouts are far longer than a scrape may take."""
+class _TimedRead(Generic[T]):
+    """Reads an iterator on a thread, up to a deadline. The clients' own timeouts are too long for a scrape."""
 
     def __init__(self, patience: float) -> None:
         self._patience = patience
@@ -36,18 +36,18 @@ class _Errand(Generic[T]):
         self._deadline = 0.0
 
     def start(self, source: Iterator[T]) -> None:
-        """While an earlier call still hangs, this one gives nothing, so threads never pile up."""
+        """Start reading. If the last read still hangs, this one gives nothing, so that threads never pile up."""
         self._items = []
         if self._thread is not None:
             self._thread.join(_STRAGGLER_PATIENCE)
         if self._thread is None or not self._thread.is_alive():
             self._deadline = time.monotonic() + self._patience
             self._thread = threading.Thread(
-                target=self._draw, args=[source, self._items], name="errand", daemon=True
+                target=self._collect, args=[source, self._items], name="scrape-read", daemon=True
             )
             self._thread.start()
 
-    def _draw(self, source: Iterator[T], items: list[T]) -> None:
+    def _collect(self, source: Iterator[T], items: list[T]) -> None:
         try:
             for item in source:
                 items.append(item)
@@ -57,7 +57,7 @@ class _Errand(Generic[T]):
             log.debug("Reading metrics: %s", error.cause)
 
     def results(self) -> list[T]:
-        """What came before the deadline or the first error."""
+        """Wait for and return the items that came before the deadline or the first error."""
         assert self._thread is not None
         self._thread.join(max(self._deadline - time.monotonic(), 0))
         return list(self._items)
@@ -69,10 +69,10 @@ class ServerReader:
     def __init__(self, urls: ServerUrls, patience: float = PATIENCE) -> None:
         self._ledger = Ledger(urls)
         self._broker = Broker(urls)
-        self._probing: _Errand[bool] = _Errand(patience)
-        self._listing: _Errand[list[str]] = _Errand(patience)
-        self._describing: _Errand[RunStatus | None] = _Errand(patience)
-        self._counting: _Errand[tuple[str, dict[str, int]]] = _Errand(_DEPTH_PATIENCE)
+        self._probing: _TimedRead[bool] = _TimedRead(patience)
+        self._listing: _TimedRead[list[str]] = _TimedRead(patience)
+        self._describing: _TimedRead[RunStatus | None] = _TimedRead(patience)
+        self._counting: _TimedRead[tuple[str, dict[str, int]]] = _TimedRead(_DEPTH_PATIENCE)
         self._lock = threading.Lock()
         self._latest = Reading(redis_up=False, rabbitmq_up=False)
         self._unreadable: set[str] = set()
@@ -85,7 +85,7 @@ class ServerReader:
         self._ledger.close()
 
     def read(self) -> Reading:
-        """Scrapes that overlap share one reading."""
+        """Read the servers. Scrapes that overlap share one reading."""
         before = self._latest
         with self._lock:
             if self._latest is before:
@@ -103,7 +103,8 @@ class ServerReader:
         statuses = self._describing.results()
         runs = [status for status in statuses if status is not None]
         depths = {}
-        if rabbitmq_up := bool(self._probing.results()):
+        rabbitmq_up = bool(self._probing.results())
+        if rabbitmq_up:
             self._counting.start(self._depths(runs))
             depths = dict(self._counting.results())
         return Reading(True, rabbitmq_up, runs, depths, runs_unread=len(run_ids) - len(statuses))
@@ -135,5 +136,7 @@ class ServerReader:
             queues = Queues(run.run_id or "")
             if not run.ended:
                 yield queues.run_id, self._broker.depths(queues)
-            elif run.shards.failed and (dead := self._broker.depth(queues.dead)) is not None:
-                yield queues.run_id, {"dead": dead}  # its other queues have been deleted
+            elif run.shards.failed:
+                dead = self._broker.depth(queues.dead)  # its other queues have been deleted
+                if dead is not None:
+                    yield queues.run_id, {"dead": dead}
