@@ -1,4 +1,4 @@
-# `make up` writes .env and starts this stack. docs/containers.md explains it.
+# `make up` writes .env and starts this stack. docs/guides/containers.md explains it.
 
 x-service: &service
   init: true

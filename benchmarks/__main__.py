@@ -85,9 +85,9 @@ def parse_options() -> argparse.Namespace:
         "--chart",
         nargs="?",
         type=Path,
-        const=ROOT / "docs/performance.png",
+        const=ROOT / "docs/design/performance.png",
         metavar="PICTURE",
-        help="only draw the saved results (default: docs/performance.png)",
+        help="only draw the saved results (default: docs/design/performance.png)",
     )
     options = parser.parse_args()
     if unknown := [case for case in options.cases if case not in CASES]:

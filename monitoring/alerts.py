@@ -11,7 +11,7 @@ GPU = ("gpu", "host")
 
 class Alert(NamedTuple):
     name: str
-    heading: str  # in docs/troubleshooting.md
+    heading: str  # in docs/guides/troubleshooting.md
     severity: str
     wait: str  # how long the condition must hold
     labels: tuple[str, ...]  # one alert for each combination

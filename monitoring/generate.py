@@ -13,7 +13,7 @@ from monitoring import dashboard
 from monitoring.alerts import ALERTS, Alert
 
 HERE = Path(__file__).parent
-TROUBLESHOOTING = "docs/troubleshooting.md"
+TROUBLESHOOTING = "docs/guides/troubleshooting.md"
 CONTACTS = {"slack": "$SLACK_WEBHOOK_URL", "webhook": "$ALERT_WEBHOOK_URL"}
 
 

@@ -9,7 +9,7 @@ import pytest
 
 from tests.support.installing import ROOT, empty_environment
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]
 
 
 def script_of(page):
@@ -52,7 +52,7 @@ def test_the_readme(project_on):
 
 @pytest.mark.slow
 def test_the_tutorial(project_on):
-    said = follow(ROOT / "docs/tutorial.md", project := project_on(None))
+    said = follow(ROOT / "docs/start/tutorial.md", project := project_on(None))
     assert "exit 4" in said and "late.jsonl, line 2" in said and "Left out 1 failed row" in said
     assert re.search(r"run: (running|incomplete), [1-9]", said), "the kill did not come in mid-run"
     rows = [
@@ -62,7 +62,7 @@ def test_the_tutorial(project_on):
     assert (project.folder / "tutorial/report.html").exists()
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_lead_to_files_and_headings(page):
     text = re.sub(r"(?ms)^```.*?^```", "", page.read_text())
     for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", text):

@@ -132,5 +132,5 @@ def test_what_is_declared_and_shipped_agrees_with_its_sources():
     assert declared["optional-dependencies"]["docker"] == ["docker>=7.1"]
     assert any(name.startswith("typing-extensions") for name in declared["dependencies"])
     assert re.search(r"^ENV .*HF_HOME=/tmp/", (ROOT / "consumers/Dockerfile").read_text(), re.MULTILINE)
-    for file in ("consumers/encode_audio.py", "docs/examples.md"):
+    for file in ("consumers/encode_audio.py", "docs/guides/examples.md"):
         assert "torchaudio==2.11.0 torchao==0.17.0" in (ROOT / file).read_text()

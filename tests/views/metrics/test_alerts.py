@@ -183,7 +183,7 @@ def test_two_monitors_give_one_alert_with_its_link(check):
         },
         "exp_annotations": {
             "summary": "c0 has been on one shard of speech for over five times the median.",
-            "runbook_url": "docs/troubleshooting.md#one-shard-takes-far-longer-than-the-rest",
+            "runbook_url": "docs/guides/troubleshooting.md#one-shard-takes-far-longer-than-the-rest",
         },
     }
     expected = {"eval_time": "5m", "alertname": "SlowShard", "exp_alerts": [alert]}

@@ -91,14 +91,14 @@ def test_the_dashboard_loads_into_the_sdk_and_fits_its_grid():
 
 
 def test_each_alert_links_to_a_heading_of_the_troubleshooting_page():
-    if not (DOCS / "troubleshooting.md").exists():
-        pytest.skip("docs/troubleshooting.md is missing")
-    headings = re.findall(r"(?m)^## (.+)$", (DOCS / "troubleshooting.md").read_text())
+    if not (DOCS / "guides/troubleshooting.md").exists():
+        pytest.skip("docs/guides/troubleshooting.md is missing")
+    headings = re.findall(r"(?m)^## (.+)$", (DOCS / "guides/troubleshooting.md").read_text())
     anchors = {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
     links = [rule["annotations"]["runbook_url"] for rule in queries.prometheus_rules()]
     assert {link.partition("#")[2] for link in links} <= anchors
 
 
 def test_the_docs_list_every_metric_and_alert():
-    text = (DOCS / "monitoring.md").read_text()
+    text = (DOCS / "reference/metrics.md").read_text()
     assert [name for name in [*CATALOG, *(alert.name for alert in ALERTS)] if f"`{name}" not in text] == []

@@ -14,7 +14,7 @@ groups:
     annotations:
       summary: '{{ $labels.consumer }} of {{ $labels.run }} has been silent for twice its allowance, and has not
         been replaced.'
-      runbook_url: docs/troubleshooting.md#a-consumer-is-stale
+      runbook_url: docs/guides/troubleshooting.md#a-consumer-is-stale
     noDataState: OK
     execErrState: KeepLast
     data:
@@ -51,7 +51,7 @@ groups:
       severity: warning
     annotations:
       summary: Consumers of {{ $labels.run }} keep being replaced.
-      runbook_url: docs/troubleshooting.md#consumers-keep-restarting
+      runbook_url: docs/guides/troubleshooting.md#consumers-keep-restarting
     noDataState: OK
     execErrState: KeepLast
     data:
@@ -88,7 +88,7 @@ groups:
       severity: critical
     annotations:
       summary: '{{ $labels.run }} has queued shards and no consumer that can take them.'
-      runbook_url: docs/troubleshooting.md#there-is-work-but-no-consumers
+      runbook_url: docs/guides/troubleshooting.md#there-is-work-but-no-consumers
     noDataState: OK
     execErrState: KeepLast
     data:
@@ -126,7 +126,7 @@ groups:
       severity: critical
     annotations:
       summary: '{{ $labels.run }} has consumers, yet nothing has been committed or has advanced for 15 minutes.'
-      runbook_url: docs/troubleshooting.md#the-run-has-stalled
+      runbook_url: docs/guides/troubleshooting.md#the-run-has-stalled
     noDataState: OK
     execErrState: KeepLast
     data:
@@ -166,7 +166,7 @@ groups:
       severity: warning
     annotations:
       summary: '{{ $labels.consumer }} has been on one shard of {{ $labels.run }} for over five times the median.'
-      runbook_url: docs/troubleshooting.md#one-shard-takes-far-longer-than-the-rest
+      runbook_url: docs/guides/troubleshooting.md#one-shard-takes-far-longer-than-the-rest
     noDataState: OK
     execErrState: KeepLast
     data:
@@ -203,7 +203,7 @@ groups:
       severity: critical
     annotations:
       summary: '{{ $labels.run }} has failed shards, or is blocked. `shardfleet status` shows why.'
-      runbook_url: docs/troubleshooting.md#shards-have-failed
+      runbook_url: docs/guides/troubleshooting.md#shards-have-failed
     noDataState: OK
     execErrState: KeepLast
     data:
@@ -241,7 +241,7 @@ groups:
       severity: warning
     annotations:
       summary: '{{ $labels.consumer }} failed shards of {{ $labels.run }} that others completed, and takes no more.'
-      runbook_url: docs/troubleshooting.md#a-consumer-is-quarantined
+      runbook_url: docs/guides/troubleshooting.md#a-consumer-is-quarantined
     noDataState: OK
     execErrState: KeepLast
     data:
@@ -277,7 +277,7 @@ groups:
       severity: warning
     annotations:
       summary: '{{ $labels.gpu }} on {{ $labels.host }} is above 85 C.'
-      runbook_url: docs/troubleshooting.md#a-gpu-is-hot
+      runbook_url: docs/guides/troubleshooting.md#a-gpu-is-hot
     noDataState: OK
     execErrState: KeepLast
     data:
@@ -313,7 +313,7 @@ groups:
       severity: critical
     annotations:
       summary: '{{ $labels.gpu }} on {{ $labels.host }} no longer answers.'
-      runbook_url: docs/troubleshooting.md#a-gpu-is-lost
+      runbook_url: docs/guides/troubleshooting.md#a-gpu-is-lost
     noDataState: OK
     execErrState: KeepLast
     data:
@@ -349,7 +349,7 @@ groups:
       severity: warning
     annotations:
       summary: '{{ $labels.gpu }} on {{ $labels.host }} is under 5% busy while shards wait.'
-      runbook_url: docs/troubleshooting.md#a-gpu-is-idle
+      runbook_url: docs/guides/troubleshooting.md#a-gpu-is-idle
     noDataState: OK
     execErrState: KeepLast
     data:
@@ -387,7 +387,7 @@ groups:
     annotations:
       summary: The disk on {{ $labels.host }} that {{ $labels.run }} writes to has under 2 GiB free, or will fill
         in half an hour.
-      runbook_url: docs/troubleshooting.md#the-disk-is-nearly-full
+      runbook_url: docs/guides/troubleshooting.md#the-disk-is-nearly-full
     noDataState: OK
     execErrState: KeepLast
     data:
@@ -424,7 +424,7 @@ groups:
       severity: critical
     annotations:
       summary: The monitor cannot reach {{ $labels.dependency }}.
-      runbook_url: docs/troubleshooting.md#a-server-is-down
+      runbook_url: docs/guides/troubleshooting.md#a-server-is-down
     noDataState: OK
     execErrState: KeepLast
     data:
@@ -460,7 +460,7 @@ groups:
       severity: critical
     annotations:
       summary: No working monitor is being scraped, so no other alert can fire.
-      runbook_url: docs/troubleshooting.md#the-monitor-is-absent
+      runbook_url: docs/guides/troubleshooting.md#the-monitor-is-absent
     noDataState: OK
     execErrState: Alerting
     data:
@@ -496,7 +496,7 @@ groups:
       severity: warning
     annotations:
       summary: '{{ $labels.run }} has spent over 80% of its max_spend.'
-      runbook_url: docs/troubleshooting.md#spend-is-near-the-cap
+      runbook_url: docs/guides/troubleshooting.md#spend-is-near-the-cap
     noDataState: OK
     execErrState: KeepLast
     data:

@@ -29,7 +29,9 @@ _DEFAULT_RUN = "producers/embed.toml"
 _STOP_MARGIN = (
     15  # past the shard's and `close()`'s grace, for a consumer to commit, hand back and be waited for
 )
-_HEADER = "# Passwords and settings of the Compose stack; see docs/containers.md. Edits here are kept.\n"
+_HEADER = (
+    "# Passwords and settings of the Compose stack; see docs/guides/containers.md. Edits here are kept.\n"
+)
 
 
 @dataclass(frozen=True)

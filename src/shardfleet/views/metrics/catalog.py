@@ -1,4 +1,4 @@
-"""Every metric that the monitor exports. docs/monitoring.md lists the same ones."""
+"""Every metric that the monitor exports. docs/reference/metrics.md lists the same ones."""
 
 from typing import Literal, NamedTuple
 
