@@ -35,10 +35,12 @@ test: .venv/.dev
 test-slow: .venv/.dev
 	$(BIN)/pytest -n 4 --dist worksteal -m slow $(ARGS)
 
-# The examples' libraries are not ours to choose.
+# Of the examples, only those that need torch run here, since the main environment lacks it.
+TESTS_BUT_EXAMPLES := $(filter-out tests/examples/,$(wildcard tests/*/ tests/test_*.py))
+EXAMPLES_ON_newest := tests/examples/test_classify_images.py tests/examples/test_transcribe.py
 test-versions: test-on-oldest test-on-newest
 test-on-%: build/%/floors.txt
-	build/$*/bin/pytest -n 4 --dist worksteal -m 'not slow' --ignore tests/examples $(ARGS)
+	build/$*/bin/pytest -n 4 --dist worksteal -m 'not slow' $(TESTS_BUT_EXAMPLES) $(EXAMPLES_ON_$*) $(ARGS)
 
 .PRECIOUS: build/%/floors.txt
 build/%/floors.txt: pyproject.toml | .venv/.dev

@@ -16,7 +16,7 @@ from shardfleet.servers.local.servers import LocalServers
 from tests.support.servers import Minio, RabbitNode, RedisServer, Sftp
 from tests.support.web import WebServer
 
-pytest_plugins = ["tests.support.project"]
+pytest_plugins = ["tests.support.project", "tests.support.skips"]
 
 hypothesis.settings.register_profile("quick", derandomize=True, max_examples=50, deadline=None, database=None)
 hypothesis.settings.load_profile("quick")

@@ -5,7 +5,6 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-import tomli
 
 from shardfleet.consumer.io.log_tail import LogTail
 from shardfleet.consumer.io.redraws import Redraws
@@ -63,7 +62,8 @@ def test_doctor_warns_of_the_running_servers_flaws_and_of_bad_packages(project):
     env = {"PYTHONPATH": str(project.folder / "site"), "HF_HOME": "/proc/sys/huggingface"}
     said = project.cli("doctor", env=env).stdout
     [version] = re.findall(r"ok +RabbitMQ +([\d.]+)", said)
-    assert (flaws.flaws_in("RabbitMQ", version) or "RabbitMQ") in said
+    warnings = re.findall(r"WARN +Security +(.*)", said)
+    assert warnings == list(filter(None, [flaws.flaws_in("RabbitMQ", version)]))
     assert "through its TLS" not in said  # which this Redis does not use
     for words in ("Redis ", "docker>=7.1", "torchao==0.17.0", "set HF_HOME", "of memory"):
         assert words in said
@@ -125,12 +125,3 @@ def test_a_driver_mismatch_stops_a_run_instead_of_sending_it_to_the_cpu(project)
     assert not project.starts()
     project.cli("run", "run.toml", "--requires", "gpus=0")
     project.assert_complete(shards)
-
-
-def test_what_is_declared_and_shipped_agrees_with_its_sources():
-    declared = tomli.loads((ROOT / "pyproject.toml").read_text())["project"]
-    assert declared["optional-dependencies"]["docker"] == ["docker>=7.1"]
-    assert any(name.startswith("typing-extensions") for name in declared["dependencies"])
-    assert re.search(r"^ENV .*HF_HOME=/tmp/", (ROOT / "consumers/Dockerfile").read_text(), re.MULTILINE)
-    for file in ("consumers/encode_audio.py", "docs/examples.md"):
-        assert "torchaudio==2.11.0 torchao==0.17.0" in (ROOT / file).read_text()

@@ -1,1 +1,11 @@
-"""A consumer. The modules here decide, with no I/O; `loop` runs them, and `edges` does what they ask."""
+"""A consumer takes shards from delivery to ack. A supervisor keeps a machine's consumers alive.
+
+__main__        the consumer process
+allocation      how many consumers a machine gets, and their cards
+handler_check   imports a handler in a process of its own, to check it
+io              does what the state machine asks
+loop            the one thread that joins the state machine to its I/O
+machine         the state machine, which decides and does no I/O
+spec            what a supervisor tells each consumer
+supervisor      starts consumers, and replaces those that end
+"""

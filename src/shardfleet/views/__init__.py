@@ -1,1 +1,16 @@
-"""."""
+"""Looking at a run without changing it.
+
+caveats         counts how an output differs from a fresh run's
+failures        lists failed shards and rows
+http            a small HTTP server for the page and the metrics
+logs            the last output of a shard or a consumer
+metrics         Prometheus metrics
+notebook        a progress bar in a cell
+notifications   a message when a run ends
+overview        gathers all that the page shows
+page            the web page
+preview         the first rows of an output
+progress        a progress bar on a terminal
+status          a run's status, from its ledger or its output
+summary         that status in words, for every view
+"""

@@ -28,7 +28,9 @@ GPU_OVERRIDES = {"nvidia": "compose.nvidia.yaml", "amd": "compose.amd.yaml"}
 _DEFAULT_RUN = "producers/embed.toml"
 # Seconds past the shard's and `close()`'s grace, for a consumer to commit, hand back and be waited for.
 _STOP_MARGIN = 15
-_HEADER = "# Passwords and settings of the Compose stack; see docs/containers.md. Edits here are kept.\n"
+_HEADER = (
+    "# Passwords and settings of the Compose stack; see docs/guides/containers.md. Edits here are kept.\n"
+)
 
 
 @dataclass(frozen=True)
