@@ -2,7 +2,6 @@
 
 import asyncio
 import inspect
-import random
 import sys
 import time
 from collections.abc import Callable, Sequence
@@ -18,6 +17,7 @@ from shardfleet.rows.flow import Flow
 from shardfleet.rows.results import results_of, seconds_waited_for_cards, weight_of
 from shardfleet.rows.stages import start_thread
 from shardfleet.rows.work import Batch, Items, fresh, item_at
+from shardfleet.spec.backoff import delay, jittered
 from shardfleet.spec.errors import CallError
 from shardfleet.spec.run import Run
 from shardfleet.tables.casts import concatenated
@@ -28,7 +28,8 @@ _MOST_NOTICES = 20
 
 
 def backoff(tries: int) -> float:
-    return min(0.25 * 2.0**tries, 30) * random.uniform(0.5, 1) if tries else 0
+    """Return the seconds to wait before calling again with a batch that has failed `tries` times."""
+    return jittered(delay(tries, first=0.25, most=30))
 
 
 def _record_batch(parts: Sequence[Items]) -> pa.RecordBatch:

@@ -1,9 +1,7 @@
 """Requests to one bucket, with every fault put into words that hold no secret."""
 
 import os
-import random
 import threading
-import time
 from collections.abc import Collection
 from functools import lru_cache
 from typing import Any
@@ -14,6 +12,7 @@ from botocore import exceptions as boto
 from botocore.config import Config
 
 from shardfleet.spec.errors import NeedsUserError, StoreError
+from shardfleet.storage.retries import retry
 from shardfleet.text.display import one_line
 from shardfleet.text.locations import INPUT_AWS, S3
 from shardfleet.text.passwords import without_passwords
@@ -53,7 +52,7 @@ _REFUSALS = {
     "InvalidObjectState": ("the file is archived", "Restore it first."),
     "NotImplemented": ("the store lacks a feature that is needed", "Use AWS S3, R2 or a recent MinIO."),
 }
-_MOST_WAITS = 6
+_ATTEMPTS_WHEN_THROTTLED = 7
 _KEY_NAMES = ("ACCESS_KEY_ID", "SECRET_ACCESS_KEY", "SESSION_TOKEN")
 _creating = threading.Lock()
 
@@ -101,12 +100,12 @@ class Bucket:
     def call(self, operation: str, expect: Collection[str] = (), **arguments: Any) -> Reply:
         """One request, retried a few times. Codes in `expect` raise Answered, and all else StoreError."""
         try:
-            return self._paced(operation, arguments)
+            return self._send(operation, arguments)
         except boto.ClientError as error:
             code = str(error.response.get("Error", {}).get("Code"))
             if code in expect:
                 raise Answered(code) from None
-            fault = _refusal(code, error.response.get("ResponseMetadata", {}).get("HTTPStatusCode"))
+            fault = _refusal(code, _http_status(error))
         except (boto.BotoCoreError, ValueError) as error:
             fault = _failure(error)
         kind, cause, fix = fault
@@ -122,23 +121,22 @@ class Bucket:
         # Raised out here, so that no traceback shows boto's own text: that can quote keys and headers.
         raise kind(f"Cannot {verb or 'write'} {url}{endpoint}: {cause}.", fix)
 
-    def _paced(self, operation: str, arguments: dict[str, Any]) -> Reply:
-        """R2 takes one write a second to a key, and answers others with a 429 that boto does not retry."""
-        waits = 0
-        while True:
-            try:
-                reply: Reply = getattr(self._connected(), operation)(Bucket=self.name, **arguments)
-                return reply
-            except boto.ClientError as error:
-                waits += 1
-                if (
-                    error.response.get("ResponseMetadata", {}).get("HTTPStatusCode") != 429
-                    or waits > _MOST_WAITS
-                ):
-                    raise
-            time.sleep(random.uniform(1.1, 1 + waits))
+    def _send(self, operation: str, arguments: dict[str, Any]) -> Reply:
+        def send_once() -> Reply:
             if "Body" in arguments:
                 arguments["Body"].seek(0)
+            reply: Reply = getattr(self._connected(), operation)(Bucket=self.name, **arguments)
+            return reply
+
+        # R2 takes one write a second to a key, and answers others with a 429 that boto does not retry.
+        return retry(
+            send_once,
+            on=_is_throttled,
+            attempts=_ATTEMPTS_WHEN_THROTTLED,
+            first_wait=1.1,
+            jitter=1,
+            growth=1.3,
+        )
 
     def _connected(self) -> Any:
         if self._client is None:
@@ -160,6 +158,15 @@ class Bucket:
             if answer.code == "NoSuchKey":
                 return None
         return self.call("head_object", Key=key)
+
+
+def _http_status(error: boto.ClientError) -> int | None:
+    status: int | None = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode")
+    return status
+
+
+def _is_throttled(error: Exception) -> bool:
+    return isinstance(error, boto.ClientError) and _http_status(error) == 429
 
 
 def _refusal(code: str, status: int | None) -> tuple[type[StoreError], str, str]:

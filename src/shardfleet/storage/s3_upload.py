@@ -15,6 +15,7 @@ from typing import IO, Any
 
 from shardfleet.spec.errors import StoreError
 from shardfleet.storage.parallel import ordered_map
+from shardfleet.storage.retries import retry
 from shardfleet.storage.s3_client import Answered, Bucket, Reply
 
 PART_BYTES = 16 * 1024 * 1024
@@ -26,6 +27,10 @@ _MOST_SENDS = 5
 _UNSIGNED_SECONDS = 24 * 3600
 _TAKEN = "PreconditionFailed"
 _SEND_AGAIN = ("ConditionalRequestConflict", "OperationAborted", "409", "NoSuchUpload", "InvalidPart")
+
+
+class _ConflictError(Exception):
+    """The store refused an upload that is worth sending again."""
 
 
 def metadata_of(head: Reply) -> dict[str, str]:
@@ -92,19 +97,32 @@ class Upload:
         return None if head is None else metadata_of(head).get(SENDER) == self.sender
 
     def _send_until_settled(self, condition: dict[str, str]) -> bool:
-        for tries in range(_MOST_SENDS):
-            try:
-                (self._send_parts if self.multipart else self._send_whole)(condition)
-                return True
-            except Answered:
-                ours = self.is_ours()
-            if ours or (condition and ours is not None):
-                return ours
-            time.sleep(0.05 * 2**tries)
-        raise StoreError(
-            f"Cannot write {self.bucket.url(self.key)}: the store reported a conflict {_MOST_SENDS} times.",
-            "Check that nothing else writes there or aborts its uploads.",
-        )
+        try:
+            return retry(
+                lambda: self._send_once(condition),
+                on=_ConflictError,
+                attempts=_MOST_SENDS,
+                first_wait=0.05,
+                jitter=0.05,
+            )
+        except _ConflictError:
+            raise StoreError(
+                f"Cannot write {self.bucket.url(self.key)}: the store reported a conflict {_MOST_SENDS} times.",
+                "Check that nothing else writes there or aborts its uploads.",
+            ) from None
+
+    def _send_once(self, condition: dict[str, str]) -> bool:
+        """Return whether the name now holds our object. Raises _ConflictError if that is not settled yet."""
+        send = self._send_parts if self.multipart else self._send_whole
+        with suppress(Answered):
+            send(condition)
+            return True
+        is_ours = self.is_ours()
+        if is_ours:
+            return True
+        if condition and is_ours is not None:
+            return False
+        raise _ConflictError
 
     @property
     def size(self) -> int:
