@@ -7,7 +7,7 @@ from itertools import count
 import pytest
 
 from shardfleet.spec.errors import StoreError
-from shardfleet.storage import open_store, s3_download
+from shardfleet.storage import open_store, s3_reader
 from shardfleet.storage.readers import Readers
 from shardfleet.storage.sources import folder_at
 
@@ -17,7 +17,7 @@ DATA = b"".join(b"line %d\n" % number for number in range(40_000))
 @pytest.fixture(params=["disk", "s3", "http", "http without ranges", "sftp"])
 def place(request, tmp_path, monkeypatch):
     """A reader, with a `put(name, data)`."""
-    monkeypatch.setattr(s3_download, "RANGE_BYTES", 100_000)
+    monkeypatch.setattr(s3_reader, "RANGE_BYTES", 100_000)
     kind, root, folder, times = request.param, f"{tmp_path}/my data", tmp_path / "my data", count(1)
 
     def put(name, data):

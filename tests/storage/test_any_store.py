@@ -5,15 +5,15 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from shardfleet.storage import open_store, s3, s3_download, s3_upload
+from shardfleet.storage import open_store, s3_reader, s3_upload
 from tests.storage.helpers import PART, stage
 
 
 @pytest.fixture(params=["disk", "s3"])
 def store(request, tmp_path, monkeypatch):
-    monkeypatch.setattr(s3, "PAGE_KEYS", 2)
+    monkeypatch.setattr(s3_reader, "PAGE_KEYS", 2)
     monkeypatch.setattr(s3_upload, "PART_BYTES", PART)
-    monkeypatch.setattr(s3_download, "RANGE_BYTES", 100_000)
+    monkeypatch.setattr(s3_reader, "RANGE_BYTES", 100_000)
     root = request.getfixturevalue("bucket") if request.param == "s3" else tmp_path
     store = open_store(f"{root}/my run")
     store.prepare()

@@ -6,7 +6,7 @@ import pytest
 from botocore.retries.standard import ExponentialBackoff
 
 from shardfleet.spec.errors import StoreError, UsageError
-from shardfleet.storage import open_store, s3, s3_download, s3_upload
+from shardfleet.storage import open_store, s3_reader, s3_upload
 from tests.storage.helpers import PART, stage
 from tests.storage.http_proxy import HttpProxy, error
 
@@ -122,7 +122,7 @@ def test_tidy_aborts_only_what_was_abandoned(store, proxy, tmp_path, unfinished,
 
 
 def test_a_download_never_mixes_two_versions(store, proxy, bucket, minio, tmp_path, monkeypatch):
-    monkeypatch.setattr(s3_download, "RANGE_BYTES", 10)
+    monkeypatch.setattr(s3_reader, "RANGE_BYTES", 10)
     store.write("x", b"a" * 20)
 
     def replace_first(request):
@@ -147,8 +147,34 @@ def test_a_stream_resumes_after_a_broken_connection(store, proxy):
     assert store.read("x") == data
 
 
+def test_a_range_past_the_end_of_a_replacement_is_not_taken_for_the_end(store):
+    store.write("x", b"a" * 20)
+    with store.open_ranges("x") as file:
+        store.write("x", b"b")
+        file.seek(10)
+        with pytest.raises(StoreError, match="replaced"):
+            file.read(5)
+
+
+def test_a_download_resumes_one_of_its_ranges(store, proxy, tmp_path, monkeypatch):
+    monkeypatch.setattr(s3_reader, "RANGE_BYTES", 200_000)
+    data = os.urandom(500_000)
+    store.write("x", data)
+
+    def cut_short(request):
+        response = proxy.forward(request)
+        response.body = response.body[:100_000]
+        return response
+
+    once(proxy, lambda request: request.headers.get("range") == "bytes=200000-399999", cut_short)
+    proxy.requests.clear()
+    store.download("x", tmp_path / "x")
+    assert (tmp_path / "x").read_bytes() == data
+    assert len(proxy.requests) == 4
+
+
 def test_a_listing_jumps_over_a_refused_folder(store, proxy, monkeypatch):
-    monkeypatch.setattr(s3, "PAGE_KEYS", 2)
+    monkeypatch.setattr(s3_reader, "PAGE_KEYS", 2)
     for name in [*(f"skip/{number}" for number in range(9)), "wanted"]:
         store.write(name, b"")
     proxy.requests.clear()

@@ -2,27 +2,25 @@
 
 import base64
 import hashlib
-import io
 import json
 import secrets
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
-from functools import lru_cache, partial
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
-from typing import IO, Any, cast
+from typing import Any
 
 from shardfleet.spec.errors import NeedsUserError, StoreError, UsageError
 from shardfleet.spec.receipt import Receipt
 from shardfleet.spec.shard_spec import PRIVATE
-from shardfleet.storage import s3_download, s3_upload
-from shardfleet.storage.base import Entry, OnName, Staged, Store
+from shardfleet.storage import s3_upload
+from shardfleet.storage.base import Staged, Store
 from shardfleet.storage.parallel import ordered_map
-from shardfleet.storage.s3_client import Answered, Bucket
+from shardfleet.storage.s3_client import Answered
+from shardfleet.storage.s3_reader import S3Reader
 from shardfleet.storage.s3_upload import SENDER, Upload, metadata_of
-from shardfleet.text.locations import S3
 
-PAGE_KEYS = 1000
 _THREADS = 16
 _COMMIT_THREADS = 6
 MOST_IN_ONE_REQUEST = 4 * 1024**3
@@ -30,67 +28,9 @@ _UPLOADS = f"{PRIVATE}/uploads"
 _LONG_RECEIPTS = f"{PRIVATE}/long-receipts"
 _RECEIPT = "shardfleet-receipt"
 _MOST_RECEIPT_CHARACTERS = 1800  # all of an object's metadata must fit in 2 KB
-_AFTER_EVERY_NAME = "\U0010ffff"
 
 
-class S3Store(Store):
-    remote = True
-
-    def __init__(self, location: str, *, is_input: bool = False) -> None:
-        self.location = location
-        name, _, prefix = location.removeprefix(S3).rstrip("/").partition("/")
-        self._bucket = Bucket(name, is_input=is_input)
-        self._prefix = f"{prefix}/" if prefix else ""
-
-    def list(
-        self, folder: str = "", enter: Callable[[str], bool] | None = None, dangling: OnName | None = None
-    ) -> Iterator[Entry]:
-        """One flat listing, which jumps over the rest of a refused folder."""
-        top = folder.rstrip("/")
-
-        @lru_cache(maxsize=1024)
-        def refused_above(path: str) -> str | None:
-            if enter is None or path == top or not path:
-                return None
-            return refused_above(path.rpartition("/")[0]) or (None if enter(path) else path)
-
-        prefix = self._prefix + (f"{top}/" if top else "")
-        position: dict[str, str] = {}
-        while True:
-            page = self._bucket.call("list_objects_v2", Prefix=prefix, MaxKeys=PAGE_KEYS, **position)
-            refused, key = None, ""
-            for found in page.get("Contents", ()):
-                key = found["Key"]
-                name = key[len(self._prefix) :]
-                refused = refused_above(name.rpartition("/")[0])
-                if (
-                    name and not refused and not name.endswith("/")
-                ):  # consoles mark folders with empty objects
-                    yield Entry(name, found["Size"], found["ETag"].strip('"'))
-            if not page.get("IsTruncated"):
-                return
-            beyond = f"{self._prefix}{refused}/{_AFTER_EVERY_NAME}"
-            jump = refused and beyond > key
-            position = (
-                {"StartAfter": beyond} if jump else {"ContinuationToken": page["NextContinuationToken"]}
-            )
-
-    def stat(self, name: str) -> Entry | None:
-        head = self._bucket.head(self._prefix + name) if name and not name.endswith("/") else None
-        return None if head is None else Entry(name, head["ContentLength"], head["ETag"].strip('"'))
-
-    @contextmanager
-    def open(self, name: str, start: int = 0) -> Iterator[IO[bytes]]:
-        raw = s3_download.ObjectStream(self._bucket, self._prefix + name, start)
-        with io.BufferedReader(raw, 64 * 1024) as stream:
-            yield stream
-
-    def open_ranges(self, name: str) -> AbstractContextManager[IO[bytes]]:
-        return cast(IO[bytes], s3_download.ranges_of(self._bucket, self._prefix + name))
-
-    def download(self, name: str, target: Path, span: tuple[int, int] | None = None) -> Entry:
-        return Entry(name, *s3_download.download(self._bucket, self._prefix + name, target, span))
-
+class S3Store(S3Reader, Store):
     def _upload(self, name: str, content: bytes | Path) -> Upload:
         return Upload(self._bucket, self._prefix + name, content, f"{self._prefix}{_UPLOADS}/")
 
@@ -132,19 +72,6 @@ class S3Store(Store):
 
     def metadata(self, name: str) -> dict[str, str]:
         return metadata_of(self._bucket.head(self._prefix + name) or {})
-
-    def folders_in(self, folder: str) -> Iterator[str]:
-        """Without listing their files."""
-        position: dict[str, str] = {}
-        prefix = self._prefix + (f"{folder}/" if folder else "")
-        while True:
-            page = self._bucket.call(
-                "list_objects_v2", Prefix=prefix, Delimiter="/", MaxKeys=PAGE_KEYS, **position
-            )
-            yield from (found["Prefix"][len(self._prefix) : -1] for found in page.get("CommonPrefixes", ()))
-            if not page.get("IsTruncated"):
-                return
-            position = {"ContinuationToken": page["NextContinuationToken"]}
 
     def delete(self, names: Iterable[str]) -> None:
         # One by one, since stores disagree about the checksum that a bulk delete must carry.
