@@ -15,7 +15,7 @@ stamina.instrumentation.set_on_retry_hooks(())
 def retry(
     action: Callable[[], T],
     *,
-    on: type[Exception] | Callable[[Exception], bool],
+    on: type[Exception] | Callable[[BaseException], bool],
     attempts: int,
     first_wait: float,
     jitter: float,

@@ -165,7 +165,7 @@ def _http_status(error: boto.ClientError) -> int | None:
     return status
 
 
-def _is_throttled(error: Exception) -> bool:
+def _is_throttled(error: BaseException) -> bool:
     return isinstance(error, boto.ClientError) and _http_status(error) == 429
 
 
