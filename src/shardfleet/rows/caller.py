@@ -14,9 +14,9 @@ import pyarrow as pa
 
 from shardfleet.rows.faults import RowFault, fault_from
 from shardfleet.rows.flow import Flow
+from shardfleet.rows.items import Batch, Items, copies_of, item_at
 from shardfleet.rows.results import results_of, seconds_waited_for_cards, weight_of
 from shardfleet.rows.stages import start_thread
-from shardfleet.rows.work import Batch, Items, fresh, item_at
 from shardfleet.spec.backoff import delay, jittered
 from shardfleet.spec.errors import CallError
 from shardfleet.spec.run import Run
@@ -58,7 +58,9 @@ def _batch_of_rows(rows: Sequence[dict[str, Any]]) -> pa.RecordBatch:
 
 def _items_of(parts: Sequence[Items]) -> list[Any]:
     return (
-        fresh(parts[0].values) if len(parts) == 1 else [item for part in parts for item in fresh(part.values)]
+        copies_of(parts[0].values)
+        if len(parts) == 1
+        else [item for part in parts for item in copies_of(part.values)]
     )
 
 
@@ -69,9 +71,9 @@ class Caller:
         self._flow, self._target, self._each, self._slots = flow, target, run.each, run.concurrency
         self._timeout, self._as_arrow = run.rows.timeout, run.rows.batch_as == "arrow"
         self._after_call, self._modes = after_call, TorchModes(self._slots)
-        self._told: set[str] = set()
+        self._reported: set[str] = set()
 
-    def _given(self, batch: Batch) -> Any:
+    def _argument_for(self, batch: Batch) -> Any:
         if self._as_arrow:
             return _record_batch(batch.parts)
         values = _items_of(batch.parts)
@@ -92,7 +94,7 @@ class Caller:
             _items_of(batch.parts) if any(error is not None for error in results.exceptions.values()) else []
         )
         faults = {
-            position: fault_from(error, "call", items[position], self._flow.shape.keeps)
+            position: fault_from(error, "call", items[position], self._flow.options.fault_detail)
             for position, error in results.exceptions.items()
             if error is not None
         }
@@ -102,10 +104,17 @@ class Caller:
         if isinstance(error, CallError):
             fault = RowFault(str(error), error.kind)
         else:
-            fault = fault_from(error, "call", item_at(batch.parts[0].values, 0), self._flow.shape.keeps)
+            fault = fault_from(
+                error, "call", item_at(batch.parts[0].values, 0), self._flow.options.fault_detail
+            )
         kind = f"{fault.cause} {type(error)}"
-        if batch.items > 1 and fault.stage and kind not in self._told and len(self._told) < _MOST_NOTICES:
-            self._told.add(kind)
+        if (
+            batch.items > 1
+            and fault.stage
+            and kind not in self._reported
+            and len(self._reported) < _MOST_NOTICES
+        ):
+            self._reported.add(kind)
             why = "did not fit on the card" if fault.cause == "oom" else "raised"
             print(
                 f"A batch of {batch.items} {why}, and is tried in halves: {fault.summary}",
@@ -113,32 +122,34 @@ class Caller:
             )
         self._flow.failed(batch, fault)
 
-    def _late(self) -> TimeoutError:
+    def _timeout_error(self) -> TimeoutError:
         return TimeoutError(f"The call took longer than `timeout` in [rows] ({self._timeout:g}s).")
 
     def call_until_stopped(self) -> None:
         """The first slot is this thread, which built the model and has whatever that set for it."""
         for _ in range(self._slots - 1):
-            start_thread("call", self._work_as_built)
-        self._work()
+            start_thread("call", self._call_batches_in_torch_modes)
+        self._call_batches()
 
-    def _work_as_built(self) -> None:
+    def _call_batches_in_torch_modes(self) -> None:
         with self._modes.applied():
-            self._work()
+            self._call_batches()
 
-    def _work(self) -> None:
+    def _call_batches(self) -> None:
         while batch := self._flow.next_batch(wait=True):
             try:
                 if batch.tries:
                     time.sleep(backoff(batch.tries))
-                began, given = time.monotonic(), self._given(batch)
-                self._returned(batch, self._in_time(given) if self._timeout else self._target(given), began)
+                began, given = time.monotonic(), self._argument_for(batch)
+                self._returned(
+                    batch, self._call_with_timeout(given) if self._timeout else self._target(given), began
+                )
             except KeyboardInterrupt:
                 raise
             except BaseException as error:
                 self._raised(batch, error)
 
-    def _in_time(self, given: Any) -> Any:
+    def _call_with_timeout(self, given: Any) -> Any:
         """A thread cannot be stopped, so one that is late is left to itself."""
         outcome: Future[Any] = Future()
 
@@ -152,7 +163,7 @@ class Caller:
 
         start_thread("timed call", call).join(self._timeout)
         if not outcome.done():
-            raise self._late()
+            raise self._timeout_error()
         return outcome.result()
 
     async def await_until_stopped(self) -> None:
@@ -175,7 +186,7 @@ class Caller:
             while flow.serving:
                 fill()
                 if drops != (drops := flow.drops):
-                    for task in [task for task, batch in tasks.items() if batch.work.dropped]:
+                    for task in [task for task, batch in tasks.items() if batch.shard_rows.dropped]:
                         task.cancel()
                 await news.wait()
                 news.clear()
@@ -191,9 +202,11 @@ class Caller:
                 await asyncio.sleep(backoff(batch.tries))
             began = time.monotonic()
             async with async_timeout.timeout(self._timeout) as deadline:
-                returned = await self._target(self._given(batch))
+                returned = await self._target(self._argument_for(batch))
             self._returned(batch, returned, began)
         except (Exception, SystemExit, asyncio.CancelledError) as error:
-            if isinstance(error, asyncio.CancelledError) and (batch.work.dropped or not self._flow.serving):
+            if isinstance(error, asyncio.CancelledError) and (
+                batch.shard_rows.dropped or not self._flow.serving
+            ):
                 raise
-            self._raised(batch, self._late() if deadline and deadline.expired else error)  # type: ignore[truthy-function]
+            self._raised(batch, self._timeout_error() if deadline and deadline.expired else error)  # type: ignore[truthy-function]

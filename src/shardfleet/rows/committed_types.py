@@ -18,12 +18,12 @@ from shardfleet.text.display import one_line
 _ADVICE = 'Give one kind of value; or declare the column "string" in `types`, which takes any as JSON.'
 
 
-class TypeRuling(NamedTuple):
+class TypeDecision(NamedTuple):
     types: TableType  # of the rows that stay
     misfits: dict[str, str]  # the rows that fail, by name, each with its reason
 
 
-def rule_on_types(spool: Spool, committed: TableType) -> TypeRuling:
+def decide_types(spool: Spool, committed: TableType) -> TypeDecision:
     values: dict[str, Counter[ValueType]] = defaultdict(Counter)
     for segment in spool.summaries:
         for name, kind in segment.types.items():
@@ -32,13 +32,13 @@ def rule_on_types(spool: Spool, committed: TableType) -> TypeRuling:
         name: value_types.commonest(kinds, committed.get(name, NULL)) for name, kinds in values.items()
     }
     if all(value_types.fits(standing[name], kind) for name, kinds in values.items() for kind in kinds):
-        return TypeRuling(value_types.first_that_fit(segment.types for segment in spool.summaries), {})
+        return TypeDecision(value_types.first_that_fit(segment.types for segment in spool.summaries), {})
     misfits: dict[str, str] = {}
     for whole in spool.segments():
         for row, reason in _misfits_in(whole, standing):
             misfits.setdefault(row, reason)
     remaining = (parts.types_in(whole.without(misfits)) for whole in spool.segments())
-    return TypeRuling(value_types.first_that_fit(remaining), misfits)
+    return TypeDecision(value_types.first_that_fit(remaining), misfits)
 
 
 def _misfits_in(segment: Segment, standing: TableType) -> Iterator[tuple[str, str]]:
@@ -75,17 +75,17 @@ class CommittedTypes:
         self._known: TableType = {}
         self._generations = records.generations()
 
-    def rule_on(self, spool: Spool) -> TypeRuling:
+    def decide(self, spool: Spool) -> TypeDecision:
         """Receipts are read only if some part may disagree, so that the cost does not grow with the run."""
         if (generations := self._records.generations()) is not self._generations:  # outputs have been redone
             self._known, self._generations = {}, generations
-        ruling = rule_on_types(spool, self._known)
-        if self._is_known(ruling.types):
-            return ruling
-        if all(value_types.tables_fit(noted, ruling.types) for noted in self._notes.all_noted()):
-            return ruling
+        decision = decide_types(spool, self._known)
+        if self._is_known(decision.types):
+            return decision
+        if all(value_types.tables_fit(noted, decision.types) for noted in self._notes.all_noted()):
+            return decision
         self._known = value_types.first_that_fit([*self._read_committed(), self._known])
-        return rule_on_types(spool, self._known)
+        return decide_types(spool, self._known)
 
     def _is_known(self, types: TableType) -> bool:
         return value_types.first_that_fit([self._known, types]) == self._known

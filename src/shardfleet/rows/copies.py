@@ -36,11 +36,11 @@ def _copy_of(value: Any, copies: dict[int, Any]) -> Any:
             return value
         return value._make(items) if hasattr(value, "_make") else type(value)(items)
     if isinstance(value, dict | UserDict | list | deque):
-        twin = copies[id(value)] = copy.copy(value)
+        duplicate = copies[id(value)] = copy.copy(value)
         for key, item in value.items() if isinstance(value, dict | UserDict) else enumerate(value):
             if type(item) not in IMMUTABLE:
-                twin[key] = copied(item, copies)
-        return twin
+                duplicate[key] = copied(item, copies)
+        return duplicate
     if isinstance(value, set | bytearray | io.BytesIO | io.StringIO):
         return copy.copy(value)
     if hasattr(value, "clone") and hasattr(value, "__array__"):  # torch and Polars
@@ -51,9 +51,9 @@ def _copy_of(value: Any, copies: dict[int, Any]) -> Any:
         return value.copy()
     kind: type = type(value)
     if _is_record(kind) and hasattr(value, "__dict__"):
-        twin = copies[id(value)] = copy.copy(value)
-        vars(twin).update({name: copied(item, copies) for name, item in vars(value).items()})
-        return twin
+        duplicate = copies[id(value)] = copy.copy(value)
+        vars(duplicate).update({name: copied(item, copies) for name, item in vars(value).items()})
+        return duplicate
     return value
 
 

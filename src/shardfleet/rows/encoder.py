@@ -10,7 +10,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shardfleet.rows.results import ABSENT, Absent, Slice
+from shardfleet.rows.results import ABSENT, Absent, ColumnSlice
 from shardfleet.spec.errors import CallError
 from shardfleet.spec.run import Run
 from shardfleet.tables import casts
@@ -29,12 +29,12 @@ _to_json = json.JSONEncoder(
 ).encode
 
 
-def column_names(slices: Sequence[Slice]) -> list[str]:
+def column_names(slices: Sequence[ColumnSlice]) -> list[str]:
     sources = {id(columns): columns for columns, _, _ in slices}
     return list(dict.fromkeys(chain.from_iterable(sources.values())))
 
 
-def _merged(slices: Sequence[Slice]) -> list[Slice]:
+def _merged(slices: Sequence[ColumnSlice]) -> list[ColumnSlice]:
     merged = list(slices[:1])
     for columns, start, count in slices[1:]:
         before, since, length = merged[-1]
@@ -45,7 +45,7 @@ def _merged(slices: Sequence[Slice]) -> list[Slice]:
     return merged
 
 
-def _gathered(slices: Sequence[Slice]) -> dict[str, Pieces]:
+def _gathered(slices: Sequence[ColumnSlice]) -> dict[str, Pieces]:
     slices, gathered = _merged(slices), {}
     for name in column_names(slices):
         values: list[Any] = []
@@ -127,7 +127,10 @@ class Encoder:
         self._counted = run.rows.count
 
     def encode(
-        self, kept: Sequence[Slice], results: Sequence[Slice], labels: Sequence[Mapping[str, Labels]]
+        self,
+        kept: Sequence[ColumnSlice],
+        results: Sequence[ColumnSlice],
+        labels: Sequence[Mapping[str, Labels]],
     ) -> tuple[pa.RecordBatch, dict[str, float]]:
         """And the sums of the counted columns. `labels` are those of each block that the rows were read in.
 

@@ -16,9 +16,9 @@ from shardfleet.text.units import plural
 from shardfleet.usercode.tracebacks import cause_of, users_traceback
 
 Stage = Literal["fetch", "prepare", "call"]
-Kept = Literal["text", "exception", "frames"]  # of what a row has raised
+FaultDetail = Literal["text", "exception", "frames"]  # of what a row has raised
 UNCONFIRMED_UNTIL_PROBE = 8
-FAILURES_UNTIL_HOPELESS = 32
+FAILURES_UNTIL_GIVING_UP = 32
 
 
 @dataclass
@@ -51,12 +51,12 @@ class RowFault:
         return f"{one_line(self.row)}: {self.summary}{rest}"
 
 
-def fault_from(error: BaseException, stage: Stage, given: Any, keep: Kept = "text") -> RowFault:
+def fault_from(error: BaseException, stage: Stage, given: Any, keep: FaultDetail = "text") -> RowFault:
     """`given` is the row or the item that the code was given."""
     cause, text = cause_of(error), users_traceback(error)
     keep = "text" if cause == "oom" else keep
     if keep != "frames":
-        _let_go_of_values(error)
+        _release_frames(error)
     key = error.args[0] if isinstance(error, KeyError) and error.args else None
     values = (
         [value for value in given.values() if isinstance(value, str)] if isinstance(given, dict) else [key]
@@ -67,7 +67,7 @@ def fault_from(error: BaseException, stage: Stage, given: Any, keep: Kept = "tex
     )
 
 
-def _let_go_of_values(error: BaseException) -> None:
+def _release_frames(error: BaseException) -> None:
     """An exception holds the variables of every frame that it left, and they may be on the card."""
     for link in chain_of(error):
         traceback.clear_frames(link.__traceback__)
@@ -77,14 +77,14 @@ def _let_go_of_values(error: BaseException) -> None:
             link.obj = None
 
 
-def is_not_about_rows(fault: RowFault) -> bool:
+def fails_any_row(fault: RowFault) -> bool:
     """The card, the disk or the run file would fail any row."""
     return fault.cause in ("gpu_error", "host", "cpu_build", "storage", "recipe")
 
 
-def in_doubt(faults: Sequence[RowFault], well_at: Mapping[Stage, float]) -> list[RowFault]:
+def unconfirmed_among(faults: Sequence[RowFault], last_success: Mapping[Stage, float]) -> list[RowFault]:
     """Those whose stage has not since begun, and completed, other work."""
-    return [fault for fault in faults if fault.stage and fault.at >= well_at[fault.stage]]
+    return [fault for fault in faults if fault.stage and fault.at >= last_success[fault.stage]]
 
 
 def wrong_column(faults: Sequence[RowFault], columns: Collection[str]) -> CallError | None:

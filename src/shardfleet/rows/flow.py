@@ -14,9 +14,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from shardfleet.rows import pace
-from shardfleet.rows.faults import Kept, RowFault, Stage, is_not_about_rows
+from shardfleet.rows.faults import FaultDetail, RowFault, Stage, fails_any_row
+from shardfleet.rows.items import Batch, Chunk, Items, Prepared, RowSlice, ShardRows
 from shardfleet.rows.results import Results
-from shardfleet.rows.work import Batch, Chunk, Items, Prepared, RowSlice, ShardRows
 from shardfleet.tables.base import for_width
 
 RAW_BYTES = 16 * 1024**2
@@ -26,17 +26,17 @@ WRITE_BYTES = 4 * 1024**2
 _TURN_PATIENCE = 5.0
 
 
-class Shape(NamedTuple):
+class FlowOptions(NamedTuple):
     batch_size: int
     slots: int
     preparers: int  # with none, a row is its own item
     sorts: bool
     retries: int
     fetchers: int = 0
-    keeps: Kept = "text"
+    fault_detail: FaultDetail = "text"
 
 
-class Canary(NamedTuple):
+class PassedRow(NamedTuple):
     """A row that has passed."""
 
     chunk: Chunk
@@ -45,15 +45,15 @@ class Canary(NamedTuple):
 
 
 class Flow:
-    def __init__(self, shape: Shape, discard: Callable[[Path], None]) -> None:
-        self.shape, self._discard = shape, discard
-        self.canary: Canary | None = None
-        self.well_at: dict[Stage, float] = {"fetch": -math.inf, "prepare": -math.inf, "call": -math.inf}
+    def __init__(self, options: FlowOptions, discard: Callable[[Path], None]) -> None:
+        self.options, self._discard = options, discard
+        self.passed_row: PassedRow | None = None
+        self.last_success: dict[Stage, float] = {"fetch": -math.inf, "prepare": -math.inf, "call": -math.inf}
         self.steps = self.drops = 0
-        self.works: list[ShardRows] = []
+        self.shards: list[ShardRows] = []
         self.on_batch: Callable[[], object] = lambda: None  # for a caller that cannot wait on a lock
         self._lock = threading.RLock()
-        self._reading, self._fetching, self._preparing, self._calling, self._ruling = (
+        self._reading, self._fetching, self._preparing, self._calling, self._deciding_types = (
             threading.Condition(self._lock) for _ in range(5)
         )
         self._to_read, self._to_fetch, self._to_prepare = (
@@ -66,8 +66,11 @@ class Flow:
         self._fetches = self._prepares = self._calls = 0
         self._rows_prepared = self._items_made = 1
         self._seconds_per_item: float | None = None
-        self._ahead = pace.items_ahead(shape.batch_size, shape.slots, None, sorts=shape.sorts)
-        self._size, self._meter = pace.BatchSize(shape.batch_size, shape.batch_size), pace.Meter(shape.slots)
+        self._ahead = pace.items_ahead(options.batch_size, options.slots, None, sorts=options.sorts)
+        self._size, self._meter = (
+            pace.BatchSize(options.batch_size, options.batch_size),
+            pace.Meter(options.slots),
+        )
         self._quiet_until = 0.0
         self._held_back = self._closed = self.serving = False
 
@@ -75,68 +78,70 @@ class Flow:
 
     def add_fetchers(self, count: int) -> None:
         """Before the first shard, which shows whether rows are files."""
-        self.shape = self.shape._replace(fetchers=count, preparers=self.shape.preparers or 1)
+        self.options = self.options._replace(fetchers=count, preparers=self.options.preparers or 1)
 
-    def open(self, work: ShardRows) -> None:
+    def open(self, shard_rows: ShardRows) -> None:
         with self._lock:
-            self._to_read.append(work)
+            self._to_read.append(shard_rows)
             self._reading.notify()
 
-    def adopt(self, work: ShardRows) -> None:
+    def adopt(self, shard_rows: ShardRows) -> None:
         """The handler is called, and its time measured, only while it has been given a shard."""
         with self._lock:
             self._measure()
-            self.works.append(work)
+            self.shards.append(shard_rows)
             self._calling.notify_all()
             self.on_batch()
 
     def probe(self) -> ShardRows:
         """Send the row that has passed through again, ahead of all others."""
         with self._lock:
-            assert self.canary is not None
-            chunk = self.canary.chunk
-            work = ShardRows(chunk.work.shard, is_probe=True, is_read=True)
-            self.admit(chunk._replace(work=work), self.canary.at, self.canary.values, {})
-            return work
+            assert self.passed_row is not None
+            chunk = self.passed_row.chunk
+            shard_rows = ShardRows(chunk.shard_rows.shard, is_probe=True, is_read=True)
+            self.admit(chunk._replace(shard_rows=shard_rows), self.passed_row.at, self.passed_row.values, {})
+            return shard_rows
 
-    def written(self, work: ShardRows, size: int) -> None:
+    def written(self, shard_rows: ShardRows, size: int) -> None:
         with self._lock:
-            work.unwritten_bytes = max(work.unwritten_bytes - size, 0) if work.strips else 0
+            shard_rows.unwritten_bytes = (
+                max(shard_rows.unwritten_bytes - size, 0) if shard_rows.row_slices else 0
+            )
             self._reading.notify()
 
-    def await_earlier_parts(self, work: ShardRows) -> None:
+    def await_earlier_parts(self, shard_rows: ShardRows) -> None:
         """Of shards that finish together, the first one's types stand, whichever thread is quicker."""
 
         def is_its_turn() -> bool:
-            earlier = takewhile(lambda other: other is not work, self.works)
-            return all(other.is_ruled_on or other.dropped or not other.is_finished for other in earlier)
+            earlier = takewhile(lambda other: other is not shard_rows, self.shards)
+            return all(other.types_decided or other.dropped or not other.is_finished for other in earlier)
 
         with self._lock:
-            self._ruling.wait_for(is_its_turn, _TURN_PATIENCE)
+            self._deciding_types.wait_for(is_its_turn, _TURN_PATIENCE)
 
-    def ruled_on(self, work: ShardRows) -> None:
+    def mark_types_decided(self, shard_rows: ShardRows) -> None:
         with self._lock:
-            work.is_ruled_on = True
-            self._ruling.notify_all()
+            shard_rows.types_decided = True
+            self._deciding_types.notify_all()
 
-    def abort(self, work: ShardRows, error: BaseException) -> None:
-        work.error = work.error or error
-        self._drop(work)
-        work.wake.set()
+    def abort(self, shard_rows: ShardRows, error: BaseException) -> None:
+        shard_rows.error = shard_rows.error or error
+        self._drop(shard_rows)
+        shard_rows.wake.set()
 
-    def leave(self, work: ShardRows) -> None:
+    def leave(self, shard_rows: ShardRows) -> None:
         with self._lock:
             self._measure()
-            self._drop(work)
-            self.works = [other for other in self.works if other is not work]
-            work.strips.clear()
+            self._drop(shard_rows)
+            self.shards = [other for other in self.shards if other is not shard_rows]
+            shard_rows.row_slices.clear()
 
-    def _drop(self, work: ShardRows) -> None:
+    def _drop(self, shard_rows: ShardRows) -> None:
         """What is still queued for it is passed over."""
         with self._lock:
-            work.dropped = True
+            shard_rows.dropped = True
             self.drops += 1
-            self._cut(work)
+            self._cut(shard_rows)
             self._wake_all()
 
     def seconds_spent(self) -> dict[str, float]:
@@ -152,12 +157,12 @@ class Flow:
     def close(self) -> None:
         with self._lock:
             self._closed = True
-            for work in self.works:
-                self.abort(work, EOFError())
+            for shard_rows in self.shards:
+                self.abort(shard_rows, EOFError())
             self.serve(False)
 
     def _wake_all(self) -> None:
-        for waiters in (self._reading, self._fetching, self._preparing, self._calling, self._ruling):
+        for waiters in (self._reading, self._fetching, self._preparing, self._calling, self._deciding_types):
             waiters.notify_all()
         self.on_batch()
 
@@ -181,75 +186,84 @@ class Flow:
 
     def _has_room_to_read(self) -> bool:
         # One slow row keeps those behind it from being written, and may itself wait for a batch to fill.
-        width = max((work.width for work in self.works), default=0)
+        width = max((shard_rows.width for shard_rows in self.shards), default=0)
         most = for_width(UNWRITTEN_BYTES, width, enough_for=4096)
-        held_back = sum(work.unwritten_bytes for work in self.works) > most
+        held_back = sum(shard_rows.unwritten_bytes for shard_rows in self.shards) > most
         if held_back != self._held_back:
             self._measure()
             self._held_back = held_back
-            for work in self.works:
-                self._cut(work)
-        if held_back or not self.shape.preparers:
+            for shard_rows in self.shards:
+                self._cut(shard_rows)
+        if held_back or not self.options.preparers:
             return not held_back and self._has_ready_room()
         rows_ahead = self._ahead * self._rows_prepared / self._items_made
-        return self._raw_rows < 2 * (self.shape.fetchers + self.shape.preparers) or (
+        return self._raw_rows < 2 * (self.options.fetchers + self.options.preparers) or (
             self._raw_rows < min(rows_ahead, pace.MOST_AHEAD) and self._raw_bytes < RAW_BYTES
         )
 
-    def await_room(self, work: ShardRows) -> bool:
+    def await_room(self, shard_rows: ShardRows) -> bool:
         with self._lock:
-            self._await_turn(self._reading, lambda: work.dropped or self._closed or self._has_room_to_read())
-            return not (work.dropped or self._closed)
+            self._await_turn(
+                self._reading, lambda: shard_rows.dropped or self._closed or self._has_room_to_read()
+            )
+            return not (shard_rows.dropped or self._closed)
 
     def admit(self, chunk: Chunk, first: int, values: Any, unreadable: Mapping[int, RowFault]) -> None:
         """`values` are the chunk's rows from `first` on, and `unreadable` goes by their positions."""
-        work, is_staged = chunk.work, bool(self.shape.preparers)
+        shard_rows, is_staged = chunk.shard_rows, bool(self.options.preparers)
         with self._lock:
             self._measure()
-            size = 1 if is_staged or unreadable else self.shape.batch_size
-            edges = [0, *range(size - work.pool_items % size, len(values), size), len(values)]
-            strips = [RowSlice(chunk, first + start, values[start:end]) for start, end in pairwise(edges)]
-            work.strips += strips
-            work.rows += len(values)
-            work.unfinished += len(values)
-            work.unwritten_bytes += len(values) * chunk.kept_bytes
+            size = 1 if is_staged or unreadable else self.options.batch_size
+            edges = [0, *range(size - shard_rows.pool_items % size, len(values), size), len(values)]
+            row_slices = [RowSlice(chunk, first + start, values[start:end]) for start, end in pairwise(edges)]
+            shard_rows.row_slices += row_slices
+            shard_rows.rows += len(values)
+            shard_rows.unfinished += len(values)
+            shard_rows.unwritten_bytes += len(values) * chunk.kept_bytes
             for position, fault in unreadable.items():
-                self._end_items(strips[position], 0, 1, fault)
-            strips = [strip for strip in strips if strip.left]
+                self._end_items(row_slices[position], 0, 1, fault)
+            row_slices = [row_slice for row_slice in row_slices if row_slice.left]
             if not is_staged:
-                for strip in strips:
-                    strip.items = strip.left = strip.count
+                for row_slice in row_slices:
+                    row_slice.items = row_slice.left = row_slice.count
                 count = len(values) - len(unreadable)
                 self._add_items(
-                    work, [Items(one, 0, one.values) for one in strips], count, count * chunk.row_bytes
+                    shard_rows,
+                    [Items(one, 0, one.values) for one in row_slices],
+                    count,
+                    count * chunk.row_bytes,
                 )
                 return
-            work.unprepared += len(strips)
-            self._raw_rows += len(strips)
-            self._raw_bytes += len(strips) * chunk.row_bytes
-            queue = self._to_fetch if self.shape.fetchers else self._to_prepare
-            (queue.extendleft if work.is_probe else queue.extend)(strips)
-            (self._fetching if self.shape.fetchers else self._preparing).notify_all()
+            shard_rows.unprepared += len(row_slices)
+            self._raw_rows += len(row_slices)
+            self._raw_bytes += len(row_slices) * chunk.row_bytes
+            queue = self._to_fetch if self.options.fetchers else self._to_prepare
+            (queue.extendleft if shard_rows.is_probe else queue.extend)(row_slices)
+            (self._fetching if self.options.fetchers else self._preparing).notify_all()
 
-    def finish_reading(self, work: ShardRows) -> None:
+    def finish_reading(self, shard_rows: ShardRows) -> None:
         """Then wait until the next shard is needed, and ask for it."""
         with self._lock:
             self._measure()
             self._to_read.popleft()
-            work.is_read = True
-            self._cut(work)
-            work.wake.set()
-            most = self.shape.slots + 4
+            shard_rows.is_read = True
+            self._cut(shard_rows)
+            shard_rows.wake.set()
+            most = self.options.slots + 4
             self._reading.wait_for(
-                lambda: work.dropped or self._closed or (len(self.works) < most and self._has_room_to_read())
+                lambda: (
+                    shard_rows.dropped
+                    or self._closed
+                    or (len(self.shards) < most and self._has_room_to_read())
+                )
             )
-            work.makes_way = True
-            work.wake.set()
+            shard_rows.wants_next_shard = True
+            shard_rows.wake.set()
 
     # Fetching and preparing
 
     def next_to_fetch(self) -> RowSlice | None:
-        most = self.shape.fetchers + self.shape.preparers
+        most = self.options.fetchers + self.options.preparers
         with self._lock:
             self._fetching.wait_for(lambda: self._closed or (self._to_fetch and len(self._to_prepare) < most))
             self._fetches += 1
@@ -259,10 +273,10 @@ class Flow:
         with self._lock:
             self._measure()
             self._fetches -= 1
-            if fault or row.chunk.work.dropped:
+            if fault or row.chunk.shard_rows.dropped:
                 return self._end_preparing(row, fault)
-            self.well_at["fetch"] = max(self.well_at["fetch"], began)
-            (self._to_prepare.appendleft if row.chunk.work.is_probe else self._to_prepare.append)(row)
+            self.last_success["fetch"] = max(self.last_success["fetch"], began)
+            (self._to_prepare.appendleft if row.chunk.shard_rows.is_probe else self._to_prepare.append)(row)
             return self._preparing.notify()
 
     def next_to_prepare(self) -> RowSlice | None:
@@ -274,67 +288,75 @@ class Flow:
                 return None
             row = self._to_prepare.popleft()
             self._prepares += 1
-            row.chunk.work.in_user_code += 1
+            row.chunk.shard_rows.in_user_code += 1
             self._fetching.notify()
             return row
 
     def add_item(self, row: RowSlice, item: Prepared, size: Any, weight: int) -> bool:
         """False once the row's further items are not wanted."""
-        work = row.chunk.work
+        shard_rows = row.chunk.shard_rows
         with self._lock:
             if row.items:
                 self._await_turn(
-                    self._preparing, lambda: self._closed or work.dropped or self._has_ready_room()
+                    self._preparing, lambda: self._closed or shard_rows.dropped or self._has_ready_room()
                 )
             else:
                 weight += row.chunk.row_bytes + row.download
             row.left += 1
             self._items_made += 1
             row.items += 1
-            self._add_items(work, [Items(row, row.items - 1, item, size)], 1, weight)
-            return not (self._closed or work.dropped or row.faults)
+            self._add_items(shard_rows, [Items(row, row.items - 1, item, size)], 1, weight)
+            return not (self._closed or shard_rows.dropped or row.faults)
 
     def prepared(self, row: RowSlice, began: float, fault: RowFault | None) -> None:
         with self._lock:
-            if not fault and not row.chunk.work.dropped:
-                self.well_at["prepare"] = max(self.well_at["prepare"], began)
-            row.chunk.work.in_user_code -= 1
+            if not fault and not row.chunk.shard_rows.dropped:
+                self.last_success["prepare"] = max(self.last_success["prepare"], began)
+            row.chunk.shard_rows.in_user_code -= 1
             self._end_preparing(row, fault)
             self._prepares -= 1
 
     def _end_preparing(self, row: RowSlice, fault: RowFault | None) -> None:
-        work = row.chunk.work
-        work.unprepared -= 1
+        shard_rows = row.chunk.shard_rows
+        shard_rows.unprepared -= 1
         self._raw_rows -= 1
         self._raw_bytes -= row.chunk.row_bytes
         self._rows_prepared += 1
         self._end_items(row, 0, 1, fault)
-        self._cut(work)
-        self._stepped(work)
+        self._cut(shard_rows)
+        self._stepped(shard_rows)
         if self._has_room_to_read():
             self._reading.notify()
 
     # Batching
 
-    def _add_items(self, work: ShardRows, parts: list[Items], count: int, weight: int) -> None:
-        work.pool += parts
-        work.pool_items += count
-        work.pool_bytes += weight
-        self._cut(work)
+    def _add_items(self, shard_rows: ShardRows, parts: list[Items], count: int, weight: int) -> None:
+        shard_rows.pool += parts
+        shard_rows.pool_items += count
+        shard_rows.pool_bytes += weight
+        self._cut(shard_rows)
 
-    def _cut(self, work: ShardRows) -> None:
-        size = self.shape.batch_size
-        is_all = work.dropped or (not work.unprepared and (work.is_read or self._held_back))
-        wanted = size * pace.SORTED_BATCHES if self.shape.sorts and work.pool_bytes < READY_BYTES else size
-        if not work.pool or (work.pool_items < wanted and not is_all):
+    def _cut(self, shard_rows: ShardRows) -> None:
+        size = self.options.batch_size
+        is_all = shard_rows.dropped or (not shard_rows.unprepared and (shard_rows.is_read or self._held_back))
+        wanted = (
+            size * pace.SORTED_BATCHES if self.options.sorts and shard_rows.pool_bytes < READY_BYTES else size
+        )
+        if not shard_rows.pool or (shard_rows.pool_items < wanted and not is_all):
             return
         self._measure()
-        if self.shape.sorts:
-            work.pool.sort(key=attrgetter("size"), reverse=True)  # the batch least likely to fit comes first
-        batches = Batch(work, work.pool, work.pool_items, work.pool_bytes).split(size)
-        rest = Batch(work, [], 0) if is_all or batches[-1].items == size else batches.pop()
-        work.pool, work.pool_items, work.pool_bytes = list(rest.parts), rest.items, rest.weight
-        self._queue(batches, first=work.is_probe)
+        if self.options.sorts:
+            shard_rows.pool.sort(
+                key=attrgetter("size"), reverse=True
+            )  # the batch least likely to fit comes first
+        batches = Batch(shard_rows, shard_rows.pool, shard_rows.pool_items, shard_rows.pool_bytes).split(size)
+        rest = Batch(shard_rows, [], 0) if is_all or batches[-1].items == size else batches.pop()
+        shard_rows.pool, shard_rows.pool_items, shard_rows.pool_bytes = (
+            list(rest.parts),
+            rest.items,
+            rest.weight,
+        )
+        self._queue(batches, first=shard_rows.is_probe)
 
     def _queue(self, batches: Sequence[Batch], *, first: bool) -> None:
         if first:
@@ -352,7 +374,7 @@ class Flow:
     def next_batch(self, *, wait: bool) -> Batch | None:
         with self._lock:
             while self.serving:
-                if not self._batches or not (self.works or self._batches[0].work.dropped):
+                if not self._batches or not (self.shards or self._batches[0].shard_rows.dropped):
                     if not wait:
                         break
                     self._calling.wait()
@@ -360,30 +382,30 @@ class Flow:
                 self._measure()
                 if batch := self._take():
                     self._calls += 1
-                    batch.work.in_user_code += 1
+                    batch.shard_rows.in_user_code += 1
                     seconds = batch.items * (self._seconds_per_item or 0)
-                    self._quiet_until = self._meter.since + pace.quiet_seconds(seconds, self.shape.slots)
+                    self._quiet_until = self._meter.since + pace.quiet_seconds(seconds, self.options.slots)
                     return batch
             return None
 
     def _take(self) -> Batch | None:
         batch = self._batches.popleft()
-        work = batch.work
+        shard_rows = batch.shard_rows
         self._ready_items -= batch.items
         self._ready_bytes -= batch.weight
         if self._has_ready_room():
-            (self._preparing if self.shape.preparers else self._reading).notify_all()
+            (self._preparing if self.options.preparers else self._reading).notify_all()
         if batch.items > self._size.now:
             batch, *rest = batch.split(self._size.now)
             self._queue(rest, first=True)
         # A row's other items are not worth a call once one of them has failed.
-        if (work.dropped or self.shape.preparers) and (
-            unwanted := [one for one in batch.parts if work.dropped or one.strip.faults]
+        if (shard_rows.dropped or self.options.preparers) and (
+            unwanted := [one for one in batch.parts if shard_rows.dropped or one.row_slice.faults]
         ):
             batch = batch.of([one for one in batch.parts if not any(one is other for other in unwanted)])
             for part in unwanted:
-                self._end_items(part.strip, part.number, len(part.values), None)
-            self._stepped(work)
+                self._end_items(part.row_slice, part.number, len(part.values), None)
+            self._stepped(shard_rows)
         return batch if batch.items else None
 
     def succeeded(
@@ -395,14 +417,14 @@ class Flow:
         call: tuple[float, float],
     ) -> None:
         """`call` is when it began and ended."""
-        work, (began, ended), (columns, exceptions) = batch.work, call, results
+        shard_rows, (began, ended), (columns, exceptions) = batch.shard_rows, call, results
         with self._lock:
-            self._end_call(work)
+            self._end_call(shard_rows)
             self._meter.add("handler", ended - self._meter.since)
             self._meter.add("commit", self._meter.since - ended)
-            self._learn_pace(work, (ended - began) / batch.items)
+            self._learn_pace(shard_rows, (ended - began) / batch.items)
             if len(faults) < batch.items:
-                self.well_at["call"] = max(self.well_at["call"], began)
+                self.last_success["call"] = max(self.last_success["call"], began)
             position = 0
             for part in [one.parts[0] for one in batch.split(1)] if exceptions else batch.parts:
                 count = len(part.values)
@@ -410,43 +432,45 @@ class Flow:
                     self._retry_or_fail(batch.of([part]), faults[position])
                 else:
                     if position not in exceptions:
-                        part.strip.results.append((part.number, (columns, position, count)))
-                    self._end_items(part.strip, part.number, count, None)
+                        part.row_slice.results.append((part.number, (columns, position, count)))
+                    self._end_items(part.row_slice, part.number, count, None)
                 position += count
-            work.width = max(work.width, len(work.columns) + len(columns))
-            work.unwritten_bytes += weight
-            work.fresh_bytes += weight + batch.items * batch.parts[0].strip.chunk.kept_bytes
-            self._stepped(work)
+            shard_rows.width = max(shard_rows.width, len(shard_rows.columns) + len(columns))
+            shard_rows.unwritten_bytes += weight
+            shard_rows.newly_finished_bytes += (
+                weight + batch.items * batch.parts[0].row_slice.chunk.kept_bytes
+            )
+            self._stepped(shard_rows)
 
     def failed(self, batch: Batch, fault: RowFault | None) -> None:
         """With no fault, the call was cancelled."""
         with self._lock:
-            self._end_call(batch.work)
+            self._end_call(batch.shard_rows)
             if fault is None:
                 self._queue([batch], first=True)
             else:
                 self._retry_or_fail(batch, fault)
-            self._stepped(batch.work)
+            self._stepped(batch.shard_rows)
 
-    def _end_call(self, work: ShardRows) -> None:
+    def _end_call(self, shard_rows: ShardRows) -> None:
         self._measure()
         self._calls -= 1
-        work.in_user_code -= 1
+        shard_rows.in_user_code -= 1
 
-    def _learn_pace(self, work: ShardRows, seconds: float) -> None:
-        shape, before = self.shape, self._seconds_per_item or seconds
-        self._seconds_per_item = before + (seconds - before) / (4 * shape.slots)
+    def _learn_pace(self, shard_rows: ShardRows, seconds: float) -> None:
+        options, before = self.options, self._seconds_per_item or seconds
+        self._seconds_per_item = before + (seconds - before) / (4 * options.slots)
         self._ahead = pace.items_ahead(
-            shape.batch_size, shape.slots, self._seconds_per_item, sorts=shape.sorts
+            options.batch_size, options.slots, self._seconds_per_item, sorts=options.sorts
         )
-        work.batch_size = min(work.batch_size or self._size.now, self._size.now)
+        shard_rows.batch_size = min(shard_rows.batch_size or self._size.now, self._size.now)
         self._size.fitted()
 
     def _retry_or_fail(self, batch: Batch, fault: RowFault) -> None:
         is_oom = fault.cause == "oom"
-        if fault.cause == "exception" and not fault.missing_key and batch.tries < self.shape.retries:
+        if fault.cause == "exception" and not fault.missing_key and batch.tries < self.options.retries:
             self._queue([batch._replace(tries=batch.tries + 1)], first=True)
-        elif batch.items > 1 and not is_not_about_rows(fault):
+        elif batch.items > 1 and not fails_any_row(fault):
             fit_before = batch.fit_before or (self._size.now if is_oom else None)
             if is_oom:
                 self._size.did_not_fit(batch.items)
@@ -455,42 +479,50 @@ class Flow:
             )
         else:
             if is_oom and batch.fit_before:  # this item is what did not fit
-                self._size.now, batch.work.batch_size = batch.fit_before, None
+                self._size.now, batch.shard_rows.batch_size = batch.fit_before, None
             for part in batch.parts:
-                self._end_items(part.strip, part.number, len(part.values), fault)
+                self._end_items(part.row_slice, part.number, len(part.values), fault)
 
     # Finishing
 
-    def _end_items(self, strip: RowSlice, number: int, count: int, fault: RowFault | None) -> None:
-        work = strip.chunk.work
-        if fault and (row := strip.row_of(number)) not in strip.faults:
-            strip.faults[row], fault.row = fault, fault.row or strip.name(row)
-            if is_not_about_rows(fault):
-                self.abort(work, fault.raised(fault.cause, fault.error))
-            work.faults.append(fault)
-            work.wake.set()
-        strip.left -= count
-        if strip.left:
+    def _end_items(self, row_slice: RowSlice, number: int, count: int, fault: RowFault | None) -> None:
+        shard_rows = row_slice.chunk.shard_rows
+        if fault and (row := row_slice.row_of(number)) not in row_slice.faults:
+            row_slice.faults[row], fault.row = fault, fault.row or row_slice.name(row)
+            if fails_any_row(fault):
+                self.abort(shard_rows, fault.raised(fault.cause, fault.error))
+            shard_rows.faults.append(fault)
+            shard_rows.wake.set()
+        row_slice.left -= count
+        if row_slice.left:
             return
         passed = (
-            next((row for row in range(strip.count) if row not in strip.faults), None) if strip.faults else 0
+            next((row for row in range(row_slice.count) if row not in row_slice.faults), None)
+            if row_slice.faults
+            else 0
         )
-        if passed is not None and not work.dropped and (strip.items or self.canary is None):
-            self.canary = Canary(strip.chunk, strip.at + passed, strip.values[passed : passed + 1])
-        strip.values = None
-        work.unfinished -= strip.count
-        if strip.file and strip.download:
-            self._discard(strip.file)
+        if passed is not None and not shard_rows.dropped and (row_slice.items or self.passed_row is None):
+            self.passed_row = PassedRow(
+                row_slice.chunk, row_slice.at + passed, row_slice.values[passed : passed + 1]
+            )
+        row_slice.values = None
+        shard_rows.unfinished -= row_slice.count
+        if row_slice.file and row_slice.download:
+            self._discard(row_slice.file)
 
-    def _stepped(self, work: ShardRows) -> None:
-        work.steps += 1
+    def _stepped(self, shard_rows: ShardRows) -> None:
+        shard_rows.steps += 1
         self.steps += 1
-        if work.fresh_bytes > for_width(WRITE_BYTES, work.width) or work.is_finished or work.dropped:
-            work.fresh_bytes = 0
-            work.wake.set()
+        if (
+            shard_rows.newly_finished_bytes > for_width(WRITE_BYTES, shard_rows.width)
+            or shard_rows.is_finished
+            or shard_rows.dropped
+        ):
+            shard_rows.newly_finished_bytes = 0
+            shard_rows.wake.set()
 
     def _measure(self) -> None:
-        self._meter.advance(time.monotonic(), self._calls, self._waiting_for() if self.works else None)
+        self._meter.advance(time.monotonic(), self._calls, self._waiting_for() if self.shards else None)
 
     def _waiting_for(self) -> str:
         if self._batches or self._held_back:
@@ -500,4 +532,4 @@ class Flow:
             return "prepare"
         if is_fetching or self._to_read:
             return "fetch"
-        return "commit" if not self._calls and self.works[-1].is_finished else "queue"
+        return "commit" if not self._calls and self.shards[-1].is_finished else "queue"

@@ -14,18 +14,18 @@ class BatchSize:
 
     wanted: int
     now: int
-    _calm: int = 0
+    _calls_since_change: int = 0
     _patience: int = _CALLS_UNTIL_REGROWTH
     _regrown: bool = False
 
     def did_not_fit(self, items: int) -> None:
-        self.now, self._calm = min(self.now, (items + 1) // 2), 0
+        self.now, self._calls_since_change = min(self.now, (items + 1) // 2), 0
         self._patience, self._regrown = self._patience * (4 if self._regrown else 1), False
 
     def fitted(self) -> None:
-        self._calm += 1
-        if self.now < self.wanted and self._calm > self._patience:
-            self.now, self._calm, self._regrown = min(2 * self.now, self.wanted), 0, True
+        self._calls_since_change += 1
+        if self.now < self.wanted and self._calls_since_change > self._patience:
+            self.now, self._calls_since_change, self._regrown = min(2 * self.now, self.wanted), 0, True
 
 
 def items_ahead(batch: int, slots: int, seconds_per_item: float | None, *, sorts: bool) -> int:

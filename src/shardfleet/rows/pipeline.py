@@ -17,14 +17,14 @@ from shardfleet.inputs.rows.reader import RowReader
 from shardfleet.output.records import Records
 from shardfleet.rows import stages
 from shardfleet.rows.caller import Caller
-from shardfleet.rows.committed_types import CommittedTypes, rule_on_types
+from shardfleet.rows.committed_types import CommittedTypes, decide_types
 from shardfleet.rows.encoder import Encoder
-from shardfleet.rows.flow import Flow, Shape
+from shardfleet.rows.flow import Flow, FlowOptions
+from shardfleet.rows.items import ShardRows
 from shardfleet.rows.named_files import NamedFiles
 from shardfleet.rows.spool import Spool
 from shardfleet.rows.stages import start_thread
-from shardfleet.rows.user_code import Code
-from shardfleet.rows.work import ShardRows
+from shardfleet.rows.user_code import RowCode
 from shardfleet.rows.worker import Worker
 from shardfleet.rows.writer import ShardWriter
 from shardfleet.spec.errors import CallError, StoreError
@@ -50,7 +50,7 @@ class Pipeline:
 
     def __init__(self, found: ImportedHandler, setup: RowSetup) -> None:
         run, rows = setup.run, setup.run.rows
-        self._setup, self.code = setup, Code(found)
+        self._setup, self.code = setup, RowCode(found)
         keep_threads()
         self._closing = stack = ExitStack()
         folder = Path(tempfile.mkdtemp(prefix="shardfleet-rows-", dir=setup.scratch))
@@ -60,15 +60,15 @@ class Pipeline:
         sources = Sources(setup.layout, stack.enter_context(closing(readers_for(run, commits))))
         self._files, self._reader = NamedFiles(sources, run, folder), RowReader(sources, run)
         workers = (rows.workers or setup.cores) if self.code.has_prepare else 0
-        shape = Shape(
+        options = FlowOptions(
             batch_size=rows.batch_size if run.each == "batch" else 1,
             slots=run.concurrency,
             preparers=workers or int(self.code.has_size),
             sorts=self.code.has_size and run.each == "batch",
             retries=rows.retries,
-            keeps="frames" if setup.debug else "exception" if setup.stands_alone else "text",
+            fault_detail="frames" if setup.debug else "exception" if setup.stands_alone else "text",
         )
-        self.flow = flow = Flow(shape, self._files.discard)
+        self.flow = flow = Flow(options, self._files.discard)
         for _ in range(workers or 1):
             prepare = self.code.prepare
             if rows.pool == "processes":
@@ -85,16 +85,18 @@ class Pipeline:
         )
         self._early = self._open(ShardRows(setup.first)) if setup.first and not is_on_the_hub else None
 
-    def _open(self, work: ShardRows) -> ShardRows:
+    def _open(self, shard_rows: ShardRows) -> ShardRows:
         run, flow = self._setup.run, self.flow
-        names_files = run.table.file or not self._reader.reads_tables(work.shard.inputs[0], work.shard.fields)
-        if names_files and not flow.shape.fetchers:
+        names_files = run.table.file or not self._reader.reads_tables(
+            shard_rows.shard.inputs[0], shard_rows.shard.fields
+        )
+        if names_files and not flow.options.fetchers:
             is_local = not run.table.file and not self._setup.layout.is_remote
             flow.add_fetchers(1 if is_local else run.fetch.parallel)
-            for _ in range(flow.shape.fetchers):
+            for _ in range(flow.options.fetchers):
                 start_thread("fetch", stages.fetch_files, flow, self._files)
-        flow.open(work)
-        return work
+        flow.open(shard_rows)
+        return shard_rows
 
     def begin(self, shard: ShardSpec, skip: int) -> ShardRows:
         with self._lock:
@@ -108,9 +110,9 @@ class Pipeline:
             )
             if early and not is_the_one:
                 self.flow.leave(early)
-            work = early if early and is_the_one else self._open(ShardRows(shard, skip))
-            self.flow.adopt(work)
-            return work
+            shard_rows = early if early and is_the_one else self._open(ShardRows(shard, skip))
+            self.flow.adopt(shard_rows)
+            return shard_rows
 
     def close(self) -> None:
         self._closing.close()
@@ -123,7 +125,7 @@ class RowHandler(Handler):
     ) -> None:
         self._setup, self._pipeline, self._encoder = setup, pipeline, Encoder(setup.run)
         self._committed = None if setup.stands_alone else CommittedTypes(pipeline.records)
-        self._ruling = threading.Lock()
+        self._types_lock = threading.Lock()
         # Arrow's first use imports much, and would hold up the first calls.
         warming = start_thread("warm", lambda: pc.sum(pa.array([1]).take([0])))
         try:
@@ -159,43 +161,43 @@ class RowHandler(Handler):
         rows, flow, spec = self._setup.run.rows, self._pipeline.flow, shard._spec
         assert spec is not None
         spool = Spool(shard.scratch / "rows.spool", shard.checkpoint)
-        work = self._pipeline.begin(spec, spool.rows_in)
+        shard_rows = self._pipeline.begin(spec, spool.rows_in)
         try:
-            writer = ShardWriter(flow, work, shard, spool, self._encoder, rows)
+            writer = ShardWriter(flow, shard_rows, shard, spool, self._encoder, rows)
             writer.run()
             if spool.rows_out:
-                _require_counted(rows.count, [*spool.results, *work.columns, *rows.types])
+                _require_counted(rows.count, [*spool.results, *shard_rows.columns, *rows.types])
             if self._encoder.as_lines:
                 spool.write_lines(shard.output)
             else:
-                self._write_part(shard, work, spool, writer)
+                self._write_part(shard, shard_rows, spool, writer)
         except StoreError as error:
             raise CallError("storage", error.cause, error.fix) from None
         finally:
             shard._listener.spent(flow.seconds_spent, at_once=True)
-            flow.leave(work)
+            flow.leave(shard_rows)
             # Code that never returns must keep its shard from ending, so that the process is replaced.
-            while shard._listener.cancelled and work.in_user_code and flow.serving:
-                work.wake.wait(0.05)
-                work.wake.clear()
+            while shard._listener.cancelled and shard_rows.in_user_code and flow.serving:
+                shard_rows.wake.wait(0.05)
+                shard_rows.wake.clear()
         if spool.failed:
             shard._report["failed_rows"] = spool.failed
-        if work.skipped_lines:
-            shard._report["skipped_lines"] = work.skipped_lines
+        if shard_rows.skipped_lines:
+            shard._report["skipped_lines"] = shard_rows.skipped_lines
         if self._setup.run.each == "batch":
-            shard._report["batch_size"] = work.batch_size or flow.shape.batch_size
+            shard._report["batch_size"] = shard_rows.batch_size or flow.options.batch_size
 
-    def _write_part(self, shard: Shard, work: ShardRows, spool: Spool, writer: ShardWriter) -> None:
+    def _write_part(self, shard: Shard, shard_rows: ShardRows, spool: Spool, writer: ShardWriter) -> None:
         committed = self._committed
-        self._pipeline.flow.await_earlier_parts(work)
-        with self._ruling:
-            types, misfits = committed.rule_on(spool) if committed else rule_on_types(spool, {})
+        self._pipeline.flow.await_earlier_parts(shard_rows)
+        with self._types_lock:
+            types, misfits = committed.decide(spool) if committed else decide_types(spool, {})
             writer.leave_out(misfits)
             if committed:
                 committed.will_commit(types)
-        self._pipeline.flow.ruled_on(work)
+        self._pipeline.flow.mark_types_decided(shard_rows)
         if not spool.rows_out:
-            types = {name: ValueType(arrow) for name, arrow in work.kept_types.items()}
+            types = {name: ValueType(arrow) for name, arrow in shard_rows.kept_types.items()}
         for name, arrow in self._encoder.types.items():
             if name not in types or not spool.rows_out:
                 types[name] = ValueType(arrow)

@@ -26,7 +26,7 @@ class Absent:
 
 ABSENT = Absent()
 Columns = dict[str, Any]  # each a list or a pyarrow.Array, all of one length
-Slice = tuple[Columns, int, int]  # a start and a count
+ColumnSlice = tuple[Columns, int, int]  # a start and a count
 _PLAIN = IMMUTABLE | {Absent}
 _MISSING_MARKS = ("NAType", "NaTType", "MaskedConstant")  # the classes of pandas' and NumPy's nulls
 _RETURN = {
@@ -40,7 +40,7 @@ class Results(NamedTuple):
     exceptions: Mapping[int, BaseException | None] = {}  # by position: None drops the item
 
 
-def _bad(each: str, what: str) -> CallError:
+def _bad_return(each: str, what: str) -> CallError:
     return CallError("recipe", f"The handler returned {what}.", _RETURN[each])
 
 
@@ -114,38 +114,40 @@ def _from_series(series: Any) -> Any:
             return concatenated([in_plain_layout(chunk) for chunk in chunks])
     if is_pandas:
         return [
-            None if is_missing else _own(value)
+            None if is_missing else _snapshot(value)
             for value, is_missing in zip(series, series.isna(), strict=True)
         ]
-    return [_own(value) for value in series]
+    return [_snapshot(value) for value in series]
 
 
-def _own(value: Any) -> Any:
+def _snapshot(value: Any) -> Any:
     kind = type(value)
     if kind in _PLAIN:
         return value
     if isinstance(value, (list, tuple, Set)):
-        items = list(value) if _PLAIN.issuperset(map(type, value)) else [_own(item) for item in value]
+        items = list(value) if _PLAIN.issuperset(map(type, value)) else [_snapshot(item) for item in value]
         return kind(items) if kind in (tuple, Pairs) else items
     if isinstance(value, Mapping):
-        return {_own(key) if hasattr(key, "dtype") else key: _own(item) for key, item in value.items()}
+        return {
+            _snapshot(key) if hasattr(key, "dtype") else key: _snapshot(item) for key, item in value.items()
+        }
     if kind.__name__ in _MISSING_MARKS:
         return None
     if isinstance(value, bytearray | memoryview):
         return bytes(value)
     if _is_frame(value):
-        columns = {name: _own(list(_from_series(series))) for name, series in _columns_of_frame(value)}
+        columns = {name: _snapshot(list(_from_series(series))) for name, series in _columns_of_frame(value)}
         return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
     if _is_series(value):
         return _from_series(value)
     if hasattr(value, "__array__"):
-        return _own_array(_numpy(value))
+        return _snapshot_array(_numpy(value))
     return value.__fspath__() if hasattr(value, "__fspath__") else value
 
 
-def _own_array(array: Any) -> Any:
+def _snapshot_array(array: Any) -> Any:
     if array.dtype.kind in "OUS":
-        return _own(array.tolist())
+        return _snapshot(array.tolist())
     if array.ndim:
         return array.copy()
     return None if type(array[()]).__name__ in _MISSING_MARKS else array.copy()[()]
@@ -153,22 +155,22 @@ def _own_array(array: Any) -> Any:
 
 def _column(name: str, values: Any, count: int) -> Any:
     if type(values) is list and len(values) == count:
-        return _own(values)
+        return _snapshot(values)
     has_no_order = isinstance(values, str | bytes | Mapping | set | frozenset)
     if has_no_order or not hasattr(values, "__len__") or getattr(values, "ndim", 1) == 0:
-        raise _bad(
+        raise _bad_return(
             "batch", f"one {type(values).__name__} as the column `{one_line(name)}`, for a batch of {count}"
         )
     if len(values) != count:
-        raise _bad(
+        raise _bad_return(
             "batch", f"{len(values):,} values in the column `{one_line(name)}` for a batch of {count:,}"
         )
     if _is_frame(values) or _is_series(values):
-        return _own(values)
+        return _snapshot(values)
     if hasattr(values, "__array__") and (values := _numpy(values)).dtype.kind != "O":
         with suppress(*ARROW_ERRORS, MisfitError):  # then each value is tried by itself
             return from_numpy(values)
-    return _own(list(values))
+    return _snapshot(list(values))
 
 
 def results_of(returned: Any, count: int, each: str) -> Results:
@@ -177,18 +179,18 @@ def results_of(returned: Any, count: int, each: str) -> Results:
         results = _from_list([returned], each)
     elif isinstance(returned, (list, tuple)):
         if len(returned) != count:
-            raise _bad(each, f"{len(returned):,} results for a batch of {count:,}")
+            raise _bad_return(each, f"{len(returned):,} results for a batch of {count:,}")
         results = _from_list(returned, each)
     elif _is_frame(returned) or hasattr(returned, "items"):
         pairs = _columns_of_frame(returned) if _is_frame(returned) else list(returned.items())
         if (name := doubled(name for name, _ in pairs)) is not None:
-            raise _bad(each, f"two columns called `{one_line(str(name))}`")
+            raise _bad_return(each, f"two columns called `{one_line(str(name))}`")
         results = Results({name: _column(str(name), values, count) for name, values in pairs})
     else:
-        raise _bad(each, "None" if returned is None else f"a {type(returned).__name__}")
+        raise _bad_return(each, "None" if returned is None else f"a {type(returned).__name__}")
     for name in results.columns:
         if not isinstance(name, str):
-            raise _bad(each, f"a column named {name!r:.80}, which is not text")
+            raise _bad_return(each, f"a column named {name!r:.80}, which is not text")
     return results
 
 
@@ -199,11 +201,11 @@ def _from_list(results: Sequence[Any], each: str) -> Results:
             if result is None or isinstance(result, BaseException):
                 exceptions[position] = result
             elif not isinstance(result, Mapping):
-                raise _bad(each, f"a {type(result).__name__} as a result")
+                raise _bad_return(each, f"a {type(result).__name__} as a result")
         results = [{} if position in exceptions else result for position, result in enumerate(results)]
     names = dict.fromkeys(chain.from_iterable(results))
     return Results(
-        {name: _own([result.get(name, ABSENT) for result in results]) for name in names}, exceptions
+        {name: _snapshot([result.get(name, ABSENT) for result in results]) for name in names}, exceptions
     )
 
 

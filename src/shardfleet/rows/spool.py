@@ -32,7 +32,7 @@ class Segment(NamedTuple):
 
     def row_names(self) -> list[str]:
         """Of the input row behind each output row."""
-        return [f"{words}{place}" for words, places in self.origins for place in places]
+        return [f"{name_prefix}{place}" for name_prefix, places in self.origins for place in places]
 
     def only(self, rows: Collection[str]) -> pa.RecordBatch:
         return self.table.filter(pa.array([name in rows for name in self.row_names()], pa.bool_()))

@@ -13,11 +13,11 @@ import pyarrow as pa
 from shardfleet.inputs.rows.reader import ChangedError, RowReader
 from shardfleet.rows.faults import RowFault, fault_from
 from shardfleet.rows.flow import Flow
+from shardfleet.rows.items import Chunk, ColumnRows, Prepared, ShardRows
 from shardfleet.rows.named_files import FetchError, NamedFiles
 from shardfleet.rows.results import ABSENT, Columns, weight_of
-from shardfleet.rows.user_code import Code
-from shardfleet.rows.work import Chunk, ColumnRows, Prepared, ShardRows
-from shardfleet.rows.worker import PrepareError, yield_to_calls
+from shardfleet.rows.user_code import RowCode
+from shardfleet.rows.worker import PrepareError, lower_priority
 from shardfleet.spec.errors import CallError, DeadUrlError, StoreError, UsageError
 from shardfleet.spec.row_keys import RowKeys
 from shardfleet.tables.arrays import holds_bytes
@@ -81,7 +81,7 @@ def _only_wanted(values: list[Any], wanted: list[str] | None) -> tuple[list[Any]
 
 
 def _chunk_of(
-    work: ShardRows, file: RowFile, block: Block, rows: RowKeys, wanted: list[str] | None
+    shard_rows: ShardRows, file: RowFile, block: Block, rows: RowKeys, wanted: list[str] | None
 ) -> tuple[Chunk, Any, dict[int, Unreadable]]:
     """With the block's rows, and those of them that cannot be given to the handler."""
     values: Any
@@ -93,12 +93,12 @@ def _chunk_of(
         names = block.rows.schema.names
         kept, labels = _kept_of_batch(block.rows, rows), labels_in(block.rows.schema)
         values, unreadable = (block.rows, {}) if rows.batch_as == "arrow" else _rows_of_batch(block.rows)
-    work.columns |= dict.fromkeys(names)
-    if not work.kept_types:
-        work.kept_types = {name: getattr(column, "type", pa.null()) for name, column in kept.items()}
+    shard_rows.columns |= dict.fromkeys(names)
+    if not shard_rows.kept_types:
+        shard_rows.kept_types = {name: getattr(column, "type", pa.null()) for name, column in kept.items()}
     count = len(values)
     chunk = Chunk(
-        work, file.path, file.format, block.places, kept,
+        shard_rows, file.path, file.format, block.places, kept,
         block.size // count + _ROW_OVERHEAD, weight_of(kept) // count + _ROW_OVERHEAD, labels,
     )  # fmt: skip
     return chunk, values, unreadable
@@ -106,27 +106,27 @@ def _chunk_of(
 
 def read_shards(flow: Flow, reader: RowReader, rows: RowKeys) -> None:
     with closing(reader):
-        while work := flow.next_to_read():
+        while shard_rows := flow.next_to_read():
             try:
-                _read(flow, reader, rows, work)
+                _read(flow, reader, rows, shard_rows)
             except BaseException as error:
                 reader.close()
-                flow.abort(work, _reading_error(error))
-            flow.finish_reading(work)
+                flow.abort(shard_rows, _reading_error(error))
+            flow.finish_reading(shard_rows)
 
 
-def _read(flow: Flow, reader: RowReader, settings: RowKeys, work: ShardRows) -> None:
-    skip = work.skip
-    for file, block in reader.blocks(work.shard.inputs, work.shard.fields):
+def _read(flow: Flow, reader: RowReader, settings: RowKeys, shard_rows: ShardRows) -> None:
+    skip = shard_rows.skip
+    for file, block in reader.blocks(shard_rows.shard.inputs, shard_rows.shard.fields):
         passed, skip = skip, max(skip - len(block.places), 0)
         if passed >= len(block.places):
             continue
-        chunk, values, unreadable = _chunk_of(work, file, block, settings, reader.wanted)
+        chunk, values, unreadable = _chunk_of(shard_rows, file, block, settings, reader.wanted)
         faults = {at - passed: RowFault(one.reason) for at, one in unreadable.items() if at >= passed}
-        if not flow.await_room(work):
+        if not flow.await_room(shard_rows):
             return
         flow.admit(chunk, passed, values[passed:], faults)
-    work.skipped_lines = reader.skipped_lines
+    shard_rows.skipped_lines = reader.skipped_lines
 
 
 def _reading_error(error: BaseException) -> BaseException:
@@ -150,7 +150,7 @@ def fetch_files(flow: Flow, files: NamedFiles) -> None:
     while row := flow.next_to_fetch():
         began, fault = time.monotonic(), None
         try:
-            if not row.chunk.work.dropped:
+            if not row.chunk.shard_rows.dropped:
                 row.file, is_ours = files.fetch(row.given, row.chunk.path)
                 row.download = os.path.getsize(row.file) + 1 if is_ours else 0
         except FetchError as error:
@@ -161,16 +161,16 @@ def fetch_files(flow: Flow, files: NamedFiles) -> None:
                 None if is_certain else "fetch",
             )
         except Exception as error:
-            fault = fault_from(error, "fetch", None, flow.shape.keeps)
+            fault = fault_from(error, "fetch", None, flow.options.fault_detail)
         flow.fetched(row, began, fault)
 
 
-def prepare_rows(flow: Flow, code: Code, prepare: Callable[[Any], Iterator[Any]]) -> None:
-    yield_to_calls()
+def prepare_rows(flow: Flow, code: RowCode, prepare: Callable[[Any], Iterator[Any]]) -> None:
+    lower_priority()
     while row := flow.next_to_prepare():
         began, fault = time.monotonic(), None
         try:
-            items = iter(()) if row.chunk.work.dropped else prepare(row.given)
+            items = iter(()) if row.chunk.shard_rows.dropped else prepare(row.given)
             try:
                 for item in items:
                     if not flow.add_item(row, Prepared(item), code.size(item), 2 * weight_of(item)):
@@ -181,6 +181,6 @@ def prepare_rows(flow: Flow, code: Code, prepare: Callable[[Any], Iterator[Any]]
         except PrepareError as error:
             fault = error.fault
         except BaseException as error:
-            fault = fault_from(error, "prepare", row.given, flow.shape.keeps)
+            fault = fault_from(error, "prepare", row.given, flow.options.fault_detail)
         items = item = None  # type: ignore[assignment]  # or they would be held while this waits for room
         flow.prepared(row, began, fault)

@@ -47,7 +47,7 @@ def arguments_of_prepare(target: object, arguments: Mapping[str, Any], rows: Row
     return {one.name: arguments[one.name] for one in named if one.name in arguments}
 
 
-class Code:
+class RowCode:
     def __init__(self, found: ImportedHandler) -> None:
         self._class = found.target
         self._instance: Any = None

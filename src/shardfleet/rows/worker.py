@@ -33,14 +33,14 @@ class _EndedError(Exception):
 
 
 @contextmanager
-def _watching_the_link() -> Iterator[None]:
+def _detecting_exit() -> Iterator[None]:
     try:
         yield
     except (EOFError, OSError):
         raise _EndedError from None
 
 
-def yield_to_calls() -> None:
+def lower_priority() -> None:
     """Preparing works ahead, so it can wait for a core, and a call that launches kernels cannot.
 
     On Linux this lowers the priority of the calling thread alone.
@@ -53,7 +53,7 @@ def items_from(prepared: Any) -> Iterator[Any]:
     return prepared if inspect.isgenerator(prepared) else iter([prepared])
 
 
-class _Pickler(pickle.Pickler):
+class _TensorPickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         """A slice of a tensor would take the whole of it along."""
         torch = sys.modules.get("torch")
@@ -68,7 +68,7 @@ class _Pickler(pickle.Pickler):
 def _send(link: Connection, message: object) -> None:
     """Not `link.send`, for which torch would pass a tensor as a handle that only multiprocessing's children open."""
     pickled = io.BytesIO()
-    _Pickler(pickled, pickle.HIGHEST_PROTOCOL).dump(message)
+    _TensorPickler(pickled, pickle.HIGHEST_PROTOCOL).dump(message)
     link.send_bytes(pickled.getbuffer())
 
 
@@ -112,10 +112,10 @@ class Worker:
 
     def _items(self, row: Any) -> Iterator[Any]:
         request = pickle.dumps(row, pickle.HIGHEST_PROTOCOL)
-        with _watching_the_link():
+        with _detecting_exit():
             self._link.send_bytes(request)
         while True:
-            with _watching_the_link():
+            with _detecting_exit():
                 data = self._link.recv_bytes()
             answer = pickle.loads(data)  # which runs the user's code, and may raise anything
             if answer is None:
@@ -149,7 +149,7 @@ def _serve(link: Connection) -> None:
 
 
 if __name__ == "__main__":
-    yield_to_calls()
+    lower_priority()
     faulthandler.enable()
     with suppress(EOFError, ConnectionError, KeyboardInterrupt):
         _serve(Connection(int(sys.argv.pop())))

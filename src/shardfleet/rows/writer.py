@@ -9,9 +9,9 @@ from shardfleet.rows import faults
 from shardfleet.rows.encoder import Encoder, column_names
 from shardfleet.rows.faults import RowFault
 from shardfleet.rows.flow import WRITE_BYTES, Flow
-from shardfleet.rows.results import Slice
+from shardfleet.rows.items import Chunk, FinishedRows, RowSlice, ShardRows
+from shardfleet.rows.results import ColumnSlice
 from shardfleet.rows.spool import Origin, Segment, Spool
-from shardfleet.rows.work import Chunk, FinishedRows, RowSlice, ShardRows
 from shardfleet.spec.errors import CallError
 from shardfleet.spec.key_table import allowed_by
 from shardfleet.spec.row_keys import ALWAYS_COUNTED, RowKeys
@@ -36,58 +36,62 @@ def _print_left_out(found: Sequence[RowFault]) -> None:
 
 class ShardWriter:
     def __init__(
-        self, flow: Flow, work: ShardRows, shard: Shard, spool: Spool, encoder: Encoder, rows: RowKeys
+        self, flow: Flow, shard_rows: ShardRows, shard: Shard, spool: Spool, encoder: Encoder, rows: RowKeys
     ) -> None:
-        self._flow, self._work, self._shard, self._spool = flow, work, shard, spool
+        self._flow, self._shard_rows, self._shard, self._spool = flow, shard_rows, shard, spool
         self._encoder, self._rows, self._listener = encoder, rows, shard._listener
         self._failed = len(spool.failed)
         self._first_faults = [RowFault(error, "exception", row=row) for row, error in spool.failed[:1]]
         self._unconfirmed: list[RowFault] = []
         self._checkpoint_at, self._checkpointed = time.monotonic() + rows.checkpoint_every, spool.rows_in
         self._steps: int | None = None
-        self._made_way = False
+        self._asked_for_next_shard = False
         self._write_at = 0.0
-        self._about: int = work.shard.fields.get("about", 0)
+        self._estimated_rows: int = shard_rows.shard.fields.get("about", 0)
 
     def run(self) -> None:
         """Until every row is in the spool."""
-        work = self._work
+        shard_rows = self._shard_rows
         self._shard.count(**dict.fromkeys([*ALWAYS_COUNTED, *self._rows.count], 0))
         is_finished = False
         while not is_finished:
-            is_woken = self._await(work)
-            is_finished = work.is_finished
+            is_woken = self._await(shard_rows)
+            is_finished = shard_rows.is_finished
             if is_woken or is_finished or time.monotonic() >= self._write_at:
                 self._write_finished()
-            if work.error:  # looked at afterwards, since an error ends the rows that are left with no result
-                raise work.error
+            if (
+                shard_rows.error
+            ):  # looked at afterwards, since an error ends the rows that are left with no result
+                raise shard_rows.error
             wants_checkpoint = (
                 time.monotonic() >= self._checkpoint_at and self._spool.rows_in > self._checkpointed
             )
-            self._judge(is_finished, wants_checkpoint)
+            self._check_failures(is_finished, wants_checkpoint)
             if wants_checkpoint and not is_finished and not self._unconfirmed:
                 self._checkpoint()
         self._report()
 
-    def _await(self, work: ShardRows) -> bool:
+    def _await(self, shard_rows: ShardRows) -> bool:
         """Whether it was woken before the tick."""
         self._report()
-        is_woken = work.wake.wait(_TICK)
-        work.wake.clear()
+        is_woken = shard_rows.wake.wait(_TICK)
+        shard_rows.wake.clear()
         if self._listener.cancelled:
             raise CallError("handed_back", "The shard is no longer wanted here.")
-        if self._work.makes_way and not self._made_way:
-            self._made_way = True
+        if self._shard_rows.wants_next_shard and not self._asked_for_next_shard:
+            self._asked_for_next_shard = True
             self._listener.make_way()
         return is_woken
 
     def _report(self) -> None:
-        flow, work = self._flow, self._work
-        steps = work.steps if flow.works[0] is work else flow.steps  # the others may be waiting their turn
+        flow, shard_rows = self._flow, self._shard_rows
+        steps = (
+            shard_rows.steps if flow.shards[0] is shard_rows else flow.steps
+        )  # the others may be waiting their turn
         if steps != self._steps:
             self._steps = steps
-            read = work.skip + work.rows
-            self._shard.progress(read - work.unfinished, max(self._about, read) or None)
+            read = shard_rows.skip + shard_rows.rows
+            self._shard.progress(read - shard_rows.unfinished, max(self._estimated_rows, read) or None)
         self._listener.spent(flow.seconds_spent)
 
     def _checkpoint(self) -> None:
@@ -99,17 +103,19 @@ class ShardWriter:
         self._checkpointed = self._spool.rows_in
 
     def _write_finished(self) -> None:
-        work, waiting = self._work, self._work.strips
+        shard_rows, waiting = self._shard_rows, self._shard_rows.row_slices
         while waiting and not waiting[0].left:
-            share = max(work.unwritten_bytes // (work.skip + work.rows - self._spool.rows_in), 1)
-            most = min(4 * for_width(WRITE_BYTES, work.width) // share + 1, _MOST_ROWS_AT_ONCE)
-            rows, strips = 0, list[RowSlice]()
+            share = max(
+                shard_rows.unwritten_bytes // (shard_rows.skip + shard_rows.rows - self._spool.rows_in), 1
+            )
+            most = min(4 * for_width(WRITE_BYTES, shard_rows.width) // share + 1, _MOST_ROWS_AT_ONCE)
+            rows, row_slices = 0, list[RowSlice]()
             while waiting and not waiting[0].left and rows < most:
-                strips.append(waiting.popleft())
-                rows += strips[-1].count
-            self._write([piece for strip in strips for piece in strip.finished()])
-            self._flow.written(work, share * rows)
-            self._write_at = time.monotonic() + _PAUSE_PER_COLUMN * work.width
+                row_slices.append(waiting.popleft())
+                rows += row_slices[-1].count
+            self._write([piece for row_slice in row_slices for piece in row_slice.finished()])
+            self._flow.written(shard_rows, share * rows)
+            self._write_at = time.monotonic() + _PAUSE_PER_COLUMN * shard_rows.width
             if rows < most:
                 return
 
@@ -119,9 +125,9 @@ class ShardWriter:
             self._write_segment(pieces)
         except MisfitError as error:
             if len(pieces) == 1 and len(pieces[0].rows) == 1:
-                [(strip, [row], _)] = pieces
-                strip.faults[row] = RowFault(str(error), row=strip.name(row))
-                self._work.faults.append(strip.faults[row])
+                [(row_slice, [row], _)] = pieces
+                row_slice.faults[row] = RowFault(str(error), row=row_slice.name(row))
+                self._shard_rows.faults.append(row_slice.faults[row])
                 self._write_segment(pieces[0].row_by_row())
                 return
             pieces = pieces[0].row_by_row() if len(pieces) == 1 else pieces
@@ -129,22 +135,22 @@ class ShardWriter:
             self._write(pieces[len(pieces) // 2 :])
 
     def _write_segment(self, pieces: Sequence[FinishedRows]) -> None:
-        kept: list[Slice] = []
-        results: list[Slice] = []
+        kept: list[ColumnSlice] = []
+        results: list[ColumnSlice] = []
         origins: list[Origin] = []
         chunks: list[Chunk] = []
         failed: list[tuple[str, str]] = []
         places: list[int | str] = []
-        for strip, rows, outputs in pieces:
-            chunk = strip.chunk
+        for row_slice, rows, outputs in pieces:
+            chunk = row_slice.chunk
             if not chunks or chunk is not chunks[-1]:
                 places = []
                 chunks.append(chunk)
-                origins.append((chunk.words, places))
-            if strip.faults and (fault := strip.faults.get(rows.start)):
+                origins.append((chunk.name_prefix, places))
+            if row_slice.faults and (fault := row_slice.faults.get(rows.start)):
                 failed.append((fault.row, fault.summary))
             for number, result in outputs:
-                first, count = strip.at + strip.row_of(number), result[2]
+                first, count = row_slice.at + row_slice.row_of(number), result[2]
                 results.append(result)
                 kept.append((chunk.kept, first, count))
                 places += chunk.places[first : first + count]
@@ -174,27 +180,28 @@ class ShardWriter:
             raise faults.too_many([*self._first_faults, *found], self._failed, self._rows.max_failed_rows)
         _print_left_out(found)
 
-    def _judge(self, is_finished: bool, wants_checkpoint: bool) -> None:
-        flow, work, rows = self._flow, self._work, self._rows
-        while work.faults:
-            fault = work.faults.popleft()
+    def _check_failures(self, is_finished: bool, wants_checkpoint: bool) -> None:
+        flow, shard_rows, rows = self._flow, self._shard_rows, self._rows
+        while shard_rows.faults:
+            fault = shard_rows.faults.popleft()
             self._failed += 1
             self._unconfirmed.append(fault)
-            if len(self._first_faults) < faults.FAILURES_UNTIL_HOPELESS:
+            if len(self._first_faults) < faults.FAILURES_UNTIL_GIVING_UP:
                 self._first_faults.append(fault)
             else:
                 fault.exception = None
         if not self._first_faults:
             return
         is_over = self._failed > rows.failures_allowed_in_a_shard
-        self._unconfirmed = unconfirmed = faults.in_doubt(self._unconfirmed, flow.well_at)
+        self._unconfirmed = unconfirmed = faults.unconfirmed_among(self._unconfirmed, flow.last_success)
         if unconfirmed and (
-            flow.canary is None or any(flow.well_at[one.stage or "call"] == -math.inf for one in unconfirmed)
+            flow.passed_row is None
+            or any(flow.last_success[one.stage or "call"] == -math.inf for one in unconfirmed)
         ):
-            if is_finished or len(unconfirmed) >= faults.FAILURES_UNTIL_HOPELESS:
-                if error := faults.wrong_column(unconfirmed, work.columns):
+            if is_finished or len(unconfirmed) >= faults.FAILURES_UNTIL_GIVING_UP:
+                if error := faults.wrong_column(unconfirmed, shard_rows.columns):
                     raise error
-                if is_finished or is_over or self._is_hopeless():
+                if is_finished or is_over or self._far_exceeds_share():
                     raise faults.nothing_works(unconfirmed[0], "No row has passed in this process")
             return
         if unconfirmed and (
@@ -212,21 +219,21 @@ class ShardWriter:
         if is_finished:
             _print_left_out(self._first_faults)
 
-    def _is_hopeless(self) -> bool:
+    def _far_exceeds_share(self) -> bool:
         """While no row has passed. A share is the run's, so one shard may have many more than its own."""
         most = self._rows.max_failed_rows
         return isinstance(most, str) and self._failed > max(
-            allowed_by(most, self._about), _FAILURES_IN_A_CLUSTER
+            allowed_by(most, self._estimated_rows), _FAILURES_IN_A_CLUSTER
         )
 
     def _probe(self) -> None:
         probe = self._flow.probe()
         try:
-            while not probe.is_finished and not (probe.error or self._work.error):
+            while not probe.is_finished and not (probe.error or self._shard_rows.error):
                 self._await(probe)
         finally:
             self._flow.leave(probe)
-        if error := probe.error or self._work.error:
+        if error := probe.error or self._shard_rows.error:
             raise error
         if probe.faults:
             fault = probe.faults[0]

@@ -88,7 +88,7 @@ class Driver(RetryingReader):
         """As the driver spells it."""
         return posixpath.join(system._strip_protocol(f"{self.location}/") or "/", name)
 
-    def _afresh(self, system: Any) -> Any:
+    def _uncached(self, system: Any) -> Any:
         system.invalidate_cache()
         return system
 
@@ -126,23 +126,27 @@ class Driver(RetryingReader):
             system = self._idle.pop()
         except IndexError:
             system = self._call(name, self._connect)
-        is_sound = True
+        is_reusable = True
         try:
             yield system, self._call(name, lambda: self._path(system, name))
         except Interrupted:
-            is_sound = False
+            is_reusable = False
             raise
         finally:
-            self._idle += [system] * is_sound
+            self._idle += [system] * is_reusable
 
     def _stat(self, name: str) -> Entry | None:
         with suppress(FileNotFoundError), self._borrowed(name) as (system, path):
-            return _entry(name, self._call(name, lambda: self._afresh(system).info(path), _LISTING_PATIENCE))
+            return _entry(
+                name, self._call(name, lambda: self._uncached(system).info(path), _LISTING_PATIENCE)
+            )
         return None
 
     def _children(self, folder: str) -> list[dict[str, Any]]:
         with suppress(FileNotFoundError), self._borrowed(folder) as (system, path):
-            found = self._call(folder, lambda: self._afresh(system).ls(path, detail=True), _LISTING_PATIENCE)
+            found = self._call(
+                folder, lambda: self._uncached(system).ls(path, detail=True), _LISTING_PATIENCE
+            )
             return [one for one in found if one["name"].strip("/") != path.strip("/")]
         return []
 
@@ -167,7 +171,7 @@ class Driver(RetryingReader):
 
             def look() -> Entry | None:
                 return _entry(
-                    name, self._call(name, lambda: self._afresh(system).info(path), _LISTING_PATIENCE)
+                    name, self._call(name, lambda: self._uncached(system).info(path), _LISTING_PATIENCE)
                 )
 
             if (found := look()) is None:

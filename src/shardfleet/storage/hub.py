@@ -67,7 +67,7 @@ class Hub(Driver):
         self._shared = self._shared or HfFileSystem(skip_instance_cache=True)
         return self._shared
 
-    def _afresh(self, system: Any) -> Any:
+    def _uncached(self, system: Any) -> Any:
         return system  # the listing of a commit never changes
 
     def _call(self, name: str, action: Callable[[], T], patience: float = 1) -> T:

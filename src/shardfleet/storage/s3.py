@@ -173,7 +173,7 @@ class S3Store(S3Reader, Store):
                 with suppress(ValueError):
                     notes[self._prefix + entry.name] = json.loads(self.read(entry.name) or "")
             busy_keys = {self._prefix + name for name in busy_outputs}
-            for note_key in s3_upload.given_up(notes, abandoned, busy_keys, time.time()):
+            for note_key in s3_upload.abandoned_uploads(notes, abandoned, busy_keys, time.time()):
                 s3_upload.abort(self._bucket, note_key, notes[note_key])
 
 

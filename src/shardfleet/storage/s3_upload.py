@@ -24,7 +24,7 @@ SENDER = "shardfleet-sender"
 _MOST_PARTS = 10_000
 _THREADS = 8
 _MOST_SENDS = 5
-_UNSIGNED_SECONDS = 24 * 3600
+_ANONYMOUS_SECONDS = 24 * 3600
 _TAKEN = "PreconditionFailed"
 _SEND_AGAIN = ("ConditionalRequestConflict", "OperationAborted", "409", "NoSuchUpload", "InvalidPart")
 
@@ -42,7 +42,7 @@ def part_size(size: int) -> int:
     return max(PART_BYTES, -(-size // _MOST_PARTS))
 
 
-class _Slice(io.RawIOBase):
+class _FilePart(io.RawIOBase):
     """Part of a file as a file of its own, so that no part is ever held in memory."""
 
     def __init__(self, path: Path, start: int, size: int) -> None:
@@ -129,11 +129,11 @@ class Upload:
         return len(self.content) if isinstance(self.content, bytes) else self.content.stat().st_size
 
     def _send(self, operation: str, start: int, size: int, **arguments: Any) -> Reply:
-        body: IO[bytes] | _Slice
+        body: IO[bytes] | _FilePart
         if isinstance(self.content, bytes):
             body = io.BytesIO(self.content[start : start + size])
         else:
-            body = _Slice(self.content, start, size)
+            body = _FilePart(self.content, start, size)
         with body:
             md5 = hashlib.md5(usedforsecurity=False)
             while chunk := body.read(256 * 1024):
@@ -185,7 +185,7 @@ def abort(bucket: Bucket, note_key: str, note: Mapping[str, Any]) -> None:
     bucket.call("delete_object", Key=note_key)
 
 
-def given_up(
+def abandoned_uploads(
     notes: Mapping[str, Mapping[str, Any]],
     abandoned: Callable[[str], bool],
     busy_keys: Collection[str],
@@ -198,6 +198,6 @@ def given_up(
         if note["writer"]:
             over = gone[note["writer"]] and (age > RECENT_SECONDS or all(gone.values()))
         else:
-            over = age > _UNSIGNED_SECONDS
+            over = age > _ANONYMOUS_SECONDS
         if over and note["key"] not in busy_keys:
             yield note_key

@@ -33,7 +33,7 @@ _WORTH_A_RETRY = (408, 425, 429)
 _ABSENT = (404, 410)
 _CONTENT_RANGE = re.compile(r"bytes (?:(\d+)-\d+|\*)/(\d+|\*)")
 _CHUNK = 1024 * 1024
-_PACKINGS = frozenset({"gzip", "x-gzip", "deflate", "br", "zstd", "compress"})
+_COMPRESSIONS = frozenset({"gzip", "x-gzip", "deflate", "br", "zstd", "compress"})
 
 
 class _Refused(Exception):
@@ -106,19 +106,25 @@ class Web(RetryingReader):
         wanted = f"bytes={start}-{'' if end is None else max(end - 1, start)}"
         for headers in ({"Range": wanted} if start or end else {}, {}):
             with self._response("GET", name, headers) as response:
-                if response.status_code != 200 and _is_packed(response):
+                if response.status_code != 200 and _is_compressed(response):
                     continue  # its ranges count the packed bytes
                 first, size = _extent(response)
                 if response.status_code == 416:
                     yield Answer(size, "", start, iter(()))
                     return
-                if size is None and not _is_packed(response) and "Transfer-Encoding" not in response.headers:
+                if (
+                    size is None
+                    and not _is_compressed(response)
+                    and "Transfer-Encoding" not in response.headers
+                ):
                     # The body ends when the connection does, so a cut would not show.
                     size = found.size if (found := self._stat(name)) and found.version else None
                 if first > start:
                     raise _Refused("answers with another range than was asked for")
                 raw = response.iter_raw()
-                yield Answer(size, _version(response), first, _unpacked(raw) if _is_packed(response) else raw)
+                yield Answer(
+                    size, _version(response), first, _decompressed(raw) if _is_compressed(response) else raw
+                )
                 return
         raise Interrupted("answers with a range where none was asked for")
 
@@ -129,7 +135,7 @@ class Web(RetryingReader):
         try:
             with closing(self._follow(self._client.build_request(method, url, headers=headers))) as response:
                 if response.status_code not in (200, 206, 416):
-                    raise self._complaint(url, response, host)
+                    raise self._error_for(url, response, host)
                 yield response
         except _Refused as reason:
             raise DeadUrlError(self._cannot(url, reason)) from None
@@ -154,7 +160,7 @@ class Web(RetryingReader):
             request = response.next_request
         raise _Refused("redirects too often")
 
-    def _complaint(self, url: str, response: httpx.Response, host: _Host) -> Exception:
+    def _error_for(self, url: str, response: httpx.Response, host: _Host) -> Exception:
         status = response.status_code
         why = f"answers {status} {httpx.codes.get_reason_phrase(status)}".strip()
         if status in _ABSENT:
@@ -172,14 +178,14 @@ class Web(RetryingReader):
         return Interrupted(why)
 
 
-def _is_packed(response: httpx.Response) -> bool:
+def _is_compressed(response: httpx.Response) -> bool:
     """Some servers compress whatever is asked, and some say so of a file that is stored compressed."""
     said = re.findall(r"[\w-]+", response.headers.get("Content-Encoding", "").lower())
-    is_said = not _PACKINGS.isdisjoint(said)  # people also put `UTF-8` there
+    is_said = not _COMPRESSIONS.isdisjoint(said)  # people also put `UTF-8` there
     return is_said and not response.url.path.lower().endswith((".gz", ".tgz", ".zst"))
 
 
-def _unpacked(chunks: Iterator[bytes]) -> Iterator[bytes]:
+def _decompressed(chunks: Iterator[bytes]) -> Iterator[bytes]:
     """httpx's own decoder does not notice a stream that is cut short."""
     decoder = zlib.decompressobj(zlib.MAX_WBITS | 32)
     for chunk in chunks:
@@ -200,7 +206,7 @@ def _extent(response: httpx.Response) -> tuple[int, int | None]:
         first, size = (found[1] or "0", found[2]) if found else ("0", "")
         if not found and response.status_code == 206:
             raise _Refused("answers with a range, and does not say which")
-    return int(first), int(size) if size.isdecimal() and not _is_packed(response) else None
+    return int(first), int(size) if size.isdecimal() and not _is_compressed(response) else None
 
 
 def _version(response: httpx.Response) -> str:

@@ -24,24 +24,24 @@ _SPACES = 'Say what divides the columns, for example:\n[table]\ndelimiter = " "'
 _NO_DELIMITER = "\x1f"
 
 
-class Record(NamedTuple):
+class SampledLine(NamedTuple):
     end: int  # its last line
     cells: list[str]
     gap_after: bool
 
 
-def sample(head: Sequence[str], dialect: Dialect) -> list[Record]:
-    reader, records = dialect.reader(head, strict=False), list[Record]()
+def sample(head: Sequence[str], dialect: Dialect) -> list[SampledLine]:
+    reader, records = dialect.reader(head, strict=False), list[SampledLine]()
     with suppress(csv.Error):
         for cells in reader:
             if not is_blank(cells):
-                records.append(Record(reader.line_num, cells, False))
+                records.append(SampledLine(reader.line_num, cells, False))
             elif records:
                 records[-1] = records[-1]._replace(gap_after=True)
     return records
 
 
-def commonest_width(records: Sequence[Record]) -> tuple[int, float]:
+def commonest_width(records: Sequence[SampledLine]) -> tuple[int, float]:
     """And the share of the records that have it."""
     [(width, times)] = Counter(len(record.cells) for record in records).most_common(1) or [(0, 0)]
     return width, times / max(len(records), 1)
@@ -59,13 +59,13 @@ def likely_delimiter(head: Sequence[str], keys: TableKeys, usual: str) -> str:
     if keys.names:
         return _delimiter_giving(len(keys.names), widths, usual)
     if samples[usual] and 1 < widths[usual][0] == len(samples[usual][0].cells):
-        _refuse_rival(samples, usual)
+        _refuse_second_delimiter(samples, usual)
         return usual
     fitting = [each for each, (width, _) in widths.items() if width > 1]
     return max(fitting, key=lambda each: widths[each][1], default=usual)
 
 
-def _refuse_rival(samples: Mapping[str, Sequence[Record]], usual: str) -> None:
+def _refuse_second_delimiter(samples: Mapping[str, Sequence[SampledLine]], usual: str) -> None:
     """`Name;Preis, EUR` above `Tee;1,50` has two columns by either. A tab is never punctuation."""
     if usual == "\t":
         return
@@ -89,7 +89,7 @@ def _delimiter_giving(columns: int, widths: dict[str, tuple[int, float]], usual:
     return best[0] if best else usual
 
 
-def _is_title(record: Record, below: Sequence[Record], width: int) -> bool:
+def _is_title(record: SampledLine, below: Sequence[SampledLine], width: int) -> bool:
     cells, filled = record.cells, [cell for cell in record.cells if cell.strip()]
     is_set_apart = record.gap_after and not all(other.gap_after for other in below[:3])
     if below and len(filled) == 1 and filled[0].startswith("# "):
@@ -106,7 +106,7 @@ def _is_title(record: Record, below: Sequence[Record], width: int) -> bool:
     return is_set_apart or (is_prose and (len(below[0].cells) < width or could_be_header))
 
 
-def _stands_out(header: Sequence[str], rows: Sequence[Record]) -> bool:
+def _stands_out(header: Sequence[str], rows: Sequence[SampledLine]) -> bool:
     """Whether some name is unlike all the values under it: a word over numbers, or an identifier over other text."""
     for at, name in enumerate(header):
         values = [row.cells[at].strip() for row in rows if not is_blank(row.cells[at : at + 1])]
@@ -117,8 +117,8 @@ def _stands_out(header: Sequence[str], rows: Sequence[Record]) -> bool:
     return False
 
 
-def _refuse_doubtful_title(
-    head: Sequence[str], title: Record, below: Sequence[Record], lone: Dialect
+def _refuse_ambiguous_title(
+    head: Sequence[str], title: SampledLine, below: Sequence[SampledLine], lone: Dialect
 ) -> None:
     """It could be the header, if the file has one column when it is read as `lone`."""
     is_one_column = all(len(record.cells) == 1 for record in sample(head, lone))
@@ -156,7 +156,7 @@ def dialect_of(head: Sequence[str], keys: TableKeys, usual: str) -> Dialect:
     while _is_title(records[0], records[1:], width):
         title = records.pop(0)
     if title:
-        _refuse_doubtful_title(head, title, records, Dialect(stated or usual, keys.quoted))
+        _refuse_ambiguous_title(head, title, records, Dialect(stated or usual, keys.quoted))
     (line, header, _), rows = records[0], records[1:]
     too_wide = sum(not is_blank(row.cells[len(header) :]) for row in rows)
     if too_wide > max(len(rows) / 2, 1):

@@ -72,8 +72,8 @@ def records_of(
         if cells is None:
             return
         spanned = first + reader.line_num - line
-        if spanned > 1 and quoted is None and (doubt := _joined_rows(line, cells, spanned, dialect)):
-            raise doubt
+        if spanned > 1 and quoted is None and (ambiguity := _joined_rows(line, cells, spanned, dialect)):
+            raise ambiguity
         if tidy:
             cells = [clean_value(cell) for cell in cells]
         # Spreadsheets leave rows of empty cells.
@@ -132,9 +132,9 @@ def with_quoting(lines: Iterable[str], dialect: Dialect) -> Dialect:
             continue
         parts = raw[0].split(delimiter)
         if len(raw) > 1:
-            if not (doubt := _joined_rows(line, cells, len(raw), dialect)):
+            if not (ambiguity := _joined_rows(line, cells, len(raw), dialect)):
                 return dialect._replace(quoted=True)
-            joined = joined or doubt
+            joined = joined or ambiguity
         elif len(parts) > len(cells) and '"' in raw[0]:
             if is_csv or len(parts) != len(dialect.names):
                 return dialect._replace(quoted=True)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from shardfleet.rows.copies import copied
 from shardfleet.rows.faults import RowFault
-from shardfleet.rows.results import Columns, Slice
+from shardfleet.rows.results import Columns, ColumnSlice
 from shardfleet.spec.shard_spec import ShardSpec
 from shardfleet.tables.arrays import ARROW_ERRORS
 from shardfleet.tables.parts import Labels
@@ -24,7 +24,7 @@ _UNITS = {"parquet": "row ", "arrow": "row ", "json": "record ", "tar": ""}
 class Chunk(NamedTuple):
     """What the rows of one block share."""
 
-    work: "ShardRows"
+    shard_rows: "ShardRows"
     path: str
     format: str
     places: Sequence[int | str]
@@ -34,7 +34,7 @@ class Chunk(NamedTuple):
     labels: Mapping[str, Labels]  # of the kept columns
 
     @property
-    def words(self) -> str:
+    def name_prefix(self) -> str:
         """What a row's name has before its place."""
         return "" if self.format == "files" else f"{self.path}, {_UNITS.get(self.format, 'line ')}"
 
@@ -79,7 +79,7 @@ class Prepared:
         return [self._spares.pop() if self._spares else copied(self._original)]
 
 
-def fresh(values: Any) -> list[Any]:
+def copies_of(values: Any) -> list[Any]:
     """Copies of the items, so that code which changes one can be given it again."""
     if type(values) is list:
         return [copied(value) for value in values]
@@ -92,7 +92,7 @@ def item_at(values: Any, position: int) -> Any:
     if isinstance(values, Prepared):
         return values.to_pylist()[0]
     with suppress(*ARROW_ERRORS):
-        return fresh(values[position : position + 1])[0]
+        return copies_of(values[position : position + 1])[0]
     return None
 
 
@@ -107,7 +107,7 @@ class RowSlice:
         self.chunk, self.at, self.values, self.count = chunk, at, values, len(values)
         self.items = 0
         self.left = 1  # its items that have no result yet, and one more until all of them are made
-        self.results: list[tuple[int, Slice]] = []  # each with the number of its first item
+        self.results: list[tuple[int, ColumnSlice]] = []  # each with the number of its first item
         self.faults: dict[int, RowFault] = {}  # by row
         self.file: Path | None = None
         self.download = 0  # bytes, if `file` is ours to delete
@@ -118,12 +118,12 @@ class RowSlice:
     @property
     def given(self) -> dict[str, Any]:
         """Its only row."""
-        row: dict[str, Any] = fresh(self.values)[0]
+        row: dict[str, Any] = copies_of(self.values)[0]
         return row if self.file is None else row | {"file": self.file}
 
     def name(self, row: int) -> str:
         chunk = self.chunk
-        name = f"{chunk.words}{chunk.places[self.at + row]}"
+        name = f"{chunk.name_prefix}{chunk.places[self.at + row]}"
         if chunk.format in ("files", "tar") or self.values is None:
             return name
         value = item_at(self.values, row)
@@ -139,19 +139,19 @@ class RowSlice:
 class FinishedRows(NamedTuple):
     """Rows of one strip that follow one another, with their results in order."""
 
-    strip: RowSlice
+    row_slice: RowSlice
     rows: range
-    results: Sequence[tuple[int, Slice]]  # each with the number of its first item
+    results: Sequence[tuple[int, ColumnSlice]]  # each with the number of its first item
 
     def row_by_row(self) -> list["FinishedRows"]:
         """A row that has failed has no results."""
-        strip = self.strip
-        results: dict[int, list[tuple[int, Slice]]] = {row: [] for row in self.rows}
+        row_slice = self.row_slice
+        results: dict[int, list[tuple[int, ColumnSlice]]] = {row: [] for row in self.rows}
         for number, (columns, start, count) in self.results:
             for step in range(count):
-                results[strip.row_of(number + step)].append((number + step, (columns, start + step, 1)))
+                results[row_slice.row_of(number + step)].append((number + step, (columns, start + step, 1)))
         return [
-            FinishedRows(strip, range(row, row + 1), () if row in strip.faults else found)
+            FinishedRows(row_slice, range(row, row + 1), () if row in row_slice.faults else found)
             for row, found in results.items()
         ]
 
@@ -159,7 +159,7 @@ class FinishedRows(NamedTuple):
 class Items(NamedTuple):
     """Items of one strip that follow one another."""
 
-    strip: RowSlice
+    row_slice: RowSlice
     number: int  # of the first
     values: Any  # a list, ColumnRows, Prepared or a pyarrow.RecordBatch
     size: float = 0  # by the handler's `size`
@@ -180,7 +180,7 @@ def _regrouped(parts: Sequence[Items], size: int) -> Iterator[list[Items]]:
 
 
 class Batch(NamedTuple):
-    work: "ShardRows"
+    shard_rows: "ShardRows"
     parts: Sequence[Items]
     items: int
     weight: int = 0
@@ -189,7 +189,9 @@ class Batch(NamedTuple):
 
     def of(self, parts: Sequence[Items]) -> "Batch":
         items = sum([len(part.values) for part in parts])
-        return Batch(self.work, parts, items, self.weight * items // self.items, self.tries, self.fit_before)
+        return Batch(
+            self.shard_rows, parts, items, self.weight * items // self.items, self.tries, self.fit_before
+        )
 
     def split(self, size: int) -> list["Batch"]:
         return [self.of(parts) for parts in _regrouped(self.parts, size)]
@@ -202,7 +204,7 @@ class ShardRows:
     shard: ShardSpec
     skip: int = 0  # rows that a checkpoint holds
     is_probe: bool = False
-    strips: deque[RowSlice] = field(default_factory=deque)  # in order, until they are written
+    row_slices: deque[RowSlice] = field(default_factory=deque)  # in order, until they are written
     columns: dict[str, None] = field(default_factory=dict)
     width: int = 0  # the most columns that a row and its result have had together
     kept_types: dict[str, Any] = field(default_factory=dict)  # Arrow's, for a shard that gives no row
@@ -214,14 +216,14 @@ class ShardRows:
     unprepared: int = 0
     unfinished: int = 0
     unwritten_bytes: int = 0
-    fresh_bytes: int = 0  # finished since its thread was last woken
+    newly_finished_bytes: int = 0  # finished since its thread was last woken
     in_user_code: int = 0  # calls and prepares under way
     steps: int = 0
     batch_size: int | None = None  # the least that the card has forced
     faults: deque[RowFault] = field(default_factory=deque)  # that its thread has not seen yet
     is_read: bool = False
-    is_ruled_on: bool = False  # its part's types are decided
-    makes_way: bool = False
+    types_decided: bool = False  # its part's types are decided
+    wants_next_shard: bool = False
     dropped: bool = False
     error: BaseException | None = None
     wake: threading.Event = field(default_factory=threading.Event)
