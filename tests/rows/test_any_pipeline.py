@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from shardfleet.rows import flow, writer
+from shardfleet.rows import pace, writer
 from shardfleet.testing import run_shard
 from tests.rows import planned
 from tests.rows.helpers import needs_null_vectors
@@ -64,7 +64,7 @@ def check(job, folder, pool):
         "params": {"plan": plan, "fits": job["fits"], "folder": str(folder)},
     }
     with (
-        mock.patch.dict(vars(flow), dict.fromkeys(job["tight"], 1)),
+        mock.patch.dict(vars(pace), dict.fromkeys(job["tight"], 1)),
         mock.patch.object(writer, "_TICK", 0.001),
     ):
         results = [run_shard(job["handler"], folder / "in.arrow", **keys)]

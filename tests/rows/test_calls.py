@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from shardfleet import Run, ShardfleetError
-from shardfleet.rows import flow
+from shardfleet.rows import pace
 from shardfleet.testing import run_shard
 from tests.rows.helpers import jsonl, parquet, rows_in, through
 
@@ -112,7 +112,7 @@ def test_a_generator_gives_any_number_of_items_and_like_sizes_share_a_batch(numb
 
 
 def test_preparing_runs_ahead_of_the_call_but_only_as_far_as_its_bytes_allow(tmp_path, monkeypatch):
-    monkeypatch.setattr(flow, "READY_BYTES", 10_000)
+    monkeypatch.setattr(pace, "READY_BYTES", 10_000)
     made, ahead, next_is_ready = [], [], threading.Event()
 
     class Frames:
@@ -133,7 +133,7 @@ def test_preparing_runs_ahead_of_the_call_but_only_as_far_as_its_bytes_allow(tmp
 
 
 def test_a_slow_row_holds_back_reading_and_not_the_run(tmp_path, monkeypatch):
-    monkeypatch.setattr(flow, "UNWRITTEN_BYTES", 1)
+    monkeypatch.setattr(pace, "UNWRITTEN_BYTES", 1)
     result = through(
         lambda batch: [{}] * len(batch), parquet(tmp_path / "in.parquet", 50, row_group_size=7), "batch"
     )
@@ -202,7 +202,7 @@ def test_json_lines_are_written_as_given(tmp_path):
 
 
 def test_a_checkpoint_holds_whole_rows_and_their_failures(tmp_path, monkeypatch):
-    monkeypatch.setattr(flow, "WRITE_BYTES", 1)
+    monkeypatch.setattr(pace, "WRITE_BYTES", 1)
     path, seen = parquet(tmp_path / "in.parquet", 3000), []
 
     class Pairs:

@@ -98,7 +98,7 @@ class Caller:
             for position, error in results.exceptions.items()
             if error is not None
         }
-        self._flow.succeeded(batch, results, faults, weight_of(results.columns), (began, ended))
+        self._flow.succeeded(batch, results, faults, weight_of(results.columns), began, ended)
 
     def _raised(self, batch: Batch, error: BaseException) -> None:
         if isinstance(error, CallError):

@@ -1,92 +1,75 @@
-"""The queues between the pipeline's stages, under one lock. Each is bounded, and no user code runs in here.
+"""Where the pipeline's threads hand rows to one another, under one lock. No user code runs in here.
 
-read -> to fetch -> to prepare -> a shard's pool -> batches -> call -> a shard's rows -> write
+read -> backlog (fetch, prepare) -> a shard's pool -> batches -> call -> a shard's finished rows -> write
 """
 
 import math
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
-from itertools import pairwise, takewhile
-from operator import attrgetter
+from collections.abc import Callable, Mapping
+from itertools import takewhile
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from shardfleet.rows import pace
-from shardfleet.rows.faults import FaultDetail, RowFault, Stage, fails_any_row
-from shardfleet.rows.items import Batch, Chunk, Items, Prepared, RowSlice, ShardRows
+from shardfleet.rows.backlog import Backlog
+from shardfleet.rows.batcher import Batcher
+from shardfleet.rows.faults import RowFault, Stage, fails_any_row
+from shardfleet.rows.items import Batch, Chunk, Items, PassedRow, Prepared, RowSlice, ShardRows
+from shardfleet.rows.options import FlowOptions
 from shardfleet.rows.results import Results
 from shardfleet.tables.base import for_width
 
-RAW_BYTES = 16 * 1024**2
-READY_BYTES = 64 * 1024**2
-UNWRITTEN_BYTES = 256 * 1024**2
-WRITE_BYTES = 4 * 1024**2
-_TURN_PATIENCE = 5.0
-
-
-class FlowOptions(NamedTuple):
-    batch_size: int
-    slots: int
-    preparers: int  # with none, a row is its own item
-    sorts: bool
-    retries: int
-    fetchers: int = 0
-    fault_detail: FaultDetail = "text"
-
-
-class PassedRow(NamedTuple):
-    """A row that has passed."""
-
-    chunk: Chunk
-    at: int
-    values: Any
+_WAIT_FOR_EARLIER_PARTS = 5.0
+_SPARE_SHARDS = 4  # that may be open beyond one for each slot
 
 
 class Flow:
+    """`discard` deletes a downloaded file once its row is finished."""
+
     def __init__(self, options: FlowOptions, discard: Callable[[Path], None]) -> None:
-        self.options, self._discard = options, discard
+        self.options = options
+        self._discard = discard
         self.passed_row: PassedRow | None = None
+        # When each stage's latest successful piece of work began.
         self.last_success: dict[Stage, float] = {"fetch": -math.inf, "prepare": -math.inf, "call": -math.inf}
-        self.steps = self.drops = 0
-        self.shards: list[ShardRows] = []
+        self.steps = 0
+        self.drops = 0
+        self.serving = False
         self.on_batch: Callable[[], object] = lambda: None  # for a caller that cannot wait on a lock
+
         self._lock = threading.RLock()
-        self._reading, self._fetching, self._preparing, self._calling, self._deciding_types = (
-            threading.Condition(self._lock) for _ in range(5)
-        )
-        self._to_read, self._to_fetch, self._to_prepare = (
-            deque[ShardRows](),
-            deque[RowSlice](),
-            deque[RowSlice](),
-        )
-        self._batches = deque[Batch]()
-        self._raw_rows = self._raw_bytes = self._ready_items = self._ready_bytes = 0
-        self._fetches = self._prepares = self._calls = 0
-        self._rows_prepared = self._items_made = 1
-        self._seconds_per_item: float | None = None
-        self._ahead = pace.items_ahead(options.batch_size, options.slots, None, sorts=options.sorts)
-        self._size, self._meter = (
-            pace.BatchSize(options.batch_size, options.batch_size),
-            pace.Meter(options.slots),
-        )
+        self._reading = threading.Condition(self._lock)
+        self._fetching = threading.Condition(self._lock)
+        self._preparing = threading.Condition(self._lock)
+        self._calling = threading.Condition(self._lock)
+        self._deciding_types = threading.Condition(self._lock)
+
+        self.shards: list[ShardRows] = []
+        self._to_read = deque[ShardRows]()
+        self._backlog = Backlog()
+        self._batcher = Batcher(options, self._wake_callers)
+        self._meter = pace.Meter(options.slots)
+        self._calls = 0
         self._quiet_until = 0.0
-        self._held_back = self._closed = self.serving = False
+        self._writing_is_behind = False
+        self._closed = False
 
     # A shard's own thread
 
     def add_fetchers(self, count: int) -> None:
-        """Before the first shard, which shows whether rows are files."""
+        """Add the fetch stage. Call it before opening the first shard, which shows whether rows name files."""
         self.options = self.options._replace(fetchers=count, preparers=self.options.preparers or 1)
 
     def open(self, shard_rows: ShardRows) -> None:
+        """Start reading and preparing a shard."""
         with self._lock:
             self._to_read.append(shard_rows)
             self._reading.notify()
 
     def adopt(self, shard_rows: ShardRows) -> None:
-        """The handler is called, and its time measured, only while it has been given a shard."""
+        """Mark an open shard as given to this process. Until one is, the handler is neither called nor timed."""
         with self._lock:
             self._measure()
             self.shards.append(shard_rows)
@@ -94,30 +77,31 @@ class Flow:
             self.on_batch()
 
     def probe(self) -> ShardRows:
-        """Send the row that has passed through again, ahead of all others."""
+        """Send a row that has passed through again, ahead of all others, to see whether the stages still work."""
         with self._lock:
             assert self.passed_row is not None
-            chunk = self.passed_row.chunk
-            shard_rows = ShardRows(chunk.shard_rows.shard, is_probe=True, is_read=True)
-            self.admit(chunk._replace(shard_rows=shard_rows), self.passed_row.at, self.passed_row.values, {})
-            return shard_rows
+            chunk, at, values = self.passed_row
+            probe = ShardRows(chunk.shard_rows.shard, is_probe=True, is_read=True)
+            self.admit(chunk._replace(shard_rows=probe), at, values, {})
+            return probe
 
     def written(self, shard_rows: ShardRows, size: int) -> None:
         with self._lock:
-            shard_rows.unwritten_bytes = (
-                max(shard_rows.unwritten_bytes - size, 0) if shard_rows.row_slices else 0
-            )
+            if shard_rows.row_slices:
+                shard_rows.unwritten_bytes = max(shard_rows.unwritten_bytes - size, 0)
+            else:
+                shard_rows.unwritten_bytes = 0  # the sizes are estimates, whose errors must not add up
             self._reading.notify()
 
     def await_earlier_parts(self, shard_rows: ShardRows) -> None:
-        """Of shards that finish together, the first one's types stand, whichever thread is quicker."""
+        """Let earlier finished shards decide their types first, so that it does not matter which thread is quicker."""
 
         def is_its_turn() -> bool:
             earlier = takewhile(lambda other: other is not shard_rows, self.shards)
             return all(other.types_decided or other.dropped or not other.is_finished for other in earlier)
 
         with self._lock:
-            self._deciding_types.wait_for(is_its_turn, _TURN_PATIENCE)
+            self._deciding_types.wait_for(is_its_turn, _WAIT_FOR_EARLIER_PARTS)
 
     def mark_types_decided(self, shard_rows: ShardRows) -> None:
         with self._lock:
@@ -137,11 +121,11 @@ class Flow:
             shard_rows.row_slices.clear()
 
     def _drop(self, shard_rows: ShardRows) -> None:
-        """What is still queued for it is passed over."""
+        """Make every stage skip what is still queued for a shard."""
         with self._lock:
             shard_rows.dropped = True
             self.drops += 1
-            self._cut(shard_rows)
+            self._batch_if_due(shard_rows)
             self._wake_all()
 
     def seconds_spent(self) -> dict[str, float]:
@@ -161,18 +145,28 @@ class Flow:
                 self.abort(shard_rows, EOFError())
             self.serve(False)
 
+    # Waiting
+
     def _wake_all(self) -> None:
         for waiters in (self._reading, self._fetching, self._preparing, self._calling, self._deciding_types):
             waiters.notify_all()
         self.on_batch()
 
+    def _wake_callers(self, batches: int) -> None:
+        self._calling.notify(batches)
+        self.on_batch()
+
     def _await_turn(self, waiters: threading.Condition, may_go_on: Callable[[], object]) -> None:
-        while (
+        """Wait until `may_go_on`, and then while a call that has just begun needs the GIL more."""
+        while True:
             waiters.wait_for(may_go_on)
-            and self._batches
-            and (pause := self._quiet_until - time.monotonic()) > 0
-        ):
+            pause = self._quiet_until - time.monotonic()
+            if pause <= 0 or not self._batcher.batches:
+                return
             waiters.wait(pause)
+
+    def _is_unwanted(self, shard_rows: ShardRows) -> bool:
+        return self._closed or shard_rows.dropped
 
     # Reading
 
@@ -181,232 +175,197 @@ class Flow:
             self._reading.wait_for(lambda: self._to_read or self._closed)
             return None if self._closed else self._to_read[0]
 
-    def _has_ready_room(self) -> bool:
-        return not self._batches or (self._ready_items < self._ahead and self._ready_bytes < READY_BYTES)
-
     def _has_room_to_read(self) -> bool:
-        # One slow row keeps those behind it from being written, and may itself wait for a batch to fill.
+        self._check_unwritten_bytes()
+        if self._writing_is_behind:
+            return False
+        if not self.options.preparers:
+            return self._batcher.has_room()
+        threads = self.options.fetchers + self.options.preparers
+        return self._backlog.has_room(threads, self._batcher.items_ahead)
+
+    def _check_unwritten_bytes(self) -> None:
         width = max((shard_rows.width for shard_rows in self.shards), default=0)
-        most = for_width(UNWRITTEN_BYTES, width, enough_for=4096)
-        held_back = sum(shard_rows.unwritten_bytes for shard_rows in self.shards) > most
-        if held_back != self._held_back:
+        most = for_width(pace.UNWRITTEN_BYTES, width, enough_for=4096)
+        is_behind = sum(shard_rows.unwritten_bytes for shard_rows in self.shards) > most
+        if is_behind != self._writing_is_behind:
             self._measure()
-            self._held_back = held_back
+            self._writing_is_behind = is_behind
+            # One slow row keeps those behind it from being written, and may itself wait for a batch to fill.
             for shard_rows in self.shards:
-                self._cut(shard_rows)
-        if held_back or not self.options.preparers:
-            return not held_back and self._has_ready_room()
-        rows_ahead = self._ahead * self._rows_prepared / self._items_made
-        return self._raw_rows < 2 * (self.options.fetchers + self.options.preparers) or (
-            self._raw_rows < min(rows_ahead, pace.MOST_AHEAD) and self._raw_bytes < RAW_BYTES
-        )
+                self._batch_if_due(shard_rows)
 
     def await_room(self, shard_rows: ShardRows) -> bool:
+        """Wait until more rows may be admitted. Return False if the shard is no longer wanted."""
         with self._lock:
-            self._await_turn(
-                self._reading, lambda: shard_rows.dropped or self._closed or self._has_room_to_read()
-            )
-            return not (shard_rows.dropped or self._closed)
+            self._await_turn(self._reading, lambda: self._is_unwanted(shard_rows) or self._has_room_to_read())
+            return not self._is_unwanted(shard_rows)
 
     def admit(self, chunk: Chunk, first: int, values: Any, unreadable: Mapping[int, RowFault]) -> None:
-        """`values` are the chunk's rows from `first` on, and `unreadable` goes by their positions."""
-        shard_rows, is_staged = chunk.shard_rows, bool(self.options.preparers)
+        """Take in `values`, the chunk's rows from `first` on. `unreadable` holds faults by position in `values`."""
+        shard_rows = chunk.shard_rows
+        needs_preparing = bool(self.options.preparers)
         with self._lock:
             self._measure()
-            size = 1 if is_staged or unreadable else self.options.batch_size
-            edges = [0, *range(size - shard_rows.pool_items % size, len(values), size), len(values)]
-            row_slices = [RowSlice(chunk, first + start, values[start:end]) for start, end in pairwise(edges)]
-            shard_rows.row_slices += row_slices
-            shard_rows.rows += len(values)
-            shard_rows.unfinished += len(values)
-            shard_rows.unwritten_bytes += len(values) * chunk.kept_bytes
+            size = 1 if needs_preparing or unreadable else self.options.batch_size
+            row_slices = shard_rows.add_rows(chunk, first, values, size)
             for position, fault in unreadable.items():
                 self._end_items(row_slices[position], 0, 1, fault)
-            row_slices = [row_slice for row_slice in row_slices if row_slice.left]
-            if not is_staged:
-                for row_slice in row_slices:
-                    row_slice.items = row_slice.left = row_slice.count
+            readable = [row_slice for row_slice in row_slices if row_slice.left]
+            if needs_preparing:
+                self._backlog.add(chunk, readable, needs_fetching=bool(self.options.fetchers))
+                next_stage = self._fetching if self.options.fetchers else self._preparing
+                next_stage.notify_all()
+            else:
+                parts = [row_slice.rows_as_items() for row_slice in readable]
                 count = len(values) - len(unreadable)
-                self._add_items(
-                    shard_rows,
-                    [Items(one, 0, one.values) for one in row_slices],
-                    count,
-                    count * chunk.row_bytes,
-                )
-                return
-            shard_rows.unprepared += len(row_slices)
-            self._raw_rows += len(row_slices)
-            self._raw_bytes += len(row_slices) * chunk.row_bytes
-            queue = self._to_fetch if self.options.fetchers else self._to_prepare
-            (queue.extendleft if shard_rows.is_probe else queue.extend)(row_slices)
-            (self._fetching if self.options.fetchers else self._preparing).notify_all()
+                shard_rows.add_to_pool(parts, count, count * chunk.row_bytes)
+                self._batch_if_due(shard_rows)
 
     def finish_reading(self, shard_rows: ShardRows) -> None:
-        """Then wait until the next shard is needed, and ask for it."""
+        """Mark a shard as read, wait until there is room for another, and have its thread ask for one."""
+
+        def has_room_for_another() -> bool:
+            return len(self.shards) < self.options.slots + _SPARE_SHARDS and self._has_room_to_read()
+
         with self._lock:
             self._measure()
             self._to_read.popleft()
             shard_rows.is_read = True
-            self._cut(shard_rows)
+            self._batch_if_due(shard_rows)
             shard_rows.wake.set()
-            most = self.options.slots + 4
-            self._reading.wait_for(
-                lambda: (
-                    shard_rows.dropped
-                    or self._closed
-                    or (len(self.shards) < most and self._has_room_to_read())
-                )
-            )
+            self._reading.wait_for(lambda: self._is_unwanted(shard_rows) or has_room_for_another())
             shard_rows.wants_next_shard = True
             shard_rows.wake.set()
 
     # Fetching and preparing
 
     def next_to_fetch(self) -> RowSlice | None:
+        backlog = self._backlog
         most = self.options.fetchers + self.options.preparers
         with self._lock:
-            self._fetching.wait_for(lambda: self._closed or (self._to_fetch and len(self._to_prepare) < most))
-            self._fetches += 1
-            return None if self._closed else self._to_fetch.popleft()
+            self._fetching.wait_for(
+                lambda: self._closed or (backlog.to_fetch and len(backlog.to_prepare) < most)
+            )
+            backlog.being_fetched += 1
+            return None if self._closed else backlog.to_fetch.popleft()
 
     def fetched(self, row: RowSlice, began: float, fault: RowFault | None) -> None:
         with self._lock:
             self._measure()
-            self._fetches -= 1
+            self._backlog.being_fetched -= 1
             if fault or row.chunk.shard_rows.dropped:
-                return self._end_preparing(row, fault)
-            self.last_success["fetch"] = max(self.last_success["fetch"], began)
-            (self._to_prepare.appendleft if row.chunk.shard_rows.is_probe else self._to_prepare.append)(row)
-            return self._preparing.notify()
+                self._leave_backlog(row, fault)
+            else:
+                self._note_success("fetch", began)
+                self._backlog.add_fetched(row)
+                self._preparing.notify()
 
     def next_to_prepare(self) -> RowSlice | None:
+        backlog = self._backlog
         with self._lock:
             self._await_turn(
-                self._preparing, lambda: self._closed or (self._to_prepare and self._has_ready_room())
+                self._preparing, lambda: self._closed or (backlog.to_prepare and self._batcher.has_room())
             )
             if self._closed:
                 return None
-            row = self._to_prepare.popleft()
-            self._prepares += 1
+            row = backlog.to_prepare.popleft()
+            backlog.being_prepared += 1
             row.chunk.shard_rows.in_user_code += 1
             self._fetching.notify()
             return row
 
     def add_item(self, row: RowSlice, item: Prepared, size: Any, weight: int) -> bool:
-        """False once the row's further items are not wanted."""
+        """Take in an item that `prepare` made of a row. Return False once the row's further items are not wanted."""
         shard_rows = row.chunk.shard_rows
         with self._lock:
             if row.items:
                 self._await_turn(
-                    self._preparing, lambda: self._closed or shard_rows.dropped or self._has_ready_room()
+                    self._preparing, lambda: self._is_unwanted(shard_rows) or self._batcher.has_room()
                 )
             else:
                 weight += row.chunk.row_bytes + row.download
-            row.left += 1
-            self._items_made += 1
+            shard_rows.add_to_pool([Items(row, row.items, item, size)], 1, weight)
             row.items += 1
-            self._add_items(shard_rows, [Items(row, row.items - 1, item, size)], 1, weight)
-            return not (self._closed or shard_rows.dropped or row.faults)
+            row.left += 1
+            self._backlog.items_made += 1
+            self._batch_if_due(shard_rows)
+            return not (self._is_unwanted(shard_rows) or row.faults)
 
     def prepared(self, row: RowSlice, began: float, fault: RowFault | None) -> None:
         with self._lock:
             if not fault and not row.chunk.shard_rows.dropped:
-                self.last_success["prepare"] = max(self.last_success["prepare"], began)
+                self._note_success("prepare", began)
             row.chunk.shard_rows.in_user_code -= 1
-            self._end_preparing(row, fault)
-            self._prepares -= 1
+            self._leave_backlog(row, fault)
+            self._backlog.being_prepared -= 1
 
-    def _end_preparing(self, row: RowSlice, fault: RowFault | None) -> None:
+    def _leave_backlog(self, row: RowSlice, fault: RowFault | None) -> None:
         shard_rows = row.chunk.shard_rows
-        shard_rows.unprepared -= 1
-        self._raw_rows -= 1
-        self._raw_bytes -= row.chunk.row_bytes
-        self._rows_prepared += 1
+        self._backlog.done(row)
         self._end_items(row, 0, 1, fault)
-        self._cut(shard_rows)
-        self._stepped(shard_rows)
+        self._batch_if_due(shard_rows)
+        self._note_progress(shard_rows)
         if self._has_room_to_read():
             self._reading.notify()
 
-    # Batching
-
-    def _add_items(self, shard_rows: ShardRows, parts: list[Items], count: int, weight: int) -> None:
-        shard_rows.pool += parts
-        shard_rows.pool_items += count
-        shard_rows.pool_bytes += weight
-        self._cut(shard_rows)
-
-    def _cut(self, shard_rows: ShardRows) -> None:
-        size = self.options.batch_size
-        is_all = shard_rows.dropped or (not shard_rows.unprepared and (shard_rows.is_read or self._held_back))
-        wanted = (
-            size * pace.SORTED_BATCHES if self.options.sorts and shard_rows.pool_bytes < READY_BYTES else size
-        )
-        if not shard_rows.pool or (shard_rows.pool_items < wanted and not is_all):
+    def _batch_if_due(self, shard_rows: ShardRows) -> None:
+        if not shard_rows.pool:
             return
-        self._measure()
-        if self.options.sorts:
-            shard_rows.pool.sort(
-                key=attrgetter("size"), reverse=True
-            )  # the batch least likely to fit comes first
-        batches = Batch(shard_rows, shard_rows.pool, shard_rows.pool_items, shard_rows.pool_bytes).split(size)
-        rest = Batch(shard_rows, [], 0) if is_all or batches[-1].items == size else batches.pop()
-        shard_rows.pool, shard_rows.pool_items, shard_rows.pool_bytes = (
-            list(rest.parts),
-            rest.items,
-            rest.weight,
-        )
-        self._queue(batches, first=shard_rows.is_probe)
-
-    def _queue(self, batches: Sequence[Batch], *, first: bool) -> None:
-        if first:
-            self._batches.extendleft(reversed(batches))
-        else:
-            self._batches.extend(batches)
-        for batch in batches:
-            self._ready_items += batch.items
-            self._ready_bytes += batch.weight
-        self._calling.notify(len(batches))
-        self.on_batch()
+        reading_has_stopped = shard_rows.is_read or self._writing_is_behind
+        flush = shard_rows.dropped or (reading_has_stopped and not shard_rows.unprepared)
+        if flush or self._batcher.is_pool_full(shard_rows):
+            self._measure()
+            self._batcher.batch_pool(shard_rows, flush=flush)
 
     # Calling
 
     def next_batch(self, *, wait: bool) -> Batch | None:
         with self._lock:
             while self.serving:
-                if not self._batches or not (self.shards or self._batches[0].shard_rows.dropped):
+                if not self._may_take_batch():
                     if not wait:
                         break
                     self._calling.wait()
                     continue
                 self._measure()
-                if batch := self._take():
+                if batch := self._take_batch():
                     self._calls += 1
                     batch.shard_rows.in_user_code += 1
-                    seconds = batch.items * (self._seconds_per_item or 0)
+                    seconds = batch.items * (self._batcher.seconds_per_item or 0)
                     self._quiet_until = self._meter.since + pace.quiet_seconds(seconds, self.options.slots)
                     return batch
             return None
 
-    def _take(self) -> Batch | None:
-        batch = self._batches.popleft()
-        shard_rows = batch.shard_rows
-        self._ready_items -= batch.items
-        self._ready_bytes -= batch.weight
-        if self._has_ready_room():
-            (self._preparing if self.options.preparers else self._reading).notify_all()
-        if batch.items > self._size.now:
-            batch, *rest = batch.split(self._size.now)
-            self._queue(rest, first=True)
-        # A row's other items are not worth a call once one of them has failed.
-        if (shard_rows.dropped or self.options.preparers) and (
-            unwanted := [one for one in batch.parts if shard_rows.dropped or one.row_slice.faults]
-        ):
-            batch = batch.of([one for one in batch.parts if not any(one is other for other in unwanted)])
-            for part in unwanted:
-                self._end_items(part.row_slice, part.number, len(part.values), None)
-            self._stepped(shard_rows)
+    def _may_take_batch(self) -> bool:
+        """Batches that were made early wait for a shard to be adopted, unless they only need throwing away."""
+        batches = self._batcher.batches
+        if not batches:
+            return False
+        return bool(self.shards) or batches[0].shard_rows.dropped
+
+    def _take_batch(self) -> Batch | None:
+        """Take the next batch off the queue. Return None if none of its items is still wanted."""
+        batch = self._batcher.pop()
+        if self._batcher.has_room():
+            previous_stage = self._preparing if self.options.preparers else self._reading
+            previous_stage.notify_all()
+        batch = self._batcher.shrink_to_fit(batch)
+        if batch.shard_rows.dropped or self.options.preparers:
+            batch = self._without_unwanted_items(batch)
         return batch if batch.items else None
+
+    def _without_unwanted_items(self, batch: Batch) -> Batch:
+        """A row's other items are not worth a call once one of them has failed."""
+        is_dropped = batch.shard_rows.dropped
+        unwanted = [part for part in batch.parts if is_dropped or part.row_slice.faults]
+        if not unwanted:
+            return batch
+        wanted = batch.of([part for part in batch.parts if not (is_dropped or part.row_slice.faults)])
+        for part in unwanted:
+            self._end_items(part.row_slice, part.number, len(part.values), None)
+        self._note_progress(batch.shard_rows)
+        return wanted
 
     def succeeded(
         self,
@@ -414,122 +373,110 @@ class Flow:
         results: Results,
         faults: dict[int, RowFault],
         weight: int,
-        call: tuple[float, float],
+        began: float,
+        ended: float,
     ) -> None:
-        """`call` is when it began and ended."""
-        shard_rows, (began, ended), (columns, exceptions) = batch.shard_rows, call, results
+        """Take in what a call returned. `faults` are the exceptions among its results, by position."""
+        shard_rows = batch.shard_rows
         with self._lock:
             self._end_call(shard_rows)
+            # The time since the call returned went into copying its results.
             self._meter.add("handler", ended - self._meter.since)
             self._meter.add("commit", self._meter.since - ended)
-            self._learn_pace(shard_rows, (ended - began) / batch.items)
+            self._batcher.note_success(batch, ended - began)
             if len(faults) < batch.items:
-                self.last_success["call"] = max(self.last_success["call"], began)
-            position = 0
-            for part in [one.parts[0] for one in batch.split(1)] if exceptions else batch.parts:
-                count = len(part.values)
-                if position in faults:
-                    self._retry_or_fail(batch.of([part]), faults[position])
-                else:
-                    if position not in exceptions:
-                        part.row_slice.results.append((part.number, (columns, position, count)))
-                    self._end_items(part.row_slice, part.number, count, None)
-                position += count
-            shard_rows.width = max(shard_rows.width, len(shard_rows.columns) + len(columns))
+                self._note_success("call", began)
+            self._hand_out_results(batch, results, faults)
+            shard_rows.width = max(shard_rows.width, len(shard_rows.columns) + len(results.columns))
             shard_rows.unwritten_bytes += weight
-            shard_rows.newly_finished_bytes += (
-                weight + batch.items * batch.parts[0].row_slice.chunk.kept_bytes
-            )
-            self._stepped(shard_rows)
+            kept_bytes = batch.items * batch.parts[0].row_slice.chunk.kept_bytes
+            shard_rows.newly_finished_bytes += weight + kept_bytes
+            self._note_progress(shard_rows)
+
+    def _hand_out_results(self, batch: Batch, results: Results, faults: dict[int, RowFault]) -> None:
+        columns, exceptions = results
+        position = 0
+        for part in batch.single_items() if exceptions else batch.parts:
+            count = len(part.values)
+            if position in faults:
+                self._retry_or_fail(batch.of([part]), faults[position])
+            else:
+                if position not in exceptions:
+                    part.row_slice.results.append((part.number, (columns, position, count)))
+                self._end_items(part.row_slice, part.number, count, None)
+            position += count
 
     def failed(self, batch: Batch, fault: RowFault | None) -> None:
-        """With no fault, the call was cancelled."""
+        """Take back a batch whose call raised, or with no `fault`, one whose call was cancelled."""
         with self._lock:
             self._end_call(batch.shard_rows)
             if fault is None:
-                self._queue([batch], first=True)
+                self._batcher.queue([batch], first=True)
             else:
                 self._retry_or_fail(batch, fault)
-            self._stepped(batch.shard_rows)
+            self._note_progress(batch.shard_rows)
 
     def _end_call(self, shard_rows: ShardRows) -> None:
         self._measure()
         self._calls -= 1
         shard_rows.in_user_code -= 1
 
-    def _learn_pace(self, shard_rows: ShardRows, seconds: float) -> None:
-        options, before = self.options, self._seconds_per_item or seconds
-        self._seconds_per_item = before + (seconds - before) / (4 * options.slots)
-        self._ahead = pace.items_ahead(
-            options.batch_size, options.slots, self._seconds_per_item, sorts=options.sorts
-        )
-        shard_rows.batch_size = min(shard_rows.batch_size or self._size.now, self._size.now)
-        self._size.fitted()
-
     def _retry_or_fail(self, batch: Batch, fault: RowFault) -> None:
-        is_oom = fault.cause == "oom"
-        if fault.cause == "exception" and not fault.missing_key and batch.tries < self.options.retries:
-            self._queue([batch._replace(tries=batch.tries + 1)], first=True)
-        elif batch.items > 1 and not fails_any_row(fault):
-            fit_before = batch.fit_before or (self._size.now if is_oom else None)
-            if is_oom:
-                self._size.did_not_fit(batch.items)
-            self._queue(
-                batch._replace(tries=0, fit_before=fit_before).split((batch.items + 1) // 2), first=True
-            )
-        else:
-            if is_oom and batch.fit_before:  # this item is what did not fit
-                self._size.now, batch.shard_rows.batch_size = batch.fit_before, None
+        if not self._batcher.retry(batch, fault):
             for part in batch.parts:
                 self._end_items(part.row_slice, part.number, len(part.values), fault)
 
     # Finishing
 
     def _end_items(self, row_slice: RowSlice, number: int, count: int, fault: RowFault | None) -> None:
-        shard_rows = row_slice.chunk.shard_rows
-        if fault and (row := row_slice.row_of(number)) not in row_slice.faults:
-            row_slice.faults[row], fault.row = fault, fault.row or row_slice.name(row)
-            if fails_any_row(fault):
-                self.abort(shard_rows, fault.raised(fault.cause, fault.error))
-            shard_rows.faults.append(fault)
-            shard_rows.wake.set()
+        """Count `count` items, from `number` on, as ended. The slice's rows are finished with its last item."""
+        if fault:
+            self._fail_row(row_slice, row_slice.row_of(number), fault)
         row_slice.left -= count
         if row_slice.left:
             return
-        passed = (
-            next((row for row in range(row_slice.count) if row not in row_slice.faults), None)
-            if row_slice.faults
-            else 0
-        )
-        if passed is not None and not shard_rows.dropped and (row_slice.items or self.passed_row is None):
-            self.passed_row = PassedRow(
-                row_slice.chunk, row_slice.at + passed, row_slice.values[passed : passed + 1]
-            )
+        shard_rows = row_slice.chunk.shard_rows
+        # A row that gave no items never reached the handler, so it makes a poor probe.
+        if not shard_rows.dropped and (row_slice.items or self.passed_row is None):
+            self.passed_row = row_slice.first_passed_row() or self.passed_row
         row_slice.values = None
         shard_rows.unfinished -= row_slice.count
         if row_slice.file and row_slice.download:
             self._discard(row_slice.file)
 
-    def _stepped(self, shard_rows: ShardRows) -> None:
+    def _fail_row(self, row_slice: RowSlice, row: int, fault: RowFault) -> None:
+        if row in row_slice.faults:
+            return
+        shard_rows = row_slice.chunk.shard_rows
+        fault.row = fault.row or row_slice.name(row)
+        row_slice.faults[row] = fault
+        if fails_any_row(fault):
+            self.abort(shard_rows, fault.raised(fault.cause, fault.error))
+        shard_rows.faults.append(fault)
+        shard_rows.wake.set()
+
+    def _note_success(self, stage: Stage, began: float) -> None:
+        self.last_success[stage] = max(self.last_success[stage], began)
+
+    def _note_progress(self, shard_rows: ShardRows) -> None:
         shard_rows.steps += 1
         self.steps += 1
-        if (
-            shard_rows.newly_finished_bytes > for_width(WRITE_BYTES, shard_rows.width)
-            or shard_rows.is_finished
-            or shard_rows.dropped
-        ):
+        is_worth_a_write = shard_rows.newly_finished_bytes > for_width(pace.WRITE_BYTES, shard_rows.width)
+        if is_worth_a_write or shard_rows.is_finished or shard_rows.dropped:
             shard_rows.newly_finished_bytes = 0
             shard_rows.wake.set()
 
     def _measure(self) -> None:
-        self._meter.advance(time.monotonic(), self._calls, self._waiting_for() if self.shards else None)
+        """Account for the time that has passed, before a change to what the slots are waiting for."""
+        waiting_for = self._waiting_for() if self.shards else None
+        self._meter.advance(time.monotonic(), self._calls, waiting_for)
 
     def _waiting_for(self) -> str:
-        if self._batches or self._held_back:
+        """Return what an idle slot is waiting for."""
+        if self._batcher.batches or self._writing_is_behind:
             return "commit"
-        is_fetching = self._to_fetch or self._fetches
-        if self._to_prepare or (self._prepares and not is_fetching):
-            return "prepare"
-        if is_fetching or self._to_read:
+        if stage := self._backlog.slowest_stage():
+            return stage
+        if self._to_read:
             return "fetch"
         return "commit" if not self._calls and self.shards[-1].is_finished else "queue"

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Iterator, Mapping, Sequence, Set
 from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import repeat
+from itertools import pairwise, repeat
 from operator import itemgetter, setitem
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -96,6 +96,14 @@ def item_at(values: Any, position: int) -> Any:
     return None
 
 
+class PassedRow(NamedTuple):
+    """A row that has passed every stage, kept so that it can be sent through again as a probe."""
+
+    chunk: Chunk
+    at: int
+    values: Any
+
+
 class RowSlice:
     """Rows that are finished together. A row that is fetched or prepared is alone in its strip, with any number of
     items. Other rows are their own items, and come a batch to a strip, since an object for each would cost too much.
@@ -129,6 +137,19 @@ class RowSlice:
         value = item_at(self.values, row)
         own_id = value.get("id") if type(value) is dict else None
         return f"{name} (id {redact(str(own_id)):.80})" if isinstance(own_id, str | int) else name
+
+    def rows_as_items(self) -> "Items":
+        """Make each row its own item, for a handler with no `prepare`."""
+        self.items = self.left = self.count
+        return Items(self, 0, self.values)
+
+    def first_passed_row(self) -> PassedRow | None:
+        row = 0
+        while row in self.faults:
+            row += 1
+        if row == self.count:
+            return None
+        return PassedRow(self.chunk, self.at + row, self.values[row : row + 1])
 
     def finished(self) -> list["FinishedRows"]:
         """Its rows, in one piece unless some have failed."""
@@ -193,6 +214,9 @@ class Batch(NamedTuple):
             self.shard_rows, parts, items, self.weight * items // self.items, self.tries, self.fit_before
         )
 
+    def single_items(self) -> list[Items]:
+        return [part for [part] in _regrouped(self.parts, 1)]
+
     def split(self, size: int) -> list["Batch"]:
         return [self.of(parts) for parts in _regrouped(self.parts, size)]
 
@@ -231,3 +255,19 @@ class ShardRows:
     @property
     def is_finished(self) -> bool:
         return self.is_read and not self.unfinished
+
+    def add_rows(self, chunk: Chunk, first: int, values: Any, size: int) -> list[RowSlice]:
+        """Add rows in slices of `size`. The first is shorter if that completes a batch in the pool."""
+        first_end = size - self.pool_items % size
+        edges = [0, *range(first_end, len(values), size), len(values)]
+        row_slices = [RowSlice(chunk, first + start, values[start:end]) for start, end in pairwise(edges)]
+        self.row_slices += row_slices
+        self.rows += len(values)
+        self.unfinished += len(values)
+        self.unwritten_bytes += len(values) * chunk.kept_bytes
+        return row_slices
+
+    def add_to_pool(self, parts: list[Items], count: int, weight: int) -> None:
+        self.pool += parts
+        self.pool_items += count
+        self.pool_bytes += weight

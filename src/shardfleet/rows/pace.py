@@ -2,6 +2,10 @@
 
 from dataclasses import dataclass, field
 
+RAW_BYTES = 16 * 1024**2  # of rows that wait to be fetched or prepared
+READY_BYTES = 64 * 1024**2  # of items that wait for a call
+UNWRITTEN_BYTES = 256 * 1024**2  # of rows and results that wait to be written
+WRITE_BYTES = 4 * 1024**2  # of finished rows, at which they are worth writing
 AHEAD_SECONDS = 2.0  # of work; more would be kept from other consumers
 MOST_AHEAD = 8192
 SORTED_BATCHES = 16

@@ -19,9 +19,10 @@ from shardfleet.rows import stages
 from shardfleet.rows.caller import Caller
 from shardfleet.rows.committed_types import CommittedTypes, decide_types
 from shardfleet.rows.encoder import Encoder
-from shardfleet.rows.flow import Flow, FlowOptions
+from shardfleet.rows.flow import Flow
 from shardfleet.rows.items import ShardRows
 from shardfleet.rows.named_files import NamedFiles
+from shardfleet.rows.options import FlowOptions
 from shardfleet.rows.spool import Spool
 from shardfleet.rows.stages import start_thread
 from shardfleet.rows.user_code import RowCode

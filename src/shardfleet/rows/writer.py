@@ -8,8 +8,9 @@ from collections.abc import Mapping, Sequence
 from shardfleet.rows import faults
 from shardfleet.rows.encoder import Encoder, column_names
 from shardfleet.rows.faults import RowFault
-from shardfleet.rows.flow import WRITE_BYTES, Flow
+from shardfleet.rows.flow import Flow
 from shardfleet.rows.items import Chunk, FinishedRows, RowSlice, ShardRows
+from shardfleet.rows.pace import WRITE_BYTES
 from shardfleet.rows.results import ColumnSlice
 from shardfleet.rows.spool import Origin, Segment, Spool
 from shardfleet.spec.errors import CallError
