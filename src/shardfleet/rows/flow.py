@@ -34,7 +34,6 @@ class Flow:
         self.passed_row: PassedRow | None = None
         # When each stage's latest successful piece of work began.
         self.last_success: dict[Stage, float] = {"fetch": -math.inf, "prepare": -math.inf, "call": -math.inf}
-        self.steps = 0
         self.drops = 0
         self.serving = False
         self.on_batch: Callable[[], object] = lambda: None  # for a caller that cannot wait on a lock
@@ -46,12 +45,13 @@ class Flow:
         self._calling = threading.Condition(self._lock)
         self._deciding_types = threading.Condition(self._lock)
 
-        self.shards: list[ShardRows] = []
+        self._shards: list[ShardRows] = []
         self._to_read = deque[ShardRows]()
         self._backlog = Backlog()
         self._batcher = Batcher(options, self._wake_callers)
         self._meter = pace.Meter(options.slots)
         self._calls = 0
+        self._steps = 0
         self._quiet_until = 0.0
         self._writing_is_behind = False
         self._closed = False
@@ -72,7 +72,7 @@ class Flow:
         """Mark an open shard as given to this process. Until one is, the handler is neither called nor timed."""
         with self._lock:
             self._measure()
-            self.shards.append(shard_rows)
+            self._shards.append(shard_rows)
             self._calling.notify_all()
             self.on_batch()
 
@@ -84,6 +84,38 @@ class Flow:
             probe = ShardRows(chunk.shard_rows.shard, is_probe=True, is_read=True)
             self.admit(chunk._replace(shard_rows=probe), at, values, {})
             return probe
+
+    def steps_for(self, shard_rows: ShardRows) -> int:
+        """Return a count that rises while a shard makes progress. Later shards wait their turn, so any step counts."""
+        with self._lock:
+            return shard_rows.steps if self._shards[0] is shard_rows else self._steps
+
+    def has_finished_rows(self, shard_rows: ShardRows) -> bool:
+        with self._lock:
+            return shard_rows.is_next_slice_finished
+
+    def take_finished(self, shard_rows: ShardRows, enough_rows: int) -> list[RowSlice]:
+        """Take finished slices off the front of a shard's rows, until they hold `enough_rows`."""
+        taken = []
+        rows = 0
+        with self._lock:
+            while rows < enough_rows and shard_rows.is_next_slice_finished:
+                row_slice = shard_rows.row_slices.popleft()
+                taken.append(row_slice)
+                rows += row_slice.count
+        return taken
+
+    def take_faults(self, shard_rows: ShardRows) -> list[RowFault]:
+        with self._lock:
+            faults = shard_rows.faults
+            shard_rows.faults = []
+            return faults
+
+    def unwritable(self, row_slice: RowSlice, row: int, fault: RowFault) -> None:
+        """Fail a finished row whose results cannot be written."""
+        with self._lock:
+            row_slice.faults[row] = fault
+            row_slice.chunk.shard_rows.faults.append(fault)
 
     def written(self, shard_rows: ShardRows, size: int) -> None:
         with self._lock:
@@ -97,7 +129,7 @@ class Flow:
         """Let earlier finished shards decide their types first, so that it does not matter which thread is quicker."""
 
         def is_its_turn() -> bool:
-            earlier = takewhile(lambda other: other is not shard_rows, self.shards)
+            earlier = takewhile(lambda other: other is not shard_rows, self._shards)
             return all(other.types_decided or other.dropped or not other.is_finished for other in earlier)
 
         with self._lock:
@@ -109,24 +141,24 @@ class Flow:
             self._deciding_types.notify_all()
 
     def abort(self, shard_rows: ShardRows, error: BaseException) -> None:
-        shard_rows.error = shard_rows.error or error
-        self._drop(shard_rows)
-        shard_rows.wake.set()
+        with self._lock:
+            shard_rows.error = shard_rows.error or error
+            self._drop(shard_rows)
+            shard_rows.wake.set()
 
     def leave(self, shard_rows: ShardRows) -> None:
         with self._lock:
             self._measure()
             self._drop(shard_rows)
-            self.shards = [other for other in self.shards if other is not shard_rows]
+            self._shards = [other for other in self._shards if other is not shard_rows]
             shard_rows.row_slices.clear()
 
     def _drop(self, shard_rows: ShardRows) -> None:
         """Make every stage skip what is still queued for a shard."""
-        with self._lock:
-            shard_rows.dropped = True
-            self.drops += 1
-            self._batch_if_due(shard_rows)
-            self._wake_all()
+        shard_rows.dropped = True
+        self.drops += 1
+        self._batch_if_due(shard_rows)
+        self._wake_all()
 
     def seconds_spent(self) -> dict[str, float]:
         with self._lock:
@@ -141,7 +173,7 @@ class Flow:
     def close(self) -> None:
         with self._lock:
             self._closed = True
-            for shard_rows in self.shards:
+            for shard_rows in self._shards:
                 self.abort(shard_rows, EOFError())
             self.serve(False)
 
@@ -185,14 +217,14 @@ class Flow:
         return self._backlog.has_room(threads, self._batcher.items_ahead)
 
     def _check_unwritten_bytes(self) -> None:
-        width = max((shard_rows.width for shard_rows in self.shards), default=0)
+        width = max((shard_rows.width for shard_rows in self._shards), default=0)
         most = for_width(pace.UNWRITTEN_BYTES, width, enough_for=4096)
-        is_behind = sum(shard_rows.unwritten_bytes for shard_rows in self.shards) > most
+        is_behind = sum(shard_rows.unwritten_bytes for shard_rows in self._shards) > most
         if is_behind != self._writing_is_behind:
             self._measure()
             self._writing_is_behind = is_behind
             # One slow row keeps those behind it from being written, and may itself wait for a batch to fill.
-            for shard_rows in self.shards:
+            for shard_rows in self._shards:
                 self._batch_if_due(shard_rows)
 
     def await_room(self, shard_rows: ShardRows) -> bool:
@@ -226,7 +258,7 @@ class Flow:
         """Mark a shard as read, wait until there is room for another, and have its thread ask for one."""
 
         def has_room_for_another() -> bool:
-            return len(self.shards) < self.options.slots + _SPARE_SHARDS and self._has_room_to_read()
+            return len(self._shards) < self.options.slots + _SPARE_SHARDS and self._has_room_to_read()
 
         with self._lock:
             self._measure()
@@ -342,7 +374,7 @@ class Flow:
         batches = self._batcher.batches
         if not batches:
             return False
-        return bool(self.shards) or batches[0].shard_rows.dropped
+        return bool(self._shards) or batches[0].shard_rows.dropped
 
     def _take_batch(self) -> Batch | None:
         """Take the next batch off the queue. Return None if none of its items is still wanted."""
@@ -460,7 +492,7 @@ class Flow:
 
     def _note_progress(self, shard_rows: ShardRows) -> None:
         shard_rows.steps += 1
-        self.steps += 1
+        self._steps += 1
         is_worth_a_write = shard_rows.newly_finished_bytes > for_width(pace.WRITE_BYTES, shard_rows.width)
         if is_worth_a_write or shard_rows.is_finished or shard_rows.dropped:
             shard_rows.newly_finished_bytes = 0
@@ -468,7 +500,7 @@ class Flow:
 
     def _measure(self) -> None:
         """Account for the time that has passed, before a change to what the slots are waiting for."""
-        waiting_for = self._waiting_for() if self.shards else None
+        waiting_for = self._waiting_for() if self._shards else None
         self._meter.advance(time.monotonic(), self._calls, waiting_for)
 
     def _waiting_for(self) -> str:
@@ -479,4 +511,4 @@ class Flow:
             return stage
         if self._to_read:
             return "fetch"
-        return "commit" if not self._calls and self.shards[-1].is_finished else "queue"
+        return "commit" if not self._calls and self._shards[-1].is_finished else "queue"

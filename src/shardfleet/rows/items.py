@@ -244,7 +244,7 @@ class ShardRows:
     in_user_code: int = 0  # calls and prepares under way
     steps: int = 0
     batch_size: int | None = None  # the least that the card has forced
-    faults: deque[RowFault] = field(default_factory=deque)  # that its thread has not seen yet
+    faults: list[RowFault] = field(default_factory=list)  # that its thread has not seen yet
     is_read: bool = False
     types_decided: bool = False  # its part's types are decided
     wants_next_shard: bool = False
@@ -255,6 +255,10 @@ class ShardRows:
     @property
     def is_finished(self) -> bool:
         return self.is_read and not self.unfinished
+
+    @property
+    def is_next_slice_finished(self) -> bool:
+        return bool(self.row_slices) and not self.row_slices[0].left
 
     def add_rows(self, chunk: Chunk, first: int, values: Any, size: int) -> list[RowSlice]:
         """Add rows in slices of `size`. The first is shorter if that completes a batch in the pool."""

@@ -9,7 +9,7 @@ from shardfleet.rows import faults
 from shardfleet.rows.encoder import Encoder, column_names
 from shardfleet.rows.faults import RowFault
 from shardfleet.rows.flow import Flow
-from shardfleet.rows.items import Chunk, FinishedRows, RowSlice, ShardRows
+from shardfleet.rows.items import Chunk, FinishedRows, ShardRows
 from shardfleet.rows.pace import WRITE_BYTES
 from shardfleet.rows.results import ColumnSlice
 from shardfleet.rows.spool import Origin, Segment, Spool
@@ -85,15 +85,14 @@ class ShardWriter:
         return is_woken
 
     def _report(self) -> None:
-        flow, shard_rows = self._flow, self._shard_rows
-        steps = (
-            shard_rows.steps if flow.shards[0] is shard_rows else flow.steps
-        )  # the others may be waiting their turn
+        shard_rows = self._shard_rows
+        steps = self._flow.steps_for(shard_rows)
         if steps != self._steps:
             self._steps = steps
             read = shard_rows.skip + shard_rows.rows
-            self._shard.progress(read - shard_rows.unfinished, max(self._estimated_rows, read) or None)
-        self._listener.spent(flow.seconds_spent)
+            total = max(self._estimated_rows, read)
+            self._shard.progress(read - shard_rows.unfinished, total or None)
+        self._listener.spent(self._flow.seconds_spent)
 
     def _checkpoint(self) -> None:
         began = time.monotonic()
@@ -104,20 +103,18 @@ class ShardWriter:
         self._checkpointed = self._spool.rows_in
 
     def _write_finished(self) -> None:
-        shard_rows, waiting = self._shard_rows, self._shard_rows.row_slices
-        while waiting and not waiting[0].left:
-            share = max(
-                shard_rows.unwritten_bytes // (shard_rows.skip + shard_rows.rows - self._spool.rows_in), 1
-            )
-            most = min(4 * for_width(WRITE_BYTES, shard_rows.width) // share + 1, _MOST_ROWS_AT_ONCE)
-            rows, row_slices = 0, list[RowSlice]()
-            while waiting and not waiting[0].left and rows < most:
-                row_slices.append(waiting.popleft())
-                rows += row_slices[-1].count
+        shard_rows = self._shard_rows
+        while self._flow.has_finished_rows(shard_rows):
+            unwritten_rows = shard_rows.skip + shard_rows.rows - self._spool.rows_in
+            bytes_per_row = max(shard_rows.unwritten_bytes // unwritten_rows, 1)
+            most_bytes = 4 * for_width(WRITE_BYTES, shard_rows.width)
+            enough_rows = min(most_bytes // bytes_per_row + 1, _MOST_ROWS_AT_ONCE)
+            row_slices = self._flow.take_finished(shard_rows, enough_rows)
+            rows = sum(row_slice.count for row_slice in row_slices)
             self._write([piece for row_slice in row_slices for piece in row_slice.finished()])
-            self._flow.written(shard_rows, share * rows)
+            self._flow.written(shard_rows, bytes_per_row * rows)
             self._write_at = time.monotonic() + _PAUSE_PER_COLUMN * shard_rows.width
-            if rows < most:
+            if rows < enough_rows:
                 return
 
     def _write(self, pieces: Sequence[FinishedRows]) -> None:
@@ -127,8 +124,7 @@ class ShardWriter:
         except MisfitError as error:
             if len(pieces) == 1 and len(pieces[0].rows) == 1:
                 [(row_slice, [row], _)] = pieces
-                row_slice.faults[row] = RowFault(str(error), row=row_slice.name(row))
-                self._shard_rows.faults.append(row_slice.faults[row])
+                self._flow.unwritable(row_slice, row, RowFault(str(error), row=row_slice.name(row)))
                 self._write_segment(pieces[0].row_by_row())
                 return
             pieces = pieces[0].row_by_row() if len(pieces) == 1 else pieces
@@ -183,8 +179,7 @@ class ShardWriter:
 
     def _check_failures(self, is_finished: bool, wants_checkpoint: bool) -> None:
         flow, shard_rows, rows = self._flow, self._shard_rows, self._rows
-        while shard_rows.faults:
-            fault = shard_rows.faults.popleft()
+        for fault in flow.take_faults(shard_rows):
             self._failed += 1
             self._unconfirmed.append(fault)
             if len(self._first_faults) < faults.FAILURES_UNTIL_GIVING_UP:
