@@ -1,4 +1,4 @@
-"""The calls of a row handler: on the thread that built it, on several, or as tasks."""
+"""Calling a row handler with each batch: on the thread that built it, on several threads, or as asyncio tasks."""
 
 import asyncio
 import inspect
@@ -15,7 +15,7 @@ import pyarrow as pa
 from shardfleet.rows.faults import RowFault, fault_from
 from shardfleet.rows.flow import Flow
 from shardfleet.rows.items import Batch, Items, copies_of, item_at
-from shardfleet.rows.results import results_of, seconds_waited_for_cards, weight_of
+from shardfleet.rows.results import Results, results_of, seconds_waited_for_cards, weight_of
 from shardfleet.rows.stages import start_thread
 from shardfleet.spec.backoff import delay, jittered
 from shardfleet.spec.errors import CallError
@@ -33,19 +33,17 @@ def backoff(tries: int) -> float:
 
 
 def _record_batch(parts: Sequence[Items]) -> pa.RecordBatch:
-    """Raises MisfitError if the rows have no type in common. The batch is then halved, like any that raises."""
+    """Join items into one Arrow batch. Raises MisfitError if they have no type in common, which halves the batch."""
     if all(type(part.values) is list for part in parts):
         return _batch_of_rows(_items_of(parts))
     batches = [_batch_of_rows(part.values) if type(part.values) is list else part.values for part in parts]
     if all(batch.schema == batches[0].schema for batch in batches):
         return batches[0] if len(batches) == 1 else pa.concat_batches(batches)
     tables = [dict(zip(batch.schema.names, batch.columns, strict=True)) for batch in batches]
-    columns = {
-        name: concatenated(
-            [table.get(name, pa.nulls(len(batch))) for table, batch in zip(tables, batches, strict=True)]
-        )
-        for name in dict.fromkeys(chain.from_iterable(tables))
-    }
+    columns = {}
+    for name in dict.fromkeys(chain.from_iterable(tables)):
+        pieces = [table.get(name, pa.nulls(len(batch))) for table, batch in zip(tables, batches, strict=True)]
+        columns[name] = concatenated(pieces)
     return pa.record_batch(columns)
 
 
@@ -57,20 +55,23 @@ def _batch_of_rows(rows: Sequence[dict[str, Any]]) -> pa.RecordBatch:
 
 
 def _items_of(parts: Sequence[Items]) -> list[Any]:
-    return (
-        copies_of(parts[0].values)
-        if len(parts) == 1
-        else [item for part in parts for item in copies_of(part.values)]
-    )
+    if len(parts) == 1:
+        return copies_of(parts[0].values)
+    return [item for part in parts for item in copies_of(part.values)]
 
 
 class Caller:
     def __init__(
         self, flow: Flow, target: Callable[[Any], Any], run: Run, after_call: Callable[[], None]
     ) -> None:
-        self._flow, self._target, self._each, self._slots = flow, target, run.each, run.concurrency
-        self._timeout, self._as_arrow = run.rows.timeout, run.rows.batch_as == "arrow"
-        self._after_call, self._modes = after_call, TorchModes(self._slots)
+        self._flow = flow
+        self._target = target
+        self._after_call = after_call
+        self._each = run.each
+        self._slots = run.concurrency
+        self._timeout = run.rows.timeout
+        self._as_arrow = run.rows.batch_as == "arrow"
+        self._modes = TorchModes(self._slots)
         self._reported: set[str] = set()
 
     def _argument_for(self, batch: Batch) -> Any:
@@ -90,43 +91,44 @@ class Caller:
         waited = seconds_waited_for_cards()
         results = results_of(returned, batch.items, self._each)
         ended += seconds_waited_for_cards() - waited  # a call only queues its kernels
-        items = (
-            _items_of(batch.parts) if any(error is not None for error in results.exceptions.values()) else []
-        )
-        faults = {
-            position: fault_from(error, "call", items[position], self._flow.options.fault_detail)
-            for position, error in results.exceptions.items()
-            if error is not None
-        }
+        faults = self._faults_among(results, batch) if results.exceptions else {}
         self._flow.succeeded(batch, results, faults, weight_of(results.columns), began, ended)
+
+    def _faults_among(self, results: Results, batch: Batch) -> dict[int, RowFault]:
+        """Return a fault for each exception that the handler returned in place of a result, by position."""
+        errors = {position: error for position, error in results.exceptions.items() if error is not None}
+        if not errors:
+            return {}
+        items = _items_of(batch.parts)
+        detail = self._flow.options.fault_detail
+        return {
+            position: fault_from(error, "call", items[position], detail) for position, error in errors.items()
+        }
 
     def _raised(self, batch: Batch, error: BaseException) -> None:
         if isinstance(error, CallError):
             fault = RowFault(str(error), error.kind)
         else:
-            fault = fault_from(
-                error, "call", item_at(batch.parts[0].values, 0), self._flow.options.fault_detail
-            )
-        kind = f"{fault.cause} {type(error)}"
-        if (
-            batch.items > 1
-            and fault.stage
-            and kind not in self._reported
-            and len(self._reported) < _MOST_NOTICES
-        ):
-            self._reported.add(kind)
-            why = "did not fit on the card" if fault.cause == "oom" else "raised"
-            print(
-                f"A batch of {batch.items} {why}, and is tried in halves: {fault.summary}",
-                file=sys.stderr,
-            )
+            first_item = item_at(batch.parts[0].values, 0)
+            fault = fault_from(error, "call", first_item, self._flow.options.fault_detail)
+        if batch.items > 1 and fault.stage:
+            self._report_halving(batch, fault, error)
         self._flow.failed(batch, fault)
+
+    def _report_halving(self, batch: Batch, fault: RowFault, error: BaseException) -> None:
+        """Say that a batch is tried in halves, once for each kind of error."""
+        kind = f"{fault.cause} {type(error)}"
+        if kind in self._reported or len(self._reported) >= _MOST_NOTICES:
+            return
+        self._reported.add(kind)
+        why = "did not fit on the card" if fault.cause == "oom" else "raised"
+        print(f"A batch of {batch.items} {why}, and is tried in halves: {fault.summary}", file=sys.stderr)
 
     def _timeout_error(self) -> TimeoutError:
         return TimeoutError(f"The call took longer than `timeout` in [rows] ({self._timeout:g}s).")
 
     def call_until_stopped(self) -> None:
-        """The first slot is this thread, which built the model and has whatever that set for it."""
+        """Call on one thread for each slot. This thread is the first, since it built the model and has its settings."""
         for _ in range(self._slots - 1):
             start_thread("call", self._call_batches_in_torch_modes)
         self._call_batches()
@@ -140,17 +142,17 @@ class Caller:
             try:
                 if batch.tries:
                     time.sleep(backoff(batch.tries))
-                began, given = time.monotonic(), self._argument_for(batch)
-                self._returned(
-                    batch, self._call_with_timeout(given) if self._timeout else self._target(given), began
-                )
+                began = time.monotonic()
+                given = self._argument_for(batch)
+                call = self._call_with_timeout if self._timeout else self._target
+                self._returned(batch, call(given), began)
             except KeyboardInterrupt:
                 raise
             except BaseException as error:
                 self._raised(batch, error)
 
     def _call_with_timeout(self, given: Any) -> Any:
-        """A thread cannot be stopped, so one that is late is left to itself."""
+        """Call on a new thread. A thread cannot be stopped, so one that is late is abandoned."""
         outcome: Future[Any] = Future()
 
         def call() -> None:
@@ -167,27 +169,41 @@ class Caller:
         return outcome.result()
 
     async def await_until_stopped(self) -> None:
-        loop, news, flow = asyncio.get_running_loop(), asyncio.Event(), self._flow
+        """Keep one task running for each slot, for a handler that is `async def`."""
+        flow = self._flow
+        loop = asyncio.get_running_loop()
+        news = asyncio.Event()
         tasks: dict[asyncio.Task[None], Batch] = {}
 
-        def fill(ended: asyncio.Task[None] | None = None) -> None:
-            if ended is not None and (batch := tasks.pop(ended)) and ended.cancelled():
-                flow.failed(batch, None)
-            while len(tasks) < self._slots and (taken := flow.next_batch(wait=False)):
-                tasks[task := loop.create_task(self._await(taken))] = taken
-                task.add_done_callback(fill)
+        def fill_slots() -> None:
+            while len(tasks) < self._slots:
+                batch = flow.next_batch(wait=False)
+                if batch is None:
+                    return
+                task = loop.create_task(self._await(batch))
+                tasks[task] = batch
+                task.add_done_callback(on_done)
 
-        def tell() -> None:
+        def on_done(task: asyncio.Task[None]) -> None:
+            batch = tasks.pop(task)
+            if task.cancelled():
+                flow.failed(batch, None)
+            fill_slots()
+
+        def wake() -> None:
             if not news.is_set():
                 loop.call_soon_threadsafe(news.set)
 
-        flow.on_batch, drops = tell, flow.drops
+        flow.on_batch = wake
+        drops_seen = flow.drops
         try:
             while flow.serving:
-                fill()
-                if drops != (drops := flow.drops):
-                    for task in [task for task, batch in tasks.items() if batch.shard_rows.dropped]:
-                        task.cancel()
+                fill_slots()
+                if flow.drops != drops_seen:
+                    drops_seen = flow.drops
+                    for task, batch in list(tasks.items()):
+                        if batch.shard_rows.dropped:
+                            task.cancel()
                 await news.wait()
                 news.clear()
         finally:
@@ -205,8 +221,8 @@ class Caller:
                 returned = await self._target(self._argument_for(batch))
             self._returned(batch, returned, began)
         except (Exception, SystemExit, asyncio.CancelledError) as error:
-            if isinstance(error, asyncio.CancelledError) and (
-                batch.shard_rows.dropped or not self._flow.serving
-            ):
+            is_unwanted = batch.shard_rows.dropped or not self._flow.serving
+            if isinstance(error, asyncio.CancelledError) and is_unwanted:
                 raise
-            self._raised(batch, self._timeout_error() if deadline and deadline.expired else error)  # type: ignore[truthy-function]
+            timed_out = deadline is not None and deadline.expired
+            self._raised(batch, self._timeout_error() if timed_out else error)  # type: ignore[truthy-function]

@@ -1,4 +1,4 @@
-"""Which types stand when a shard's values disagree: those already committed, or else those of most of the shard."""
+"""Choosing a part's column types when its values disagree: those already committed win, then the commonest."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -24,29 +24,28 @@ class TypeDecision(NamedTuple):
 
 
 def decide_types(spool: Spool, committed: TableType) -> TypeDecision:
+    """Return the types for the spool's rows, and the rows that must fail because they do not fit them."""
     values: dict[str, Counter[ValueType]] = defaultdict(Counter)
     for segment in spool.summaries:
         for name, kind in segment.types.items():
             values[name][kind] += segment.value_counts[name]
-    standing = {
-        name: value_types.commonest(kinds, committed.get(name, NULL)) for name, kinds in values.items()
-    }
-    if all(value_types.fits(standing[name], kind) for name, kinds in values.items() for kind in kinds):
+    chosen = {name: value_types.commonest(kinds, committed.get(name, NULL)) for name, kinds in values.items()}
+    if all(value_types.fits(chosen[name], kind) for name, kinds in values.items() for kind in kinds):
         return TypeDecision(value_types.first_that_fit(segment.types for segment in spool.summaries), {})
     misfits: dict[str, str] = {}
     for whole in spool.segments():
-        for row, reason in _misfits_in(whole, standing):
+        for row, reason in _misfits_in(whole, chosen):
             misfits.setdefault(row, reason)
     remaining = (parts.types_in(whole.without(misfits)) for whole in spool.segments())
     return TypeDecision(value_types.first_that_fit(remaining), misfits)
 
 
-def _misfits_in(segment: Segment, standing: TableType) -> Iterator[tuple[str, str]]:
-    """`standing` is widened by each value that fits, so that all which stay fit one another."""
+def _misfits_in(segment: Segment, chosen: TableType) -> Iterator[tuple[str, str]]:
+    """Yield each row that does not fit, with its reason. Values that fit widen `chosen`, so they fit one another."""
 
     def search(name: str, column: pa.Array, start: int) -> Iterator[tuple[int, str]]:
         try:
-            standing[name] = value_types.widened(standing[name], type_of(column))
+            chosen[name] = value_types.widened(chosen[name], type_of(column))
         except MisfitError as error:
             if half := len(column) // 2:
                 yield from search(name, column.slice(0, half), start)
@@ -54,11 +53,9 @@ def _misfits_in(segment: Segment, standing: TableType) -> Iterator[tuple[str, st
             else:
                 yield start, f"A value in its `{one_line(name)}` {error}. {_ADVICE}"
 
-    found = [
-        misfit
-        for name, column in zip(segment.table.schema.names, segment.table.columns, strict=True)
-        for misfit in search(name, column, 0)
-    ]
+    found: list[tuple[int, str]] = []
+    for name, column in zip(segment.table.schema.names, segment.table.columns, strict=True):
+        found += search(name, column, 0)
     rows = segment.row_names() if found else []
     return ((rows[position], reason) for position, reason in sorted(found))
 
@@ -71,14 +68,18 @@ class CommittedTypes:
     """
 
     def __init__(self, records: Records) -> None:
-        self._records, self._notes = records, PartTypes(records)
+        self._records = records
+        self._notes = PartTypes(records)
         self._known: TableType = {}
         self._generations = records.generations()
 
     def decide(self, spool: Spool) -> TypeDecision:
-        """Receipts are read only if some part may disagree, so that the cost does not grow with the run."""
-        if (generations := self._records.generations()) is not self._generations:  # outputs have been redone
-            self._known, self._generations = {}, generations
+        """Decide a part's types. Receipts are read only if some part may disagree, so the cost does not grow."""
+        generations = self._records.generations()
+        if generations is not self._generations:  # outputs have been redone
+            self._known = {}
+            self._generations = generations
+
         decision = decide_types(spool, self._known)
         if self._is_known(decision.types):
             return decision

@@ -14,16 +14,19 @@ IMMUTABLE = frozenset({str, int, float, bool, bytes, type(None)})
 
 
 def copied(value: Any, copies: dict[int, Any] | None = None) -> Any:
-    """Of containers, arrays, images and the user's own records.
+    """Return a deep copy of containers, arrays, images and the user's own records.
 
     Any other object is shared: it may be a model, a connection or a lock, which `copy.deepcopy` would copy too.
     """
     kind = type(value)
     if kind in IMMUTABLE:
         return value
-    if kind in (dict, list) and IMMUTABLE.issuperset(map(type, value.values() if kind is dict else value)):
-        return value.copy()
-    copies = {} if copies is None else copies  # by id, since a value may hold itself
+    if kind is dict or kind is list:
+        items = value.values() if kind is dict else value
+        if IMMUTABLE.issuperset(map(type, items)):
+            return value.copy()
+    if copies is None:
+        copies = {}  # by id, since a value may hold itself
     if id(value) not in copies:
         copies[id(value)] = _copy_of(value, copies)
     return copies[id(value)]
@@ -37,7 +40,8 @@ def _copy_of(value: Any, copies: dict[int, Any]) -> Any:
         return value._make(items) if hasattr(value, "_make") else type(value)(items)
     if isinstance(value, dict | UserDict | list | deque):
         duplicate = copies[id(value)] = copy.copy(value)
-        for key, item in value.items() if isinstance(value, dict | UserDict) else enumerate(value):
+        entries = value.items() if isinstance(value, dict | UserDict) else enumerate(value)
+        for key, item in entries:
             if type(item) not in IMMUTABLE:
                 duplicate[key] = copied(item, copies)
         return duplicate
@@ -66,6 +70,7 @@ def _copy_of_pixels_or_numbers(value: Any) -> Any:
 
 @lru_cache(maxsize=256)
 def _is_record(kind: type) -> bool:
+    """Whether a class only holds data, as opposed to being a model, a connection or a lock."""
     if any("__call__" in vars(base) or "__enter__" in vars(base) for base in kind.__mro__):
         return False
     file = getattr(sys.modules.get(kind.__module__), "__file__", None)

@@ -35,18 +35,21 @@ def column_names(slices: Sequence[ColumnSlice]) -> list[str]:
 
 
 def _merged(slices: Sequence[ColumnSlice]) -> list[ColumnSlice]:
+    """Join the slices that follow one another in the same columns."""
     merged = list(slices[:1])
     for columns, start, count in slices[1:]:
-        before, since, length = merged[-1]
-        if before is columns and since + length == start:
-            merged[-1] = (columns, since, length + count)
+        last_columns, last_start, last_count = merged[-1]
+        if last_columns is columns and last_start + last_count == start:
+            merged[-1] = (columns, last_start, last_count + count)
         else:
             merged.append((columns, start, count))
     return merged
 
 
 def _gathered(slices: Sequence[ColumnSlice]) -> dict[str, Pieces]:
-    slices, gathered = _merged(slices), {}
+    """Collect each column's values from the slices, with ABSENT where a slice lacks the column."""
+    slices = _merged(slices)
+    gathered = {}
     for name in column_names(slices):
         values: list[Any] = []
         pieces = [values]
@@ -82,14 +85,23 @@ def _as_array(pieces: Pieces, declared: pa.DataType | None) -> pa.Array:
 def _is_given(pieces: Pieces) -> list[bool]:
     is_given: list[bool] = []
     for piece in pieces:
-        is_given += [value is not ABSENT for value in piece] if type(piece) is list else [True] * len(piece)
+        if type(piece) is list:
+            is_given += [value is not ABSENT for value in piece]
+        else:
+            is_given += [True] * len(piece)
     return is_given
 
 
+def _positions(mask: Sequence[bool]) -> list[int]:
+    return [position for position, is_set in enumerate(mask) if is_set]
+
+
 def _selected(pieces: Pieces, wanted: Sequence[bool]) -> Pieces:
-    selected, start = [], 0
+    selected = []
+    start = 0
     for piece in pieces:
-        mask, start = wanted[start : start + len(piece)], start + len(piece)
+        mask = wanted[start : start + len(piece)]
+        start += len(piece)
         if type(piece) is list:
             selected.append([value for value, is_wanted in zip(piece, mask, strict=True) if is_wanted])
         else:
@@ -104,12 +116,14 @@ def _is_handed_back(results: Pieces, kept: Pieces) -> bool:
     with suppress(MisfitError, *ARROW_ERRORS):
         returned = _as_array(results, None)
         are_lists = all(type(piece) is list for piece in results)
-        return bool(returned.equals(to_array(_as_list(kept)) if are_lists else _as_array(kept, None)))
+        given = to_array(_as_list(kept)) if are_lists else _as_array(kept, None)
+        return bool(returned.equals(given))
     return False
 
 
 @contextmanager
-def _naming(name: str) -> Iterator[None]:
+def _naming_column(name: str) -> Iterator[None]:
+    """Turn a failure to convert values into a MisfitError that names their column."""
     try:
         yield
     except MisfitError as error:
@@ -118,6 +132,12 @@ def _naming(name: str) -> Iterator[None]:
         raise MisfitError(
             f"A value in its `{one_line(name)}` cannot be written: {str(error)[:200]}."
         ) from None
+
+
+def _shared_labels(name: str, labels: Sequence[Mapping[str, Labels]]) -> dict[bytes, bytes] | None:
+    """Return a column's labels, if every block agrees on them."""
+    found = {block.get(name, ()) for block in labels}
+    return dict(found.pop()) if len(found) == 1 else None
 
 
 class Encoder:
@@ -132,28 +152,28 @@ class Encoder:
         results: Sequence[ColumnSlice],
         labels: Sequence[Mapping[str, Labels]],
     ) -> tuple[pa.RecordBatch, dict[str, float]]:
-        """And the sums of the counted columns. `labels` are those of each block that the rows were read in.
+        """Return the rows as a table, and the sums of the counted columns.
 
-        Raises MisfitError if the rows cannot be written together.
+        `labels` are those of each block that the rows were read in. Raises MisfitError if the rows cannot be written
+        together.
         """
-        inputs, outputs = _gathered(kept), _gathered(results)
+        inputs = _gathered(kept)
+        outputs = _gathered(results)
         if self.as_lines:
             return self._as_lines(inputs, outputs, sum(count for _, _, count in results))
         fields, columns = [], []
         for name in inputs | outputs:
-            with _naming(name):
+            with _naming_column(name):
                 column, is_kept = self._column(name, inputs.get(name), outputs.get(name))
                 _require_small_values(column)
-            found = {block.get(name, ()) for block in labels} if is_kept and name not in self.types else set()
-            fields.append(
-                pa.field(name, column.type, metadata=dict(found.pop()) if len(found) == 1 else None)
-            )
+            metadata = _shared_labels(name, labels) if is_kept and name not in self.types else None
+            fields.append(pa.field(name, column.type, metadata=metadata))
             columns.append(column)
         table = pa.RecordBatch.from_arrays(columns, schema=pa.schema(fields))
         return table, self.counts_of(table)
 
     def _column(self, name: str, kept: Pieces | None, results: Pieces | None) -> tuple[pa.Array, bool]:
-        """And whether it is just the input's. A row whose result lacks the column keeps its own value."""
+        """Return an output column, and whether it is just the input's. A row with no result in it keeps its value."""
         declared = self.types.get(name)
         if kept is None or results is None:
             return _as_array(kept or results or [], declared), results is None
@@ -163,31 +183,30 @@ class Encoder:
             return _as_array(kept, declared), True
         if all(is_given):
             return _as_array(results, declared), False
-        stays = [not one for one in is_given]
-        groups = [
-            ([at for at, one in enumerate(mask) if one], _as_array(pieces, declared))
-            for mask, pieces in ((stays, _selected(kept, stays)), (is_given, results))
-        ]
-        return casts.interleaved(groups), False
+        stays = [not given for given in is_given]
+        unchanged = _as_array(_selected(kept, stays), declared)
+        changed = _as_array(results, declared)
+        return casts.interleaved([(_positions(stays), unchanged), (_positions(is_given), changed)]), False
 
     def _as_lines(
         self, inputs: Mapping[str, Pieces], outputs: Mapping[str, Pieces], count: int
     ) -> tuple[pa.RecordBatch, dict[str, float]]:
         rows: list[dict[str, Any]] = [{} for _ in range(count)]
         for name, pieces in chain(inputs.items(), outputs.items()):
-            with _naming(name):
+            with _naming_column(name):
                 for row, value in zip(rows, _as_list(pieces), strict=True):
                     if value is not ABSENT:
                         row[name] = value
         counts = {}
         for name in (inputs.keys() | outputs.keys()) & {*self.types, *self._counted}:
-            with _naming(name):
+            with _naming_column(name):
                 column = to_array([row.get(name) for row in rows], self.types.get(name))
             if name in self._counted:
                 counts[name] = _sum(name, column)
             if name in self.types:
+                is_map = pa.types.is_map(column.type)
                 for row, value in zip(rows, values_of(column), strict=True):
-                    row[name] = dict(value) if value is not None and pa.types.is_map(column.type) else value
+                    row[name] = dict(value) if is_map and value is not None else value
         return pa.record_batch({"line": pa.array(map(_line, rows), pa.large_binary())}), counts
 
     def counts_of(self, table: pa.RecordBatch) -> dict[str, float]:
@@ -196,9 +215,8 @@ class Encoder:
 
 
 def _require_small_values(column: pa.Array) -> None:
-    if (
-        column.get_total_buffer_size() <= MAX_VALUE_BYTES or column.nbytes <= MAX_VALUE_BYTES
-    ):  # the quick one first
+    # The first size is an upper bound, and much quicker to find.
+    if column.get_total_buffer_size() <= MAX_VALUE_BYTES or column.nbytes <= MAX_VALUE_BYTES:
         return
     if len(column) == 1:
         raise MisfitError("is 2 GiB or more, which Parquet cannot hold")
@@ -228,6 +246,6 @@ def _line(row: dict[str, Any]) -> bytes:
         return f"{_to_json(row)}\n".encode()
     plain = {}  # JSON has no NaN, and UTF-8 no half of a surrogate pair
     for name, value in row.items():
-        with _naming(name):
+        with _naming_column(name):
             plain[name] = json.loads(json.dumps(value, default=as_json), parse_constant=_null_for_nan)
     return f"{json.dumps(plain, separators=(',', ':'))}\n".encode()

@@ -1,4 +1,4 @@
-"""A row that failed: what went wrong, and when that may be held against the row. The rulings are pure."""
+"""A row that failed: what went wrong, and whether the row or the pipeline is to blame."""
 
 import time
 import traceback
@@ -16,7 +16,7 @@ from shardfleet.text.units import plural
 from shardfleet.usercode.tracebacks import cause_of, users_traceback
 
 Stage = Literal["fetch", "prepare", "call"]
-FaultDetail = Literal["text", "exception", "frames"]  # of what a row has raised
+FaultDetail = Literal["text", "exception", "frames"]  # how much is kept of what a row has raised
 UNCONFIRMED_UNTIL_PROBE = 8
 FAILURES_UNTIL_GIVING_UP = 32
 
@@ -25,9 +25,8 @@ FAILURES_UNTIL_GIVING_UP = 32
 class RowFault:
     error: str  # the traceback, where there is one
     cause: Cause = "permanent"
-    stage: Stage | None = (
-        None  # which may be what is broken, until it succeeds again; None if only the row can be
-    )
+    # The stage that may be broken, until it succeeds again. None if only the row can be at fault.
+    stage: Stage | None = None
     missing_key: str | None = None
     exception: BaseException | None = None
     row: str = ""
@@ -51,24 +50,37 @@ class RowFault:
         return f"{one_line(self.row)}: {self.summary}{rest}"
 
 
-def fault_from(error: BaseException, stage: Stage, given: Any, keep: FaultDetail = "text") -> RowFault:
-    """`given` is the row or the item that the code was given."""
-    cause, text = cause_of(error), users_traceback(error)
-    keep = "text" if cause == "oom" else keep
-    if keep != "frames":
+def fault_from(error: BaseException, stage: Stage, given: Any, detail: FaultDetail = "text") -> RowFault:
+    """Describe an exception that a stage raised. `given` is the row or the item that it was working on."""
+    cause = cause_of(error)
+    text = users_traceback(error)
+    if cause == "oom":
+        detail = "text"
+    if detail != "frames":
         _release_frames(error)
-    key = error.args[0] if isinstance(error, KeyError) and error.args else None
-    values = (
-        [value for value in given.values() if isinstance(value, str)] if isinstance(given, dict) else [key]
-    )
-    missing = key if isinstance(key, str) and key not in values and key not in given else None
     return RowFault(
-        text, cause, None if cause == "permanent" else stage, missing, None if keep == "text" else error
+        text,
+        cause,
+        stage=None if cause == "permanent" else stage,
+        missing_key=_missing_column(error, given),
+        exception=None if detail == "text" else error,
     )
+
+
+def _missing_column(error: BaseException, given: Any) -> str | None:
+    """Return the key of a KeyError that looks like a request for a column which the row lacks."""
+    if not (isinstance(error, KeyError) and error.args and isinstance(given, dict)):
+        return None
+    key = error.args[0]
+    if not isinstance(key, str) or key in given:
+        return None
+    # If the key is one of the row's values, the code was looking that up somewhere else.
+    texts = [value for value in given.values() if isinstance(value, str)]
+    return None if key in texts else key
 
 
 def _release_frames(error: BaseException) -> None:
-    """An exception holds the variables of every frame that it left, and they may be on the card."""
+    """Clear the variables that an exception's frames hold, since they may take up memory on the card."""
     for link in chain_of(error):
         traceback.clear_frames(link.__traceback__)
         if link.__suppress_context__:
@@ -78,18 +90,19 @@ def _release_frames(error: BaseException) -> None:
 
 
 def fails_any_row(fault: RowFault) -> bool:
-    """The card, the disk or the run file would fail any row."""
+    """Whether the fault lies with the card, the disk or the run file, and so would fail any row."""
     return fault.cause in ("gpu_error", "host", "cpu_build", "storage", "recipe")
 
 
 def unconfirmed_among(faults: Sequence[RowFault], last_success: Mapping[Stage, float]) -> list[RowFault]:
-    """Those whose stage has not since begun, and completed, other work."""
+    """Return the faults whose stage has not since begun, and completed, other work."""
     return [fault for fault in faults if fault.stage and fault.at >= last_success[fault.stage]]
 
 
 def wrong_column(faults: Sequence[RowFault], columns: Collection[str]) -> CallError | None:
-    """For a process in which no row has passed."""
-    key, names = faults[0].missing_key, list(columns)
+    """Return an error for the run file, if every row failed for want of the same column."""
+    key = faults[0].missing_key
+    names = list(columns)
     if key is None or key in names or any(fault.missing_key != key for fault in faults):
         return None
     return faults[0].raised(
@@ -100,16 +113,24 @@ def wrong_column(faults: Sequence[RowFault], columns: Collection[str]) -> CallEr
 
 
 def nothing_works(fault: RowFault, how: str) -> CallError:
-    """No row is blamed, so the consumer judges the process, the host or the recipe."""
-    is_outage = fault.stage == "fetch" and fault.cause == "input"
-    cause: Cause = "storage" if is_outage else "oom" if fault.cause == "oom" else "exception"
+    """Return an error that blames no row, so that the consumer looks at the process, the host or the recipe."""
+    cause: Cause = "exception"
+    if fault.stage == "fetch" and fault.cause == "input":
+        cause = "storage"
+    elif fault.cause == "oom":
+        cause = "oom"
     return fault.raised(cause, f"{how}, so no row is blamed. {fault.in_full}")
 
 
 def too_many(faults: Sequence[RowFault], count: int, most: int | str) -> CallError:
     causes = {fault.cause for fault in faults}
+    cause: Cause = "rows"
+    if "oom" in causes:
+        cause = "oom"
+    elif causes == {"permanent"}:
+        cause = "permanent"
     return faults[0].raised(
-        "oom" if "oom" in causes else "permanent" if causes == {"permanent"} else "rows",
+        cause,
         f"{plural(count, 'row')} failed, and max_failed_rows is {most}. {faults[0].in_full}",
         "Mend that, or set `max_failed_rows` in [rows] to leave such rows out.",
     )

@@ -1,4 +1,4 @@
-"""What moves through the pipeline: a shard's work, its rows, their items, and batches of those."""
+"""What moves through the pipeline: a shard's rows, the items made of them, and batches of those."""
 
 import threading
 from collections import deque
@@ -35,7 +35,7 @@ class Chunk(NamedTuple):
 
     @property
     def name_prefix(self) -> str:
-        """What a row's name has before its place."""
+        """The start of a row's name, such as `a.csv, line `. Its place in the file follows."""
         return "" if self.format == "files" else f"{self.path}, {_UNITS.get(self.format, 'line ')}"
 
 
@@ -45,7 +45,10 @@ class ColumnRows:
     __slots__ = ("_columns", "_end", "_nested", "_start")
 
     def __init__(self, columns: dict[str, list[Any]], nested: Set[str], start: int, end: int) -> None:
-        self._columns, self._nested, self._start, self._end = columns, nested, start, end
+        self._columns = columns
+        self._nested = nested
+        self._start = start
+        self._end = end
 
     def __len__(self) -> int:
         return self._end - self._start
@@ -59,7 +62,7 @@ class ColumnRows:
         rows: list[dict[str, Any]] = [{} for _ in range(start, end)]
         for name, column in self._columns.items():
             values = map(copied, column[start:end]) if name in self._nested else column[start:end]
-            any(map(setitem, rows, repeat(name), values))  # the loop, in C
+            any(map(setitem, rows, repeat(name), values))  # `row[name] = value` for each row, at C's speed
         return rows
 
 
@@ -80,7 +83,7 @@ class Prepared:
 
 
 def copies_of(values: Any) -> list[Any]:
-    """Copies of the items, so that code which changes one can be given it again."""
+    """Return copies of the items, so that code which changes one in place can be given it again."""
     if type(values) is list:
         return [copied(value) for value in values]
     rows: list[Any] = values.to_pylist()
@@ -88,7 +91,7 @@ def copies_of(values: Any) -> list[Any]:
 
 
 def item_at(values: Any, position: int) -> Any:
-    """For a message."""
+    """Return one item to describe in a message, or None if it cannot be converted."""
     if isinstance(values, Prepared):
         return values.to_pylist()[0]
     with suppress(*ARROW_ERRORS):
@@ -105,14 +108,19 @@ class PassedRow(NamedTuple):
 
 
 class RowSlice:
-    """Rows that are finished together. A row that is fetched or prepared is alone in its strip, with any number of
-    items. Other rows are their own items, and come a batch to a strip, since an object for each would cost too much.
+    """Consecutive rows of one chunk that finish together.
+
+    A row that is fetched or prepared is alone in its slice, with any number of items. Other rows are their own
+    items, and a slice holds a batch of them, since an object for each would cost too much.
     """
 
     __slots__ = ("at", "chunk", "count", "download", "faults", "file", "items", "left", "results", "values")
 
     def __init__(self, chunk: Chunk, at: int, values: Any) -> None:
-        self.chunk, self.at, self.values, self.count = chunk, at, values, len(values)
+        self.chunk = chunk
+        self.at = at  # the first row's position in the chunk
+        self.values = values
+        self.count = len(values)
         self.items = 0
         self.left = 1  # its items that have no result yet, and one more until all of them are made
         self.results: list[tuple[int, ColumnSlice]] = []  # each with the number of its first item
@@ -125,7 +133,7 @@ class RowSlice:
 
     @property
     def given(self) -> dict[str, Any]:
-        """Its only row."""
+        """A copy of the slice's only row, as `prepare` gets it."""
         row: dict[str, Any] = copies_of(self.values)[0]
         return row if self.file is None else row | {"file": self.file}
 
@@ -152,20 +160,20 @@ class RowSlice:
         return PassedRow(self.chunk, self.at + row, self.values[row : row + 1])
 
     def finished(self) -> list["FinishedRows"]:
-        """Its rows, in one piece unless some have failed."""
+        """Return the rows with their results: in one piece, or row by row if some have failed."""
         whole = FinishedRows(self, range(self.count), sorted(self.results, key=itemgetter(0)))
         return whole.row_by_row() if self.faults else [whole]
 
 
 class FinishedRows(NamedTuple):
-    """Rows of one strip that follow one another, with their results in order."""
+    """Consecutive rows of one slice, with their results in order."""
 
     row_slice: RowSlice
     rows: range
     results: Sequence[tuple[int, ColumnSlice]]  # each with the number of its first item
 
     def row_by_row(self) -> list["FinishedRows"]:
-        """A row that has failed has no results."""
+        """Split into single rows. A row that has failed gets no results."""
         row_slice = self.row_slice
         results: dict[int, list[tuple[int, ColumnSlice]]] = {row: [] for row in self.rows}
         for number, (columns, start, count) in self.results:
@@ -178,7 +186,7 @@ class FinishedRows(NamedTuple):
 
 
 class Items(NamedTuple):
-    """Items of one strip that follow one another."""
+    """Consecutive items of one slice."""
 
     row_slice: RowSlice
     number: int  # of the first
@@ -187,9 +195,11 @@ class Items(NamedTuple):
 
 
 def _regrouped(parts: Sequence[Items], size: int) -> Iterator[list[Items]]:
+    """Yield the items in groups of `size`, cutting a part in two where a group ends inside it."""
     waiting = list(reversed(parts))
     while waiting:
-        group, room = [], size
+        group = []
+        room = size
         while waiting and room:
             part = waiting.pop()
             if len(part.values) > room:
@@ -209,6 +219,7 @@ class Batch(NamedTuple):
     fit_before: int | None = None  # the batch size before running out of memory began to halve this one
 
     def of(self, parts: Sequence[Items]) -> "Batch":
+        """Return a batch of some of this one's items, with their share of its weight."""
         items = sum([len(part.values) for part in parts])
         return Batch(
             self.shard_rows, parts, items, self.weight * items // self.items, self.tries, self.fit_before
@@ -223,7 +234,7 @@ class Batch(NamedTuple):
 
 @dataclass(eq=False)
 class ShardRows:
-    """One shard in the pipeline. `Flow` changes it, and its `wake` tells the shard's own thread."""
+    """One shard in the pipeline. `Flow` changes it under its lock, and sets `wake` to tell the shard's thread."""
 
     shard: ShardSpec
     skip: int = 0  # rows that a checkpoint holds

@@ -17,7 +17,7 @@ from shardfleet.text.units import show_size
 
 
 class FetchError(Exception):
-    """`refused` is the row's own fault. The others may be an outage, if they happen to every row."""
+    """A row's file cannot be had. `refused` is the row's own fault; the other kinds may be an outage."""
 
     def __init__(self, kind: Literal["refused", "missing", "unreachable"], text: str) -> None:
         super().__init__(text)
@@ -26,19 +26,24 @@ class FetchError(Exception):
 
 class NamedFiles:
     def __init__(self, sources: Sources, run: Run, folder: Path) -> None:
-        self._sources, self._template, self._most = sources, run.table.file, run.fetch.max_size
-        self._folder, self._numbers = folder, itertools.count()
+        self._sources = sources
+        self._template = run.table.file
+        self._max_size = run.fetch.max_size
+        self._folder = folder
+        self._numbers = itertools.count()
 
     def fetch(self, row: Mapping[str, Any], table: str) -> tuple[Path, bool]:
-        """And whether it is a copy, for `discard`. Raises FetchError."""
+        """Return the local path of a row's file, and whether it is a copy to `discard`. Raises FetchError."""
         location = self._location(row, table)
         if location.startswith("/"):
             if not os.path.isfile(location) or not os.access(location, os.R_OK):
                 raise FetchError("missing", f"The file {location} is missing, or may not be read.")
             return Path(location), False
-        (folder := self._folder / str(next(self._numbers))).mkdir()
+        folder = self._folder / str(next(self._numbers))
+        folder.mkdir()
         try:
-            self._download(location, target := folder / local_name(location))
+            target = folder / local_name(location)
+            self._download(location, target)
         except BaseException:
             shutil.rmtree(folder, ignore_errors=True)
             raise
@@ -66,9 +71,13 @@ class NamedFiles:
     def _download(self, location: str, target: Path) -> None:
         try:
             reader, name = self._sources.readers.find(location)
-            is_limited = self._template and locations.is_s3(location)  # other URLs always are
-            if is_limited and (entry := reader.stat(name)) and entry.size > self._most:
-                raise DeadUrlError(f"{location} is over `max_size` in [fetch] ({show_size(self._most)}).")
+            if self._template and locations.is_s3(location):  # other readers apply the limit themselves
+                entry = reader.stat(name)
+                if entry and entry.size > self._max_size:
+                    raise DeadUrlError(
+                        f"{location} is over `max_size` in [fetch] ({show_size(self._max_size)})."
+                    )
+
             reader.download(name, target)
         except FileNotFoundError as error:
             if locations.is_web(location):

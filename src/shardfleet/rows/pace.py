@@ -14,7 +14,7 @@ _CALLS_UNTIL_REGROWTH = 256
 
 @dataclass
 class BatchSize:
-    """It halves when the card is full, and now and then tries to grow back, since one long item may be to blame."""
+    """The batch size, which halves when the card is full. It later tries to grow, as one long item may be to blame."""
 
     wanted: int
     now: int
@@ -23,37 +23,46 @@ class BatchSize:
     _regrown: bool = False
 
     def did_not_fit(self, items: int) -> None:
-        self.now, self._calls_since_change = min(self.now, (items + 1) // 2), 0
-        self._patience, self._regrown = self._patience * (4 if self._regrown else 1), False
+        self.now = min(self.now, (items + 1) // 2)
+        self._calls_since_change = 0
+        if self._regrown:  # growing back was a mistake, so wait longer before the next try
+            self._patience *= 4
+        self._regrown = False
 
     def fitted(self) -> None:
         self._calls_since_change += 1
         if self.now < self.wanted and self._calls_since_change > self._patience:
-            self.now, self._calls_since_change, self._regrown = min(2 * self.now, self.wanted), 0, True
+            self.now = min(2 * self.now, self.wanted)
+            self._calls_since_change = 0
+            self._regrown = True
 
 
 def items_ahead(batch: int, slots: int, seconds_per_item: float | None, *, sorts: bool) -> int:
+    """Return how many items to keep ready for the handler."""
     least = batch * (slots + (SORTED_BATCHES if sorts else 3))
     if seconds_per_item is None:
         return least
-    return max(least, int(min(AHEAD_SECONDS * slots / max(seconds_per_item, 1e-9), MOST_AHEAD)))
+    for_the_time_ahead = AHEAD_SECONDS * slots / max(seconds_per_item, 1e-9)
+    return max(least, int(min(for_the_time_ahead, MOST_AHEAD)))
 
 
 def quiet_seconds(call_seconds: float, slots: int) -> float:
-    """A call begins by launching kernels, which needs the GIL. With a batch in reserve, refilling can wait for that."""
+    """Return how long the other stages pause when a call begins, since launching its kernels needs the GIL."""
     return min(call_seconds / 10, 0.1) if slots == 1 and call_seconds > 0.01 else 0
 
 
 @dataclass
 class Meter:
-    """Seconds of an average slot: in the handler's call, or waiting for one thing or another."""
+    """Adds up how the average slot spends its time: in the handler's call, or waiting for some stage."""
 
     slots: int
     since: float = 0
     seconds: dict[str, float] = field(default_factory=dict)
 
     def advance(self, now: float, busy: int, waiting_for: str | None) -> None:
-        passed, self.since = now - self.since, now
+        passed = now - self.since
+        self.since = now
+
         if waiting_for:
             self.add("handler", passed * busy)
             self.add(waiting_for, passed * (self.slots - busy))

@@ -19,6 +19,7 @@ from shardfleet.rows import stages
 from shardfleet.rows.caller import Caller
 from shardfleet.rows.committed_types import CommittedTypes, decide_types
 from shardfleet.rows.encoder import Encoder
+from shardfleet.rows.faults import FaultDetail
 from shardfleet.rows.flow import Flow
 from shardfleet.rows.items import ShardRows
 from shardfleet.rows.named_files import NamedFiles
@@ -46,12 +47,20 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 
+def _fault_detail(setup: RowSetup) -> FaultDetail:
+    if setup.debug:
+        return "frames"
+    return "exception" if setup.stands_alone else "text"
+
+
 class Pipeline:
-    """All that comes before the call. It starts before the model loads, with the shard that is likely to come first."""
+    """The stages before the call. They start while the model loads, on the shard that is likely to come first."""
 
     def __init__(self, found: ImportedHandler, setup: RowSetup) -> None:
-        run, rows = setup.run, setup.run.rows
-        self._setup, self.code = setup, RowCode(found)
+        run = setup.run
+        rows = run.rows
+        self._setup = setup
+        self.code = RowCode(found)
         keep_threads()
         self._closing = stack = ExitStack()
         folder = Path(tempfile.mkdtemp(prefix="shardfleet-rows-", dir=setup.scratch))
@@ -59,15 +68,21 @@ class Pipeline:
         self.records = Records(open_store(run.output_location))
         commits = None if setup.stands_alone else published_commits(self.records.published_inputs)
         sources = Sources(setup.layout, stack.enter_context(closing(readers_for(run, commits))))
-        self._files, self._reader = NamedFiles(sources, run, folder), RowReader(sources, run)
-        workers = (rows.workers or setup.cores) if self.code.has_prepare else 0
+        self._files = NamedFiles(sources, run, folder)
+        self._reader = RowReader(sources, run)
+        workers = 0
+        if self.code.has_prepare:
+            workers = rows.workers or setup.cores
+        preparers = workers
+        if self.code.has_size and not workers:
+            preparers = 1  # `size` runs in that stage too
         options = FlowOptions(
             batch_size=rows.batch_size if run.each == "batch" else 1,
             slots=run.concurrency,
-            preparers=workers or int(self.code.has_size),
+            preparers=preparers,
             sorts=self.code.has_size and run.each == "batch",
             retries=rows.retries,
-            fault_detail="frames" if setup.debug else "exception" if setup.stands_alone else "text",
+            fault_detail=_fault_detail(setup),
         )
         self.flow = flow = Flow(options, self._files.discard)
         for _ in range(workers or 1):
@@ -87,7 +102,9 @@ class Pipeline:
         self._early = self._open(ShardRows(setup.first)) if setup.first and not is_on_the_hub else None
 
     def _open(self, shard_rows: ShardRows) -> ShardRows:
-        run, flow = self._setup.run, self.flow
+        run = self._setup.run
+        flow = self.flow
+
         names_files = run.table.file or not self._reader.reads_tables(
             shard_rows.shard.inputs[0], shard_rows.shard.fields
         )
@@ -100,18 +117,17 @@ class Pipeline:
         return shard_rows
 
     def begin(self, shard: ShardSpec, skip: int) -> ShardRows:
+        """Start on a shard after its first `skip` rows, using what was read early if that guess was right."""
         with self._lock:
-            early, self._early = self._early, None
-            is_the_one = (
-                early is not None
-                and early.shard == shard
-                and not skip
-                and not early.error
-                and not early.faults
-            )
-            if early and not is_the_one:
-                self.flow.leave(early)
-            shard_rows = early if early and is_the_one else self._open(ShardRows(shard, skip))
+            shard_rows = self._early
+            self._early = None
+            if shard_rows is not None:
+                is_right_guess = shard_rows.shard == shard and not skip
+                if not is_right_guess or shard_rows.error or shard_rows.faults:
+                    self.flow.leave(shard_rows)
+                    shard_rows = None
+            if shard_rows is None:
+                shard_rows = self._open(ShardRows(shard, skip))
             self.flow.adopt(shard_rows)
             return shard_rows
 
@@ -124,7 +140,9 @@ class RowHandler(Handler):
     def __init__(
         self, found: ImportedHandler, sidecar: "SidecarProcess | None", setup: RowSetup, pipeline: Pipeline
     ) -> None:
-        self._setup, self._pipeline, self._encoder = setup, pipeline, Encoder(setup.run)
+        self._setup = setup
+        self._pipeline = pipeline
+        self._encoder = Encoder(setup.run)
         self._committed = None if setup.stands_alone else CommittedTypes(pipeline.records)
         self._types_lock = threading.Lock()
         # Arrow's first use imports much, and would hold up the first calls.
@@ -134,10 +152,15 @@ class RowHandler(Handler):
         finally:
             warming.join()
         pipeline.code.built(self.target)
-        self._calls_are_async, self.is_async, self.is_cancellable = self.is_async, False, True
+        # Whatever the user's calls are, a shard is handled by plain blocking code.
+        self._calls_are_async = self.is_async
+        self.is_async = False
+        self.is_cancellable = True
 
     def while_calling(self, action: Callable[[], T]) -> T:
-        flow, outcome = self._pipeline.flow, Future[T]()
+        """Run `action` on another thread, and serve the handler's calls on this one until it ends."""
+        flow = self._pipeline.flow
+        outcome = Future[T]()
 
         def act() -> None:
             try:
@@ -159,7 +182,9 @@ class RowHandler(Handler):
         return outcome.result()
 
     def __call__(self, shard: Shard) -> None:
-        rows, flow, spec = self._setup.run.rows, self._pipeline.flow, shard._spec
+        rows = self._setup.run.rows
+        flow = self._pipeline.flow
+        spec = shard._spec
         assert spec is not None
         spool = Spool(shard.scratch / "rows.spool", shard.checkpoint)
         shard_rows = self._pipeline.begin(spec, spool.rows_in)

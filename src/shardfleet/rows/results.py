@@ -21,7 +21,7 @@ from shardfleet.text.display import one_line
 
 
 class Absent:
-    """Stands in a column for a row that lacks the key, which is not the same as having None."""
+    """Marks a row that lacks a column, which is not the same as having None there."""
 
 
 ABSENT = Absent()
@@ -52,7 +52,7 @@ _waits = _Waits()
 
 
 def seconds_waited_for_cards() -> float:
-    """By this thread so far, for results to reach the host."""
+    """Return how long this thread has waited, in all, for results to be copied from a card."""
     return _waits.seconds
 
 
@@ -65,15 +65,19 @@ def _numpy(value: Any) -> Any:
 
 
 def _on_host(value: Any) -> Any:
-    """From NumPy, torch, CuPy and JAX alike. Floats that NumPy lacks become float32, which holds them exactly."""
+    """Convert a NumPy, torch, CuPy or JAX array to NumPy. Floats that it lacks become float32, which is exact."""
     is_short_float = any(name in str(getattr(value, "dtype", "")) for name in ("bfloat16", "float8"))
     if hasattr(value, "detach"):
         value = value.detach().cpu()
-        value = value.to_dense() if "sparse" in str(getattr(value, "layout", "")) else value
-        return (value.float() if is_short_float else value).__array__()
+        if "sparse" in str(getattr(value, "layout", "")):
+            value = value.to_dense()
+        if is_short_float:
+            value = value.float()
+        return value.__array__()
     if hasattr(value, "get") and hasattr(value, "__cuda_array_interface__"):  # CuPy refuses `__array__`
         value = value.get()
-    array = value if hasattr(value, "filled") else value.__array__()  # which would drop a mask
+    is_masked = hasattr(value, "filled")
+    array = value if is_masked else value.__array__()  # `__array__` would drop the mask
     return array.astype("float32") if is_short_float else array
 
 
@@ -97,7 +101,7 @@ def _columns_of_frame(frame: Any) -> list[tuple[Any, Any]]:
 
 
 def _from_series(series: Any) -> Any:
-    """A column of pandas, Polars or Arrow, by Arrow's own interfaces: NumPy has no nulls, zones or nesting."""
+    """Copy a pandas, Polars or Arrow column through Arrow, since NumPy has no nulls, time zones or nesting."""
     dtype = getattr(series, "dtype", None)
     is_pandas = hasattr(series, "isna")
     if str(dtype).lower() != "object":
@@ -121,6 +125,7 @@ def _from_series(series: Any) -> Any:
 
 
 def _snapshot(value: Any) -> Any:
+    """Return a copy of a result in plain types, which the handler can no longer change."""
     kind = type(value)
     if kind in _PLAIN:
         return value
@@ -167,14 +172,16 @@ def _column(name: str, values: Any, count: int) -> Any:
         )
     if _is_frame(values) or _is_series(values):
         return _snapshot(values)
-    if hasattr(values, "__array__") and (values := _numpy(values)).dtype.kind != "O":
-        with suppress(*ARROW_ERRORS, MisfitError):  # then each value is tried by itself
-            return from_numpy(values)
+    if hasattr(values, "__array__"):
+        values = _numpy(values)
+        if values.dtype.kind != "O":
+            with suppress(*ARROW_ERRORS, MisfitError):  # then each value is tried by itself
+                return from_numpy(values)
     return _snapshot(list(values))
 
 
 def results_of(returned: Any, count: int, each: str) -> Results:
-    """Raises CallError unless there is one result for each of `count` items."""
+    """Turn what a call returned into columns. Raises CallError unless it has one result for each of `count` items."""
     if each == "row":
         results = _from_list([returned], each)
     elif isinstance(returned, (list, tuple)):
@@ -183,11 +190,13 @@ def results_of(returned: Any, count: int, each: str) -> Results:
         results = _from_list(returned, each)
     elif _is_frame(returned) or hasattr(returned, "items"):
         pairs = _columns_of_frame(returned) if _is_frame(returned) else list(returned.items())
-        if (name := doubled(name for name, _ in pairs)) is not None:
-            raise _bad_return(each, f"two columns called `{one_line(str(name))}`")
+        repeated = doubled(name for name, _ in pairs)
+        if repeated is not None:
+            raise _bad_return(each, f"two columns called `{one_line(str(repeated))}`")
         results = Results({name: _column(str(name), values, count) for name, values in pairs})
     else:
-        raise _bad_return(each, "None" if returned is None else f"a {type(returned).__name__}")
+        what = "None" if returned is None else f"a {type(returned).__name__}"
+        raise _bad_return(each, what)
     for name in results.columns:
         if not isinstance(name, str):
             raise _bad_return(each, f"a column named {name!r:.80}, which is not text")
@@ -210,7 +219,7 @@ def _from_list(results: Sequence[Any], each: str) -> Results:
 
 
 def weight_of(value: Any, depth: int = 0) -> int:
-    """Roughly the bytes that a value holds on to."""
+    """Estimate the bytes that a value keeps in memory."""
     kind = type(value)
     if kind in _PLAIN or depth > 4:
         return 50 + len(value) if kind is str or kind is bytes else 32
@@ -221,7 +230,8 @@ def weight_of(value: Any, depth: int = 0) -> int:
             return 32 * len(value)
         sample = value if len(value) <= 8 else value[:: len(value) // 3]
         return 64 + sum([weight_of(item, depth + 1) for item in sample]) * len(value) // max(len(sample), 1)
-    if isinstance(size := len(value) if kind is bytearray else getattr(value, "nbytes", None), int):
+    size = len(value) if kind is bytearray else getattr(value, "nbytes", None)
+    if isinstance(size, int):
         return 100 + size
     if hasattr(value, "getbands"):  # a Pillow image
         return int(4 * value.width * value.height)

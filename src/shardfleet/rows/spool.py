@@ -1,4 +1,4 @@
-"""A shard's finished rows, each stretch with the types that it came with. The same file is its checkpoint.
+"""The file that holds a shard's finished rows until its output is written. It is also the shard's checkpoint.
 
 It is a series of segments: the lengths of a JSON note and of an Arrow IPC stream, and then those two.
 """
@@ -19,11 +19,13 @@ from shardfleet.tables.value_types import TableType
 VERSION = 1
 _LENGTHS = struct.Struct("!QQ")
 
-# The words that begin some rows' names, and the place in its file that each output row came from.
+# The prefix that some rows' names share, and the place in its input file that each output row came from.
 Origin = tuple[str, Sequence[int | str]]
 
 
 class Segment(NamedTuple):
+    """Rows that were written together, in the types that they came with."""
+
     rows_in: int
     failed: Sequence[tuple[str, str]]
     results: Sequence[str]  # the columns that the handler returned
@@ -31,7 +33,7 @@ class Segment(NamedTuple):
     table: pa.RecordBatch
 
     def row_names(self) -> list[str]:
-        """Of the input row behind each output row."""
+        """Return the name of the input row behind each output row."""
         return [f"{name_prefix}{place}" for name_prefix, places in self.origins for place in places]
 
     def only(self, rows: Collection[str]) -> pa.RecordBatch:
@@ -44,7 +46,7 @@ class Segment(NamedTuple):
 
 
 class SpoolSummary(NamedTuple):
-    """Of a segment."""
+    """The column types of some consecutive segments, and how many values each column has there."""
 
     types: TableType
     value_counts: dict[str, int]
@@ -79,7 +81,7 @@ class Spool:
         self.results |= dict.fromkeys(segment.results)
 
     def add(self, segment: Segment) -> None:
-        """Raises MisfitError, and adds nothing, if Parquet lacks one of its types."""
+        """Append a segment. Raises MisfitError, and adds nothing, if Parquet lacks one of its types."""
         self._take_in(segment)
         note = {
             "format": VERSION,
@@ -91,7 +93,8 @@ class Spool:
         sink = pa.BufferOutputStream()
         with pa.ipc.new_stream(sink, segment.table.schema) as stream:
             stream.write_batch(segment.table)
-        text, body = json.dumps(note).encode(), sink.getvalue()
+        text = json.dumps(note).encode()
+        body = sink.getvalue()
         with self.path.open("ab") as file:
             file.writelines([_LENGTHS.pack(len(text), len(body)), text, body])
 
@@ -99,7 +102,10 @@ class Spool:
         rows_out = 0
         with self.path.open("rb") as file:
             while lengths := file.read(_LENGTHS.size):
-                text, body = map(file.read, _LENGTHS.unpack(lengths))
+                text_length, body_length = _LENGTHS.unpack(lengths)
+                text = file.read(text_length)
+                body = file.read(body_length)
+
                 note: dict[str, Any] = json.loads(text)
                 if note["format"] > VERSION:
                     raise newer_format("A checkpoint", note["format"], VERSION)

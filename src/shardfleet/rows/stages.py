@@ -60,47 +60,59 @@ def _kept_of_dicts(values: list[Any], names: list[str], rows: RowKeys, file: Row
     kept = {}
     for name in names:
         column = [value.get(name, ABSENT) if type(value) is dict else ABSENT for value in values]
-        if rows.keeps(
-            name, is_bytes_or_path=bytes in map(type, column) or (file.format, name) == ("files", "file")
-        ):
+        is_path = file.format == "files" and name == "file"
+        if rows.keeps(name, is_bytes_or_path=is_path or bytes in map(type, column)):
             kept[name] = column
     return kept
 
 
+def _only_keys(row: dict[str, Any], wanted: list[str]) -> dict[str, Any]:
+    return {key: row[key] for key in wanted if key in row}
+
+
 def _only_wanted(values: list[Any], wanted: list[str] | None) -> tuple[list[Any], list[str]]:
-    """The rows, and the names of their columns."""
+    """Return the rows without the columns that are not `wanted`, and the names of those that remain."""
     found: dict[str, Any] = {}
     for value in values:
         if type(value) is dict:
             found.update(value)
     if wanted and not found.keys() <= set(wanted):
-        values = [
-            {key: one[key] for key in wanted if key in one} if type(one) is dict else one for one in values
-        ]
+        values = [_only_keys(value, wanted) if type(value) is dict else value for value in values]
     return values, [name for name in wanted or found if name in found]
 
 
 def _chunk_of(
     shard_rows: ShardRows, file: RowFile, block: Block, rows: RowKeys, wanted: list[str] | None
 ) -> tuple[Chunk, Any, dict[int, Unreadable]]:
-    """With the block's rows, and those of them that cannot be given to the handler."""
+    """Return what a block's rows share, the rows, and by position those that cannot be given to the handler."""
     values: Any
     if isinstance(block.rows, list):
         values, names = _only_wanted(block.rows, wanted)
-        kept, labels = _kept_of_dicts(values, names, rows, file), {}
+        kept = _kept_of_dicts(values, names, rows, file)
+        labels = {}
         unreadable = {at: value for at, value in enumerate(values) if type(value) is Unreadable}
     else:
         names = block.rows.schema.names
-        kept, labels = _kept_of_batch(block.rows, rows), labels_in(block.rows.schema)
-        values, unreadable = (block.rows, {}) if rows.batch_as == "arrow" else _rows_of_batch(block.rows)
+        kept = _kept_of_batch(block.rows, rows)
+        labels = labels_in(block.rows.schema)
+        if rows.batch_as == "arrow":
+            values, unreadable = block.rows, {}
+        else:
+            values, unreadable = _rows_of_batch(block.rows)
     shard_rows.columns |= dict.fromkeys(names)
     if not shard_rows.kept_types:
         shard_rows.kept_types = {name: getattr(column, "type", pa.null()) for name, column in kept.items()}
     count = len(values)
     chunk = Chunk(
-        shard_rows, file.path, file.format, block.places, kept,
-        block.size // count + _ROW_OVERHEAD, weight_of(kept) // count + _ROW_OVERHEAD, labels,
-    )  # fmt: skip
+        shard_rows,
+        file.path,
+        file.format,
+        block.places,
+        kept,
+        row_bytes=block.size // count + _ROW_OVERHEAD,
+        kept_bytes=weight_of(kept) // count + _ROW_OVERHEAD,
+        labels=labels,
+    )
     return chunk, values, unreadable
 
 
@@ -118,14 +130,15 @@ def read_shards(flow: Flow, reader: RowReader, rows: RowKeys) -> None:
 def _read(flow: Flow, reader: RowReader, settings: RowKeys, shard_rows: ShardRows) -> None:
     skip = shard_rows.skip
     for file, block in reader.blocks(shard_rows.shard.inputs, shard_rows.shard.fields):
-        passed, skip = skip, max(skip - len(block.places), 0)
-        if passed >= len(block.places):
+        skipped = min(skip, len(block.places))
+        skip -= skipped
+        if skipped == len(block.places):
             continue
         chunk, values, unreadable = _chunk_of(shard_rows, file, block, settings, reader.wanted)
-        faults = {at - passed: RowFault(one.reason) for at, one in unreadable.items() if at >= passed}
+        faults = {at - skipped: RowFault(row.reason) for at, row in unreadable.items() if at >= skipped}
         if not flow.await_room(shard_rows):
             return
-        flow.admit(chunk, passed, values[passed:], faults)
+        flow.admit(chunk, skipped, values[skipped:], faults)
     shard_rows.skipped_lines = reader.skipped_lines
 
 
@@ -148,17 +161,18 @@ def _reading_error(error: BaseException) -> BaseException:
 
 def fetch_files(flow: Flow, files: NamedFiles) -> None:
     while row := flow.next_to_fetch():
-        began, fault = time.monotonic(), None
+        began = time.monotonic()
+        fault = None
         try:
             if not row.chunk.shard_rows.dropped:
-                row.file, is_ours = files.fetch(row.given, row.chunk.path)
-                row.download = os.path.getsize(row.file) + 1 if is_ours else 0
+                row.file, is_copy = files.fetch(row.given, row.chunk.path)
+                if is_copy:
+                    row.download = os.path.getsize(row.file) + 1  # never 0, which would mean "not a copy"
         except FetchError as error:
-            is_certain = error.kind == "refused"
             fault = RowFault(
                 str(error),
-                "input" if error.kind == "unreachable" else "exception",
-                None if is_certain else "fetch",
+                cause="input" if error.kind == "unreachable" else "exception",
+                stage=None if error.kind == "refused" else "fetch",
             )
         except Exception as error:
             fault = fault_from(error, "fetch", None, flow.options.fault_detail)
@@ -168,7 +182,8 @@ def fetch_files(flow: Flow, files: NamedFiles) -> None:
 def prepare_rows(flow: Flow, code: RowCode, prepare: Callable[[Any], Iterator[Any]]) -> None:
     lower_priority()
     while row := flow.next_to_prepare():
-        began, fault = time.monotonic(), None
+        began = time.monotonic()
+        fault = None
         try:
             items = iter(()) if row.chunk.shard_rows.dropped else prepare(row.given)
             try:
@@ -182,5 +197,7 @@ def prepare_rows(flow: Flow, code: RowCode, prepare: Callable[[Any], Iterator[An
             fault = error.fault
         except BaseException as error:
             fault = fault_from(error, "prepare", row.given, flow.options.fault_detail)
-        items = item = None  # type: ignore[assignment]  # or they would be held while this waits for room
+        # They would otherwise stay in memory while this thread waits for room.
+        items = item = None  # type: ignore[assignment]
+
         flow.prepared(row, began, fault)

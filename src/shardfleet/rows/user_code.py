@@ -18,7 +18,7 @@ def _is_static(target: object, name: str) -> bool:
 
 
 def arguments_of_prepare(target: object, arguments: Mapping[str, Any], rows: RowKeys) -> Mapping[str, Any]:
-    """The params that it names. Raises UsageError if the handler does not suit [rows]."""
+    """Return the params that `prepare` asks for. Raises UsageError if the handler does not suit [rows]."""
     prepare = getattr(target, "prepare", None)
     parse_types(rows.types)
     if inspect.iscoroutinefunction(prepare) or inspect.isasyncgenfunction(prepare):
@@ -48,18 +48,19 @@ def arguments_of_prepare(target: object, arguments: Mapping[str, Any], rows: Row
 
 
 class RowCode:
+    """The handler's `prepare` and `size`. A method that needs the instance waits until that is built."""
+
     def __init__(self, found: ImportedHandler) -> None:
         self._class = found.target
         self._instance: Any = None
         self.prepare_arguments: Mapping[str, Any] = found.prepare_arguments
-        self.has_prepare, self.has_size = (
-            callable(getattr(found.target, name, None)) for name in ("prepare", "size")
-        )
+        self.has_prepare = callable(getattr(found.target, "prepare", None))
+        self.has_size = callable(getattr(found.target, "size", None))
         self._static = {name for name in ("prepare", "size") if _is_static(found.target, name)}
         self._settled = threading.Event()
 
     def built(self, instance: Any) -> None:
-        """None if it could not be."""
+        """Hand over the handler's instance, or None if it could not be built."""
         self._instance = instance if inspect.isclass(self._class) else self._class
         self._settled.set()
 

@@ -41,7 +41,7 @@ def _detecting_exit() -> Iterator[None]:
 
 
 def lower_priority() -> None:
-    """Preparing works ahead, so it can wait for a core, and a call that launches kernels cannot.
+    """Let calls have a core first: preparing works ahead and can wait, but launching kernels cannot.
 
     On Linux this lowers the priority of the calling thread alone.
     """
@@ -55,7 +55,7 @@ def items_from(prepared: Any) -> Iterator[Any]:
 
 class _TensorPickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
-        """A slice of a tensor would take the whole of it along."""
+        """Pickle a slice of a tensor as a copy, or it would take the whole tensor along."""
         torch = sys.modules.get("torch")
         is_tensor = isinstance(value, getattr(torch, "Tensor", ()))
         if not is_tensor or str(value.layout) != "torch.strided":
@@ -66,14 +66,14 @@ class _TensorPickler(pickle.Pickler):
 
 
 def _send(link: Connection, message: object) -> None:
-    """Not `link.send`, for which torch would pass a tensor as a handle that only multiprocessing's children open."""
+    """Send a plain pickle. With `link.send`, torch sends a handle that only multiprocessing's children can open."""
     pickled = io.BytesIO()
     _TensorPickler(pickled, pickle.HIGHEST_PROTOCOL).dump(message)
     link.send_bytes(pickled.getbuffer())
 
 
 class Worker:
-    """The parent's side. A process is started, and not forked, since the parent has threads and a card."""
+    """The parent's side of one process. It is started and not forked, since the parent has threads and a card."""
 
     def __init__(self, handler: str, base_dir: str, arguments: Mapping[str, Any]) -> None:
         self._setup = (handler, base_dir, arguments)
@@ -92,7 +92,7 @@ class Worker:
         _send(self._link, (sys.path, *self._setup))
 
     def prepare(self, row: Any) -> Iterator[Any]:
-        """A row gets a second process, since the first may have been killed from outside."""
+        """Yield a row's items. If the process dies, the row gets a second one: it may have been killed from outside."""
         given = 0
         for _ in range(2):
             try:
@@ -103,7 +103,7 @@ class Worker:
             except _EndedError:
                 ending = ending_of(self._process.wait())
                 self._restart()
-            except PrepareError:  # its last word on the row
+            except PrepareError:  # the process has finished with this row, so it is still in step
                 raise
             except BaseException:  # the rest of this row's items would be taken for the next row's
                 self._restart()
@@ -122,7 +122,8 @@ class Worker:
                 return
             if isinstance(answer, RowFault):
                 raise PrepareError(answer)
-            yield answer[0]
+            [item] = answer  # wrapped, since None marks the end
+            yield item
 
     def _restart(self) -> None:
         self.close()
@@ -135,7 +136,8 @@ class Worker:
 
 
 def _serve(link: Connection) -> None:
-    sys.path[:], handler, base_dir, arguments = link.recv()
+    import_path, handler, base_dir, arguments = link.recv()
+    sys.path[:] = import_path
     prepare = resolve(handler, base_dir)[0].prepare  # type: ignore[attr-defined]
     while True:
         row = link.recv()

@@ -1,4 +1,4 @@
-"""A shard's own thread: it writes rows as they finish, rules on those that failed, and keeps checkpoints."""
+"""A shard's own thread: it writes rows as they finish, decides what failed rows mean, and saves checkpoints."""
 
 import math
 import sys
@@ -39,19 +39,25 @@ class ShardWriter:
     def __init__(
         self, flow: Flow, shard_rows: ShardRows, shard: Shard, spool: Spool, encoder: Encoder, rows: RowKeys
     ) -> None:
-        self._flow, self._shard_rows, self._shard, self._spool = flow, shard_rows, shard, spool
-        self._encoder, self._rows, self._listener = encoder, rows, shard._listener
+        self._flow = flow
+        self._shard_rows = shard_rows
+        self._shard = shard
+        self._spool = spool
+        self._encoder = encoder
+        self._rows = rows
+        self._listener = shard._listener
         self._failed = len(spool.failed)
         self._first_faults = [RowFault(error, "exception", row=row) for row, error in spool.failed[:1]]
         self._unconfirmed: list[RowFault] = []
-        self._checkpoint_at, self._checkpointed = time.monotonic() + rows.checkpoint_every, spool.rows_in
+        self._checkpoint_at = time.monotonic() + rows.checkpoint_every
+        self._checkpointed = spool.rows_in
         self._steps: int | None = None
         self._asked_for_next_shard = False
         self._write_at = 0.0
         self._estimated_rows: int = shard_rows.shard.fields.get("about", 0)
 
     def run(self) -> None:
-        """Until every row is in the spool."""
+        """Write rows as they finish, until every row of the shard is in the spool."""
         shard_rows = self._shard_rows
         self._shard.count(**dict.fromkeys([*ALWAYS_COUNTED, *self._rows.count], 0))
         is_finished = False
@@ -60,20 +66,18 @@ class ShardWriter:
             is_finished = shard_rows.is_finished
             if is_woken or is_finished or time.monotonic() >= self._write_at:
                 self._write_finished()
-            if (
-                shard_rows.error
-            ):  # looked at afterwards, since an error ends the rows that are left with no result
+            # Checked after the write, since an error also finishes the remaining rows, with no result.
+            if shard_rows.error:
                 raise shard_rows.error
-            wants_checkpoint = (
-                time.monotonic() >= self._checkpoint_at and self._spool.rows_in > self._checkpointed
-            )
+            has_new_rows = self._spool.rows_in > self._checkpointed
+            wants_checkpoint = has_new_rows and time.monotonic() >= self._checkpoint_at
             self._check_failures(is_finished, wants_checkpoint)
             if wants_checkpoint and not is_finished and not self._unconfirmed:
                 self._checkpoint()
         self._report()
 
     def _await(self, shard_rows: ShardRows) -> bool:
-        """Whether it was woken before the tick."""
+        """Wait for news of `shard_rows`, for one tick at most. Return whether any came."""
         self._report()
         is_woken = shard_rows.wake.wait(_TICK)
         shard_rows.wake.clear()
@@ -118,7 +122,7 @@ class ShardWriter:
                 return
 
     def _write(self, pieces: Sequence[FinishedRows]) -> None:
-        """Rows whose values share no type are written in halves. A row that cannot be written by itself fails."""
+        """Write rows, in halves if their values share no type. A row that cannot be written by itself fails."""
         try:
             self._write_segment(pieces)
         except MisfitError as error:
@@ -127,7 +131,8 @@ class ShardWriter:
                 self._flow.unwritable(row_slice, row, RowFault(str(error), row=row_slice.name(row)))
                 self._write_segment(pieces[0].row_by_row())
                 return
-            pieces = pieces[0].row_by_row() if len(pieces) == 1 else pieces
+            if len(pieces) == 1:
+                pieces = pieces[0].row_by_row()
             self._write(pieces[: len(pieces) // 2])
             self._write(pieces[len(pieces) // 2 :])
 
@@ -144,10 +149,12 @@ class ShardWriter:
                 places = []
                 chunks.append(chunk)
                 origins.append((chunk.name_prefix, places))
-            if row_slice.faults and (fault := row_slice.faults.get(rows.start)):
+            if rows.start in row_slice.faults:
+                fault = row_slice.faults[rows.start]
                 failed.append((fault.row, fault.summary))
             for number, result in outputs:
-                first, count = row_slice.at + row_slice.row_of(number), result[2]
+                _, _, count = result
+                first = row_slice.at + row_slice.row_of(number)
                 results.append(result)
                 kept.append((chunk.kept, first, count))
                 places += chunk.places[first : first + count]
@@ -156,12 +163,12 @@ class ShardWriter:
             raise CallError(
                 "recipe", "The rows have no columns.", "Return one from the handler, or `keep` one."
             )
-        rows_in, names = sum(len(piece.rows) for piece in pieces), column_names(results)
-        self._spool.add(Segment(rows_in, failed, names, origins, table))
+        rows_in = sum(len(piece.rows) for piece in pieces)
+        self._spool.add(Segment(rows_in, failed, column_names(results), origins, table))
         self._shard.count(**counts, rows_in=rows_in, rows_out=table.num_rows, rows_failed=len(failed))
 
     def leave_out(self, misfits: Mapping[str, str]) -> None:
-        """Fail rows that are in the spool already, by name."""
+        """Fail rows that are in the spool already. `misfits` gives the reason for each, by the row's name."""
         if not misfits:
             return
         for segment in self._spool.segments():
@@ -178,51 +185,67 @@ class ShardWriter:
         _print_left_out(found)
 
     def _check_failures(self, is_finished: bool, wants_checkpoint: bool) -> None:
-        flow, shard_rows, rows = self._flow, self._shard_rows, self._rows
-        for fault in flow.take_faults(shard_rows):
+        """Raise if too many rows have failed, or if it is a stage that is broken and not the rows."""
+        self._collect_faults()
+        if not self._first_faults:
+            return
+        last_success = self._flow.last_success
+        is_over_limit = self._failed > self._rows.failures_allowed_in_a_shard
+        self._unconfirmed = faults.unconfirmed_among(self._unconfirmed, last_success)
+        if self._unconfirmed:
+            stage_never_worked = any(
+                last_success[fault.stage or "call"] == -math.inf for fault in self._unconfirmed
+            )
+            if stage_never_worked or self._flow.passed_row is None:
+                self._give_up_if_nothing_works(is_finished, is_over_limit)
+                return
+            must_know_now = is_finished or is_over_limit or wants_checkpoint
+            if must_know_now or len(self._unconfirmed) >= faults.UNCONFIRMED_UNTIL_PROBE:
+                self._probe()
+                self._unconfirmed = []
+        if is_over_limit:
+            raise faults.too_many(self._first_faults, self._failed, self._rows.max_failed_rows)
+        if is_finished:
+            self._report_first_traceback()
+            _print_left_out(self._first_faults)
+
+    def _collect_faults(self) -> None:
+        for fault in self._flow.take_faults(self._shard_rows):
             self._failed += 1
             self._unconfirmed.append(fault)
             if len(self._first_faults) < faults.FAILURES_UNTIL_GIVING_UP:
                 self._first_faults.append(fault)
             else:
-                fault.exception = None
-        if not self._first_faults:
+                fault.exception = None  # it will never be shown, and may hold much memory
+
+    def _give_up_if_nothing_works(self, is_finished: bool, is_over_limit: bool) -> None:
+        """Decide about failures that no probe can confirm, since no row has passed yet."""
+        if not is_finished and len(self._unconfirmed) < faults.FAILURES_UNTIL_GIVING_UP:
             return
-        is_over = self._failed > rows.failures_allowed_in_a_shard
-        self._unconfirmed = unconfirmed = faults.unconfirmed_among(self._unconfirmed, flow.last_success)
-        if unconfirmed and (
-            flow.passed_row is None
-            or any(flow.last_success[one.stage or "call"] == -math.inf for one in unconfirmed)
-        ):
-            if is_finished or len(unconfirmed) >= faults.FAILURES_UNTIL_GIVING_UP:
-                if error := faults.wrong_column(unconfirmed, shard_rows.columns):
-                    raise error
-                if is_finished or is_over or self._far_exceeds_share():
-                    raise faults.nothing_works(unconfirmed[0], "No row has passed in this process")
-            return
-        if unconfirmed and (
-            is_finished or is_over or wants_checkpoint or len(unconfirmed) >= faults.UNCONFIRMED_UNTIL_PROBE
-        ):
-            self._probe()
-            self._unconfirmed = []
-        if is_over:
-            raise faults.too_many(self._first_faults, self._failed, rows.max_failed_rows)
-        if is_finished and (traced := [one for one in self._first_faults if one.error != one.summary]):
-            self._shard._report["row_traceback"] = (
-                traced[0].row,
-                fit_for_a_log(traced[0].error)[-_TRACEBACK_KEPT:],
-            )
-        if is_finished:
-            _print_left_out(self._first_faults)
+        if error := faults.wrong_column(self._unconfirmed, self._shard_rows.columns):
+            raise error
+        if is_finished or is_over_limit or self._far_exceeds_share():
+            raise faults.nothing_works(self._unconfirmed[0], "No row has passed in this process")
+
+    def _report_first_traceback(self) -> None:
+        for fault in self._first_faults:
+            if fault.error != fault.summary:
+                self._shard._report["row_traceback"] = (
+                    fault.row,
+                    fit_for_a_log(fault.error)[-_TRACEBACK_KEPT:],
+                )
+                return
 
     def _far_exceeds_share(self) -> bool:
-        """While no row has passed. A share is the run's, so one shard may have many more than its own."""
+        """Whether this shard's failures are far beyond a `max_failed_rows` that is a percentage."""
         most = self._rows.max_failed_rows
-        return isinstance(most, str) and self._failed > max(
-            allowed_by(most, self._estimated_rows), _FAILURES_IN_A_CLUSTER
-        )
+        if not isinstance(most, str):
+            return False
+        # The percentage is of the whole run, and bad rows may cluster in one shard.
+        return self._failed > max(allowed_by(most, self._estimated_rows), _FAILURES_IN_A_CLUSTER)
 
     def _probe(self) -> None:
+        """Send a row that passed earlier through again. Raise if it now fails, since then no row is to blame."""
         probe = self._flow.probe()
         try:
             while not probe.is_finished and not (probe.error or self._shard_rows.error):
@@ -233,5 +256,7 @@ class ShardWriter:
             raise error
         if probe.faults:
             fault = probe.faults[0]
-            fault.cause = "input" if fault.stage == "fetch" else fault.cause
+            if fault.stage == "fetch":
+                fault.cause = "input"
+
             raise faults.nothing_works(fault, "A row that passed earlier now fails too")
