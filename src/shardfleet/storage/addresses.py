@@ -1,4 +1,4 @@
-"""Which URLs other people's data may make us fetch, and how long a server asks us to wait. No I/O."""
+"""Which URLs may be fetched when other people's data names them, and how to read Retry-After. No I/O."""
 
 import ipaddress
 import socket
@@ -18,10 +18,10 @@ def is_forbidden(host: str) -> bool:
     try:
         address = ipaddress.ip_address(host.partition("%")[0])
     except ValueError:
+        # The resolver also takes spellings such as 2852039166 and 0xa9.0xfe.0.1.
+
         try:
-            address = ipaddress.IPv4Address(
-                socket.inet_aton(host.rstrip("."))
-            )  # such as 2852039166 and 0xa9.0xfe.0.1
+            address = ipaddress.IPv4Address(socket.inet_aton(host.rstrip(".")))
         except (OSError, ValueError):
             return False
     if isinstance(address, ipaddress.IPv6Address) and (address.ipv4_mapped or address in _NAT64):
@@ -30,7 +30,7 @@ def is_forbidden(host: str) -> bool:
 
 
 def refusal(url: str, addresses: Iterable[str] = ()) -> str | None:
-    """Why a URL is not fetched, given what its host resolves to. Each redirect is asked about in turn."""
+    """Return why a URL must not be fetched, given the addresses that its host resolves to, or None if it may be."""
     try:
         parts = urlsplit(url)
     except ValueError:
@@ -43,10 +43,12 @@ def refusal(url: str, addresses: Iterable[str] = ()) -> str | None:
 
 
 def retry_after(header: str | None, now: float) -> float | None:
-    """Seconds, from a number or a date."""
+    """Return the seconds that a Retry-After header asks for, whether it holds a number or a date."""
     if header and header.strip().isdecimal():
         return float(header)
     with suppress(ValueError, TypeError, OverflowError):
         when = parsedate_to_datetime(header or "")
-        return max(when.replace(tzinfo=when.tzinfo or timezone.utc).timestamp() - now, 0)
+        if when.tzinfo is None:
+            when = when.replace(tzinfo=timezone.utc)
+        return max(when.timestamp() - now, 0)
     return None

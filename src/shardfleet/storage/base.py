@@ -1,4 +1,4 @@
-"""What any place does for the inputs that are read from it, and what more a folder or a bucket does for an output."""
+"""The interfaces: a Reader is any place that inputs come from, and a Store can also hold an output."""
 
 import errno
 import hashlib
@@ -30,7 +30,7 @@ class Staged(NamedTuple):
 
 
 class Reader(ABC):
-    """Every method is safe to call from several threads.
+    """A place to read files from. Every method is safe to call from several threads.
 
     A fault that may pass raises StoreError, and one that needs the user (wrong credentials, no such bucket) raises
     NeedsUserError.
@@ -50,7 +50,7 @@ class Reader(ABC):
 
     @abstractmethod
     def stat(self, name: str) -> Entry | None:
-        """None unless a file has this name."""
+        """Return a file's size and version, or None if no file has this name."""
 
     @abstractmethod
     def open(self, name: str, start: int = 0) -> AbstractContextManager[IO[bytes]]:
@@ -58,7 +58,7 @@ class Reader(ABC):
 
     @abstractmethod
     def open_ranges(self, name: str) -> AbstractContextManager[IO[bytes]]:
-        """A file to seek in, of which only what is asked for is fetched. Raises FileNotFoundError if it is absent."""
+        """Open a file for seeking, fetching only what is read. Raises FileNotFoundError if it is absent."""
 
     @abstractmethod
     def download(self, name: str, target: Path, span: tuple[int, int] | None = None) -> Entry:
@@ -75,13 +75,15 @@ class Reader(ABC):
             return None
 
     def folder_content(self, folder: str) -> Content:
-        """Raises FileNotFoundError if it has no file."""
+        """Hash every file below `folder`. Raises FileNotFoundError if there is none."""
 
         def read(entry: Entry) -> FolderFile:
             size, sha256 = self.digest(entry.name)
             return FolderFile(name=entry.name[len(folder) + 1 :], bytes=size, sha256=sha256)
 
-        if not (files := [*ordered_map(read, self.list(folder), 8 if self.remote else 1)]):
+        threads = 8 if self.remote else 1
+        files = [*ordered_map(read, self.list(folder), threads)]
+        if not files:
             raise FileNotFoundError(errno.ENOENT, "No such folder", f"{self.location}/{folder}")
         return folder_content(files)
 
@@ -92,7 +94,7 @@ class Reader(ABC):
 
 
 class Store(Reader):
-    """From `prepare`, a fault that needs the user is a UsageError."""
+    """A folder or a bucket that can hold an output. `prepare` raises UsageError for a fault that needs the user."""
 
     @abstractmethod
     def write(self, name: str, content: bytes | Path) -> None:
@@ -130,11 +132,11 @@ class Store(Reader):
         """Stream the receipts of what these outputs now hold, taking each one found out of the set."""
 
     def past_receipts(self, outputs: Collection[str]) -> Iterator[Receipt]:
-        """Those that were written for these names and outlast their files, whatever the names now hold."""
+        """Stream the receipts ever written for these names that the store still has, whatever the names hold now."""
         return iter(())
 
     def remember_receipts(self) -> None:
-        """Spare later commands the reading of outputs that it took to find their receipts."""
+        """Record the receipts that were found by hashing outputs, so that later commands need not hash them."""
 
     @abstractmethod
     def tidy(self, abandoned: Callable[[str], bool], busy_outputs: Collection[str] = ()) -> None:
@@ -148,7 +150,9 @@ class Store(Reader):
 
 
 def digest_of(stream: IO[bytes]) -> tuple[int, str]:
-    size, hasher = 0, hashlib.sha256()
+    size = 0
+    hasher = hashlib.sha256()
+
     while chunk := stream.read(256 * 1024):
         size += len(chunk)
         hasher.update(chunk)

@@ -1,4 +1,4 @@
-"""The commit that each Hub branch stands for. A publish asks the Hub once, and consumers take its word."""
+"""The commit that each Hub branch stands for. A publish asks the Hub once, and consumers use its answer."""
 
 import threading
 from collections.abc import Callable, Mapping
@@ -11,6 +11,7 @@ class Commits:
         self._lock = threading.Lock()
 
     def of(self, branch: str, ask: Callable[[], str]) -> str:
+        """Return a branch's commit: the published one if there is one, or else what `ask` returned the first time."""
         if commit := self._published().get(branch):  # each time, since a consumer may outlive a publish
             return commit
         with self._lock:

@@ -38,6 +38,7 @@ class DiskStore(Store):
 
     @contextmanager
     def _faults(self, doing: str, absent_ok: bool = False) -> Iterator[None]:
+        """Turn an OSError into a StoreError, or with `absent_ok`, an absent path into FileNotFoundError."""
         try:
             yield
         except OSError as error:
@@ -130,6 +131,7 @@ class DiskStore(Store):
 
     @contextmanager
     def _draft(self, name: str, content: bytes | Path) -> Iterator[str]:
+        """Yield a synced temporary file that holds `content`, and sync the folders above `name` afterwards."""
         self._make_folders(f"{_STAGING}/")  # first, since it fails on a bare mount point
         folders = self._make_folders(name)
         draft = self._path(f"{_STAGING}/{secrets.token_hex(12)}")
@@ -168,17 +170,18 @@ class DiskStore(Store):
             sync_all(folders)
 
     def has_folder(self, name: str) -> bool:
-        """One that holds something, and is not another run's output."""
+        """Whether `name` is a folder that holds something and is not another run's output."""
         with self._faults("read"), suppress(*_ABSENT), os.scandir(self._path(name)) as entries:
             return any(entries) and not os.path.isdir(self._path(f"{name}/{PRIVATE}"))
         return False
 
     def delete_folders(self, names: Iterable[str]) -> None:
-        """Each goes at once, with all that it holds."""
+        """Delete folders with all that they hold. Each disappears in one step."""
         with self._faults("delete"):
             self._remove([self._path(name) for name in names if self.has_folder(name)])
 
     def _remove(self, paths: Sequence[str]) -> None:
+        """Remove files or folders atomically, by renaming them into a temporary folder that is then deleted."""
         if not paths:
             return
         with self._own_folder() as folder:
@@ -232,21 +235,22 @@ class DiskStore(Store):
     def commit(self, writer: str, batch: Sequence[Staged]) -> Sequence[bool]:
         with self._faults("commit to"):
             journal_paths = self._append_to_journal(writer, journal.rows_for(batch))
-            sync_all([*(path for staged in batch for path in _parts_of(staged)), *journal_paths])
+            staged_paths = [path for staged in batch for path in _parts_of(staged)]
+            sync_all([*staged_paths, *journal_paths])
 
             names = [staged.receipt["output"] for staged in batch]
             one_per_folder = {name.rpartition("/")[0]: name for name in names}.values()
             folders = {folder for name in one_per_folder for folder in self._make_folders(name)}
-            won = [
-                (rename_once if "files" in staged.receipt else link_once)(staged.path, self._path(name))
-                for staged, name in zip(batch, names, strict=True)
-            ]
+            won = []
+            for staged, name in zip(batch, names, strict=True):
+                put_once = rename_once if "files" in staged.receipt else link_once
+                won.append(put_once(staged.path, self._path(name)))
             # A loser syncs too: it is about to ack on the strength of the winner's name.
             sync_all(folders)
             return won
 
     def _append_to_journal(self, writer: str, rows: Sequence[journal.Row]) -> Sequence[str]:
-        """Returns the paths to sync."""
+        """Append rows to a writer's journal, and return the paths that then need syncing."""
         name = f"{_JOURNALS}/{writer}.jsonl"
         with self._journal_lock:
             new_folders = () if os.path.exists(self._path(name)) else self._make_folders(name)
@@ -256,9 +260,8 @@ class DiskStore(Store):
     def replace(self, staged: Staged) -> None:
         name = staged.receipt["output"]
         with self._faults("write"), self._draft(name, Path(staged.path)) as draft:
-            sync_all(
-                self._append_to_journal(_own_journal(), journal.rows_for([Staged(draft, staged.receipt)]))
-            )
+            rows = journal.rows_for([Staged(draft, staged.receipt)])
+            sync_all(self._append_to_journal(_own_journal(), rows))
             self._put_in_place(draft, name)
 
     def make_durable(self, names: Iterable[str]) -> None:
@@ -271,9 +274,9 @@ class DiskStore(Store):
 
     def past_receipts(self, outputs: Collection[str]) -> Iterator[Receipt]:
         with self._faults("read"):
-            yield from (
-                receipt for receipt, _ in journal.rows_in(self._journals()) if receipt["output"] in outputs
-            )
+            for receipt, _ in journal.rows_in(self._journals()):
+                if receipt["output"] in outputs:
+                    yield receipt
 
     def remember_receipts(self) -> None:
         rows, self._hashed = self._hashed, []
@@ -293,11 +296,12 @@ class DiskStore(Store):
 
 @cache
 def _own_journal() -> str:
-    """For rows that no consumer writes. Appends from two hosts could mix on NFS, so each process has its own."""
+    """Name this process's journal, for rows that no consumer writes. Shared appends could mix on NFS."""
     return f"later-{secrets.token_hex(4)}"
 
 
 def _parts_of(staged: Staged) -> Iterable[str]:
+    """Return the paths of a staged file, or of all the files and folders in a staged folder."""
     if "files" not in staged.receipt:
         return [staged.path]
     names = [PurePath(file["name"]) for file in staged.receipt["files"]]

@@ -1,6 +1,5 @@
-"""Any other URL, through its fsspec driver."""
+"""Reading any URL that is not S3 or the web, through its fsspec driver."""
 
-import errno
 import posixpath
 import threading
 from collections import deque
@@ -58,8 +57,9 @@ def require_driver(scheme: str) -> None:
 
 
 def status_of(error: BaseException) -> object:
-    """The HTTP status, where the Hub's, Azure's and Google's clients keep it."""
-    return getattr(getattr(error, "response", None), "status_code", None) or getattr(error, "code", None)
+    """Return an error's HTTP status, from wherever the Hub's, Azure's and Google's clients keep it."""
+    response = getattr(error, "response", None)
+    return getattr(response, "status_code", None) or getattr(error, "code", None)
 
 
 def _is_denial(error: Exception) -> bool:
@@ -69,7 +69,7 @@ def _is_denial(error: Exception) -> bool:
 
 
 class Driver(RetryingReader):
-    """`location` is a host or a bucket. Not every driver can be shared by threads, so each use borrows its own."""
+    """Reads from one host or bucket. Not every driver can be shared by threads, so each use borrows its own."""
 
     def __init__(self, location: str, settings: FetchKeys) -> None:
         super().__init__(location, settings)
@@ -85,7 +85,7 @@ class Driver(RetryingReader):
         return fsspec.core.url_to_fs(f"{self.location}/", skip_instance_cache=True)[0]
 
     def _path(self, system: Any, name: str) -> str:
-        """As the driver spells it."""
+        """Return a file's path as the driver spells it."""
         return posixpath.join(system._strip_protocol(f"{self.location}/") or "/", name)
 
     def _uncached(self, system: Any) -> Any:
@@ -93,7 +93,7 @@ class Driver(RetryingReader):
         return system
 
     def _call(self, name: str, action: Callable[[], T], patience: float = 1) -> T:
-        """Drivers have no common timeout, so one that hangs is left behind on its thread."""
+        """Call the driver on a new thread. Drivers have no common timeout, so one that hangs is abandoned there."""
         outcome = Future[T]()
 
         def run() -> None:
@@ -108,7 +108,7 @@ class Driver(RetryingReader):
         except ShardfleetError:
             raise
         except (FileNotFoundError, NotADirectoryError):
-            raise FileNotFoundError(errno.ENOENT, "No such file", self.shown(name)) from None
+            raise self._no_such_file(name) from None
         except Exception as error:
             said = one_line(without_passwords(f"{type(error).__name__}: {error}"))[:300].rstrip(": .")
             if _is_denial(error):
@@ -121,7 +121,7 @@ class Driver(RetryingReader):
 
     @contextmanager
     def _borrowed(self, name: str) -> Iterator[tuple[Any, str]]:
-        """A connection, and the file's path there. One that has met trouble is not used again."""
+        """Yield a connection and the file's path there. A connection that has failed is not used again."""
         try:
             system = self._idle.pop()
         except IndexError:
@@ -133,13 +133,16 @@ class Driver(RetryingReader):
             is_reusable = False
             raise
         finally:
-            self._idle += [system] * is_reusable
+            if is_reusable:
+                self._idle.append(system)
+
+    def _look_up(self, system: Any, path: str, name: str) -> Entry | None:
+        info = self._call(name, lambda: self._uncached(system).info(path), _LISTING_PATIENCE)
+        return _entry(name, info)
 
     def _stat(self, name: str) -> Entry | None:
         with suppress(FileNotFoundError), self._borrowed(name) as (system, path):
-            return _entry(
-                name, self._call(name, lambda: self._uncached(system).info(path), _LISTING_PATIENCE)
-            )
+            return self._look_up(system, path, name)
         return None
 
     def _children(self, folder: str) -> list[dict[str, Any]]:
@@ -153,42 +156,42 @@ class Driver(RetryingReader):
     def list(
         self, folder: str = "", enter: Callable[[str], bool] | None = None, dangling: OnName | None = None
     ) -> Iterator[Entry]:
-        for info in sorted(
-            self._retrying(folder, partial(self._children, folder)), key=lambda one: one["name"]
-        ):
+        children = self._retrying(folder, partial(self._children, folder))
+        for info in sorted(children, key=lambda child: child["name"]):
             name = posixpath.join(folder, posixpath.basename(info["name"].rstrip("/")))
             if info["type"] == "directory":
                 if enter is None or enter(name):
                     yield from self.list(name, enter, dangling)
-            elif file := _entry(name, info) or self.stat(name):
-                yield file
+                continue
+            entry = _entry(name, info) or self.stat(name)  # a listing does not follow links
+            if entry:
+                yield entry
             elif dangling:
                 dangling(name)
 
     @contextmanager
     def _request(self, name: str, start: int, end: int | None) -> Iterator[Answer]:
         with self._borrowed(name) as (system, path):
-
-            def look() -> Entry | None:
-                return _entry(
-                    name, self._call(name, lambda: self._uncached(system).info(path), _LISTING_PATIENCE)
-                )
-
-            if (found := look()) is None:
-                raise FileNotFoundError(errno.ENOENT, "No such file", self.shown(name))
+            found = self._look_up(system, path, name)
+            if found is None:
+                raise self._no_such_file(name)
             file = self._call(name, lambda: system.open(path, "rb", cache_type="none"))
 
             def chunks() -> Iterator[bytes]:
-                at, stop = start, found.size if end is None else min(end, found.size)
+                position = start
+                stop = found.size if end is None else min(end, found.size)
                 step = _FIRST_CHUNK if end is None else _LARGEST_CHUNK
                 self._call(name, lambda: file.seek(min(start, stop)))
-                while at < stop:
-                    size = min(step, stop - at)
-                    if not (chunk := self._call(name, partial(_read, file, at, size), 1 + size / 1024**2)):
+                while position < stop:
+                    size = min(step, stop - position)
+                    patience = 1 + size / 1024**2
+                    chunk = self._call(name, partial(_read, file, position, size), patience)
+                    if not chunk:
                         return
-                    at, step = at + len(chunk), min(8 * step, _LARGEST_CHUNK)
-                    if at == stop and look() != found:  # the next try finds out how
-                        raise Interrupted("was replaced meanwhile")
+                    position += len(chunk)
+                    step = min(8 * step, _LARGEST_CHUNK)
+                    if position == stop and self._look_up(system, path, name) != found:
+                        raise Interrupted("was replaced meanwhile")  # the next try finds out how
                     yield chunk
 
             try:

@@ -71,7 +71,7 @@ def rename_once(folder: str, target: str) -> bool:
 
 
 def _rename_copy_once(source: str, target: str) -> bool:
-    """For file systems with no hard links."""
+    """Do what `link_once` does on a file system with no hard links, by renaming a copy."""
     rename = getattr(ctypes.CDLL(None, use_errno=True), "renameat2", None)
     if rename is None:
         raise NoAtomicCommitError(errno.ENOTSUP, "the file system has no hard links", target)

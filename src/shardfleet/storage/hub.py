@@ -1,4 +1,4 @@
-"""hf:// URLs. A branch can move under an open file, and the Hub limits listings, so each is read at one commit."""
+"""Reading hf:// URLs. Each repository is read at one commit, since a branch can move under an open file."""
 
 import re
 import threading
@@ -31,11 +31,14 @@ class _RateLimited(ShardfleetError):
         super().__init__("The Hub's rate limit is reached")
         reset = _RESET.search(response.headers.get("RateLimit", ""))
         asked = addresses.retry_after(response.headers.get("Retry-After"), time.time())
-        self.seconds = int(reset[1]) + 1 if reset else asked or _USUAL_WAIT
+        if reset:
+            self.seconds: float = int(reset[1]) + 1
+        else:
+            self.seconds = asked or _USUAL_WAIT
 
 
 def _raise_if_limited(response: Any) -> None:
-    """Or the client would sleep until the limit is reset, which cannot be told from a hang."""
+    """Raise on a 429, before the Hub's client sleeps until the limit is reset, which would look like a hang."""
     if response.status_code == 429 and getattr(_ours, "is_calling", False):
         raise _RateLimited(response)
 
@@ -89,28 +92,33 @@ class Hub(Driver):
 
     def _path(self, system: Any, name: str) -> str:
         path = self._url(name).removeprefix("hf://").rstrip("/")
-        if (parts := _PATH.fullmatch(path)) is None or parts[2].startswith(("datasets/", "spaces/")):
+        match = _PATH.fullmatch(path)
+        kind, repository, revision, below = match.groups("") if match else ("", "", "", "")
+        if not repository or repository.startswith(("datasets/", "spaces/")):
             raise DeadUrlError(
                 self._cannot(name, "names no repository"), "Write hf://datasets/owner/name/folder."
             )
-        kind, repository, revision, below = parts.groups("")
         ask = partial(_ask_for_commit, kind, repository, unquote(revision))
-        return f"{kind}{repository}@{self._commits.of(f'{kind}{repository}@{revision}', ask)}{below}"
+        commit = self._commits.of(f"{kind}{repository}@{revision}", ask)
+        return f"{kind}{repository}@{commit}{below}"
 
 
 def _ask_for_commit(kind: str, repository: str, revision: str) -> str:
     from huggingface_hub import HfApi
     from huggingface_hub.errors import HfHubHTTPError
 
-    api, repo_type = HfApi(), kind.rstrip("s/") or None
-    revision = "refs/convert/parquet" if revision == "~parquet" else revision
+    api = HfApi()
+    repo_type = kind.removesuffix("s/") or None
+    if revision == "~parquet":
+        revision = "refs/convert/parquet"
     try:
         found = api.repo_info(repository, repo_type=repo_type, revision=revision or None)
     except HfHubHTTPError as error:
         if status_of(error) not in (401, 403, 404):
             raise
+        at_revision = f"@{revision}" if revision else ""
         raise DeadUrlError(
-            f"The Hub has no {kind}{repository}{revision and '@'}{revision}, or keeps it from this user.",
+            f"The Hub has no {kind}{repository}{at_revision}, or keeps it from this user.",
             "Check the name and the revision; a data set's begins with hf://datasets/. "
             "For a private or gated one, set HF_TOKEN.",
         ) from None

@@ -1,4 +1,4 @@
-"""Receipts on disk. Each consumer appends to its own journal before it commits, so losers have rows too."""
+"""Receipts on disk. Each consumer appends to its own journal before it commits, so a lost commit has a row too."""
 
 import json
 import os
@@ -16,7 +16,7 @@ Row = tuple[Receipt, Stamp]
 
 
 def _stamp(path: str, receipt: Receipt, found: os.stat_result | None = None) -> Stamp | None:
-    """None unless the sizes are the receipt's. A folder's time is that of the newest of the receipt's files."""
+    """Return an output's stamp, or None unless its sizes match the receipt. A folder's time is its newest file's."""
     with suppress(FileNotFoundError, NotADirectoryError):
         found = found or os.stat(path)
         if "files" not in receipt:
@@ -50,7 +50,7 @@ def rows_in(journals: Sequence[str]) -> Iterator[Row]:
 def true_receipts(
     store: Reader, journals: Sequence[str], outputs: set[str], hashed: list[Row]
 ) -> Iterator[Receipt]:
-    """The receipt of each output's present content. `hashed` gains those that it took reading the output to find."""
+    """Yield the receipt of what each output holds now. Those found only by hashing are also added to `hashed`."""
     unsure: dict[str, list[Row]] = defaultdict(list)
     for receipt, stamp in rows_in(journals):
         name = receipt["output"]
@@ -64,15 +64,23 @@ def true_receipts(
         elif stamp_now is not None:  # it was copied, touched or edited, or this is a loser's
             unsure[name].append((receipt, stamp_now))
     for name, rows in unsure.items():
-        if (row := _by_content(store, rows)) is not None:
+        row = _by_content(store, rows)
+        if row is not None:
+            receipt, _ = row
             outputs.remove(name)
             hashed.append(row)
-            yield row[0]
+            yield receipt
+
+
+def _generation(row: Row) -> int:
+    receipt, _ = row
+    return receipt["generation"] or 0
 
 
 def _by_content(store: Reader, rows: list[Row]) -> Row | None:
+    """Return the latest of the rows whose hashes match the output's content."""
     digest = cache(store.digest)
-    for receipt, stamp in sorted(rows, key=lambda row: row[0]["generation"] or 0, reverse=True):
+    for receipt, stamp in sorted(rows, key=_generation, reverse=True):
         with suppress(FileNotFoundError):
             if all(digest(file["name"])[1] == file["sha256"] for file in files_of(receipt)):
                 return receipt, stamp

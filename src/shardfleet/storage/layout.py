@@ -21,9 +21,13 @@ class InputLayout(NamedTuple):
         return any(map(locations.is_remote, self.roots))
 
     def allows(self, name: str) -> bool:
+        """Whether a shard may name this input. Unless the layout is open, it must lie inside one of the roots."""
+        if self.is_open:
+            return True
         parts = name.split("/")
-        stays_inside = parts[0] and ".." not in parts and not locations.is_remote(name)
-        return self.is_open or bool(stays_inside and (not self.mounts or parts[0] in self.mounts))
+        if not parts[0] or ".." in parts or locations.is_remote(name):
+            return False
+        return not self.mounts or parts[0] in self.mounts
 
     def location(self, name: str) -> str:
         if self.is_open:

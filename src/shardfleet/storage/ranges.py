@@ -10,34 +10,46 @@ _WIDEST_GAP = 256 * 1024  # fetching so much costs less than another request doe
 
 
 def merged(spans: Iterable[Span], most: int) -> list[Span]:
-    """Few ranges, of at most so many bytes in all, that cover as many of the spans as fit."""
+    """Cover as many spans as fit in `most` bytes, shortest first, joining neighbours into one range."""
+    budget = most
     chosen = []
-    for start, end in sorted(spans, key=lambda span: span[1] - span[0]):
-        if end - start > most:
+    for start, end in sorted(spans, key=_length):
+        if end - start > budget:
             break
-        most -= end - start
+        budget -= end - start
         chosen.append((start, end))
     ranges: list[Span] = []
     for start, end in sorted(chosen):
-        if ranges and (gap := start - ranges[-1][1]) <= min(_WIDEST_GAP, most):
-            most -= max(gap, 0)
-            ranges[-1] = (ranges[-1][0], max(end, ranges[-1][1]))
-        else:
-            ranges.append((start, end))
+        if ranges:
+            last_start, last_end = ranges[-1]
+            gap = start - last_end
+            if gap <= min(_WIDEST_GAP, budget):
+                budget -= max(gap, 0)
+                ranges[-1] = (last_start, max(end, last_end))
+                continue
+        ranges.append((start, end))
     return ranges
 
 
+def _length(span: Span) -> int:
+    start, end = span
+    return end - start
+
+
 class Ranges(io.RawIOBase):
-    """A read is one request, for exactly those bytes, unless they were expected."""
+    """A file in which each read is one request for exactly those bytes, unless `expect` has announced them."""
 
     def __init__(self, size: int, fetch: Callable[[int, int], bytes]) -> None:
-        self._size, self._fetch, self._position = size, fetch, 0
+        self._size = size
+        self._fetch = fetch
+        self._position = 0
         self._expected: list[Span] = []
         self._held: dict[Span, bytes] = {}
 
     def expect(self, spans: Iterable[Span]) -> None:
-        """These will be read next, so neighbours can share a request. What was expected before is dropped."""
-        self._expected, self._held = merged(spans, MOST_HELD), {}
+        """Announce the spans that will be read next, so that neighbours share a request. Earlier ones are dropped."""
+        self._expected = merged(spans, MOST_HELD)
+        self._held = {}
 
     def readable(self) -> bool:
         return True
@@ -46,20 +58,26 @@ class Ranges(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._size)[whence]
+        origins = {io.SEEK_SET: 0, io.SEEK_CUR: self._position, io.SEEK_END: self._size}
+        self._position = origins[whence] + offset
         return self._position
 
     def read(self, size: int = -1) -> bytes:
         end = self._size if size < 0 else min(self._position + size, self._size)
         if end <= self._position:
             return b""
-        data, self._position = self._bytes(self._position, end), end
+        data = self._bytes(self._position, end)
+        self._position = end
         return data
 
     def _bytes(self, start: int, end: int) -> bytes:
         after = bisect_right(self._expected, start, key=lambda span: span[0])
-        if not after or end > (span := self._expected[after - 1])[1]:
+        if not after:
+            return self._fetch(start, end)
+        span = self._expected[after - 1]
+        span_start, span_end = span
+        if end > span_end:
             return self._fetch(start, end)
         if span not in self._held:
-            self._held[span] = self._fetch(span[0], min(span[1], self._size))
-        return self._held[span][start - span[0] : end - span[0]]
+            self._held[span] = self._fetch(span_start, min(span_end, self._size))
+        return self._held[span][start - span_start : end - span_start]

@@ -1,4 +1,4 @@
-"""From any location to what reads it."""
+"""Choosing the reader for a path or a URL."""
 
 import threading
 from typing import TYPE_CHECKING
@@ -17,19 +17,20 @@ _DEFAULTS = FetchKeys()
 
 
 class Readers:
-    """`own_bucket` is read with the output's credentials, and all others with those for inputs."""
+    """One reader for each origin. `own_bucket` gets the output's credentials, and other buckets those for inputs."""
 
     def __init__(
         self, settings: FetchKeys = _DEFAULTS, own_bucket: str = "", commits: Commits | None = None
     ) -> None:
         self._commits = commits or Commits()
-        self._settings, self._own_bucket = settings, own_bucket
+        self._settings = settings
+        self._own_bucket = own_bucket
         self._by_origin: dict[str, Reader] = {"": DiskStore("")}
         self._web: Web | None = None
         self._lock = threading.Lock()
 
     def find(self, location: str) -> tuple[Reader, str]:
-        """And the name of the file or folder there."""
+        """Return the reader for a location, and the name that the file or folder has there."""
         if location.startswith("/"):
             return self._by_origin[""], location[1:]
         origin = locations.origin_of(location)
@@ -37,7 +38,9 @@ class Readers:
             if locations.is_web(location):
                 from shardfleet.storage.web import Web
 
-                self._web = self._web or Web(self._settings)
+                if self._web is None:
+                    self._web = Web(self._settings)
+
                 return self._web, location
             if origin not in self._by_origin:
                 self._by_origin[origin] = self._open(origin)

@@ -45,27 +45,26 @@ class S3Store(S3Reader, Store):
         return self._upload(name, content).create()
 
     def put(self, name: str, content: bytes | Path, writer: str, metadata: Mapping[str, str]) -> None:
-        """Like `write`, for what may be large: `tidy` can tell whose its leftovers are."""
+        """Like `write`, for what may be large. It names its writer, so that `tidy` can tell whose leftovers are."""
         upload = self._upload(name, content)
         with _local_faults():
-            upload.writer, upload.metadata, upload.multipart = (
-                writer,
-                metadata,
-                upload.size > s3_upload.PART_BYTES,
-            )
+            upload.writer = writer
+            upload.metadata = metadata
+            upload.multipart = upload.size > s3_upload.PART_BYTES
             upload.replace()
 
     def copy(self, source: str, target: str, size: int = 0) -> bool:
-        """Inside the store, with its metadata. False if `source` is absent."""
+        """Copy an object inside the store, with its metadata. Return False if `source` is absent."""
+        operation = "copy_object"
         arguments: dict[str, Any] = {
-            "CopySource": {"Bucket": self._bucket.name, "Key": self._prefix + source}, "Key": self._prefix + target,
-        }  # fmt: skip
+            "CopySource": {"Bucket": self._bucket.name, "Key": self._prefix + source},
+            "Key": self._prefix + target,
+        }
         if size > MOST_IN_ONE_REQUEST:
+            operation = "copy"  # boto's copy in parts, which does not carry the metadata over by itself
             arguments["ExtraArgs"] = {"Metadata": self.metadata(source)}
         try:
-            self._bucket.call(
-                "copy" if "ExtraArgs" in arguments else "copy_object", ("NoSuchKey", "404"), **arguments
-            )
+            self._bucket.call(operation, ("NoSuchKey", "404"), **arguments)
         except Answered:
             return False
         return True
@@ -82,11 +81,11 @@ class S3Store(S3Reader, Store):
     def prepare(self) -> None:
         try:
             next(self.list(_UPLOADS), None)
-            safe = [*ordered_map(self._first_wins, (False, True), 2)]
+            whole_is_safe, multipart_is_safe = ordered_map(self._first_wins, (False, True), 2)
         except NeedsUserError as error:
             raise UsageError(error.cause, error.fix) from None
-        if not all(safe):
-            path = "multipart uploads" if safe[0] else "uploads"
+        if not (whole_is_safe and multipart_is_safe):
+            path = "multipart uploads" if whole_is_safe else "uploads"
             raise UsageError(
                 f"{self.location} ignores If-None-Match on {path}: a second writer can replace a file, "
                 "so outputs would not be safe there.",
@@ -95,7 +94,8 @@ class S3Store(S3Reader, Store):
 
     def _first_wins(self, multipart: bool) -> bool:
         name = f"{PRIVATE}/tmp/probe-{secrets.token_hex(8)}"
-        first, second = self._upload(name, b"first"), self._upload(name, b"second")
+        first = self._upload(name, b"first")
+        second = self._upload(name, b"second")
         first.multipart = second.multipart = multipart
         try:
             return first.create() and not second.create() and self.read(name) == b"first"
@@ -113,7 +113,7 @@ class S3Store(S3Reader, Store):
             return [*ordered_map(partial(self._commit_one, writer), batch, min(_COMMIT_THREADS, len(batch)))]
 
     def _upload_with_receipt(self, writer: str, staged: Staged, name: str) -> tuple[Upload, str | None]:
-        """And where the receipt has been put, if it is too long for the object's metadata."""
+        """Return the upload, and the name of the receipt's own object if it is too long for metadata."""
         receipt = json.dumps(staged.receipt, separators=(",", ":")).encode()
         upload = self._upload(name, Path(staged.path))
         upload.writer = writer
@@ -124,18 +124,18 @@ class S3Store(S3Reader, Store):
         if len(header) <= _MOST_RECEIPT_CHARACTERS:
             upload.metadata = {_RECEIPT: header}
             return upload, None
-        beside = f"{_LONG_RECEIPTS}/{upload.sender}.json"
-        self.write(beside, receipt)
-        return upload, beside
+        long_receipt = f"{_LONG_RECEIPTS}/{upload.sender}.json"
+        self.write(long_receipt, receipt)
+        return upload, long_receipt
 
     def _commit_one(self, writer: str, staged: Staged) -> bool:
-        upload, beside = self._upload_with_receipt(writer, staged, staged.receipt["output"])
+        upload, long_receipt = self._upload_with_receipt(writer, staged, staged.receipt["output"])
         won = upload.is_ours() if upload.multipart else None  # spares sending gigabytes only to be refused
         if won is None:
             won = upload.create()
-        if beside and not won:
+        if long_receipt and not won:
             with suppress(StoreError):
-                self.delete([beside])
+                self.delete([long_receipt])
         return won
 
     def replace(self, staged: Staged) -> None:
@@ -157,10 +157,11 @@ class S3Store(S3Reader, Store):
         if not metadata.get(SENDER, "").isalnum():
             return None
         try:
-            inline = base64.b64decode(metadata.get(_RECEIPT, ""))
-            receipt: Receipt = json.loads(
-                inline or self.read(f"{_LONG_RECEIPTS}/{metadata[SENDER]}.json") or ""
-            )
+            text: bytes | None = base64.b64decode(metadata.get(_RECEIPT, ""))
+            if not text:
+                text = self.read(f"{_LONG_RECEIPTS}/{metadata[SENDER]}.json")
+            receipt: Receipt = json.loads(text or "")
+
         except ValueError:
             return None
         # A copy made under another name carries the metadata of its original.

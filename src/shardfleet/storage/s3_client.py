@@ -52,6 +52,7 @@ _REFUSALS = {
     "InvalidObjectState": ("the file is archived", "Restore it first."),
     "NotImplemented": ("the store lacks a feature that is needed", "Use AWS S3, R2 or a recent MinIO."),
 }
+_VERBS = {"get": "read", "head": "read", "list": "list", "delete": "delete"}
 _ATTEMPTS_WHEN_THROTTLED = 7
 _KEY_NAMES = ("ACCESS_KEY_ID", "SECRET_ACCESS_KEY", "SESSION_TOKEN")
 _creating = threading.Lock()
@@ -67,8 +68,9 @@ class Answered(Exception):
 
 @lru_cache(maxsize=8)
 def _client(pid: int, settings: frozenset[tuple[str, str]], for_inputs: frozenset[tuple[str, str]]) -> Any:
-    """A client takes a tenth of a second to build, so stores share one while the settings stay the same."""
-    given, options = dict(for_inputs), {}
+    """Build a client, which takes a tenth of a second. `pid` and `settings` are only there to key the cache."""
+    given = dict(for_inputs)
+    options = {}
     keys = {f"aws_{name.lower()}": given.get(name) or None for name in _KEY_NAMES}
     region = given.get("REGION") or given.get("DEFAULT_REGION") or None
     session = boto3.session.Session(profile_name=given.get("PROFILE") or None, region_name=region, **keys)
@@ -91,8 +93,13 @@ class Bucket:
 
     @property
     def _for_inputs(self) -> dict[str, str]:
-        found = os.environ.items() if self._is_input else ()
-        return {name.removeprefix(INPUT_AWS): value for name, value in found if name.startswith(INPUT_AWS)}
+        if not self._is_input:
+            return {}
+        return {
+            name.removeprefix(INPUT_AWS): value
+            for name, value in os.environ.items()
+            if name.startswith(INPUT_AWS)
+        }
 
     def url(self, key: str) -> str:
         return one_line(f"{S3}{self.name}/{key}")
@@ -114,12 +121,10 @@ class Bucket:
         if self._is_input and kind is NeedsUserError:
             fix += f" For a public bucket, set {INPUT_AWS}NO_SIGN_REQUEST=yes."
         url = self.url(arguments.get("Key", arguments.get("Prefix", "")))
-        verb = {"get": "read", "head": "read", "list": "list", "delete": "delete"}.get(
-            operation.split("_")[0]
-        )
+        verb = _VERBS.get(operation.split("_")[0], "write")
         endpoint = f" at {without_passwords(self._client.meta.endpoint_url)}" if self._client else ""
         # Raised out here, so that no traceback shows boto's own text: that can quote keys and headers.
-        raise kind(f"Cannot {verb or 'write'} {url}{endpoint}: {cause}.", fix)
+        raise kind(f"Cannot {verb} {url}{endpoint}: {cause}.", fix)
 
     def _send(self, operation: str, arguments: dict[str, Any]) -> Reply:
         def send_once() -> Reply:
@@ -146,7 +151,7 @@ class Bucket:
         return self._client
 
     def head(self, key: str) -> Reply | None:
-        """None only if the bucket is there and the key is not."""
+        """Return an object's headers, or None if the bucket is there and the key is not."""
         try:
             return self.call("head_object", ("400", "401", "403", "404"), Key=key)
         except Answered:
@@ -170,9 +175,14 @@ def _is_throttled(error: BaseException) -> bool:
 
 
 def _refusal(code: str, status: int | None) -> tuple[type[StoreError], str, str]:
+    """Return the error class, cause and fix for an error that the store answered with."""
     shown = one_line(code[:60])
-    if known := _REFUSALS.get(code, _DENIED if status in (401, 403) else None):
-        return NeedsUserError, f"{known[0]} ({shown})", known[1]
+    known = _REFUSALS.get(code)
+    if known is None and status in (401, 403):
+        known = _DENIED
+    if known:
+        cause, fix = known
+        return NeedsUserError, f"{cause} ({shown})", fix
     return (
         StoreError,
         f"the store answered {shown} (HTTP {status})",
@@ -181,6 +191,7 @@ def _refusal(code: str, status: int | None) -> tuple[type[StoreError], str, str]
 
 
 def _failure(error: Exception) -> tuple[type[StoreError], str, str]:
+    """Return the error class, cause and fix for a request that got no answer."""
     name = type(error).__name__
     if isinstance(error, boto.NoCredentialsError | boto.PartialCredentialsError):
         return NeedsUserError, "no complete credentials were found", _SET_KEYS

@@ -1,9 +1,10 @@
-"""Writing an object, straight from its file, and if asked only where the name is free."""
+"""Uploading an object straight from its file, either replacing what is there or only if the name is free."""
 
 import base64
 import hashlib
 import io
 import json
+import math
 import os
 import secrets
 import time
@@ -38,17 +39,19 @@ def metadata_of(head: Reply) -> dict[str, str]:
 
 
 def part_size(size: int) -> int:
-    """R2 insists that all parts but the last are equal."""
-    return max(PART_BYTES, -(-size // _MOST_PARTS))
+    """Return the size of an object's parts. R2 insists that all but the last are equal."""
+    return max(PART_BYTES, math.ceil(size / _MOST_PARTS))
 
 
 class _FilePart(io.RawIOBase):
     """Part of a file as a file of its own, so that no part is ever held in memory."""
 
     def __init__(self, path: Path, start: int, size: int) -> None:
-        self._descriptor = -1
+        self._descriptor = -1  # `close` is called even if the next line raises
         self._descriptor = os.open(path, os.O_RDONLY)
-        self._start, self._size, self._position = start, size, 0
+        self._start = start
+        self._size = size
+        self._position = 0
 
     def readable(self) -> bool:
         return True
@@ -57,7 +60,8 @@ class _FilePart(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = 0) -> int:
-        self._position = (0, self._position, self._size)[whence] + offset
+        origins = {io.SEEK_SET: 0, io.SEEK_CUR: self._position, io.SEEK_END: self._size}
+        self._position = origins[whence] + offset
         return self._position
 
     def readinto(self, buffer: Any) -> int:
@@ -88,11 +92,11 @@ class Upload:
         self._send_until_settled({})
 
     def create(self) -> bool:
-        """True if the name holds our object, even from an earlier try whose answer was lost."""
+        """Upload unless the name is taken. Return whether it holds our object, even from a try whose answer was lost."""
         return self._send_until_settled({"IfNoneMatch": "*"})
 
     def is_ours(self) -> bool | None:
-        """None while the name is free."""
+        """Return whether the name holds our object, or None while it is free."""
         head = self.bucket.head(self.key)
         return None if head is None else metadata_of(head).get(SENDER) == self.sender
 
@@ -191,7 +195,7 @@ def abandoned_uploads(
     busy_keys: Collection[str],
     now: float,
 ) -> Iterable[str]:
-    """The notes of the uploads to abort."""
+    """Yield the keys of the notes whose uploads should be aborted."""
     gone = {note["writer"]: abandoned(note["writer"]) for note in notes.values() if note["writer"]}
     for note_key, note in notes.items():
         age = now - note["begun"]

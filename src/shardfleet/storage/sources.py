@@ -17,20 +17,23 @@ from shardfleet.text import locations
 
 
 def readers_for(run: Run, commits: Commits | None = None) -> Readers:
-    """An earlier stage's output is taken to be in this one's bucket, where the credentials for inputs are no use."""
-    return Readers(run.fetch, locations.origin_of(run.output_location) if run.after else "", commits)
+    """Return a run's readers. A run that comes `after` another reads its own bucket with the output's credentials."""
+    own_bucket = locations.origin_of(run.output_location) if run.after else ""
+    return Readers(run.fetch, own_bucket, commits)
 
 
 def local_name(location: str) -> str:
-    """Libraries choose a decoder by the suffix, so a copy ends as the original does."""
-    name = locations.split(location)[1]
-    name = posixpath.basename(unquote(name)) if locations.is_web(location) else name
+    """Name a local copy. It ends as the original does, since libraries choose a decoder by the suffix."""
+    _, name = locations.split(location)
+    if locations.is_web(location):
+        name = posixpath.basename(unquote(name))
     return re.sub(r"[^\w.-]", "_", name)[-60:].lstrip(".") or "file"
 
 
 class Sources(Reader):
     def __init__(self, layout: InputLayout, readers: Readers) -> None:
-        self.layout, self.readers = layout, readers
+        self.layout = layout
+        self.readers = readers
         self.location = " and ".join(map(locations.shown, layout.roots))
         self.remote = layout.is_remote
 
@@ -41,17 +44,18 @@ class Sources(Reader):
         self, folder: str = "", enter: Callable[[str], bool] | None = None, dangling: OnName | None = None
     ) -> Iterator[Entry]:
         reader, top = self.readers.find(self.layout.root)
-        skip = len(top) + bool(top)
+        skip = len(f"{top}/") if top else 0  # the reader's names begin with the root, and ours do not
         found = reader.list(
             posixpath.join(top, folder).rstrip("/"),
-            enter and (lambda name: enter(name[skip:])),
-            dangling and (lambda name: dangling(name[skip:])),
+            (lambda name: enter(name[skip:])) if enter else None,
+            (lambda name: dangling(name[skip:])) if dangling else None,
         )
         return (Entry(name[skip:], size, version) for name, size, version in found)
 
     def stat(self, name: str) -> Entry | None:
         reader, there = self._find(name)
-        return (found := reader.stat(there)) and found._replace(name=name)
+        found = reader.stat(there)
+        return None if found is None else found._replace(name=name)
 
     def open(self, name: str, start: int = 0) -> AbstractContextManager[IO[bytes]]:
         reader, there = self._find(name)

@@ -13,7 +13,7 @@ from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from http.cookiejar import CookieJar, DefaultCookiePolicy
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 import httpx
@@ -47,7 +47,7 @@ class _Host:
 
 
 class Web(RetryingReader):
-    """Its names are whole URLs."""
+    """Reads http:// and https:// URLs. The names that it takes are whole URLs."""
 
     def __init__(self, settings: FetchKeys) -> None:
         super().__init__("", settings)
@@ -93,7 +93,7 @@ class Web(RetryingReader):
         try:
             with suppress(DeadUrlError), self._response("HEAD", name, {}) as head:
                 head.read()
-                if head.status_code == 200 and _extent(head)[1] is not None:
+                if head.status_code == 200 and _extent(head).size is not None:
                     return _entry(name, head)
         except FileNotFoundError:
             pass  # some servers know a path only for GET, and a signature may be good only for that
@@ -103,11 +103,14 @@ class Web(RetryingReader):
 
     @contextmanager
     def _request(self, name: str, start: int, end: int | None) -> Iterator[Answer]:
-        wanted = f"bytes={start}-{'' if end is None else max(end - 1, start)}"
-        for headers in ({"Range": wanted} if start or end else {}, {}):
+        ranged = {}
+        if start or end:
+            last = "" if end is None else max(end - 1, start)
+            ranged = {"Range": f"bytes={start}-{last}"}
+        for headers in (ranged, {}):
             with self._response("GET", name, headers) as response:
                 if response.status_code != 200 and _is_compressed(response):
-                    continue  # its ranges count the packed bytes
+                    continue  # its ranges count compressed bytes, so ask for the whole file
                 first, size = _extent(response)
                 if response.status_code == 416:
                     yield Answer(size, "", start, iter(()))
@@ -118,13 +121,15 @@ class Web(RetryingReader):
                     and "Transfer-Encoding" not in response.headers
                 ):
                     # The body ends when the connection does, so a cut would not show.
-                    size = found.size if (found := self._stat(name)) and found.version else None
+                    found = self._stat(name)
+                    if found and found.version:
+                        size = found.size
                 if first > start:
                     raise _Refused("answers with another range than was asked for")
-                raw = response.iter_raw()
-                yield Answer(
-                    size, _version(response), first, _decompressed(raw) if _is_compressed(response) else raw
-                )
+                chunks = response.iter_raw()
+                if _is_compressed(response):
+                    chunks = _decompressed(chunks)
+                yield Answer(size, _version(response), first, chunks)
                 return
         raise Interrupted("answers with a range where none was asked for")
 
@@ -143,11 +148,12 @@ class Web(RetryingReader):
             raise DeadUrlError(self._cannot(url, "is not a URL that can be fetched")) from None
         except (httpx.HTTPError, ssl.SSLError, zlib.error) as error:
             if "CERTIFICATE_VERIFY_FAILED" in str(error):
-                why, fix = "has a certificate that is not trusted", "For a private one, set SSL_CERT_FILE."
-                raise DeadUrlError(self._cannot(url, why), fix) from None
+                cause = self._cannot(url, "has a certificate that is not trusted")
+                raise DeadUrlError(cause, "For a private one, set SSL_CERT_FILE.") from None
             raise Interrupted(f"gave no whole answer ({type(error).__name__}: {error})") from None
 
     def _follow(self, request: httpx.Request) -> httpx.Response:
+        """Send a request and follow its redirects, checking each address on the way."""
         for _ in range(_MOST_REDIRECTS + 1):
             _refuse(str(request.url), _resolved(request.url.host))
             request.extensions = {**request.extensions, "trace": _check_peer}
@@ -179,18 +185,21 @@ class Web(RetryingReader):
 
 
 def _is_compressed(response: httpx.Response) -> bool:
-    """Some servers compress whatever is asked, and some say so of a file that is stored compressed."""
-    said = re.findall(r"[\w-]+", response.headers.get("Content-Encoding", "").lower())
-    is_said = not _COMPRESSIONS.isdisjoint(said)  # people also put `UTF-8` there
-    return is_said and not response.url.path.lower().endswith((".gz", ".tgz", ".zst"))
+    """Whether the server compressed the body for the transfer, as some do whatever is asked."""
+    encodings = re.findall(r"[\w-]+", response.headers.get("Content-Encoding", "").lower())
+    if _COMPRESSIONS.isdisjoint(encodings):  # people also put `UTF-8` there
+        return False
+    # Some servers set the header for a file that is stored compressed.
+    return not response.url.path.lower().endswith((".gz", ".tgz", ".zst"))
 
 
 def _decompressed(chunks: Iterator[bytes]) -> Iterator[bytes]:
-    """httpx's own decoder does not notice a stream that is cut short."""
+    """Decompress a body. httpx's own decoder does not notice a stream that is cut short."""
     decoder = zlib.decompressobj(zlib.MAX_WBITS | 32)
     for chunk in chunks:
         while chunk:
-            decoder = zlib.decompressobj(zlib.MAX_WBITS | 32) if decoder.eof else decoder
+            if decoder.eof:  # another gzip member follows
+                decoder = zlib.decompressobj(zlib.MAX_WBITS | 32)
             yield decoder.decompress(chunk, _CHUNK)
             chunk = decoder.unused_data or decoder.unconsumed_tail
     yield decoder.flush()
@@ -198,15 +207,22 @@ def _decompressed(chunks: Iterator[bytes]) -> Iterator[bytes]:
         raise Interrupted("ends in the middle of its compressed data")
 
 
-def _extent(response: httpx.Response) -> tuple[int, int | None]:
-    """Where the body starts in the file, and the file's size."""
-    first, size = "0", response.headers.get("Content-Length", "")
-    if response.status_code != 200:
-        found = _CONTENT_RANGE.fullmatch(response.headers.get("Content-Range", ""))
-        first, size = (found[1] or "0", found[2]) if found else ("0", "")
-        if not found and response.status_code == 206:
-            raise _Refused("answers with a range, and does not say which")
-    return int(first), int(size) if size.isdecimal() and not _is_compressed(response) else None
+class _Extent(NamedTuple):
+    start: int  # of the body, in the file
+    size: int | None  # of the whole file
+
+
+def _extent(response: httpx.Response) -> _Extent:
+    if response.status_code == 200:
+        start, size = "0", response.headers.get("Content-Length", "")
+    elif match := _CONTENT_RANGE.fullmatch(response.headers.get("Content-Range", "")):
+        start, size = match.groups("0")
+    elif response.status_code == 206:
+        raise _Refused("answers with a range, and does not say which")
+    else:
+        return _Extent(0, None)
+    is_size_known = size.isdecimal() and not _is_compressed(response)
+    return _Extent(int(start), int(size) if is_size_known else None)
 
 
 def _version(response: httpx.Response) -> str:
@@ -215,7 +231,7 @@ def _version(response: httpx.Response) -> str:
 
 
 def _entry(url: str, response: httpx.Response) -> Entry:
-    size = None if response.status_code == 416 else _extent(response)[1]
+    size = None if response.status_code == 416 else _extent(response).size
     return Entry(url, 0, "") if size is None else Entry(url, size, _version(response))
 
 
@@ -226,12 +242,13 @@ def _refuse(url: str, found: list[str]) -> None:
 
 def _resolved(host: str) -> list[str]:
     with suppress(OSError):  # a proxy may know the name
-        return [str(info[4][0]) for info in socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)]
+        answers = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
+        return [str(socket_address[0]) for *_, socket_address in answers]
     return []
 
 
 def _check_peer(event: str, details: dict[str, Any]) -> None:
-    """A name can resolve to something else the second time, so look again before anything is sent."""
+    """Check the address that was connected to, since a name can resolve to something else the second time."""
     if event == "connection.connect_tcp.complete":
         stream = details["return_value"]
         try:
