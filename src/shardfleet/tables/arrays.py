@@ -19,7 +19,7 @@ _PLAIN_EQUIVALENTS = {
 
 
 def decoded(array: pa.Array) -> pa.Array:
-    """In a layout that Parquet stores as it is. What lies inside a nested array is left alone."""
+    """Return the array in a layout that Parquet stores as it is. What lies inside a nested array is left alone."""
     arrow = array.type
     if pa.types.is_dictionary(arrow):
         return decoded(array.dictionary).take(array.indices)
@@ -44,14 +44,14 @@ def _as_list(array: pa.Array) -> pa.Array:
 
 
 def _retyped(array: pa.Array, arrow: pa.DataType) -> pa.Array:
-    """A map as a list of entries, or the reverse. `view` would give a column of nulls inside it the wrong length."""
+    """View a map as a list of entries, or the reverse. `view` would give nulls inside it the wrong length."""
     return pa.Array.from_buffers(
         arrow, len(array), array.buffers()[:2], array.null_count, array.offset, children=[array.values]
     )
 
 
 def lengths_of(array: pa.Array) -> pa.Array:
-    """Of lists or maps. A null has a null length."""
+    """Return the length of each list or map. A null has a null length."""
     return pc.list_value_length(_as_list(array)).cast(pa.int64())
 
 
@@ -84,7 +84,7 @@ def map_array(lengths: pa.Array, keys: pa.Array, values: pa.Array) -> pa.Array:
 
 
 def fixed_lists(values: pa.Array, shape: Sequence[int]) -> pa.Array:
-    """Flat values as an array of that shape, in which each further dimension is a list."""
+    """Give flat values a shape, in which each dimension after the first is a list."""
     for depth in range(len(shape) - 1, 0, -1):
         if shape[depth]:
             values = pa.FixedSizeListArray.from_arrays(values, shape[depth])
@@ -94,24 +94,28 @@ def fixed_lists(values: pa.Array, shape: Sequence[int]) -> pa.Array:
 
 
 def storage_of(array: pa.ExtensionArray) -> pa.Array:
-    """Arrow stores a tensor flat. Here it gets its shape back, as lists within lists."""
-    arrow, storage = array.type, array.storage
+    """Return an extension array's storage. A tensor, which Arrow stores flat, becomes lists within lists."""
+    arrow = array.type
+    storage = array.storage
     if not isinstance(arrow, pa.FixedShapeTensorType) or not arrow.shape:
         return storage
-    values, shape = storage.flatten(), list(arrow.shape)
+    values = storage.flatten()
+    shape = list(arrow.shape)
     count = len(array) - array.null_count
     if arrow.permutation and count:
         tensors = array.drop_null().to_numpy_ndarray()
-        values, shape = pa.array(tensors.flatten()), list(tensors.shape[1:])
+        values = pa.array(tensors.flatten())
+        shape = list(tensors.shape[1:])
     lengths = pc.if_else(array.is_valid(), shape[0], pa.scalar(None, pa.int64()))
     return list_array(lengths, fixed_lists(values, [count * shape[0], *shape[1:]]))
 
 
 def type_of(array: pa.Array) -> ValueType:
-    """Raises MisfitError for a type that Parquet lacks."""
+    """Return an array's type, with the facts about its values. Raises MisfitError for a type that Parquet lacks."""
     array = decoded(array)
     arrow = array.type
-    facts = frozenset({value_types.VALUED} if array.null_count < len(array) else ())
+    has_values = array.null_count < len(array)
+    facts = frozenset({value_types.VALUED}) if has_values else frozenset[str]()
     if isinstance(arrow, pa.BaseExtensionType):
         return ValueType(arrow, facts, (type_of(storage_of(array)),))
     if pa.types.is_struct(arrow):
@@ -129,13 +133,18 @@ def type_of(array: pa.Array) -> ValueType:
             arrow = pa.large_list(inner.arrow)
         else:
             arrow = pa.list_(inner.arrow, getattr(arrow, "list_size", -1))
-        return ValueType(arrow, facts | {value_types.HAS_ITEMS} if len(items) else facts, (inner,))
+        if len(items):
+            facts |= {value_types.HAS_ITEMS}
+        return ValueType(arrow, facts, (inner,))
     if pa.types.is_union(arrow) or pa.types.is_interval(arrow):
         raise MisfitError(f"is {arrow}, which Parquet cannot hold")
-    return ValueType(arrow, facts | _range_facts(array) if facts else facts)
+    if has_values:
+        facts |= _range_facts(array)
+    return ValueType(arrow, facts)
 
 
 def _range_facts(array: pa.Array) -> set[str]:
+    """Return the facts about how large an array's integers or times are."""
     arrow = array.type
     is_time = pa.types.is_timestamp(arrow) or pa.types.is_duration(arrow)
     if not (is_time or pa.types.is_integer(arrow)):
@@ -143,12 +152,9 @@ def _range_facts(array: pa.Array) -> set[str]:
     extremes = pc.min_max(array.view(pa.int64()) if is_time else array).as_py()
     largest = max(-extremes["min"], extremes["max"])
     if is_time:
-        finer = value_types.TIME_UNITS[value_types.TIME_UNITS.index(arrow.unit) :]
-        return {
-            f"beyond {unit}"
-            for steps, unit in enumerate(finer)
-            if steps and largest * 1000**steps > _INT64_MAX
-        }
+        units = value_types.TIME_UNITS
+        finer = units[units.index(arrow.unit) + 1 :]
+        return {f"beyond {unit}" for steps, unit in enumerate(finer, 1) if largest * 1000**steps > _INT64_MAX}
     checks = {
         value_types.NEGATIVE: extremes["min"] < 0,
         value_types.BEYOND_FLOAT: largest > 2**53,

@@ -14,7 +14,7 @@ _STREAM_END = b"\xff\xff\xff\xff\0\0\0\0"
 
 
 class ArrowTable(BatchTable):
-    """Neither form says where a row is, so the whole file is one group."""
+    """An Arrow file or stream. Neither says where a row is, so the whole file counts as one group."""
 
     def _open(self) -> pa.Schema:
         self._is_stream = self._source.read(len(_FILE_MARK)) != _FILE_MARK

@@ -18,7 +18,7 @@ BLOCK_BYTES = 2 * 1024**2
 
 
 def for_width(size: int, columns: int, *, enough_for: int = 256) -> int:
-    """A buffer's size for rows that wide.
+    """Scale up a buffer's size for rows of more than `enough_for` columns.
 
     Each column of a batch has a fixed cost, so time would grow with the square of the columns if wider rows came in
     ever shorter batches.
@@ -27,7 +27,7 @@ def for_width(size: int, columns: int, *, enough_for: int = 256) -> int:
 
 
 def rows_in_a_block(rows: int, size: int, columns: int) -> int:
-    """Of a table that has so many rows, bytes and columns."""
+    """Return how many rows to read at a time from a table of so many rows, bytes and columns."""
     return min(BLOCK_ROWS, for_width(BLOCK_BYTES, columns) * rows // max(size, 1) + 1)
 
 
@@ -40,7 +40,7 @@ class ColumnError(UsageError):
 
 
 class Unreadable(NamedTuple):
-    """In the place of a row."""
+    """Takes the place of a row that could not be read."""
 
     reason: str  # a sentence that begins with "It"
 
@@ -104,11 +104,11 @@ class Table(ABC):
 
     @abstractmethod
     def cut(self, per_shard: int) -> Iterator[Span]:
-        """Spans that together hold every row."""
+        """Yield spans of about `per_shard` rows that together hold every row."""
 
     @abstractmethod
     def read(self, span: Span) -> Iterator[Block]:
-        """Raises UsageError if the rest of the file cannot be read."""
+        """Yield a span's rows. Raises UsageError if the rest of the file cannot be read."""
 
     @property
     def settled_keys(self) -> dict[str, Any]:
@@ -125,7 +125,7 @@ def doubled(names: Iterable[str]) -> str | None:
 
 
 def require_columns(wanted: Mapping[str, str], found: Collection[str], where: str) -> None:
-    """`wanted` gives the key that names each column."""
+    """Raise ColumnError unless every wanted column is found. `wanted` maps each to the key that names it."""
     present = set(found)
     for name, key in wanted.items():
         if name not in present:
@@ -142,7 +142,7 @@ def advice_on(name: str, found: Collection[str]) -> str:
 
 
 def in_blocks(rows: Iterator[tuple[int | str, Any, int]]) -> Iterator[Block]:
-    """From each row's place, value, and the position at which it ends."""
+    """Group rows into blocks. Each row comes as its place, its value, and the position at which it ends."""
     values: list[Any] = []
     places: list[int | str] = []
     start = end = 0
@@ -151,21 +151,30 @@ def in_blocks(rows: Iterator[tuple[int | str, Any, int]]) -> Iterator[Block]:
         places.append(place)
         if len(values) >= BLOCK_ROWS or end - start >= BLOCK_BYTES:
             yield Block(values, places, end - start)
-            values, places, start = [], [], end
+            values = []
+            places = []
+            start = end
     if values:
         yield Block(values, places, end - start)
 
 
 def cut_every(ends: Iterator[tuple[int, int]], per_shard: int) -> Iterator[Span]:
-    """From the position and the line that follow each row. The last span runs to the file's end, whatever is there."""
-    start, line, rows, cut = 0, 1, 0, (0, 1)
+    """Yield spans of `per_shard` rows, given the position and the line number that follow each row.
+
+    The last span runs to the file's end, whatever is there.
+    """
+    start = end = 0
+    start_line = end_line = 1
+    rows = 0
     try:
-        for after in ends:
+        for position, line in ends:
             if rows == per_shard:
-                yield Span(start, cut[0], line, rows)
-                (start, line), rows = cut, 0
-            rows, cut = rows + 1, after
+                yield Span(start, end, start_line, rows)
+                start, start_line = end, end_line
+                rows = 0
+            rows += 1
+            end, end_line = position, line
     except DamagedError:
-        yield Span(start, None, line, None)
+        yield Span(start, None, start_line, None)
     else:
-        yield Span(start, None, line, rows)
+        yield Span(start, None, start_line, rows)

@@ -12,7 +12,7 @@ from shardfleet.text.display import one_line
 
 
 class BatchTable(Table):
-    """One span's reading goes on where the last one's ended, if that is in the same group."""
+    """A table of Arrow batches. A span that starts in the group where the last one ended continues from there."""
 
     def __init__(self, file: RowFile, wanted: Sequence[str] | None) -> None:
         self._file = file
@@ -20,8 +20,9 @@ class BatchTable(Table):
             self._source = stack.enter_context(file.store.open_ranges(file.path))
             with self._naming_damage():
                 names: list[str] = self._open().names
-            if (name := doubled(names)) is not None:
-                raise UsageError(f"{file.name} has two columns called `{one_line(name)}`.", "Rename one.")
+            repeated = doubled(names)
+            if repeated is not None:
+                raise UsageError(f"{file.name} has two columns called `{one_line(repeated)}`.", "Rename one.")
             self._closing = stack.pop_all()
         self.columns = names
         present = set(names)
@@ -40,7 +41,7 @@ class BatchTable(Table):
 
     @abstractmethod
     def _batches_from(self, group_start: int) -> Iterator[pa.RecordBatch]:
-        """Small ones, in the wanted columns, up to the file's end."""
+        """Yield small batches of the wanted columns, from a group's start to the file's end."""
 
     def close(self) -> None:
         self._batches = iter(())  # it refers back to us, and would keep its pages until a collection
@@ -68,14 +69,19 @@ class BatchTable(Table):
             start += len(batch)
 
     def _batch_at(self, row: int) -> pa.RecordBatch | None:
-        """None past the file's end."""
+        """Return a batch that starts at `row`, or None past the file's end."""
         group_start = self._group_start(row)
-        ahead, self._ahead = self._ahead, None  # after an error, the group is begun again
+        ahead = self._ahead
+        self._ahead = None  # so that after an error, the group is begun again
         if ahead is None or not group_start <= self._position <= row:
-            self._batches, self._position = self._batches_from(group_start), group_start
+            self._batches = self._batches_from(group_start)
+            self._position = group_start
             ahead = next(self._batches, None)
         while ahead is not None and self._position + len(ahead) <= row:
             self._position += len(ahead)
             ahead = next(self._batches, None)
         self._ahead = ahead
-        return None if ahead is None else ahead.slice(row - self._position, self._position + len(ahead) - row)
+        if ahead is None:
+            return None
+        skip = row - self._position
+        return ahead.slice(skip, len(ahead) - skip)

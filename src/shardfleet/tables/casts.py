@@ -65,16 +65,18 @@ def _to_map(array: pa.Array, arrow: pa.MapType) -> pa.Array:
     if pa.types.is_struct(array.type):
         lengths, keys, values = _entries_of_struct(array, arrow.item_type)
     elif pa.types.is_map(array.type):
-        lengths, (keys, values) = arrays.lengths_of(array), arrays.entries_of(array)
+        lengths = arrays.lengths_of(array)
+        keys, values = arrays.entries_of(array)
     elif _has_no_items(array):
-        lengths, keys, values = arrays.lengths_of(array), pa.nulls(0), pa.nulls(0)
+        lengths = arrays.lengths_of(array)
+        keys = values = pa.nulls(0)
     else:
         raise _misfit(array, arrow)
     return arrays.map_array(lengths, cast(keys, arrow.key_type), cast(values, arrow.item_type))
 
 
 def _entries_of_struct(struct: pa.StructArray, item_type: pa.DataType) -> tuple[pa.Array, pa.Array, pa.Array]:
-    """Lengths, keys and values. A null field is a key that its row lacks."""
+    """Return the lengths, keys and values of a struct as a map. A null field is a key that its row lacks."""
     lengths = pc.if_else(struct.is_valid(), 0, pa.scalar(None, pa.int64()))
     rows, keys, values = [], [], []
     for name, field in _fields_of(struct).items():
@@ -90,17 +92,19 @@ def _entries_of_struct(struct: pa.StructArray, item_type: pa.DataType) -> tuple[
 def _to_list(array: pa.Array, arrow: pa.DataType) -> pa.Array:
     if not is_list(array.type):
         raise _misfit(array, arrow)
-    lengths, items = arrays.lengths_of(array), cast(array.flatten(), arrow.value_type)
+    lengths = arrays.lengths_of(array)
+    items = cast(array.flatten(), arrow.value_type)
     if not pa.types.is_fixed_size_list(arrow):
         return arrays.list_array(lengths, items, large=pa.types.is_large_list(arrow))
-    if other := [length for length in lengths.unique().drop_null().to_pylist() if length != arrow.list_size]:
-        raise MisfitError(f"has {other[0]:,} items, and not {arrow.list_size:,}")
+    for length in lengths.unique().drop_null().to_pylist():
+        if length != arrow.list_size:
+            raise MisfitError(f"has {length:,} items, and not {arrow.list_size:,}")
     vectors = pa.FixedSizeListArray.from_arrays(items, arrow.list_size)
     return with_nulls(vectors, lengths.is_valid())
 
 
 def with_nulls(values: pa.Array, is_valid: pa.Array) -> pa.Array:
-    """The values in the valid places, and nulls in the others."""
+    """Spread `values` over the places where `is_valid` is true, with nulls in the others."""
     if len(values) == len(is_valid):
         return values
     ranks = pc.subtract(pc.cumulative_sum(is_valid.cast(pa.int64())), 1)
@@ -108,7 +112,7 @@ def with_nulls(values: pa.Array, is_valid: pa.Array) -> pa.Array:
 
 
 def _to_flat(array: pa.Array, arrow: pa.DataType) -> pa.Array:
-    """Text, rounding and parsing happen only where `types` has asked for them."""
+    """Cast to a type that is not nested. Text, rounding and parsing happen only where `types` asks for them."""
     source = array.type
     if pa.types.is_nested(source):
         if not is_text(arrow):
@@ -136,7 +140,7 @@ def _infinities(numbers: pa.Array) -> int:
 
 
 def as_text(values: Iterable[Any]) -> pa.Array:
-    """What is not text becomes JSON."""
+    """Return the values as a text column. Whatever is not text becomes JSON."""
     texts = [value if value is None or isinstance(value, str) else _to_json(value) for value in values]
     return pa.array(texts, pa.string())
 
@@ -154,7 +158,7 @@ def _with_leaves(arrow: pa.DataType, change: Callable[[pa.DataType], pa.DataType
 
 
 def storable(arrow: pa.DataType) -> pa.DataType:
-    """With text wherever no value has shown the type, since readers disagree about a column of no type."""
+    """Use text wherever no value has shown the type, since readers disagree about a column of no type."""
     return _with_leaves(arrow, lambda leaf: pa.string() if pa.types.is_null(leaf) else leaf)
 
 
@@ -165,13 +169,13 @@ def _enlarged(leaf: pa.DataType) -> pa.DataType:
 
 
 def in_plain_layout(array: pa.Array) -> pa.Array:
-    """With no dictionaries or views at any depth."""
+    """Return the array with no dictionaries or views at any depth."""
     array = arrays.decoded(array)
     return cast(array, type_of(array).arrow) if array.type.num_fields else array
 
 
 def concatenated(pieces: Sequence[pa.Array]) -> pa.Array:
-    """A copy of them all, in a type that holds every one."""
+    """Copy the pieces into one array, of a type that holds every one."""
     arrow = pieces[0].type
     if any(piece.type != arrow for piece in pieces):
         arrow = reduce(widened, map(type_of, pieces)).arrow

@@ -25,13 +25,17 @@ _NO_DELIMITER = "\x1f"
 
 
 class SampledLine(NamedTuple):
+    """One record of a file's head. With quotes, it may span several lines."""
+
     end: int  # its last line
     cells: list[str]
     gap_after: bool
 
 
 def sample(head: Sequence[str], dialect: Dialect) -> list[SampledLine]:
-    reader, records = dialect.reader(head, strict=False), list[SampledLine]()
+    """Parse the first lines leniently, leaving out the blank ones."""
+    reader = dialect.reader(head, strict=False)
+    records: list[SampledLine] = []
     with suppress(csv.Error):
         for cells in reader:
             if not is_blank(cells):
@@ -42,15 +46,19 @@ def sample(head: Sequence[str], dialect: Dialect) -> list[SampledLine]:
 
 
 def commonest_width(records: Sequence[SampledLine]) -> tuple[int, float]:
-    """And the share of the records that have it."""
-    [(width, times)] = Counter(len(record.cells) for record in records).most_common(1) or [(0, 0)]
-    return width, times / max(len(records), 1)
+    """Return the commonest number of cells, and the share of the records that have it."""
+    if not records:
+        return 0, 0.0
+    [(width, times)] = Counter(len(record.cells) for record in records).most_common(1)
+    return width, times / len(records)
 
 
 def stated_delimiter(head: Sequence[str], keys: TableKeys) -> tuple[Sequence[str], str | None]:
-    """`head` with a `sep=` line left blank, and the delimiter that the line or `keys` give."""
+    """Return `head` with any `sep=` line blanked, and the delimiter that `keys` or that line give."""
     declared = re.fullmatch(r'"?sep=(.)"?[,;\t]*[\r\n]*', head[0], re.IGNORECASE) if head else None
-    return (["\n", *head[1:]], keys.delimiter or declared[1]) if declared else (head, keys.delimiter)
+    if not declared:
+        return head, keys.delimiter
+    return ["\n", *head[1:]], keys.delimiter or declared[1]
 
 
 def likely_delimiter(head: Sequence[str], keys: TableKeys, usual: str) -> str:
@@ -58,21 +66,22 @@ def likely_delimiter(head: Sequence[str], keys: TableKeys, usual: str) -> str:
     widths = {each: commonest_width(records) for each, records in samples.items()}
     if keys.names:
         return _delimiter_giving(len(keys.names), widths, usual)
-    if samples[usual] and 1 < widths[usual][0] == len(samples[usual][0].cells):
+    usual_width, _ = widths[usual]
+    if usual_width > 1 and len(samples[usual][0].cells) == usual_width:
         _refuse_second_delimiter(samples, usual)
         return usual
-    fitting = [each for each, (width, _) in widths.items() if width > 1]
-    return max(fitting, key=lambda each: widths[each][1], default=usual)
+    shares = {each: share for each, (width, share) in widths.items() if width > 1}
+    return max(shares, key=lambda each: shares[each], default=usual)
 
 
 def _refuse_second_delimiter(samples: Mapping[str, Sequence[SampledLine]], usual: str) -> None:
-    """`Name;Preis, EUR` above `Tee;1,50` has two columns by either. A tab is never punctuation."""
-    if usual == "\t":
+    """Raise BadLine if another delimiter fits too, as in `Name;Preis, EUR` above `Tee;1,50`."""
+    if usual == "\t":  # a tab is never punctuation
         return
-    for rival in ";\t":
-        width, share = commonest_width(samples[rival])
+    for other in ";\t":
+        width, share = commonest_width(samples[other])
         if width > 1 and share == 1:
-            raise BadLine(1, f"both {usual!r} and {rival!r} divide every line alike.", _say_which(rival))
+            raise BadLine(1, f"both {usual!r} and {other!r} divide every line alike.", _say_which(other))
 
 
 def _say_which(delimiter: str) -> str:
@@ -82,7 +91,7 @@ def _say_which(delimiter: str) -> str:
 def _delimiter_giving(columns: int, widths: dict[str, tuple[int, float]], usual: str) -> str:
     shares = {each: share for each, (width, share) in widths.items() if width == columns}
     best = [each for each, share in shares.items() if share == max(shares.values())]
-    if columns > 1 and best[1:] and best[0] != "\t":  # a tab is never punctuation
+    if columns > 1 and len(best) > 1 and best[0] != "\t":  # a tab is never punctuation
         raise BadLine(1, f"both {best[0]!r} and {best[-1]!r} give {columns} columns.", _say_which(best[-1]))
     if not best and widths[usual] == (1, 1.0):
         raise BadLine(1, f"it has one column, and `names` has {columns}.", _SPACES)
@@ -90,20 +99,28 @@ def _delimiter_giving(columns: int, widths: dict[str, tuple[int, float]], usual:
 
 
 def _is_title(record: SampledLine, below: Sequence[SampledLine], width: int) -> bool:
-    cells, filled = record.cells, [cell for cell in record.cells if cell.strip()]
-    is_set_apart = record.gap_after and not all(other.gap_after for other in below[:3])
-    if below and len(filled) == 1 and filled[0].startswith("# "):
+    """Whether a record is a title above the table, whose rows mostly have `width` cells."""
+    if not below:
+        return False
+    cells = record.cells
+    filled = [cell for cell in cells if cell.strip()]
+    if len(filled) == 1 and filled[0].startswith("# "):
         return True
-    if not below or len(cells) >= width > 1:  # a spreadsheet pads a title to the table's width
-        if not below or cells[-1].strip():
-            return False
-        has_fuller_rows = sum(_filled(other.cells) > len(filled) for other in below) > len(below) / 2
-        return has_fuller_rows and (len(filled) == 1 < width - 1 or is_set_apart)
+    is_set_apart = record.gap_after and not all(other.gap_after for other in below[:3])
     if width == 1:
         return is_set_apart and " " in "".join(cells).strip()
+    if len(cells) >= width:  # a spreadsheet pads a title to the table's width
+        if cells[-1].strip():
+            return False
+        fuller_rows = sum(_filled(other.cells) > len(filled) for other in below)
+        is_lone_cell = len(filled) == 1 and width > 2
+        return fuller_rows > len(below) / 2 and (is_lone_cell or is_set_apart)
+    if is_set_apart:
+        return True
     is_prose = len(cells) == 1 and bool(re.search(r"\S\s+\S", cells[0]))
-    could_be_header = all(len(cell) <= 64 and cell == cell.strip() for cell in below[0].cells)
-    return is_set_apart or (is_prose and (len(below[0].cells) < width or could_be_header))
+    next_cells = below[0].cells
+    could_be_header = all(len(cell) <= 64 and cell == cell.strip() for cell in next_cells)
+    return is_prose and (len(next_cells) < width or could_be_header)
 
 
 def _stands_out(header: Sequence[str], rows: Sequence[SampledLine]) -> bool:
@@ -120,7 +137,7 @@ def _stands_out(header: Sequence[str], rows: Sequence[SampledLine]) -> bool:
 def _refuse_ambiguous_title(
     head: Sequence[str], title: SampledLine, below: Sequence[SampledLine], lone: Dialect
 ) -> None:
-    """It could be the header, if the file has one column when it is read as `lone`."""
+    """Raise BadLine if the title could be the header, as it could if `lone` reads the file as one column."""
     is_one_column = all(len(record.cells) == 1 for record in sample(head, lone))
     if not is_one_column or _stands_out(below[0].cells, below[1:]):
         return
@@ -138,16 +155,17 @@ def _refuse_fence(first_lines: Sequence[str]) -> None:
 
 
 def dialect_of(head: Sequence[str], keys: TableKeys, usual: str) -> Dialect:
-    """`usual` is the delimiter that the file's suffix suggests. Raises BadLine if the header is in doubt."""
+    """`usual` is the delimiter that the file's suffix suggests. Raises BadLine if the header is ambiguous."""
     head, stated = stated_delimiter(head, keys)
     dialect = Dialect(stated or likely_delimiter(head, keys, usual), keys.quoted)
     records = sample(head, dialect)
     if not records:
         return dialect._replace(names=keys.names or (), above=len(head), title_lines=len(head))
     if keys.names:
-        has_title = len(records[0].cells) == 1 < len(keys.names)
-        above = records[0].end if has_title else int(head[0] == "\n")
-        header = keys.names if keys.names[1:] else None
+        above = 1 if head[0] == "\n" else 0
+        if len(records[0].cells) == 1 and len(keys.names) > 1:  # a title
+            above = records[0].end
+        header = keys.names if len(keys.names) > 1 else None
         return dialect._replace(names=keys.names, header=header, above=above, title_lines=above)
 
     _refuse_fence(head[: records[0].end])
@@ -157,7 +175,8 @@ def dialect_of(head: Sequence[str], keys: TableKeys, usual: str) -> Dialect:
         title = records.pop(0)
     if title:
         _refuse_ambiguous_title(head, title, records, Dialect(stated or usual, keys.quoted))
-    (line, header, _), rows = records[0], records[1:]
+    line, header, _ = records[0]
+    rows = records[1:]
     too_wide = sum(not is_blank(row.cells[len(header) :]) for row in rows)
     if too_wide > max(len(rows) / 2, 1):
         raise BadLine(
@@ -165,37 +184,50 @@ def dialect_of(head: Sequence[str], keys: TableKeys, usual: str) -> Dialect:
             f"the header seems to be {some_of([cell[:40] for cell in header])}, but most lines have {width} values.",
             "If that line is a title, remove it. Otherwise set `delimiter` or `names` in [table].",
         )
-    names = [
-        name if name.strip() or any(not is_blank(row.cells[at : at + 1]) for row in rows) else None
-        for at, name in enumerate(header)
-    ]
-    # Only a data frame's index, at the left, has values and no name.
-    if nameless := [at for at, name in enumerate(names) if at and name is not None and not name.strip()]:
-        raise BadLine(
-            line,
-            f"column {nameless[0] + 1} has values and no name.",
-            "Give the table one header line that names every column.",
-        )
-    refuse_twins(line, (name for name in names if name is not None))
+    names = _column_names(line, header, rows)
     dialect = dialect._replace(
-        names=names, header=header if header[1:] else None, above=line, title_lines=line - 1
+        names=names, header=header if len(header) > 1 else None, above=line, title_lines=line - 1
     )
     return _quoted_as_header(dialect, head[line - 1])
+
+
+def _column_names(line: int, header: Sequence[str], rows: Sequence[SampledLine]) -> list[str | None]:
+    """Return the header's names, with None for a column that has neither a name nor values."""
+    names: list[str | None] = []
+    for at, name in enumerate(header):
+        if name.strip():
+            names.append(name)
+        elif all(is_blank(row.cells[at : at + 1]) for row in rows):
+            names.append(None)
+        elif at == 0:  # a data frame's index
+            names.append(name)
+        else:
+            raise BadLine(
+                line,
+                f"column {at + 1} has values and no name.",
+                "Give the table one header line that names every column.",
+            )
+    refuse_twins(line, (name for name in names if name is not None))
+    return names
 
 
 def marked_dialect(
     head: Sequence[str], keys: TableKeys, marks: Set[str], *, surely_a_table: bool
 ) -> Dialect | None:
-    """A tidy dialect, if a line that names one of the columns `marks` is the header. Above it is a title."""
+    """Find the header by a column name that is in `marks`, and return a tidy dialect. Lines above it are a title."""
     head, stated = stated_delimiter(head, keys)
     lone = None
     for index, line in enumerate(head[:_HEADER_WITHIN]):
         readings = [Dialect(each, keys.quoted, tidy=True) for each in stated or DELIMITERS]
-        splits = [(record.cells, each) for each in readings for record in sample([line], each)]
-        fitting = [split for split in splits if not marks.isdisjoint(map(clean_name, split[0]))]
+        fitting = {}
+        for reading in readings:
+            for record in sample([line], reading):
+                if not marks.isdisjoint(map(clean_name, record.cells)):
+                    fitting[reading] = record.cells
         if not fitting:
             continue
-        cells, dialect = max(fitting, key=lambda split: len(split[0]))
+        dialect = max(fitting, key=lambda reading: len(fitting[reading]))
+        cells = fitting[dialect]
         if len(cells) == 1:
             dialect = dialect._replace(delimiter=_NO_DELIMITER)
         if _could_be_a_row(cells, head[index - 1] if index else "", head[index + 1 :], dialect, marks):
@@ -213,27 +245,32 @@ def _filled(cells: Sequence[str]) -> int:
 
 
 def shape_of(cell: str) -> str:
-    """`LJ900-0001` and `LJ901-0002` are both `A9-9`."""
+    """Reduce a value to its pattern of letters and digits: `LJ900-0001` and `LJ901-0002` are both `A9-9`."""
     return re.sub("[a-z]+", "a", re.sub("[A-Z]+", "A", re.sub(r"\d+", "9", cell.strip())))
 
 
 def share_a_suffix(cells: Sequence[str], others: Sequence[str]) -> bool:
     """Whether some column holds the same kind of file in both."""
-    suffixes = [FILE_SUFFIX.search(cell.strip()) for cell in cells]
-    return any(s and other.strip().endswith(s[0]) for s, other in zip(suffixes, others, strict=False))
+    for cell, other in zip(cells, others, strict=False):
+        suffix = FILE_SUFFIX.search(cell.strip())
+        if suffix and other.strip().endswith(suffix.group()):
+            return True
+    return False
 
 
 def _could_be_a_row(
     cells: Sequence[str], above: str, below: Sequence[str], dialect: Dialect, marks: Set[str]
 ) -> bool:
-    """`b.wav,id` is a clip in Indonesian, and no header."""
+    """Whether a line that holds a column's name may be data: `b.wav,id` is a clip in Indonesian, and no header."""
     places = [at for at, cell in enumerate(cells) if clean_name(cell) in marks]
     if len(places) > 1:
         return False
     [at] = places
-    rows = [row.cells for row in sample(below, dialect) if row.cells != cells and row.cells[at:]]
+    rows = [row.cells for row in sample(below, dialect) if row.cells != cells and len(row.cells) > at]
     peers = [row.cells for row in sample([above], dialect) if _filled(row.cells) >= _filled(cells)]
-    if (peers and not rows) or any(share_a_suffix(one, row) for one in [cells, *peers] for row in rows):
+    if peers and not rows:
+        return True
+    if any(share_a_suffix(one, row) for one in [cells, *peers] for row in rows):
         return True
     shapes = {shape_of(row[at]) for row in rows}
     if shape_of(cells[at]) not in shapes:
@@ -241,16 +278,24 @@ def _could_be_a_row(
     # The name looks like the values under it. That alone is common, so it takes a second sign.
     are_codes = len(cells) > 1 and all(len(row[at].strip()) == len(cells[at].strip()) for row in rows)
     pairs = zip(cells if are_codes else cells[:at], rows[0], strict=False)
-    has_a_number = any(shape_of(cell) == shape_of(other) in ("9", "9.9") for cell, other in pairs)
-    return has_a_number or any(are_codes or shapes.intersection(map(shape_of, p[at : at + 1])) for p in peers)
+    if any(shape_of(cell) in ("9", "9.9") and shape_of(cell) == shape_of(other) for cell, other in pairs):
+        return True
+    if peers and are_codes:
+        return True
+    return any(len(peer) > at and shape_of(peer[at]) in shapes for peer in peers)
 
 
 def _headed(head: Sequence[str], index: int, dialect: Dialect) -> Dialect:
     _refuse_fence(head[:index])
     record = sample(head[index:], dialect)[0]
-    header, line = [clean_value(cell) for cell in record.cells], index + record.end
-    # Unnamed columns at the left are a margin or a data frame's index. Elsewhere they must be empty.
-    names = [clean_name(cell) or (None if any(header[:at]) else "") for at, cell in enumerate(header)]
+    header = [clean_value(cell) for cell in record.cells]
+    line = index + record.end
+    names: list[str | None] = []
+    for at, cell in enumerate(header):
+        name = clean_name(cell)
+        # Unnamed columns at the left are a margin or a data frame's index. Elsewhere they must be empty.
+        must_be_empty = not name and any(header[:at])
+        names.append(None if must_be_empty else name)
     refuse_twins(line, filter(None, names))
     dialect = dialect._replace(names=names, header=header, above=line, title_lines=index, pads=True)
     return _quoted_as_header(dialect, head[index])
@@ -262,6 +307,8 @@ def _quoted_as_header(dialect: Dialect, line: str) -> Dialect:
 
 
 def refuse_twins(line: int, names: Iterable[str]) -> None:
-    if (name := doubled(names)) is not None:
+    """Raise BadLine if two columns have the same name."""
+    name = doubled(names)
+    if name is not None:
         fix = "Rename one. If the file has no header, give its columns as `names` in [table]."
         raise BadLine(line, f"the column `{one_line(name[:80])}` is there twice.", fix)

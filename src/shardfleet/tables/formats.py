@@ -26,7 +26,7 @@ def compression_of(name: str) -> str | None:
 
 
 def plain_suffix(name: str) -> str:
-    """In lower case, and as it would be with the file unpacked."""
+    """Return a name's suffix in lower case, as it would be with the file decompressed."""
     stem, suffix = posixpath.splitext(name.lower())
     if suffix == ".tgz":
         return ".tar"
@@ -34,12 +34,12 @@ def plain_suffix(name: str) -> str:
 
 
 def format_of(name: str) -> Format:
-    """Where the name alone shows a table."""
+    """Return the table format that a name plainly shows, or "files" if it shows none."""
     return _FORMATS.get(plain_suffix(name), "files")
 
 
 def possible_format_of(name: str) -> Format:
-    """In a run that reads tables. In any other run, such a file is a row."""
+    """Like `format_of`, with the suffixes that mean a table only in a run that is known to read tables."""
     if name.lower().endswith(_ARROW_SUFFIXES):
         return "arrow"
     if plain_suffix(name) == ".json" and compression_of(name):
@@ -48,8 +48,8 @@ def possible_format_of(name: str) -> Format:
 
 
 def row_file(store: Reader, path: str, format: Format) -> RowFile:
-    is_packed_inside = format in ("parquet", "arrow")
-    return RowFile(store, path, format, None if is_packed_inside else compression_of(path))
+    compresses_itself = format in ("parquet", "arrow")
+    return RowFile(store, path, format, None if compresses_itself else compression_of(path))
 
 
 def open_table(
@@ -60,7 +60,7 @@ def open_table(
     exact: bool = True,
     limit: float = math.inf,
 ) -> Table:
-    """What `keys` leave open of a text file is told from its first `limit` bytes. Raises UsageError if in doubt."""
+    """Open a file as rows. What `keys` leave open is guessed from `limit` bytes. Raises UsageError if ambiguous."""
     if file.format == "tar":
         return TarTable(file)
     if file.format == "parquet":

@@ -24,7 +24,7 @@ _Build = Callable[[list[Any]], pa.Array]
 
 
 def to_array(values: list[Any], declared: pa.DataType | None = None) -> pa.Array:
-    """Raises MisfitError unless one type, or the one that is `declared`, holds every value as it is."""
+    """Convert a column. Raises MisfitError unless one type, or the `declared` one, holds every value as it is."""
     try:
         array = _built(values, declared)
     except ARROW_ERRORS as error:
@@ -33,7 +33,7 @@ def to_array(values: list[Any], declared: pa.DataType | None = None) -> pa.Array
 
 
 def _built(values: list[Any], declared: pa.DataType | None) -> pa.Array:
-    """`declared` only says where text or a map is wanted."""
+    """Convert values to the type that they show. `declared` only says where text or a map is wanted."""
     classes = set(map(type, values)) - {_NONE}
     if not classes:
         return pa.nulls(len(values))
@@ -56,10 +56,14 @@ def _built(values: list[Any], declared: pa.DataType | None) -> pa.Array:
 
 
 def _in_groups(values: list[Any], key: Callable[[Any], Hashable], build: _Build) -> pa.Array:
+    """Build one array for the values that share each `key`, and put them back in order."""
     positions: dict[Hashable, list[int]] = defaultdict(list)
     nulls: list[int] = []
     for position, value in enumerate(values):
-        (nulls if value is None else positions[key(value)]).append(position)
+        if value is None:
+            nulls.append(position)
+        else:
+            positions[key(value)].append(position)
     if len(positions) == 1 and not nulls:
         return build(values)
     groups = [(group, build([values[position] for position in group])) for group in positions.values()]
@@ -95,13 +99,14 @@ def _from_integers(values: list[int | None]) -> pa.Array:
 
 
 def _zone_and_fineness(value: Any) -> tuple[str, bool]:
-    """pandas adds nanoseconds to Python's own classes."""
+    """Return a time's zone, and whether it has nanoseconds, which pandas adds to Python's classes."""
     nanoseconds = getattr(value, "nanosecond", 0) or getattr(value, "nanoseconds", 0)
     return str(getattr(value, "tzinfo", None)), bool(nanoseconds)
 
 
 def _from_times(values: list[Any]) -> pa.Array:
-    unit = "ns" if _zone_and_fineness(values[0])[1] else "us"
+    _, has_nanoseconds = _zone_and_fineness(values[0])
+    unit = "ns" if has_nanoseconds else "us"
     if isinstance(values[0], datetime.timedelta):
         return pa.array(values, pa.duration(unit))
     return pa.array(values, pa.timestamp(unit, pa.scalar(values[0]).type.tz))
@@ -124,17 +129,15 @@ def _from_lists(values: list[Any], declared: pa.DataType | None, *, is_map: bool
 
 
 def _are_entries(items: Sequence[Any]) -> bool:
-    """Pairs such as `("cat", 0.9)`, which no list could hold, are how Arrow and `dict.items` give a map."""
-    if not items or not all(
-        type(item) is tuple and len(item) == 2 and type(item[0]) is str for item in items
-    ):
+    """Whether items are pairs such as `("cat", 0.9)`: no list could hold them, and `dict.items` gives a map so."""
+    if not all(type(item) is tuple and len(item) == 2 and type(item[0]) is str for item in items):
         return False
     return any(value is not None and not isinstance(value, str) for _, value in items)
 
 
 def _from_dicts(values: list[Any], declared: pa.DataType | None) -> pa.Array:
     keys = dict.fromkeys(chain.from_iterable(filter(None, values)))
-    are_names = keys and all(isinstance(key, str) for key in keys)
+    are_names = bool(keys) and all(isinstance(key, str) for key in keys)
     if not are_names or (declared is not None and pa.types.is_map(declared)):
         return _as_map(values, declared)
     is_declared = declared is not None and pa.types.is_struct(declared)
@@ -173,15 +176,18 @@ def _from_numpy_values(values: list[Any]) -> pa.Array:
 
 
 def from_numpy(values: Any) -> pa.Array:
-    """A copy, since a handler may fill the same buffer again. Each further dimension is a list of fixed size."""
-    flat, dtype = values.flatten(), values.dtype
+    """Copy a NumPy array, since a handler may fill its buffer again. Each further dimension is a fixed-size list."""
+    flat = values.flatten()
+    dtype = values.dtype
     if dtype.names:
         array = pa.StructArray.from_arrays([from_numpy(flat[name]) for name in dtype.names], dtype.names)
     elif dtype.kind in "OUS":
         array = _built(flat.tolist(), None)
+    elif dtype.kind == "M" and dtype.str.endswith(("[Y]", "[M]", "[W]")):  # units that Arrow lacks
+        array = pa.array(flat.astype("M8[D]", casting="safe"))
     elif dtype.kind in "Mm" and dtype.str.endswith(("[Y]", "[M]", "[W]", "[h]", "[m]", "m8[D]")):
-        is_date = dtype.kind == "M" and dtype.str.endswith(("[Y]", "[M]", "[W]"))
-        array = pa.array(flat.astype("M8[D]" if is_date else f"{dtype.kind}8[s]", casting="safe"))
+        array = pa.array(flat.astype(f"{dtype.kind}8[s]", casting="safe"))
+
     else:
         array = pa.array(flat.astype(dtype.newbyteorder("="), copy=False))
     return arrays.fixed_lists(array, values.shape)

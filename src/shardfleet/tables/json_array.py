@@ -18,26 +18,31 @@ _LENIENT = json.JSONDecoder()
 
 
 class _Scanner:
-    """Takes marks and values off the front of a stream. `position` is in bytes."""
+    """Takes punctuation and JSON values off the front of a stream. `position` is in bytes."""
 
     def __init__(self, stream: IO[str], encoding: str, position: int) -> None:
-        self._stream, self._encoding, self.position = stream, encoding, position
-        self._buffer, self._at = "", 0
+        self._stream = stream
+        self._encoding = encoding
+        self.position = position
+        self._buffer = ""
+        self._at = 0
 
     def _read_more(self) -> bool:
-        """At least as much again as is waiting, so that a long value is parsed only a few times."""
+        """Read at least as much again as is waiting, so that a long value is parsed only a few times."""
         waiting = self._buffer[self._at :]
         more = self._stream.read(max(_READ_CHARACTERS, len(waiting)))
-        self._buffer, self._at = waiting + more, 0
+        self._buffer = waiting + more
+        self._at = 0
         return bool(more)
 
     def _take_to(self, end: int) -> str:
-        text, self._at = self._buffer[self._at : end], end
+        text = self._buffer[self._at : end]
+        self._at = end
         self.position += len(text.encode(self._encoding, "surrogateescape"))
         return text
 
     def peek(self) -> str:
-        """The next character that is no space. Empty at the end."""
+        """Return the next character that is not a space, or "" at the end."""
         while True:
             space = _SPACE.match(self._buffer, self._at)
             assert space is not None
@@ -51,17 +56,17 @@ class _Scanner:
         return mark
 
     def take_value(self) -> str:
-        """Its text. Raises ValueError if no whole value follows."""
+        """Return the next value's text. Raises ValueError if no whole value follows."""
         self.peek()
         while True:
             is_last_try = len(self._buffer) - self._at > base.MAX_LINE_CHARACTERS
             try:
-                end = _LENIENT.raw_decode(self._buffer, self._at)[1]
+                _, end = _LENIENT.raw_decode(self._buffer, self._at)
             except json.JSONDecodeError as error:
                 if is_last_try or not self._read_more():
                     raise ValueError(error.msg.removesuffix(" at")) from None
                 continue
-            if end < len(self._buffer):  # or a number might go on
+            if end < len(self._buffer):  # a number at the buffer's end might have more digits
                 return self._take_to(end)
             if not self._read_more():
                 return self._take_to(len(self._buffer))
@@ -101,8 +106,10 @@ class JsonArrayTable(Table):
         return value if type(value) is dict else BadLine(number, "it is JSON, but not an object.", "")
 
     def _elements(self, span: Span) -> Iterator[tuple[int, str, int]]:
-        """A span begins at the file's start, or just after an element."""
-        file, number = self._text.file, span.line
+        """Yield each element's number, text and end. A span begins at the file's start or just after an element."""
+        file = self._text.file
+        number = span.line
+
         with self._text.opened(span.start) as stream:
             scanner = _Scanner(stream, self._text.encoding, span.start)
             while scanner.position != span.end:

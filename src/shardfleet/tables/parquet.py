@@ -17,7 +17,7 @@ from shardfleet.text.display import one_line
 
 
 class ParquetTable(BatchTable):
-    """Unless `exact`, it is cut at a row group's edge where one is near."""
+    """A Parquet file. Unless `exact`, it is cut at a row group's edge where one is near."""
 
     def __init__(self, file: RowFile, wanted: Sequence[str] | None, *, exact: bool = True) -> None:
         super().__init__(file, wanted)
@@ -46,13 +46,21 @@ class ParquetTable(BatchTable):
         )
 
     def cut(self, per_shard: int) -> Iterator[Span]:
-        cuts, rows = [0], self._edges[-1]
-        while (cut := cuts[-1] + per_shard) < rows:
-            after = bisect_left(self._edges, cut)
-            edge = min(self._edges[after - 1 : after + 1], key=lambda edge: abs(edge - cut))
-            cuts.append(cut if self._exact or abs(edge - cut) > per_shard / 2 else edge)
-        for start, end in pairwise(cuts if cuts[-1] == rows > 0 else [*cuts, rows]):
+        rows = self._edges[-1]
+        cuts = [0]
+        while cuts[-1] + per_shard < rows:
+            cut = cuts[-1] + per_shard
+            edge = self._nearest_edge(cut)
+            is_near = abs(edge - cut) <= per_shard / 2
+            cuts.append(edge if is_near and not self._exact else cut)
+        if cuts[-1] < rows or not rows:  # an empty file still gets one span
+            cuts.append(rows)
+        for start, end in pairwise(cuts):
             yield Span(start, end, rows=end - start)
+
+    def _nearest_edge(self, row: int) -> int:
+        after = bisect_left(self._edges, row)
+        return min(self._edges[after - 1 : after + 1], key=lambda edge: abs(edge - row))
 
     def _group_start(self, row: int) -> int:
         return self._edges[bisect_right(self._edges, row) - 1]
@@ -92,7 +100,9 @@ class ParquetTable(BatchTable):
             yield batch
 
     def _exact_times(self, name: str, microseconds: pa.Array, nanoseconds: pa.Array) -> pa.Array:
-        """Spark's INT96 times fit no Arrow unit: microseconds drop digits, and nanoseconds wrap round in 2262."""
+        """Return Spark's INT96 times in whichever unit holds them exactly."""
+        # Microseconds drop digits, and nanoseconds wrap round in 2262.
+
         if microseconds.cast(nanoseconds.type, safe=False).equals(nanoseconds):
             return microseconds
         with suppress(pa.ArrowInvalid):

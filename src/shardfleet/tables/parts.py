@@ -26,7 +26,7 @@ Labels = tuple[tuple[bytes, bytes], ...]
 
 
 def labels_in(schema: pa.Schema) -> dict[str, Labels]:
-    """What says more of a column than its type does, for those that have any."""
+    """Return the metadata that says more of a column than its type does, for each column that has any."""
     features: dict[str, Any] = {}
     with suppress(KeyError, TypeError, ValueError):
         features = dict(json.loads(schema.metadata[_DATASETS])["info"]["features"])
@@ -53,7 +53,8 @@ def types_in(table: pa.RecordBatch) -> TableType:
 
 
 def schema_for(types: TableType) -> pa.Schema:
-    fields, features = [], {}
+    fields = []
+    features = {}
     for name, column in types.items():
         labels = dict(column.labels)
         if _FEATURE in labels:
@@ -78,21 +79,26 @@ def write_part(path: Path, tables: Iterable[pa.RecordBatch], types: TableType) -
     texts = [field.name for field in schema if is_text(field.type)]
     most = for_width(_GROUP_BYTES, len(schema), enough_for=4096)
     with pq.ParquetWriter(path, schema, use_dictionary=texts, write_page_checksum=True) as writer:
-        group, size, rows = [], 0, 0
-        for piece in (piece for table in tables for piece in _small_pieces(table, most)):
-            group.append(_conformed(piece, schema))
-            written = widened_table(written, types_in(group[-1]))
-            size, rows = size + piece.nbytes, rows + piece.num_rows
-            if size > most or rows > _GROUP_ROWS:
-                writer.write_table(pa.Table.from_batches(group))
-                group, size, rows = [], 0, 0
+        group = []
+        size = rows = 0
+        for table in tables:
+            for piece in _small_pieces(table, most):
+                conformed = _conformed(piece, schema)
+                group.append(conformed)
+                written = widened_table(written, types_in(conformed))
+                size += piece.nbytes
+                rows += piece.num_rows
+                if size > most or rows > _GROUP_ROWS:
+                    writer.write_table(pa.Table.from_batches(group))
+                    group = []
+                    size = rows = 0
         if group:
             writer.write_table(pa.Table.from_batches(group))
     return written
 
 
 def _small_pieces(table: pa.RecordBatch, most_bytes: int) -> Iterator[pa.RecordBatch]:
-    """A Parquet page holds at most 2 GiB, and may be made of many rows."""
+    """Cut a table into pieces of at most `most_bytes`, since a Parquet page holds at most 2 GiB."""
     half = table.num_rows // 2
     if half and table.nbytes > most_bytes:
         yield from _small_pieces(table.slice(0, half), most_bytes)
@@ -109,7 +115,7 @@ def _conformed(table: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
 
 
 def read_part(file: IO[bytes] | Path) -> Iterator[pa.RecordBatch]:
-    """A row group at a time, after an empty batch that has the schema."""
+    """Yield an empty batch that has the part's schema, and then its rows, a row group at a time."""
     with pq.ParquetFile(file) as part:
         yield no_rows(part.schema_arrow)
         for number in range(part.num_row_groups):
@@ -128,7 +134,7 @@ def encode_types(types: TableType) -> bytes:
 
 
 def decode_types(data: bytes) -> TableType:
-    """Raises ValueError if it is damaged."""
+    """Read what `encode_types` wrote. Raises ValueError if it is damaged."""
 
     def with_facts(empty: ValueType, tree: list[Any]) -> ValueType:
         facts, was_extension, *children = tree
@@ -142,9 +148,8 @@ def decode_types(data: bytes) -> TableType:
     stored = json.loads(data)
     schema = pa.ipc.read_schema(pa.py_buffer(base64.b64decode(stored["schema"])))
     labels = labels_in(schema)
-    return {
-        field.name: with_facts(type_of(pa.nulls(0, field.type)), tree)._replace(
-            labels=labels.get(field.name, ())
-        )
-        for field, tree in zip(schema, stored["facts"], strict=True)
-    }
+    types = {}
+    for field, tree in zip(schema, stored["facts"], strict=True):
+        column = with_facts(type_of(pa.nulls(0, field.type)), tree)
+        types[field.name] = column._replace(labels=labels.get(field.name, ()))
+    return types

@@ -27,7 +27,7 @@ class BadLine(Exception):
 
 class Dialect(NamedTuple):
     delimiter: str
-    quoted: bool | None  # None: yes, unless that is in doubt
+    quoted: bool | None  # None: yes, unless the file turns out to be ambiguous
     tidy: bool = False  # whether values are trimmed and composed
     names: Sequence[str | None] = ()  # None for a column with neither a name nor values
     header: Sequence[str] | None = None  # skipped wherever it comes again, as in joined files
@@ -56,8 +56,13 @@ def records_of(
 
     Raises BadLine where rows can no longer be told apart.
     """
-    quoted, tidy, names, header = dialect.quoted, dialect.tidy, dialect.names, dialect.header
-    reader, width, is_plain = dialect.reader(lines, strict=True), len(names), None not in names
+    quoted = dialect.quoted
+    tidy = dialect.tidy
+    names = dialect.names
+    header = dialect.header
+    width = len(names)
+    all_are_named = None not in names
+    reader = dialect.reader(lines, strict=True)
     while True:
         line = first + reader.line_num
         try:
@@ -72,22 +77,28 @@ def records_of(
         if cells is None:
             return
         spanned = first + reader.line_num - line
-        if spanned > 1 and quoted is None and (ambiguity := _joined_rows(line, cells, spanned, dialect)):
-            raise ambiguity
+        if spanned > 1 and quoted is None:
+            ambiguity = _joined_rows(line, cells, spanned, dialect)
+            if ambiguity:
+                raise ambiguity
         if tidy:
             cells = [clean_value(cell) for cell in cells]
-        # Spreadsheets leave rows of empty cells.
-        is_empty = not cells or (not cells[0].strip() and is_blank(cells) and (width > 1 or cells != [""]))
+        # Spreadsheets leave rows of empty cells, but in a table of one column, `""` is a value.
+        is_empty = not cells
+        if cells and not cells[0].strip():
+            is_empty = is_blank(cells) and (width > 1 or cells != [""])
         if is_empty or cells == header:
             yield line, None
-        elif len(cells) == width and is_plain:
+        elif len(cells) == width and all_are_named:
             yield line, dict(zip(names, cells, strict=True))  # type: ignore[arg-type]
         else:
             yield line, _ragged(line, cells, dialect)
 
 
 def _ragged(line: int, cells: list[str], dialect: Dialect) -> dict[str, str] | BadLine:
-    names, count = dialect.names, len(cells)
+    """Make a row of cells that do not match the column names one to one, or say why they are not one."""
+    names = dialect.names
+    count = len(cells)
     least = max((at + 1 for at, name in enumerate(names) if name is not None), default=0)
     if count < least and not dialect.pads:
         fix = "Add the missing ones, or correct `delimiter` or `names` in [table]."
@@ -100,7 +111,9 @@ def _ragged(line: int, cells: list[str], dialect: Dialect) -> dict[str, str] | B
 
 
 def _joined_rows(line: int, cells: Sequence[str], spanned: int, dialect: Dialect) -> BadLine | None:
-    gaps, delimiter = len(dialect.names) - 1, dialect.delimiter
+    """Return an error if the lines that a quote joins into one record could each be a row."""
+    gaps = len(dialect.names) - 1
+    delimiter = dialect.delimiter
     if delimiter not in _OFTEN_UNQUOTED:
         cells = [cell.replace(f"{delimiter} ", "") for cell in cells]  # punctuation, as in a sentence
     whole = sum(part.count(delimiter) == gaps for part in delimiter.join(cells).splitlines())
@@ -109,16 +122,28 @@ def _joined_rows(line: int, cells: Sequence[str], spanned: int, dialect: Dialect
     return None
 
 
+class _CellKind(NamedTuple):
+    """A cell's column, and what it holds that could make a writer quote it."""
+
+    column: int
+    has_space: bool
+    has_comma: bool
+    has_quote: bool
+
+
 def with_quoting(lines: Iterable[str], dialect: Dialect) -> Dialect:
-    """Settles `quoted` if one of the file's `lines` needs quotes. Raises BadLine if both readings hold up."""
+    """Set `quoted` if one of the file's `lines` needs quotes. Raises BadLine if it reads well both with and without."""
     if dialect.quoted is not None:
         return dialect
     parsed, written = tee(islice(lines, dialect.above, None))
-    reader, delimiter = dialect.reader(parsed, strict=True), dialect.delimiter
+    reader = dialect.reader(parsed, strict=True)
+    delimiter = dialect.delimiter
     is_csv = delimiter not in _OFTEN_UNQUOTED
-    joined, has_bare_quote = None, False
-    # By what could make a writer quote a value: the line of one that has quotes, and those that have none.
-    wrapped, unwrapped = dict[tuple[int, bool, bool, bool], int](), set[tuple[int, bool, bool, bool]]()
+    joined = None
+    has_bare_quote = False
+    # The keys are a _CellKind's fields, as plain tuples since one is made for each cell.
+    first_quoted_line: dict[tuple[int, bool, bool, bool], int] = {}
+    unquoted: set[tuple[int, bool, bool, bool]] = set()
     while True:
         done = reader.line_num
         try:
@@ -127,12 +152,14 @@ def with_quoting(lines: Iterable[str], dialect: Dialect) -> Dialect:
             cells = []  # `records_of` reports it
         if cells is None:
             break
-        line, raw = dialect.above + done + 1, list(islice(written, reader.line_num - done))
+        line = dialect.above + done + 1
+        raw = list(islice(written, reader.line_num - done))
         if not cells or (is_csv and '"' not in raw[0]):
             continue
         parts = raw[0].split(delimiter)
         if len(raw) > 1:
-            if not (ambiguity := _joined_rows(line, cells, len(raw), dialect)):
+            ambiguity = _joined_rows(line, cells, len(raw), dialect)
+            if not ambiguity:
                 return dialect._replace(quoted=True)
             joined = joined or ambiguity
         elif len(parts) > len(cells) and '"' in raw[0]:
@@ -143,14 +170,20 @@ def with_quoting(lines: Iterable[str], dialect: Dialect) -> Dialect:
             for at, (part, cell) in enumerate(zip(parts, cells, strict=False)):
                 kind = at, " " in cell.strip(), "," in cell, '"' in cell
                 if part.count('"') > cell.count('"'):
-                    wrapped.setdefault(kind, line)
+                    first_quoted_line.setdefault(kind, line)
                 else:
-                    unwrapped.add(kind)
+                    unquoted.add(kind)
                     has_bare_quote = has_bare_quote or '"' in cell
     if joined:
         raise joined
-    for kind, line in wrapped.items():
+    for fields, line in first_quoted_line.items():
+        quoted = _CellKind(*fields)
         # No writer leaves a quote bare, or quotes one sentence and not another like it.
-        if (has_bare_quote and not (is_csv and kind[3])) or (not is_csv and kind[1] and kind in unwrapped):
-            raise BadLine(line, f"the quotes around value {kind[0] + 1} could be part of it.", _EITHER_WAY)
+        is_usual_escape = is_csv and quoted.has_quote
+        is_inconsistent = not is_csv and quoted.has_space and quoted in unquoted
+        if is_inconsistent or (has_bare_quote and not is_usual_escape):
+            raise BadLine(
+                line, f"the quotes around value {quoted.column + 1} could be part of it.", _EITHER_WAY
+            )
+
     return dialect

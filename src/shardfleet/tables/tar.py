@@ -19,7 +19,7 @@ _METADATA = re.compile(r"__[^/]*__($|/)")  # of the whole archive, such as `__me
 
 
 class _WholeHeader(tarfile.TarInfo):
-    """tarfile takes a missing or torn header for the archive's end."""
+    """A header that raises if it is missing or cut short, which tarfile would take for the archive's end."""
 
     @classmethod
     def fromtarfile(cls, archive: tarfile.TarFile) -> Self:
@@ -32,13 +32,16 @@ class _WholeHeader(tarfile.TarInfo):
 
 
 def _split(name: str) -> tuple[str, str]:
+    """Split a member's name into its sample's key and its kind: `a/1.seg.png` gives `a/1` and `seg.png`."""
     folder, base_name = posixpath.split(posixpath.normpath(name))
     stem, _, kind = base_name.partition(".")
     return posixpath.join(folder, stem), kind.lower()
 
 
 def _members(archive: tarfile.TarFile, limit: int | None) -> Iterator[tarfile.TarInfo]:
-    while (member := archive.next()) and (limit is None or member.offset < limit):
+    while member := archive.next():
+        if limit is not None and member.offset >= limit:
+            return
         archive.members.clear()  # type: ignore[attr-defined]
         is_hidden = posixpath.basename(member.name).startswith(".")
         if not (member.isdir() or is_hidden or _METADATA.match(posixpath.normpath(member.name))):
@@ -48,14 +51,17 @@ def _members(archive: tarfile.TarFile, limit: int | None) -> Iterator[tarfile.Ta
 
 
 def _require_nothing_more(archive: tarfile.TarFile) -> None:
-    """Only padding may follow an archive's end. Reading it also checks a compressed file's checksum."""
+    """Raise unless only padding follows the archive's end. Reading it also checks a compressed file's checksum."""
     while rest := archive.fileobj.read(1024**2):
         if rest.strip(b"\0"):
             raise tarfile.ReadError("more follows the archive's end, as when tars are joined with `cat`")
 
 
 class _SampleNames:
-    """A key may come again, as when tars are merged. If it then has none of its kinds again, one sample is torn."""
+    """Gives each sample a name of its own, numbering a key that comes again, as when tars are merged.
+
+    If the key comes again with none of the kinds that it had, it is one sample in two pieces, which is an error.
+    """
 
     def __init__(self, file: RowFile) -> None:
         self._file = file
@@ -84,7 +90,9 @@ class TarTable(Table):
         return base.in_blocks(self._samples(span, read=True))
 
     def _samples(self, span: Span, *, read: bool) -> Iterator[tuple[str, Any, int]]:
-        file, names = self._file, _SampleNames(self._file)
+        """Yield each sample's name, row and end. Unless `read`, only the headers are looked at."""
+        file = self._file
+        names = _SampleNames(file)
         can_seek = not (span.start or file.store.remote or file.compression)
         with file.stream(span.start) as stream:
             try:
@@ -97,12 +105,15 @@ class TarTable(Table):
                     size = end = 0
                     kinds = set()
                     for member in sample:
-                        kinds.add(_split(member.name)[1])
-                        size, end = size + member.size, archive.offset
+                        _, kind = _split(member.name)
+                        kinds.add(kind)
+                        size += member.size
+                        end = archive.offset
                         if read and isinstance(row, dict):
-                            row = _with(row, archive, member, size)
+                            row = _with_member(row, archive, member, size)
                     if isinstance(row, dict):
-                        row = ({"__key__": key} if "id" in row else {"id": key}) | row
+                        key_column = "__key__" if "id" in row else "id"
+                        row = {key_column: key} | row
                     yield names.of(key, frozenset(kinds)), row, end
                 if span.end is None:
                     _require_nothing_more(archive)
@@ -110,22 +121,27 @@ class TarTable(Table):
                 raise file.damaged(error) from None
 
 
-def _with(
+def _with_member(
     row: dict[str, Any], archive: tarfile.TarFile, member: tarfile.TarInfo, size: int
 ) -> dict[str, Any] | Unreadable:
-    kind = _split(member.name)[1]
+    _, kind = _split(member.name)
     if size > base.MAX_ROW_BYTES:
         return Unreadable(f"It is over the limit of {base.MAX_ROW_BYTES:,} bytes.")
-    if not member.isfile() or not (content := archive.extractfile(member)):
+    content = archive.extractfile(member) if member.isfile() else None
+    if not content:
         return Unreadable(
             f"Its `{kind}` is a link. Pack the files with `tar --dereference --hard-dereference`."
         )
     if kind in row:
         return Unreadable(f"It has `{kind}` twice.")
     value: Any = content.read()
+    suffix = kind.rpartition(".")[2]
     try:
-        if (suffix := kind.rpartition(".")[2]) in ("txt", "json") or kind == "id":
-            value = json.loads(value) if suffix == "json" else value.decode("utf-8-sig")
+        if suffix == "json":
+            value = json.loads(value)
+        elif suffix == "txt" or kind == "id":
+            value = value.decode("utf-8-sig")
+
     except (ValueError, RecursionError) as error:
         return Unreadable(f"Its `{kind}` cannot be decoded: {error}.")
     return row | {kind: value}

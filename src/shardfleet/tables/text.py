@@ -35,13 +35,14 @@ class TextTable(Table):
 
     @abstractmethod
     def _parsed(self, line: int, unparsed: Any) -> Record:
-        """This is apart from `_unparsed`, since cutting a file has no use for it."""
+        """Make a row of what `_unparsed` gave. This is a step of its own, since cutting a file does not need it."""
 
     def records(self, span: Span) -> Iterator[tuple[int, Record, int]]:
         """Each row with its line, and the byte at which it ends. Raises BadLine if no more can be read."""
         with self._text.lines(span) as lines:
             for line, unparsed in self._unparsed(lines):
-                flaw, lines.flaw = lines.flaw, None
+                flaw = lines.flaw
+                lines.flaw = None
                 if unparsed is None:
                     self.skipped_lines += 1
                 else:
@@ -75,7 +76,7 @@ def unreadable(bad: BadLine) -> Unreadable:
 
 
 class CsvTable(TextTable):
-    """`dialect` is what the file's head shows. To settle its quotes, up to `limit` bytes are read."""
+    """A delimited table. `dialect` is what its head shows, and up to `limit` bytes are read to settle the quoting."""
 
     def __init__(self, text: TextFile, dialect: Dialect, limit: float = math.inf) -> None:
         super().__init__(text)
@@ -94,8 +95,10 @@ class CsvTable(TextTable):
             yield from takewhile(lambda _: lines.position <= limit, lines)
 
     def _unparsed(self, lines: Lines) -> Iterator[tuple[int, Any]]:
-        rest, dialect = iter(lines), self._dialect
-        for _ in islice(rest, max(dialect.above + 1 - lines.number, 0)):
+        rest = iter(lines)
+        dialect = self._dialect
+        lines_above_rows = max(dialect.above + 1 - lines.number, 0)
+        for _ in islice(rest, lines_above_rows):
             line = lines.number - 1
             if line <= dialect.title_lines:
                 yield line, None

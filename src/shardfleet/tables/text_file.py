@@ -23,13 +23,13 @@ _CODE_PAGES = (
     "gb18030", "big5", "koi8-r", "mac-roman", "cp850",
 )  # fmt: skip
 _WESTERN_ACCENTS = (
-    "àâæçèéêëîïôùûüÿœ",
-    "äöüßé",
-    "áéíóúüñ",
-    "áàâãçéêíóôõú",
-    "àèéìòóù",
-    "åæøäöéšž",
-)  # by language
+    "àâæçèéêëîïôùûüÿœ",  # French
+    "äöüßé",  # German
+    "áéíóúüñ",  # Spanish
+    "áàâãçéêíóôõú",  # Portuguese
+    "àèéìòóù",  # Italian
+    "åæøäöéšž",  # Nordic
+)
 _MISSPELT = re.compile(
     r"[^\W\d_][\u00a1-\u00a9\u00af\u00b3\u00b9\u00bf\u201a][^\W\d_]"  # a sign between letters, as Polish gives
     r"|[à-ÿ]{3}|(?!(.)\1{3})[^\0-\x7f]{4}"  # a string of accents or signs, as another script gives
@@ -41,14 +41,22 @@ class Lines:
     """A span's lines, with their line ends. `position` and `number` are those of the next one."""
 
     def __init__(self, text: io.TextIOWrapper, span: Span) -> None:
-        self._text, self._end = text, span.end
-        self.position, self.number = span.start, span.line
+        self._text = text
+        self._end = span.end
+        self.position = span.start
+        self.number = span.line
         self.flaw: BadLine | None = None  # of a line that has been given, until its reader clears this
 
     def __iter__(self) -> Iterator[str]:
-        read, encoding, errors = self._text.readline, self._text.encoding, self._text.errors or "strict"
-        is_narrow, limit = not _is_wide(encoding), base.MAX_LINE_CHARACTERS
-        while self.position != self._end and (line := read(limit)):
+        read = self._text.readline
+        encoding = self._text.encoding
+        errors = self._text.errors or "strict"
+        is_narrow = not _is_wide(encoding)
+        limit = base.MAX_LINE_CHARACTERS
+        while self.position != self._end:
+            line = read(limit)
+            if not line:
+                return
             if is_narrow and line.isascii():
                 self.position += len(line)
             else:
@@ -80,7 +88,7 @@ def _is_wide(encoding: str) -> bool:
 
 
 class TextFile:
-    """`stated` is the encoding, if it is known. To tell it, up to `limit` bytes are read."""
+    """A file read as text. Unless it has a byte-order mark or `stated` names an encoding, `limit` bytes decide that."""
 
     def __init__(self, file: RowFile, stated: str | None, limit: float = math.inf) -> None:
         self.file = file
@@ -96,7 +104,7 @@ class TextFile:
         self._is_all_in_head = len(head) < HEAD_BYTES
 
     def first_lines(self, count: int) -> list[str]:
-        """Whole ones, from the head."""
+        """Return up to `count` whole lines from the file's head."""
         lines = io.StringIO(self.head.removesuffix("\x1a"), newline="").readlines()
         if not self._is_all_in_head and len(lines) > 1:
             lines.pop()
@@ -118,7 +126,7 @@ class TextFile:
 
 
 def _announced(head: bytes) -> str | None:
-    """By a codec that leaves a byte-order mark in the text, so that reading can start anywhere."""
+    """Return the encoding that the head shows, as a codec that ignores byte-order marks and so can start anywhere."""
     encoding = encoding_of(head)
     if encoding in ("utf-16", "utf-32"):
         return f"{encoding}-{'le' if head[0] == 0xFF else 'be'}"
@@ -129,14 +137,17 @@ def _accented_lines(file: RowFile, limit: float) -> Iterator[bytes]:
     """The lines that are not plain ASCII."""
     with file.stream() as stream:
         text = io.TextIOWrapper(stream, "latin-1", newline="")  # one character for each byte
-        while limit > 0 and (block := text.read(HEAD_BYTES) + text.readline(base.MAX_LINE_CHARACTERS)):
+        while limit > 0:
+            block = text.read(HEAD_BYTES) + text.readline(base.MAX_LINE_CHARACTERS)
+            if not block:
+                return
             limit -= len(block)
             if not block.isascii():
                 yield from (line for line in block.encode("latin-1").splitlines() if not line.isascii())
 
 
 def _guessed(file: RowFile, limit: float) -> str:
-    """UTF-8 if any line shows it, so that one stray byte garbles nothing else. Otherwise Windows-1252, if it fits."""
+    """Return UTF-8 if any accented line is valid in it, or else Windows-1252. Raises UsageError if neither fits."""
     words: dict[bytes, None] = {}
     for line in _accented_lines(file, limit):
         if not STRAY_BYTE.search(line.decode("utf-8", "surrogateescape")):
@@ -162,7 +173,7 @@ def _is_western(word: bytes) -> bool:
 
 
 def code_page_of(words: Sequence[bytes]) -> str:
-    """From different words that are not ASCII. chardet alone would take a little French for Russian."""
+    """Guess the code page of distinct words that are not ASCII. chardet alone takes a little French for Russian."""
     if sum(map(_is_western, words)) > 0.9 * len(words):
         return _WESTERN
     import chardet
@@ -172,6 +183,5 @@ def code_page_of(words: Sequence[bytes]) -> str:
         sample, include_encodings=_CODE_PAGES, no_match_encoding="cp1250", compat_names=False
     )
     likeliest = guess["encoding"] or "cp1250"
-    return (
-        _WESTERN if sample.decode(likeliest, "replace") == sample.decode(_WESTERN, "replace") else likeliest
-    )
+    reads_the_same = sample.decode(likeliest, "replace") == sample.decode(_WESTERN, "replace")
+    return _WESTERN if reads_the_same else likeliest

@@ -1,4 +1,4 @@
-"""Arrow's values as Python's, each exactly or not at all."""
+"""Converting Arrow's values to Python's. A value is converted exactly or not at all."""
 
 from itertools import islice
 from typing import Any
@@ -18,7 +18,7 @@ class Pairs(list[tuple[Any, Any]]):
 
 
 def _needs_care(arrow: pa.DataType) -> bool:
-    """Arrow's own conversion would flatten a tensor, cut a time of day short, or leave a map as any list."""
+    """Whether `to_pylist` would flatten a tensor, cut a time of day short, or leave a map as a plain list."""
     if pa.types.is_map(arrow) or isinstance(arrow, pa.FixedShapeTensorType) or arrow == pa.time64("ns"):
         return True
     return any(_needs_care(arrow.field(number).type) for number in range(arrow.num_fields))
@@ -34,7 +34,8 @@ def values_of(array: pa.Array) -> list[Any]:
     if isinstance(arrow, pa.FixedShapeTensorType):
         return values_of(arrays.storage_of(array))
     if pa.types.is_struct(arrow):
-        names, rows = [field.name for field in arrow], zip(*map(values_of, array.flatten()), strict=True)
+        names = [field.name for field in arrow]
+        rows = zip(*map(values_of, array.flatten()), strict=True)
         pairs = zip(rows, array.is_valid().to_pylist(), strict=True)
         return [dict(zip(names, row, strict=True)) if is_valid else None for row, is_valid in pairs]
     if pa.types.is_map(arrow):
@@ -51,8 +52,9 @@ def _in_lists(array: pa.Array, items: Any, kind: type[list[Any]]) -> list[Any]:
 
 
 def columns_of(batch: pa.RecordBatch) -> tuple[dict[str, list[Any]], dict[int, Unreadable]]:
-    """And the rows, by position, that have a value which Python cannot hold."""
-    columns, unreadable = {}, dict[int, Unreadable]()
+    """Return a batch's columns as lists, and by position the rows with a value that Python cannot hold."""
+    columns = {}
+    unreadable: dict[int, Unreadable] = {}
     for name, array in zip(batch.schema.names, batch.columns, strict=True):
         try:
             columns[name] = values_of(array)
@@ -79,7 +81,7 @@ def rows_of(batch: pa.RecordBatch) -> list[dict[str, Any] | Unreadable]:
 
 
 def as_json(value: Any) -> Any:
-    """What JSON lacks, for `json.dumps(default=...)`."""
+    """Convert a value that JSON has no type for. Pass this as `json.dumps(default=...)`."""
     if isinstance(value, pa.Array):
         return values_of(value)
     if isinstance(value, pa.Scalar):

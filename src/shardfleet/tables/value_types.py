@@ -77,7 +77,7 @@ def map_of(keys: ValueType, values: ValueType, facts: frozenset[str]) -> ValueTy
 
 
 def widened(first: ValueType, second: ValueType) -> ValueType:
-    """Raises MisfitError if no type holds every value of both."""
+    """Return the narrowest type that holds every value of both. Raises MisfitError if there is none."""
     if first == second:
         return first
     if not (first.has_values or second.has_values):  # text is what a column gets for want of a type
@@ -106,7 +106,7 @@ def tables_fit(first: TableType, second: TableType) -> bool:
 
 
 def first_that_fit(tables: Iterable[TableType]) -> TableType:
-    """The widest of them. One that does not fit those before it is left out."""
+    """Widen the tables' types into one, leaving out any table that does not fit those before it."""
     wide: TableType = {}
     for table in tables:
         with suppress(MisfitError):
@@ -129,15 +129,16 @@ def commonest(values: Counter[ValueType], committed: ValueType) -> ValueType:
 
 
 def _is_always_empty(kind: ValueType) -> bool:
-    """`[]` and `{}` say little of a type."""
+    """Whether every value is `[]` or `{}`, which says little of a type."""
     if pa.types.is_map(kind.arrow):
         return not kind.children[0].has_values
     return is_list(kind.arrow) and HAS_ITEMS not in kind.facts
 
 
 def _nested(first: ValueType, second: ValueType, *, swapped: bool = False) -> ValueType | None:
-    """None unless these are a pair of nested types in an order that is listed here."""
-    facts, one, other = first.facts | second.facts, first.arrow, second.arrow
+    """Widen two nested types. Return None unless they are a pair that is handled here, in this order."""
+    facts = first.facts | second.facts
+    one, other = first.arrow, second.arrow
     if isinstance(one, pa.BaseExtensionType):
         if one == other:
             return ValueType(one, facts, (widened(first.children[0], second.children[0]),))
@@ -184,7 +185,8 @@ def _as_map(struct: ValueType) -> ValueType:
 
 
 def _flat(first: ValueType, second: ValueType) -> ValueType:
-    facts, pair = first.facts | second.facts, (first.arrow, second.arrow)
+    facts = first.facts | second.facts
+    pair = (first.arrow, second.arrow)
     arrow = first.arrow if first.arrow == second.arrow else _flat_type(pair, facts)
     if arrow is None:
         raise MisfitError(f"is {shown(second)}, where others are {shown(first)}")
@@ -248,15 +250,14 @@ def _times(pair: tuple[pa.DataType, pa.DataType], facts: frozenset[str]) -> pa.D
 
 
 def shown(kind: ValueType) -> str:
-    """For a message, with the fact that may be what stands in the way."""
+    """Describe a type for a message, with any fact about its values that may be why it does not fit."""
     name = str(kind.arrow).replace("item: ", "")
-    name = name if len(name) <= 100 else f"{name[:100]}..."
+    if len(name) > 100:
+        name = f"{name[:100]}..."
     if BEYOND_INT64 in kind.facts:
         return f"{name} over 2**63"
     if BEYOND_FLOAT in kind.facts:
         return f"{name} too long for a float"
-    return (
-        f"{name} past the year 2262"
-        if "beyond ns" in kind.facts and pa.types.is_timestamp(kind.arrow)
-        else name
-    )
+    if "beyond ns" in kind.facts and pa.types.is_timestamp(kind.arrow):
+        return f"{name} past the year 2262"
+    return name
