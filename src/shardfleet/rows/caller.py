@@ -225,4 +225,4 @@ class Caller:
             if isinstance(error, asyncio.CancelledError) and is_unwanted:
                 raise
             timed_out = deadline is not None and deadline.expired
-            self._raised(batch, self._timeout_error() if timed_out else error)  # type: ignore[truthy-function]
+            self._raised(batch, self._timeout_error() if timed_out else error)

@@ -19,7 +19,6 @@ def is_forbidden(host: str) -> bool:
         address = ipaddress.ip_address(host.partition("%")[0])
     except ValueError:
         # The resolver also takes spellings such as 2852039166 and 0xa9.0xfe.0.1.
-
         try:
             address = ipaddress.IPv4Address(socket.inet_aton(host.rstrip(".")))
         except (OSError, ValueError):

@@ -92,7 +92,7 @@ class Upload:
         self._send_until_settled({})
 
     def create(self) -> bool:
-        """Upload unless the name is taken. Return whether it holds our object, even from a try whose answer was lost."""
+        """Upload unless the name is taken. Return whether it holds our object, perhaps from an earlier try."""
         return self._send_until_settled({"IfNoneMatch": "*"})
 
     def is_ours(self) -> bool | None:
