@@ -14,6 +14,7 @@ worker            runs `prepare` in another process
 copies            copies rows, so that user code may change them
 caller            calls the handler with each batch
 results           turns what a call returned into columns
+outcomes          each row's results or fault, until they are written
 faults            failed rows, and who is to blame
 writer            writes a shard's finished rows, and saves checkpoints
 encoder           turns finished rows into an Arrow table

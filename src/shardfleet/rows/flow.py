@@ -3,7 +3,6 @@
 read -> backlog (fetch, prepare) -> a shard's pool -> batches -> call -> a shard's finished rows -> write
 """
 
-import math
 import threading
 import time
 from collections import deque
@@ -15,9 +14,10 @@ from typing import Any
 from shardfleet.rows import pace
 from shardfleet.rows.backlog import Backlog
 from shardfleet.rows.batcher import Batcher
-from shardfleet.rows.faults import RowFault, Stage, fails_any_row
-from shardfleet.rows.items import Batch, Chunk, Items, PassedRow, Prepared, RowSlice, ShardRows
+from shardfleet.rows.faults import RowFault
+from shardfleet.rows.items import Batch, Chunk, Items, Prepared, RowSlice, ShardRows
 from shardfleet.rows.options import FlowOptions
+from shardfleet.rows.outcomes import Outcomes
 from shardfleet.rows.results import Results
 from shardfleet.tables.base import for_width
 
@@ -30,10 +30,6 @@ class Flow:
 
     def __init__(self, options: FlowOptions, discard: Callable[[Path], None]) -> None:
         self.options = options
-        self._discard = discard
-        self.passed_row: PassedRow | None = None
-        # When each stage's latest successful piece of work began.
-        self.last_success: dict[Stage, float] = {"fetch": -math.inf, "prepare": -math.inf, "call": -math.inf}
         self.drops = 0
         self.serving = False
         self.on_batch: Callable[[], object] = lambda: None  # for a caller that cannot wait on a lock
@@ -49,9 +45,9 @@ class Flow:
         self._to_read = deque[ShardRows]()
         self._backlog = Backlog()
         self._batcher = Batcher(options, self._wake_callers)
+        self.outcomes = Outcomes(self._lock, self._batcher, self.abort, discard)
         self._meter = pace.Meter(options.slots)
         self._calls = 0
-        self._steps = 0
         self._quiet_until = 0.0
         self._writing_is_behind = False
         self._closed = False
@@ -79,8 +75,8 @@ class Flow:
     def probe(self) -> ShardRows:
         """Send a row that has passed through again, ahead of all others, to see whether the stages still work."""
         with self._lock:
-            assert self.passed_row is not None
-            chunk, at, values = self.passed_row
+            assert self.outcomes.passed_row is not None
+            chunk, at, values = self.outcomes.passed_row
             probe = ShardRows(chunk.shard_rows.shard, is_probe=True, is_read=True)
             self.admit(chunk._replace(shard_rows=probe), at, values, {})
             return probe
@@ -88,34 +84,7 @@ class Flow:
     def steps_for(self, shard_rows: ShardRows) -> int:
         """Return a count that rises while a shard makes progress. Later shards wait their turn, so any step counts."""
         with self._lock:
-            return shard_rows.steps if self._shards[0] is shard_rows else self._steps
-
-    def has_finished_rows(self, shard_rows: ShardRows) -> bool:
-        with self._lock:
-            return shard_rows.is_next_slice_finished
-
-    def take_finished(self, shard_rows: ShardRows, enough_rows: int) -> list[RowSlice]:
-        """Take finished slices off the front of a shard's rows, until they hold `enough_rows`."""
-        taken = []
-        rows = 0
-        with self._lock:
-            while rows < enough_rows and shard_rows.is_next_slice_finished:
-                row_slice = shard_rows.row_slices.popleft()
-                taken.append(row_slice)
-                rows += row_slice.count
-        return taken
-
-    def take_faults(self, shard_rows: ShardRows) -> list[RowFault]:
-        with self._lock:
-            faults = shard_rows.faults
-            shard_rows.faults = []
-            return faults
-
-    def unwritable(self, row_slice: RowSlice, row: int, fault: RowFault) -> None:
-        """Fail a finished row whose results cannot be written."""
-        with self._lock:
-            row_slice.faults[row] = fault
-            row_slice.chunk.shard_rows.faults.append(fault)
+            return shard_rows.steps if self._shards[0] is shard_rows else self.outcomes.steps
 
     def written(self, shard_rows: ShardRows, size: int) -> None:
         with self._lock:
@@ -242,7 +211,7 @@ class Flow:
             size = 1 if needs_preparing or unreadable else self.options.batch_size
             row_slices = shard_rows.add_rows(chunk, first, values, size)
             for position, fault in unreadable.items():
-                self._end_items(row_slices[position], 0, 1, fault)
+                self.outcomes.end_items(row_slices[position], 0, 1, fault)
             readable = [row_slice for row_slice in row_slices if row_slice.left]
             if needs_preparing:
                 self._backlog.add(chunk, readable, needs_fetching=bool(self.options.fetchers))
@@ -289,7 +258,7 @@ class Flow:
             if fault or row.chunk.shard_rows.dropped:
                 self._leave_backlog(row, fault)
             else:
-                self._note_success("fetch", began)
+                self.outcomes.note_success("fetch", began)
                 self._backlog.add_fetched(row)
                 self._preparing.notify()
 
@@ -327,7 +296,7 @@ class Flow:
     def prepared(self, row: RowSlice, began: float, fault: RowFault | None) -> None:
         with self._lock:
             if not fault and not row.chunk.shard_rows.dropped:
-                self._note_success("prepare", began)
+                self.outcomes.note_success("prepare", began)
             row.chunk.shard_rows.in_user_code -= 1
             self._leave_backlog(row, fault)
             self._backlog.being_prepared -= 1
@@ -335,9 +304,9 @@ class Flow:
     def _leave_backlog(self, row: RowSlice, fault: RowFault | None) -> None:
         shard_rows = row.chunk.shard_rows
         self._backlog.done(row)
-        self._end_items(row, 0, 1, fault)
+        self.outcomes.end_items(row, 0, 1, fault)
         self._batch_if_due(shard_rows)
-        self._note_progress(shard_rows)
+        self.outcomes.note_progress(shard_rows)
         if self._has_room_to_read():
             self._reading.notify()
 
@@ -384,20 +353,8 @@ class Flow:
             previous_stage.notify_all()
         batch = self._batcher.shrink_to_fit(batch)
         if batch.shard_rows.dropped or self.options.preparers:
-            batch = self._without_unwanted_items(batch)
+            batch = self.outcomes.without_unwanted_items(batch)
         return batch if batch.items else None
-
-    def _without_unwanted_items(self, batch: Batch) -> Batch:
-        """A row's other items are not worth a call once one of them has failed."""
-        is_dropped = batch.shard_rows.dropped
-        unwanted = [part for part in batch.parts if is_dropped or part.row_slice.faults]
-        if not unwanted:
-            return batch
-        wanted = batch.of([part for part in batch.parts if not (is_dropped or part.row_slice.faults)])
-        for part in unwanted:
-            self._end_items(part.row_slice, part.number, len(part.values), None)
-        self._note_progress(batch.shard_rows)
-        return wanted
 
     def succeeded(
         self,
@@ -417,26 +374,9 @@ class Flow:
             self._meter.add("commit", self._meter.since - ended)
             self._batcher.note_success(batch, ended - began)
             if len(faults) < batch.items:
-                self._note_success("call", began)
-            self._hand_out_results(batch, results, faults)
-            shard_rows.width = max(shard_rows.width, len(shard_rows.columns) + len(results.columns))
-            shard_rows.unwritten_bytes += weight
-            kept_bytes = batch.items * batch.parts[0].row_slice.chunk.kept_bytes
-            shard_rows.newly_finished_bytes += weight + kept_bytes
-            self._note_progress(shard_rows)
-
-    def _hand_out_results(self, batch: Batch, results: Results, faults: dict[int, RowFault]) -> None:
-        columns, exceptions = results
-        position = 0
-        for part in batch.single_items() if exceptions else batch.parts:
-            count = len(part.values)
-            if position in faults:
-                self._retry_or_fail(batch.of([part]), faults[position])
-            else:
-                if position not in exceptions:
-                    part.row_slice.results.append((part.number, (columns, position, count)))
-                self._end_items(part.row_slice, part.number, count, None)
-            position += count
+                self.outcomes.note_success("call", began)
+            self.outcomes.add_results(batch, results, faults, weight)
+            self.outcomes.note_progress(shard_rows)
 
     def failed(self, batch: Batch, fault: RowFault | None) -> None:
         """Take back a batch whose call raised, or with no `fault`, one whose call was cancelled."""
@@ -445,58 +385,15 @@ class Flow:
             if fault is None:
                 self._batcher.queue([batch], first=True)
             else:
-                self._retry_or_fail(batch, fault)
-            self._note_progress(batch.shard_rows)
+                self.outcomes.retry_or_fail(batch, fault)
+            self.outcomes.note_progress(batch.shard_rows)
 
     def _end_call(self, shard_rows: ShardRows) -> None:
         self._measure()
         self._calls -= 1
         shard_rows.in_user_code -= 1
 
-    def _retry_or_fail(self, batch: Batch, fault: RowFault) -> None:
-        if not self._batcher.retry(batch, fault):
-            for part in batch.parts:
-                self._end_items(part.row_slice, part.number, len(part.values), fault)
-
-    # Finishing
-
-    def _end_items(self, row_slice: RowSlice, number: int, count: int, fault: RowFault | None) -> None:
-        """Count `count` items, from `number` on, as ended. The slice's rows are finished with its last item."""
-        if fault:
-            self._fail_row(row_slice, row_slice.row_of(number), fault)
-        row_slice.left -= count
-        if row_slice.left:
-            return
-        shard_rows = row_slice.chunk.shard_rows
-        # A row that gave no items never reached the handler, so it makes a poor probe.
-        if not shard_rows.dropped and (row_slice.items or self.passed_row is None):
-            self.passed_row = row_slice.first_passed_row() or self.passed_row
-        row_slice.values = None
-        shard_rows.unfinished -= row_slice.count
-        if row_slice.file and row_slice.download:
-            self._discard(row_slice.file)
-
-    def _fail_row(self, row_slice: RowSlice, row: int, fault: RowFault) -> None:
-        if row in row_slice.faults:
-            return
-        shard_rows = row_slice.chunk.shard_rows
-        fault.row = fault.row or row_slice.name(row)
-        row_slice.faults[row] = fault
-        if fails_any_row(fault):
-            self.abort(shard_rows, fault.raised(fault.cause, fault.error))
-        shard_rows.faults.append(fault)
-        shard_rows.wake.set()
-
-    def _note_success(self, stage: Stage, began: float) -> None:
-        self.last_success[stage] = max(self.last_success[stage], began)
-
-    def _note_progress(self, shard_rows: ShardRows) -> None:
-        shard_rows.steps += 1
-        self._steps += 1
-        is_worth_a_write = shard_rows.newly_finished_bytes > for_width(pace.WRITE_BYTES, shard_rows.width)
-        if is_worth_a_write or shard_rows.is_finished or shard_rows.dropped:
-            shard_rows.newly_finished_bytes = 0
-            shard_rows.wake.set()
+    # Timing
 
     def _measure(self) -> None:
         """Account for the time that has passed, before a change to what the slots are waiting for."""

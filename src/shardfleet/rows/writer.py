@@ -108,12 +108,12 @@ class ShardWriter:
 
     def _write_finished(self) -> None:
         shard_rows = self._shard_rows
-        while self._flow.has_finished_rows(shard_rows):
+        while self._flow.outcomes.has_finished_rows(shard_rows):
             unwritten_rows = shard_rows.skip + shard_rows.rows - self._spool.rows_in
             bytes_per_row = max(shard_rows.unwritten_bytes // unwritten_rows, 1)
             most_bytes = 4 * for_width(WRITE_BYTES, shard_rows.width)
             enough_rows = min(most_bytes // bytes_per_row + 1, _MOST_ROWS_AT_ONCE)
-            row_slices = self._flow.take_finished(shard_rows, enough_rows)
+            row_slices = self._flow.outcomes.take_finished(shard_rows, enough_rows)
             rows = sum(row_slice.count for row_slice in row_slices)
             self._write([piece for row_slice in row_slices for piece in row_slice.finished()])
             self._flow.written(shard_rows, bytes_per_row * rows)
@@ -128,7 +128,7 @@ class ShardWriter:
         except MisfitError as error:
             if len(pieces) == 1 and len(pieces[0].rows) == 1:
                 [(row_slice, [row], _)] = pieces
-                self._flow.unwritable(row_slice, row, RowFault(str(error), row=row_slice.name(row)))
+                self._flow.outcomes.unwritable(row_slice, row, RowFault(str(error), row=row_slice.name(row)))
                 self._write_segment(pieces[0].row_by_row())
                 return
             if len(pieces) == 1:
@@ -189,14 +189,14 @@ class ShardWriter:
         self._collect_faults()
         if not self._first_faults:
             return
-        last_success = self._flow.last_success
+        last_success = self._flow.outcomes.last_success
         is_over_limit = self._failed > self._rows.failures_allowed_in_a_shard
         self._unconfirmed = faults.unconfirmed_among(self._unconfirmed, last_success)
         if self._unconfirmed:
             stage_never_worked = any(
                 last_success[fault.stage or "call"] == -math.inf for fault in self._unconfirmed
             )
-            if stage_never_worked or self._flow.passed_row is None:
+            if stage_never_worked or self._flow.outcomes.passed_row is None:
                 self._give_up_if_nothing_works(is_finished, is_over_limit)
                 return
             must_know_now = is_finished or is_over_limit or wants_checkpoint
@@ -210,7 +210,7 @@ class ShardWriter:
             _print_left_out(self._first_faults)
 
     def _collect_faults(self) -> None:
-        for fault in self._flow.take_faults(self._shard_rows):
+        for fault in self._flow.outcomes.take_faults(self._shard_rows):
             self._failed += 1
             self._unconfirmed.append(fault)
             if len(self._first_faults) < faults.FAILURES_UNTIL_GIVING_UP:
