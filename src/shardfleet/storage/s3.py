@@ -2,27 +2,25 @@
 
 import base64
 import hashlib
-import io
 import json
 import secrets
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
-from functools import lru_cache, partial
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
-from typing import IO, Any, cast
+from typing import Any
 
 from shardfleet.spec.errors import NeedsUserError, StoreError, UsageError
 from shardfleet.spec.receipt import Receipt
 from shardfleet.spec.shard_spec import PRIVATE
-from shardfleet.storage import s3_download, s3_upload
-from shardfleet.storage.base import Entry, OnName, Staged, Store
+from shardfleet.storage import s3_upload
+from shardfleet.storage.base import Staged, Store
 from shardfleet.storage.parallel import ordered_map
-from shardfleet.storage.s3_client import Answered, Bucket
+from shardfleet.storage.s3_client import Answered
+from shardfleet.storage.s3_reader import S3Reader
 from shardfleet.storage.s3_upload import SENDER, Upload, metadata_of
-from shardfleet.text.locations import S3
 
-PAGE_KEYS = 1000
 _THREADS = 16
 _COMMIT_THREADS = 6
 MOST_IN_ONE_REQUEST = 4 * 1024**3
@@ -30,67 +28,9 @@ _UPLOADS = f"{PRIVATE}/uploads"
 _LONG_RECEIPTS = f"{PRIVATE}/long-receipts"
 _RECEIPT = "shardfleet-receipt"
 _MOST_RECEIPT_CHARACTERS = 1800  # all of an object's metadata must fit in 2 KB
-_AFTER_EVERY_NAME = "\U0010ffff"
 
 
-class S3Store(Store):
-    remote = True
-
-    def __init__(self, location: str, *, is_input: bool = False) -> None:
-        self.location = location
-        name, _, prefix = location.removeprefix(S3).rstrip("/").partition("/")
-        self._bucket = Bucket(name, is_input=is_input)
-        self._prefix = f"{prefix}/" if prefix else ""
-
-    def list(
-        self, folder: str = "", enter: Callable[[str], bool] | None = None, dangling: OnName | None = None
-    ) -> Iterator[Entry]:
-        """One flat listing, which jumps over the rest of a refused folder."""
-        top = folder.rstrip("/")
-
-        @lru_cache(maxsize=1024)
-        def refused_above(path: str) -> str | None:
-            if enter is None or path == top or not path:
-                return None
-            return refused_above(path.rpartition("/")[0]) or (None if enter(path) else path)
-
-        prefix = self._prefix + (f"{top}/" if top else "")
-        position: dict[str, str] = {}
-        while True:
-            page = self._bucket.call("list_objects_v2", Prefix=prefix, MaxKeys=PAGE_KEYS, **position)
-            refused, key = None, ""
-            for found in page.get("Contents", ()):
-                key = found["Key"]
-                name = key[len(self._prefix) :]
-                refused = refused_above(name.rpartition("/")[0])
-                if (
-                    name and not refused and not name.endswith("/")
-                ):  # consoles mark folders with empty objects
-                    yield Entry(name, found["Size"], found["ETag"].strip('"'))
-            if not page.get("IsTruncated"):
-                return
-            beyond = f"{self._prefix}{refused}/{_AFTER_EVERY_NAME}"
-            jump = refused and beyond > key
-            position = (
-                {"StartAfter": beyond} if jump else {"ContinuationToken": page["NextContinuationToken"]}
-            )
-
-    def stat(self, name: str) -> Entry | None:
-        head = self._bucket.head(self._prefix + name) if name and not name.endswith("/") else None
-        return None if head is None else Entry(name, head["ContentLength"], head["ETag"].strip('"'))
-
-    @contextmanager
-    def open(self, name: str, start: int = 0) -> Iterator[IO[bytes]]:
-        raw = s3_download.ObjectStream(self._bucket, self._prefix + name, start)
-        with io.BufferedReader(raw, 64 * 1024) as stream:
-            yield stream
-
-    def open_ranges(self, name: str) -> AbstractContextManager[IO[bytes]]:
-        return cast(IO[bytes], s3_download.ranges_of(self._bucket, self._prefix + name))
-
-    def download(self, name: str, target: Path, span: tuple[int, int] | None = None) -> Entry:
-        return Entry(name, *s3_download.download(self._bucket, self._prefix + name, target, span))
-
+class S3Store(S3Reader, Store):
     def _upload(self, name: str, content: bytes | Path) -> Upload:
         return Upload(self._bucket, self._prefix + name, content, f"{self._prefix}{_UPLOADS}/")
 
@@ -105,46 +45,32 @@ class S3Store(Store):
         return self._upload(name, content).create()
 
     def put(self, name: str, content: bytes | Path, writer: str, metadata: Mapping[str, str]) -> None:
-        """Like `write`, for what may be large: `tidy` can tell whose its leftovers are."""
+        """Like `write`, for what may be large. It names its writer, so that `tidy` can tell whose leftovers are."""
         upload = self._upload(name, content)
         with _local_faults():
-            upload.writer, upload.metadata, upload.multipart = (
-                writer,
-                metadata,
-                upload.size > s3_upload.PART_BYTES,
-            )
+            upload.writer = writer
+            upload.metadata = metadata
+            upload.multipart = upload.size > s3_upload.PART_BYTES
             upload.replace()
 
     def copy(self, source: str, target: str, size: int = 0) -> bool:
-        """Inside the store, with its metadata. False if `source` is absent."""
+        """Copy an object inside the store, with its metadata. Return False if `source` is absent."""
+        operation = "copy_object"
         arguments: dict[str, Any] = {
-            "CopySource": {"Bucket": self._bucket.name, "Key": self._prefix + source}, "Key": self._prefix + target,
-        }  # fmt: skip
+            "CopySource": {"Bucket": self._bucket.name, "Key": self._prefix + source},
+            "Key": self._prefix + target,
+        }
         if size > MOST_IN_ONE_REQUEST:
+            operation = "copy"  # boto's copy in parts, which does not carry the metadata over by itself
             arguments["ExtraArgs"] = {"Metadata": self.metadata(source)}
         try:
-            self._bucket.call(
-                "copy" if "ExtraArgs" in arguments else "copy_object", ("NoSuchKey", "404"), **arguments
-            )
+            self._bucket.call(operation, ("NoSuchKey", "404"), **arguments)
         except Answered:
             return False
         return True
 
     def metadata(self, name: str) -> dict[str, str]:
         return metadata_of(self._bucket.head(self._prefix + name) or {})
-
-    def folders_in(self, folder: str) -> Iterator[str]:
-        """Without listing their files."""
-        position: dict[str, str] = {}
-        prefix = self._prefix + (f"{folder}/" if folder else "")
-        while True:
-            page = self._bucket.call(
-                "list_objects_v2", Prefix=prefix, Delimiter="/", MaxKeys=PAGE_KEYS, **position
-            )
-            yield from (found["Prefix"][len(self._prefix) : -1] for found in page.get("CommonPrefixes", ()))
-            if not page.get("IsTruncated"):
-                return
-            position = {"ContinuationToken": page["NextContinuationToken"]}
 
     def delete(self, names: Iterable[str]) -> None:
         # One by one, since stores disagree about the checksum that a bulk delete must carry.
@@ -155,11 +81,11 @@ class S3Store(Store):
     def prepare(self) -> None:
         try:
             next(self.list(_UPLOADS), None)
-            safe = [*ordered_map(self._first_wins, (False, True), 2)]
+            whole_is_safe, multipart_is_safe = ordered_map(self._first_wins, (False, True), 2)
         except NeedsUserError as error:
             raise UsageError(error.cause, error.fix) from None
-        if not all(safe):
-            path = "multipart uploads" if safe[0] else "uploads"
+        if not (whole_is_safe and multipart_is_safe):
+            path = "multipart uploads" if whole_is_safe else "uploads"
             raise UsageError(
                 f"{self.location} ignores If-None-Match on {path}: a second writer can replace a file, "
                 "so outputs would not be safe there.",
@@ -168,7 +94,8 @@ class S3Store(Store):
 
     def _first_wins(self, multipart: bool) -> bool:
         name = f"{PRIVATE}/tmp/probe-{secrets.token_hex(8)}"
-        first, second = self._upload(name, b"first"), self._upload(name, b"second")
+        first = self._upload(name, b"first")
+        second = self._upload(name, b"second")
         first.multipart = second.multipart = multipart
         try:
             return first.create() and not second.create() and self.read(name) == b"first"
@@ -186,7 +113,7 @@ class S3Store(Store):
             return [*ordered_map(partial(self._commit_one, writer), batch, min(_COMMIT_THREADS, len(batch)))]
 
     def _upload_with_receipt(self, writer: str, staged: Staged, name: str) -> tuple[Upload, str | None]:
-        """And where the receipt has been put, if it is too long for the object's metadata."""
+        """Return the upload, and the name of the receipt's own object if it is too long for metadata."""
         receipt = json.dumps(staged.receipt, separators=(",", ":")).encode()
         upload = self._upload(name, Path(staged.path))
         upload.writer = writer
@@ -197,18 +124,18 @@ class S3Store(Store):
         if len(header) <= _MOST_RECEIPT_CHARACTERS:
             upload.metadata = {_RECEIPT: header}
             return upload, None
-        beside = f"{_LONG_RECEIPTS}/{upload.sender}.json"
-        self.write(beside, receipt)
-        return upload, beside
+        long_receipt = f"{_LONG_RECEIPTS}/{upload.sender}.json"
+        self.write(long_receipt, receipt)
+        return upload, long_receipt
 
     def _commit_one(self, writer: str, staged: Staged) -> bool:
-        upload, beside = self._upload_with_receipt(writer, staged, staged.receipt["output"])
+        upload, long_receipt = self._upload_with_receipt(writer, staged, staged.receipt["output"])
         won = upload.is_ours() if upload.multipart else None  # spares sending gigabytes only to be refused
         if won is None:
             won = upload.create()
-        if beside and not won:
+        if long_receipt and not won:
             with suppress(StoreError):
-                self.delete([beside])
+                self.delete([long_receipt])
         return won
 
     def replace(self, staged: Staged) -> None:
@@ -230,10 +157,11 @@ class S3Store(Store):
         if not metadata.get(SENDER, "").isalnum():
             return None
         try:
-            inline = base64.b64decode(metadata.get(_RECEIPT, ""))
-            receipt: Receipt = json.loads(
-                inline or self.read(f"{_LONG_RECEIPTS}/{metadata[SENDER]}.json") or ""
-            )
+            text: bytes | None = base64.b64decode(metadata.get(_RECEIPT, ""))
+            if not text:
+                text = self.read(f"{_LONG_RECEIPTS}/{metadata[SENDER]}.json")
+            receipt: Receipt = json.loads(text or "")
+
         except ValueError:
             return None
         # A copy made under another name carries the metadata of its original.
@@ -246,7 +174,7 @@ class S3Store(Store):
                 with suppress(ValueError):
                     notes[self._prefix + entry.name] = json.loads(self.read(entry.name) or "")
             busy_keys = {self._prefix + name for name in busy_outputs}
-            for note_key in s3_upload.given_up(notes, abandoned, busy_keys, time.time()):
+            for note_key in s3_upload.abandoned_uploads(notes, abandoned, busy_keys, time.time()):
                 s3_upload.abort(self._bucket, note_key, notes[note_key])
 
 

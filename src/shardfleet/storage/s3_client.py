@@ -1,9 +1,7 @@
 """Requests to one bucket, with every fault put into words that hold no secret."""
 
 import os
-import random
 import threading
-import time
 from collections.abc import Collection
 from functools import lru_cache
 from typing import Any
@@ -14,6 +12,7 @@ from botocore import exceptions as boto
 from botocore.config import Config
 
 from shardfleet.spec.errors import NeedsUserError, StoreError
+from shardfleet.storage.retries import retry
 from shardfleet.text.display import one_line
 from shardfleet.text.locations import INPUT_AWS, S3
 from shardfleet.text.passwords import without_passwords
@@ -53,7 +52,8 @@ _REFUSALS = {
     "InvalidObjectState": ("the file is archived", "Restore it first."),
     "NotImplemented": ("the store lacks a feature that is needed", "Use AWS S3, R2 or a recent MinIO."),
 }
-_MOST_WAITS = 6
+_VERBS = {"get": "read", "head": "read", "list": "list", "delete": "delete"}
+_ATTEMPTS_WHEN_THROTTLED = 7
 _KEY_NAMES = ("ACCESS_KEY_ID", "SECRET_ACCESS_KEY", "SESSION_TOKEN")
 _creating = threading.Lock()
 
@@ -68,8 +68,9 @@ class Answered(Exception):
 
 @lru_cache(maxsize=8)
 def _client(pid: int, settings: frozenset[tuple[str, str]], for_inputs: frozenset[tuple[str, str]]) -> Any:
-    """A client takes a tenth of a second to build, so stores share one while the settings stay the same."""
-    given, options = dict(for_inputs), {}
+    """Build a client, which takes a tenth of a second. `pid` and `settings` are only there to key the cache."""
+    given = dict(for_inputs)
+    options = {}
     keys = {f"aws_{name.lower()}": given.get(name) or None for name in _KEY_NAMES}
     region = given.get("REGION") or given.get("DEFAULT_REGION") or None
     session = boto3.session.Session(profile_name=given.get("PROFILE") or None, region_name=region, **keys)
@@ -92,8 +93,13 @@ class Bucket:
 
     @property
     def _for_inputs(self) -> dict[str, str]:
-        found = os.environ.items() if self._is_input else ()
-        return {name.removeprefix(INPUT_AWS): value for name, value in found if name.startswith(INPUT_AWS)}
+        if not self._is_input:
+            return {}
+        return {
+            name.removeprefix(INPUT_AWS): value
+            for name, value in os.environ.items()
+            if name.startswith(INPUT_AWS)
+        }
 
     def url(self, key: str) -> str:
         return one_line(f"{S3}{self.name}/{key}")
@@ -101,12 +107,12 @@ class Bucket:
     def call(self, operation: str, expect: Collection[str] = (), **arguments: Any) -> Reply:
         """One request, retried a few times. Codes in `expect` raise Answered, and all else StoreError."""
         try:
-            return self._paced(operation, arguments)
+            return self._send(operation, arguments)
         except boto.ClientError as error:
             code = str(error.response.get("Error", {}).get("Code"))
             if code in expect:
                 raise Answered(code) from None
-            fault = _refusal(code, error.response.get("ResponseMetadata", {}).get("HTTPStatusCode"))
+            fault = _refusal(code, _http_status(error))
         except (boto.BotoCoreError, ValueError) as error:
             fault = _failure(error)
         kind, cause, fix = fault
@@ -115,30 +121,27 @@ class Bucket:
         if self._is_input and kind is NeedsUserError:
             fix += f" For a public bucket, set {INPUT_AWS}NO_SIGN_REQUEST=yes."
         url = self.url(arguments.get("Key", arguments.get("Prefix", "")))
-        verb = {"get": "read", "head": "read", "list": "list", "delete": "delete"}.get(
-            operation.split("_")[0]
-        )
+        verb = _VERBS.get(operation.split("_")[0], "write")
         endpoint = f" at {without_passwords(self._client.meta.endpoint_url)}" if self._client else ""
         # Raised out here, so that no traceback shows boto's own text: that can quote keys and headers.
-        raise kind(f"Cannot {verb or 'write'} {url}{endpoint}: {cause}.", fix)
+        raise kind(f"Cannot {verb} {url}{endpoint}: {cause}.", fix)
 
-    def _paced(self, operation: str, arguments: dict[str, Any]) -> Reply:
-        """R2 takes one write a second to a key, and answers others with a 429 that boto does not retry."""
-        waits = 0
-        while True:
-            try:
-                reply: Reply = getattr(self._connected(), operation)(Bucket=self.name, **arguments)
-                return reply
-            except boto.ClientError as error:
-                waits += 1
-                if (
-                    error.response.get("ResponseMetadata", {}).get("HTTPStatusCode") != 429
-                    or waits > _MOST_WAITS
-                ):
-                    raise
-            time.sleep(random.uniform(1.1, 1 + waits))
+    def _send(self, operation: str, arguments: dict[str, Any]) -> Reply:
+        def send_once() -> Reply:
             if "Body" in arguments:
                 arguments["Body"].seek(0)
+            reply: Reply = getattr(self._connected(), operation)(Bucket=self.name, **arguments)
+            return reply
+
+        # R2 takes one write a second to a key, and answers others with a 429 that boto does not retry.
+        return retry(
+            send_once,
+            on=_is_throttled,
+            attempts=_ATTEMPTS_WHEN_THROTTLED,
+            first_wait=1.1,
+            jitter=1,
+            growth=1.3,
+        )
 
     def _connected(self) -> Any:
         if self._client is None:
@@ -148,7 +151,7 @@ class Bucket:
         return self._client
 
     def head(self, key: str) -> Reply | None:
-        """None only if the bucket is there and the key is not."""
+        """Return an object's headers, or None if the bucket is there and the key is not."""
         try:
             return self.call("head_object", ("400", "401", "403", "404"), Key=key)
         except Answered:
@@ -162,10 +165,24 @@ class Bucket:
         return self.call("head_object", Key=key)
 
 
+def _http_status(error: boto.ClientError) -> int | None:
+    status: int | None = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode")
+    return status
+
+
+def _is_throttled(error: BaseException) -> bool:
+    return isinstance(error, boto.ClientError) and _http_status(error) == 429
+
+
 def _refusal(code: str, status: int | None) -> tuple[type[StoreError], str, str]:
+    """Return the error class, cause and fix for an error that the store answered with."""
     shown = one_line(code[:60])
-    if known := _REFUSALS.get(code, _DENIED if status in (401, 403) else None):
-        return NeedsUserError, f"{known[0]} ({shown})", known[1]
+    known = _REFUSALS.get(code)
+    if known is None and status in (401, 403):
+        known = _DENIED
+    if known:
+        cause, fix = known
+        return NeedsUserError, f"{cause} ({shown})", fix
     return (
         StoreError,
         f"the store answered {shown} (HTTP {status})",
@@ -174,6 +191,7 @@ def _refusal(code: str, status: int | None) -> tuple[type[StoreError], str, str]
 
 
 def _failure(error: Exception) -> tuple[type[StoreError], str, str]:
+    """Return the error class, cause and fix for a request that got no answer."""
     name = type(error).__name__
     if isinstance(error, boto.NoCredentialsError | boto.PartialCredentialsError):
         return NeedsUserError, "no complete credentials were found", _SET_KEYS

@@ -1,9 +1,10 @@
-"""Writing an object, straight from its file, and if asked only where the name is free."""
+"""Uploading an object straight from its file, either replacing what is there or only if the name is free."""
 
 import base64
 import hashlib
 import io
 import json
+import math
 import os
 import secrets
 import time
@@ -15,6 +16,7 @@ from typing import IO, Any
 
 from shardfleet.spec.errors import StoreError
 from shardfleet.storage.parallel import ordered_map
+from shardfleet.storage.retries import retry
 from shardfleet.storage.s3_client import Answered, Bucket, Reply
 
 PART_BYTES = 16 * 1024 * 1024
@@ -23,9 +25,13 @@ SENDER = "shardfleet-sender"
 _MOST_PARTS = 10_000
 _THREADS = 8
 _MOST_SENDS = 5
-_UNSIGNED_SECONDS = 24 * 3600
+_ANONYMOUS_SECONDS = 24 * 3600
 _TAKEN = "PreconditionFailed"
 _SEND_AGAIN = ("ConditionalRequestConflict", "OperationAborted", "409", "NoSuchUpload", "InvalidPart")
+
+
+class _ConflictError(Exception):
+    """The store refused an upload that is worth sending again."""
 
 
 def metadata_of(head: Reply) -> dict[str, str]:
@@ -33,17 +39,19 @@ def metadata_of(head: Reply) -> dict[str, str]:
 
 
 def part_size(size: int) -> int:
-    """R2 insists that all parts but the last are equal."""
-    return max(PART_BYTES, -(-size // _MOST_PARTS))
+    """Return the size of an object's parts. R2 insists that all but the last are equal."""
+    return max(PART_BYTES, math.ceil(size / _MOST_PARTS))
 
 
-class _Slice(io.RawIOBase):
+class _FilePart(io.RawIOBase):
     """Part of a file as a file of its own, so that no part is ever held in memory."""
 
     def __init__(self, path: Path, start: int, size: int) -> None:
-        self._descriptor = -1
+        self._descriptor = -1  # `close` is called even if the next line raises
         self._descriptor = os.open(path, os.O_RDONLY)
-        self._start, self._size, self._position = start, size, 0
+        self._start = start
+        self._size = size
+        self._position = 0
 
     def readable(self) -> bool:
         return True
@@ -52,7 +60,8 @@ class _Slice(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = 0) -> int:
-        self._position = (0, self._position, self._size)[whence] + offset
+        origins = {io.SEEK_SET: 0, io.SEEK_CUR: self._position, io.SEEK_END: self._size}
+        self._position = origins[whence] + offset
         return self._position
 
     def readinto(self, buffer: Any) -> int:
@@ -83,39 +92,52 @@ class Upload:
         self._send_until_settled({})
 
     def create(self) -> bool:
-        """True if the name holds our object, even from an earlier try whose answer was lost."""
+        """Upload unless the name is taken. Return whether it holds our object, perhaps from an earlier try."""
         return self._send_until_settled({"IfNoneMatch": "*"})
 
     def is_ours(self) -> bool | None:
-        """None while the name is free."""
+        """Return whether the name holds our object, or None while it is free."""
         head = self.bucket.head(self.key)
         return None if head is None else metadata_of(head).get(SENDER) == self.sender
 
     def _send_until_settled(self, condition: dict[str, str]) -> bool:
-        for tries in range(_MOST_SENDS):
-            try:
-                (self._send_parts if self.multipart else self._send_whole)(condition)
-                return True
-            except Answered:
-                ours = self.is_ours()
-            if ours or (condition and ours is not None):
-                return ours
-            time.sleep(0.05 * 2**tries)
-        raise StoreError(
-            f"Cannot write {self.bucket.url(self.key)}: the store reported a conflict {_MOST_SENDS} times.",
-            "Check that nothing else writes there or aborts its uploads.",
-        )
+        try:
+            return retry(
+                lambda: self._send_once(condition),
+                on=_ConflictError,
+                attempts=_MOST_SENDS,
+                first_wait=0.05,
+                jitter=0.05,
+            )
+        except _ConflictError:
+            raise StoreError(
+                f"Cannot write {self.bucket.url(self.key)}: the store reported a conflict {_MOST_SENDS} times.",
+                "Check that nothing else writes there or aborts its uploads.",
+            ) from None
+
+    def _send_once(self, condition: dict[str, str]) -> bool:
+        """Return whether the name now holds our object. Raises _ConflictError if that is not settled yet."""
+        send = self._send_parts if self.multipart else self._send_whole
+        with suppress(Answered):
+            send(condition)
+            return True
+        is_ours = self.is_ours()
+        if is_ours:
+            return True
+        if condition and is_ours is not None:
+            return False
+        raise _ConflictError
 
     @property
     def size(self) -> int:
         return len(self.content) if isinstance(self.content, bytes) else self.content.stat().st_size
 
     def _send(self, operation: str, start: int, size: int, **arguments: Any) -> Reply:
-        body: IO[bytes] | _Slice
+        body: IO[bytes] | _FilePart
         if isinstance(self.content, bytes):
             body = io.BytesIO(self.content[start : start + size])
         else:
-            body = _Slice(self.content, start, size)
+            body = _FilePart(self.content, start, size)
         with body:
             md5 = hashlib.md5(usedforsecurity=False)
             while chunk := body.read(256 * 1024):
@@ -167,19 +189,19 @@ def abort(bucket: Bucket, note_key: str, note: Mapping[str, Any]) -> None:
     bucket.call("delete_object", Key=note_key)
 
 
-def given_up(
+def abandoned_uploads(
     notes: Mapping[str, Mapping[str, Any]],
     abandoned: Callable[[str], bool],
     busy_keys: Collection[str],
     now: float,
 ) -> Iterable[str]:
-    """The notes of the uploads to abort."""
+    """Yield the keys of the notes whose uploads should be aborted."""
     gone = {note["writer"]: abandoned(note["writer"]) for note in notes.values() if note["writer"]}
     for note_key, note in notes.items():
         age = now - note["begun"]
         if note["writer"]:
             over = gone[note["writer"]] and (age > RECENT_SECONDS or all(gone.values()))
         else:
-            over = age > _UNSIGNED_SECONDS
+            over = age > _ANONYMOUS_SECONDS
         if over and note["key"] not in busy_keys:
             yield note_key
