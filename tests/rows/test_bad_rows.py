@@ -80,7 +80,7 @@ def test_a_process_that_has_broken_blames_no_row(numbers, stage):
             return {}
 
     kind, text = raised(Breaks, numbers, max_failed_rows="100%", workers=1)
-    assert kind == "exception" and "no row is blamed" in text and "the engine is dead" in text
+    assert kind == "exception" and "not left out as a bad row" in text and "the engine is dead" in text
 
 
 def test_a_handler_that_never_passes_blames_no_row_unless_it_is_sure(numbers):
@@ -90,7 +90,7 @@ def test_a_handler_that_never_passes_blames_no_row_unless_it_is_sure(numbers):
 
         return handler
 
-    assert "No row has passed" in raised(fails(ValueError()), numbers, max_failed_rows=100)[1]
+    assert "No row has succeeded" in raised(fails(ValueError()), numbers, max_failed_rows=100)[1]
     assert len(through(fails(PermanentError()), numbers, max_failed_rows=100).failed_rows) == 100
     assert raised(fails(PermanentError()), numbers)[0] == "permanent"
     assert raised(fails(RuntimeError("CUDA error: device-side assert triggered")), numbers)[0] == "gpu_error"
@@ -104,7 +104,7 @@ def test_rows_that_never_reached_the_call_do_not_vouch_for_it(numbers):
         def __call__(self, row):
             raise RuntimeError("the engine is dead")
 
-    assert "No row has passed" in raised(Broken, numbers, max_failed_rows="100%")[1]
+    assert "No row has succeeded" in raised(Broken, numbers, max_failed_rows="100%")[1]
 
 
 def test_a_column_that_no_row_has_is_the_recipes_fault_and_one_that_some_lack_is_theirs(tmp_path):

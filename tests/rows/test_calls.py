@@ -181,8 +181,8 @@ def test_threads_and_tasks_fill_their_slots_and_rows_keep_their_order(numbers):
         ("batch", {"a": [1] * 33}, "33 values in the column `a` for a batch of 32"),
         ("batch", {"a": "x" * 32}, "one str as the column `a`"),
         ("batch", None, "returned None"),
-        ("batch", ["cat"] * 32, "a str as a result"),
-        ("row", [{}], "a list as a result"),
+        ("batch", ["cat"] * 32, "type str as a result"),
+        ("row", [{}], "type list as a result"),
         ("row", {1: 2}, "a column named 1"),
     ],
 )

@@ -80,7 +80,7 @@ def test_urls_are_fetched_with_retries_and_dead_ones_are_failed_rows(tmp_path, w
 
 
 def test_fetches_that_all_fail_are_an_outage(tmp_path):
-    with pytest.raises(ShardfleetError, match="no row is blamed") as caught:
+    with pytest.raises(ShardfleetError, match="not left out as a bad row") as caught:
         fetched(tmp_path, [f"http://127.0.0.1:{free_port()}/x" for _ in range(3)], retries=0)
     assert caught.value.kind == "storage"
 

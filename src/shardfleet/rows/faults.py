@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from shardfleet.host.gpu.faults import chain_of
+from shardfleet.spec.blame_rule import is_confirmed
 from shardfleet.spec.errors import CallError, Cause
 from shardfleet.spec.failure import summary_of
 from shardfleet.tables.base import advice_on
@@ -96,7 +97,9 @@ def fails_any_row(fault: RowFault) -> bool:
 
 def unconfirmed_among(faults: Sequence[RowFault], last_success: Mapping[Stage, float]) -> list[RowFault]:
     """Return the faults whose stage has not since begun, and completed, other work."""
-    return [fault for fault in faults if fault.stage and fault.at >= last_success[fault.stage]]
+    return [
+        fault for fault in faults if fault.stage and not is_confirmed(fault.at, last_success[fault.stage])
+    ]
 
 
 def wrong_column(faults: Sequence[RowFault], columns: Collection[str]) -> CallError | None:
@@ -112,14 +115,15 @@ def wrong_column(faults: Sequence[RowFault], columns: Collection[str]) -> CallEr
     )
 
 
-def nothing_works(fault: RowFault, how: str) -> CallError:
+def nothing_works(fault: RowFault, how: str, max_failed_rows: int | str) -> CallError:
     """Return an error that blames no row, so that the consumer looks at the process, the host or the recipe."""
     cause: Cause = "exception"
     if fault.stage == "fetch" and fault.cause == "input":
         cause = "storage"
     elif fault.cause == "oom":
         cause = "oom"
-    return fault.raised(cause, f"{how}, so no row is blamed. {fault.in_full}")
+    why_not_left_out = f"{how}, so this one is not left out as a bad row." if max_failed_rows else ""
+    return fault.raised(cause, fault.in_full, why_not_left_out)
 
 
 def too_many(faults: Sequence[RowFault], count: int, most: int | str) -> CallError:

@@ -18,6 +18,7 @@ from shardfleet.tables.from_python import from_numpy
 from shardfleet.tables.to_python import Pairs
 from shardfleet.tables.value_types import MisfitError
 from shardfleet.text.display import one_line
+from shardfleet.text.units import plural
 
 
 class Absent:
@@ -186,7 +187,7 @@ def results_of(returned: Any, count: int, each: str) -> Results:
         results = _from_list([returned], each)
     elif isinstance(returned, (list, tuple)):
         if len(returned) != count:
-            raise _bad_return(each, f"{len(returned):,} results for a batch of {count:,}")
+            raise _bad_return(each, f"{plural(len(returned), 'result')} for a batch of {count:,}")
         results = _from_list(returned, each)
     elif _is_frame(returned) or hasattr(returned, "items"):
         pairs = _columns_of_frame(returned) if _is_frame(returned) else list(returned.items())
@@ -195,7 +196,7 @@ def results_of(returned: Any, count: int, each: str) -> Results:
             raise _bad_return(each, f"two columns called `{one_line(str(repeated))}`")
         results = Results({name: _column(str(name), values, count) for name, values in pairs})
     else:
-        what = "None" if returned is None else f"a {type(returned).__name__}"
+        what = "None" if returned is None else f"a value of type {type(returned).__name__}"
         raise _bad_return(each, what)
     for name in results.columns:
         if not isinstance(name, str):
@@ -210,7 +211,7 @@ def _from_list(results: Sequence[Any], each: str) -> Results:
             if result is None or isinstance(result, BaseException):
                 exceptions[position] = result
             elif not isinstance(result, Mapping):
-                raise _bad_return(each, f"a {type(result).__name__} as a result")
+                raise _bad_return(each, f"a value of type {type(result).__name__} as a result")
         results = [{} if position in exceptions else result for position, result in enumerate(results)]
     names = dict.fromkeys(chain.from_iterable(results))
     return Results(

@@ -225,7 +225,9 @@ class ShardWriter:
         if error := faults.wrong_column(self._unconfirmed, self._shard_rows.columns):
             raise error
         if is_finished or is_over_limit or self._far_exceeds_share():
-            raise faults.nothing_works(self._unconfirmed[0], "No row has passed in this process")
+            raise faults.nothing_works(
+                self._unconfirmed[0], "No row has succeeded yet", self._rows.max_failed_rows
+            )
 
     def _report_first_traceback(self) -> None:
         for fault in self._first_faults:
@@ -259,4 +261,6 @@ class ShardWriter:
             if fault.stage == "fetch":
                 fault.cause = "input"
 
-            raise faults.nothing_works(fault, "A row that passed earlier now fails too")
+            raise faults.nothing_works(
+                fault, "A row that passed earlier now fails too", self._rows.max_failed_rows
+            )

@@ -59,13 +59,3 @@ class WaitNotice:
         if error.cause not in self._said:
             self._said.add(error.cause)
             log.warning("%s Waiting.", error.cause)
-
-
-def delay(tries: int, first: float, most: float) -> float:
-    """Return `first` seconds, doubled for each of `tries`, up to `most`."""
-    return min(first * 2.0**tries, most)
-
-
-def jittered(seconds: float) -> float:
-    """Shorten a wait by up to half, at random, so that a fleet does not come back in step."""
-    return seconds * random.uniform(0.5, 1)

@@ -1,27 +1,27 @@
 """Reading inputs from folders, buckets and URLs, and keeping an output in a folder or a bucket.
 
-    base        the Reader and Store interfaces
-    readers     picks the reader for a path or a URL
-    layout      where this host finds a run's inputs
-    sources     a run's inputs as one reader
-    disk        a store in a local or NFS folder
-    durable     fsync, and atomic links and renames
-    journal     receipts on disk
-    s3          a store in a bucket
-    s3_client   requests to a bucket, and their errors
-    s3_reader   lists and downloads objects
-    s3_upload   uploads objects, whole or in parts
-    downloads   resumes remote reads, and keeps each to one version
-    retries     retries a request, with backoff
-    pauses      waits that a server has asked for
-    ranges      a remote file to seek in
-    parallel    many small requests at once
-    web         reads http:// and https:// URLs
-    addresses   which URLs are never fetched
-    drivers     reads other URLs, through fsspec
-    hub         reads hf:// URLs
-    commits     the commit that each Hub branch stands for
-"""  # fmt: skip
+base        the Reader and Store interfaces
+readers     picks the reader for a path or a URL
+layout      where this host finds a run's inputs
+sources     a run's inputs as one reader
+disk        a store in a local or NFS folder
+durable     fsync, and atomic links and renames
+journal     receipts on disk
+s3          a store in a bucket
+s3_client   requests to a bucket, and their errors
+s3_reader   lists and downloads objects
+s3_upload   uploads objects, whole or in parts
+downloads   resumes remote reads, and keeps each to one version
+retries     retries a request, with backoff
+pauses      waits that a server has asked for
+ranges      a remote file to seek in
+parallel    many small requests at once
+web         reads http:// and https:// URLs
+addresses   which URLs are never fetched
+drivers     reads other URLs, through fsspec
+hub         reads hf:// URLs
+commits     the commit that each Hub branch stands for
+"""
 
 from shardfleet.spec.errors import UsageError
 from shardfleet.storage.base import Store

@@ -1,15 +1,12 @@
 """Retrying a request after a fault that may pass."""
 
+import math
 from collections.abc import Callable
 from typing import TypeVar
 
-import stamina
+import tenacity  # not stamina, whose hooks and switches are shared with the user's code
 
 T = TypeVar("T")
-_LONGEST_WAIT = 30.0
-
-# By default stamina reports each retry on stdout, which holds only results.
-stamina.instrumentation.set_on_retry_hooks(())
 
 
 def retry(
@@ -20,17 +17,16 @@ def retry(
     first_wait: float,
     jitter: float,
     growth: float = 2,
+    longest_wait: float = 30,
+    timeout: float = math.inf,
 ) -> T:
     """Call `action` until it stops raising what `on` matches. The last attempt's error is raised as it is."""
-    for attempt in stamina.retry_context(
-        on=on,
-        attempts=attempts,
-        timeout=None,  # one attempt may upload gigabytes
-        wait_initial=first_wait,
-        wait_jitter=jitter,
-        wait_exp_base=growth,
-        wait_max=_LONGEST_WAIT,
-    ):
-        with attempt:
-            result = action()
-    return result
+    retrying = tenacity.Retrying(
+        retry=tenacity.retry_if_exception_type(on)
+        if isinstance(on, type)
+        else tenacity.retry_if_exception(on),
+        stop=tenacity.stop_after_attempt(attempts) | tenacity.stop_after_delay(timeout),
+        wait=tenacity.wait_exponential(first_wait, longest_wait, growth) + tenacity.wait_random(0, jitter),
+        reraise=True,
+    )
+    return retrying(action)

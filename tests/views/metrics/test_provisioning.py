@@ -91,8 +91,6 @@ def test_the_dashboard_loads_into_the_sdk_and_fits_its_grid():
 
 
 def test_each_alert_links_to_a_heading_of_the_troubleshooting_page():
-    if not (DOCS / "guides/troubleshooting.md").exists():
-        pytest.fail("docs/guides/troubleshooting.md is missing")
     headings = re.findall(r"(?m)^## (.+)$", (DOCS / "guides/troubleshooting.md").read_text())
     anchors = {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
     links = [rule["annotations"]["runbook_url"] for rule in queries.prometheus_rules()]

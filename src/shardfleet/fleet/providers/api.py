@@ -9,11 +9,11 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import httpx
-import stamina
 
 from shardfleet.fleet.addresses import is_loopback
 from shardfleet.fleet.providers.base import ProviderError, RejectedError, UnsureCreateError
 from shardfleet.spec.errors import UsageError
+from shardfleet.storage.retries import retry
 from shardfleet.text.display import one_line
 from shardfleet.text.redaction import redact
 from shardfleet.text.units import show_duration
@@ -23,9 +23,6 @@ _ATTEMPTS = 3
 _LONGEST_HOLD = 30.0  # a longer wait fails the call, so that the controller goes on watching the budget
 _TIMEOUT = httpx.Timeout(20.0, connect=8.0)
 _NEVER_SENT = (httpx.ConnectError, httpx.ConnectTimeout, httpx.PoolTimeout)
-
-# By default stamina reports each retry on stdout, which holds only results.
-stamina.instrumentation.set_on_retry_hooks(())
 
 
 class Vendor(NamedTuple):
@@ -107,22 +104,25 @@ class Api:
 
     def call(self, method: str, path: str, limit: Limit, **request: Any) -> Reply:
         """Make a call that is safe to repeat, and repeat it after a fault that may pass."""
-        for attempt in stamina.retry_context(
+
+        def call_once() -> Reply:
+            try:
+                reply = self._send(method, path, limit, {}, request)
+            except httpx.HTTPError as error:
+                raise _TransientError(self._no_answer(error)) from None
+            if reply.status == 429 or reply.status >= 500:
+                raise _TransientError(self.describe(reply))
+            return reply
+
+        return retry(
+            call_once,
             on=_TransientError,
             attempts=_ATTEMPTS,
+            first_wait=self.factor,
+            jitter=self.factor,
+            longest_wait=8 * self.factor,
             timeout=_LONGEST_HOLD,
-            wait_initial=self.factor,
-            wait_jitter=self.factor,
-            wait_max=8 * self.factor,
-        ):
-            with attempt:
-                try:
-                    reply = self._send(method, path, limit, {}, request)
-                except httpx.HTTPError as error:
-                    raise _TransientError(self._no_answer(error)) from None
-                if reply.status == 429 or reply.status >= 500:
-                    raise _TransientError(self.describe(reply))
-        return reply
+        )
 
     def create(self, method: str, path: str, limit: Limit, body: object, env: Mapping[str, str]) -> Reply:
         """Send a request that rents a machine. It is never repeated, since that could rent two."""
