@@ -4,12 +4,12 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from shardfleet.api.python import execute, status
+    from shardfleet.api.python import execute, plan, publish, status
     from shardfleet.spec.errors import PermanentError, ShardfleetError
     from shardfleet.spec.run import Run
     from shardfleet.spec.shard import Shard
 
-__all__ = ["PermanentError", "Run", "Shard", "ShardfleetError", "execute", "publish", "status"]
+__all__ = ["PermanentError", "Run", "Shard", "ShardfleetError", "execute", "plan", "publish", "status"]
 
 # Loaded on first use, so that a handler which imports `Shard` does not pay for pika, redis and pydantic.
 _HOMES = {
@@ -18,6 +18,7 @@ _HOMES = {
     "Shard": "spec.shard",
     "ShardfleetError": "spec.errors",
     "execute": "api.python",
+    "plan": "api.python",
     "publish": "api.python",
     "status": "api.python",
 }

@@ -52,7 +52,7 @@ def run_shard(
         naming = Naming.of({"suffix": suffix, "writes": writes})
         shard_id = os.path.basename(paths[0]) if len(paths) == 1 else "shard_00000"
         spec = ShardSpec(shard_id, tuple(Source(path, 0, "") for path in paths), dict(fields or {}))
-    target = resolve(handler, os.getcwd())[0] if isinstance(handler, str) else handler
+    target = resolve(handler, os.getcwd()) if isinstance(handler, str) else handler
     found = loader.examine(target, dict(params or {}), rows)
     folder = tempfile.mkdtemp(prefix="shardfleet-test-")
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
@@ -73,6 +73,7 @@ def _shard_of_rows(
 ) -> tuple[ShardSpec, RowSetup]:
     from shardfleet.host.machine import free_cores
     from shardfleet.inputs.discovery import discover, sharder_for, sources_of
+    from shardfleet.inputs.rows.recut import as_one_shard
     from shardfleet.spec.run import Run
 
     if len(inputs) != 1:
@@ -84,10 +85,5 @@ def _shard_of_rows(
     )
     sharder = sharder_for(run, None)
     assert sharder is not None
-    shards = list(discover(run, list, sharder))
-    sources = tuple(dict.fromkeys(source for shard in shards for source in shard.inputs))
-    fields = {key: shard.fields[key] for shard in shards for key in ("tables", "hive") if key in shard.fields}
-    whole = ShardSpec(
-        shards[0].id, sources, fields | {"about": sum(shard.fields["about"] for shard in shards)}
-    )
+    whole = as_one_shard(discover(run, list, sharder))
     return whole, RowSetup(run, sources_of(run).layout, free_cores(), stands_alone=True)

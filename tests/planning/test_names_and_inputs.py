@@ -5,7 +5,7 @@ import os
 import pytest
 
 from shardfleet import ShardfleetError
-from shardfleet.planning.changes import prepare
+from shardfleet.planning.apply import prepare
 from shardfleet.planning.plan import Plan
 from shardfleet.spec.shard_spec import Naming, ShardSpec, Source
 

@@ -9,12 +9,12 @@ from pathlib import Path
 from shardfleet.consumer.allocation import ConsumerAllocation
 from shardfleet.consumer.handler_check import check_handler
 from shardfleet.consumer.supervisor import Supervisor
-from shardfleet.output.receipts import altered_outputs
+from shardfleet.output.code_versions import CodeVersions
+from shardfleet.output.receipts import SET_ASIDE, altered_outputs
 from shardfleet.output.records import Records, RunRecord, records_of
 from shardfleet.planning import changes
-from shardfleet.planning.choices import Choices
+from shardfleet.planning.code_check import require_published_code
 from shardfleet.planning.identity import own_ledger
-from shardfleet.planning.plan import altered_error
 from shardfleet.planning.recipe import differences, require_same_recipe
 from shardfleet.planning.stores import RunStores
 from shardfleet.planning.tally import stored_tally
@@ -36,10 +36,11 @@ from shardfleet.spec.errors import (
     UsageError,
 )
 from shardfleet.spec.run import Run
-from shardfleet.spec.status import ENDED, RunState
-from shardfleet.text.display import one_line
+from shardfleet.spec.status import ENDED, MOST_NAMED, RunState
+from shardfleet.text.display import one_line, some_of
 from shardfleet.text.units import plural
 from shardfleet.usercode.imports import handler_file
+from shardfleet.usercode.project import Project, places_of
 from shardfleet.views.notifications import tell_if_ended
 
 log = logging.getLogger(__name__)
@@ -53,7 +54,7 @@ def consume(run: Run, gpus: str | None) -> int:
         handler_file(run.handler, run.base_dir)
     records = records_of(run)
     if record := records.run():
-        require_same_recipe(run, record)
+        _require_published(run, records, record)
         if records.summary() is not None:
             _require_still_right(run)
     with ExitStack() as servers:
@@ -67,11 +68,21 @@ def consume(run: Run, gpus: str | None) -> int:
     return exit_status
 
 
+def _require_published(run: Run, records: Records, record: RunRecord) -> None:
+    require_same_recipe(run, record.recipe)
+    require_published_code(run, Project(places_of(run)), CodeVersions(records))
+
+
 def _require_still_right(run: Run) -> None:
     """Check a complete run's outputs, since no reconcile will look at them again."""
     records = records_of(run)
     if altered := altered_outputs(records):
-        raise altered_error([receipt["output"] for receipt in altered], Choices(runs_here=True))
+        names = some_of([receipt["output"] for receipt in altered], MOST_NAMED)
+        raise UsageError(
+            f"The size or the content of {plural(len(altered), 'output')} is not what its receipt says: {names}.",
+            f"--keep-changed takes such a file as the output. To move it to {SET_ASIDE} and make it again:\n"
+            "  shardfleet run RUN --redo-changed",
+        )
     if breach := changes.breach_in_complete_run(records, run):
         raise CallError("check", breach.reason, "To make them again:\n  shardfleet run RUN --retry-failed")
 
@@ -154,12 +165,12 @@ def _work(
     urls = access.urls
     record = patiently(lambda: _published(records), patience, notice)
     ledger = patiently(lambda: own_ledger(records, server), patience, notice)
-    if record.limits != run.limits and not differences(record, run):
+    if record.limits != run.limits and not differences(record.recipe, run):
         patiently(lambda: _set_limits(run, records, ledger, access), patience, notice)
     state = patiently(ledger.state, patience, notice)
     if state in ENDED and state != RunState.COMPLETE and _still_ended(state, records):
         return state
-    require_same_recipe(run, record)
+    patiently(lambda: _require_published(run, records, record), patience, notice)
     try:
         allocation = ConsumerAllocation.for_run(run, gpus)
     except UsageError as error:

@@ -8,13 +8,14 @@ from importlib import metadata
 from pathlib import Path
 from typing import NamedTuple
 
-from shardfleet.api.publish import checked_plan
+from shardfleet.api.question import require_answered
 from shardfleet.consumer.allocation import ConsumerAllocation
 from shardfleet.consumer.handler_check import check_handler
 from shardfleet.fleet.providers.registry import open_provider
 from shardfleet.host.gpu.watch import survey_cards
 from shardfleet.host.machine import disk_free, free_cores, total_memory
 from shardfleet.output.records import Target, records_of
+from shardfleet.planning.plan import Plan
 from shardfleet.queue.broker.client import Broker
 from shardfleet.queue.ledger.client import Ledger
 from shardfleet.queue.urls import ServerUrls
@@ -211,8 +212,9 @@ def _output(target: Target) -> str:
 
 
 def _inputs(run: Run) -> str:
-    with checked_plan(run, import_handler=False) as plan:
-        return f"{plural(plan.total, 'shard')}, {plan.added:,} not published yet"
+    with Plan(run, records_of(run)) as plan:
+        require_answered(plan)
+        return f"{plural(len(plan.shards), 'shard')}, {plan.tasks.added:,} not published yet"
 
 
 def _handler(run: Run) -> str:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from shardfleet.api.fleet_cleanup import require_confirmed
 from shardfleet.api.publish import checked_plan, publish_plan
+from shardfleet.api.question import require_possible
 from shardfleet.fleet import bundle, labels, preflight, spend
 from shardfleet.fleet.controller import Controller, Ending
 from shardfleet.fleet.live_run import LiveRun
@@ -20,7 +21,7 @@ from shardfleet.fleet.providers.registry import open_provider
 from shardfleet.fleet.state import FleetState
 from shardfleet.fleet.state_file import StateFile, SupersededError
 from shardfleet.monitor.monitor import Monitor
-from shardfleet.output.records import Records
+from shardfleet.output.records import Records, records_of
 from shardfleet.planning.choices import Choices
 from shardfleet.planning.plan import Plan
 from shardfleet.queue.ledger.client import Ledger
@@ -33,6 +34,7 @@ from shardfleet.spec.errors import ExitStatus, ShardfleetError, UsageError
 from shardfleet.spec.run import Run
 from shardfleet.spec.status import RunStatus
 from shardfleet.text.units import plural
+from shardfleet.usercode.imports import handler_file
 from shardfleet.views.caveats import with_caveats
 from shardfleet.views.notifications import tell_if_ended
 from shardfleet.views.status import status_of, stored_status
@@ -70,7 +72,10 @@ def plan_fleet(run: Run) -> Quote:
     """Rents nothing, writes nothing and needs no server."""
     fleet = preflight.fleet_of(run)
     provider = open_provider(fleet.provider, run)
-    with checked_plan(run, Choices(keep_changed=True), import_handler=False) as plan:
+    if run.handler:
+        handler_file(run.handler, run.base_dir)
+    with Plan(run, records_of(run)) as plan:
+        require_possible(plan)
         return _quote(plan, provider, bundle.pack(run, None, preflight.secrets_at_hand(fleet)), strict=True)
 
 
@@ -84,8 +89,7 @@ def _quote(plan: Plan, provider: Provider, code: bundle.Bundle, *, strict: bool)
     run, records = plan.run, plan.records
     rules = preflight.rules_of(run)
     state = StateFile(records.store).read() if plan.record or plan.replaced else None
-    outputs = records.outputs() if plan.record else set()
-    left = plan.total - sum(shard.output_name(plan.naming) in outputs for shard in records.shards())
+    left = plan.tasks.to_make.shards + len(plan.tasks.failed)
     offers, problem = [], None
     try:
         banned = state.banned_hosts if state else set()
@@ -117,14 +121,14 @@ def fleet_up(
     run: Run,
     approve: Callable[[Quote], None],
     on_status: Callable[[RunStatus], None],
-    keep_changed: bool = False,
+    choices: Choices,
 ) -> Outcome:
     """Returns once the fleet is confirmed gone. `approve` is called before anything is written, and may raise."""
     fleet = preflight.fleet_of(run)
     check_fleet(run)
     provider = open_provider(fleet.provider, run)
     with (
-        checked_plan(run, Choices(keep_changed=keep_changed), import_handler=False) as plan,
+        checked_plan(run, choices, import_handler=False) as plan,
         use_servers(log.info) as urls,
         ExitStack() as hosting,
     ):
@@ -147,7 +151,7 @@ def fleet_up(
                 ledger = RunLedger(server, run_id)
                 with Monitor(urls, run_id=run_id, on_end=tell_if_ended):
                     ending = _control(run, state, provider, theirs, LiveRun(records, ledger, file, on_status))
-                return Outcome(with_caveats(_final_status(records, ledger), plan, may_import=False), ending)
+                return Outcome(with_caveats(_final_status(records, ledger), plan), ending)
         finally:
             file.release(state)
 

@@ -72,13 +72,15 @@ class LocalConsumers:
         For a new run this waits for the load, since a handler that cannot load must leave the output untouched.
         """
         plan = self._plan
-        if plan.record is not None and not self._only_resumes():
+        if plan.salvage.going or (plan.record is not None and not self._only_resumes()):
             return
         with suppress(LedgerError):
             self.ledger.arrive()
         first_shards = []
-        if plan.run.by_rows and not plan.afresh:
+        if plan.run.by_rows and not plan.afresh and not plan.salvage.maps:
             first_shards = plan.first_to_do(self._allocation.consumers)[: plan.choices.limit]
+            if plan.choices.head:
+                first_shards = [shard for shard in first_shards if shard.id in plan.tasks.released]
         supervisor = self._start(first_shards)
         if plan.record is None:
             self._await_load(supervisor)
@@ -86,7 +88,7 @@ class LocalConsumers:
     def _only_resumes(self) -> bool:
         """Whether consumers that start before the publish will neither find the run ended, nor take too many shards."""
         plan = self._plan
-        if plan.differs or plan.altered or plan.choices.limit:
+        if plan.changes_work or plan.is_an_upgrade or plan.choices.is_partial:
             return False
         if plan.records.stop() or plan.records.failure_keys() or plan.records.summary():
             return False
@@ -160,4 +162,4 @@ class LocalConsumers:
 
 def is_over(status: RunStatus, choices: Choices) -> bool:
     """Whether the run has ended, or has done all that this command's limit lets through."""
-    return status.ended or (choices.limit is not None and status.state == RunState.PARTIAL)
+    return status.ended or (choices.is_partial and status.state == RunState.PARTIAL)

@@ -1,12 +1,12 @@
-"""The functions that scripts and notebooks call: `execute`, `publish` and `status`."""
+"""The functions that scripts and notebooks call: `execute`, `plan`, `publish` and `status`."""
 
 import os
 import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 
-from shardfleet.api.publish import publishing
-from shardfleet.api.result import RunResult
+from shardfleet.api.publish import forecast, publishing
+from shardfleet.api.result import PlanResult, RunResult
 from shardfleet.api.run import LocalRun, RunOptions
 from shardfleet.api.wait import OnStatus
 from shardfleet.output.records import Target
@@ -25,6 +25,7 @@ def execute(
     gpus: str | None = None,
     keep_changed: bool = False,
     limit: int | None = None,
+    head: int | None = None,
     retry_failed: bool = False,
     redo_changed: bool = False,
     overwrite: bool = False,
@@ -41,7 +42,15 @@ def execute(
         ExitStack() as servers,
         _progress() as on_status,
     ):
-        choices = Choices(limit, keep_changed, redo_changed, retry_failed, overwrite, runs_here=True)
+        choices = Choices(
+            command="run",
+            limit=limit,
+            head=head,
+            keep_changed=keep_changed,
+            redo_changed=redo_changed,
+            retry_failed=retry_failed,
+            overwrite=overwrite,
+        )
         status = LocalRun(run, RunOptions(choices, gpus, share), servers, on_status).execute()
     return RunResult.of(status)
 
@@ -61,11 +70,32 @@ def _progress() -> AbstractContextManager[OnStatus]:
     return nullcontext(lambda status: None)
 
 
-def publish(run: Run, *, limit: int | None = None, keep_changed: bool = False) -> RunResult:
+def plan(
+    run: Run,
+    *,
+    head: int | None = None,
+    keep_changed: bool = False,
+    redo_changed: bool = False,
+    retry_failed: bool = False,
+) -> PlanResult:
+    """What `execute` would keep, make, remake and remove, why, and at what price. It changes nothing."""
+    _require_a_run(run)
+    with _errors_in_python_terms(run), in_a_file(run) as run:
+        choices = Choices(
+            head=head, keep_changed=keep_changed, redo_changed=redo_changed, retry_failed=retry_failed
+        )
+        return PlanResult.of(forecast(run, choices))
+
+
+def publish(
+    run: Run, *, limit: int | None = None, keep_changed: bool = False, redo_changed: bool = False
+) -> RunResult:
     """Queue the shards that have no output yet. Safe to repeat at any time."""
     _require_a_run(run)
-    with _errors_in_python_terms(run), publishing(run, Choices(limit, keep_changed)) as (_, published, _):
-        return RunResult.of(published.status)
+    with _errors_in_python_terms(run):
+        choices = Choices(limit=limit, keep_changed=keep_changed, redo_changed=redo_changed)
+        with publishing(run, choices) as (_, published, _):
+            return RunResult.of(published.status)
 
 
 def status(run: Target) -> RunResult:

@@ -1,4 +1,4 @@
-"""`redo`: choosing outputs to delete. One whose input is gone could not be remade, and goes only when asked for."""
+"""`redo`: choosing outputs to make again. One whose input is gone could not be remade, and goes only when asked for."""
 
 import logging
 import os
@@ -7,22 +7,26 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from shardfleet.api.publish import apply_plan, revise_run
+from shardfleet.api import question
+from shardfleet.api.publish import revise_run
 from shardfleet.consumer.handler_check import check_handler
 from shardfleet.host.machine import host_name
 from shardfleet.inputs.discovery import discover, sources_of
 from shardfleet.inputs.lookup import Lookup
 from shardfleet.output.receipts import examined
-from shardfleet.output.records import Records, Target, records_of
-from shardfleet.planning import changes
+from shardfleet.output.records import Records, Target, records_of, shard_line
+from shardfleet.planning import apply, changes
 from shardfleet.planning.choices import Choices
+from shardfleet.planning.code_check import CodeCheck
 from shardfleet.planning.plan import Plan
-from shardfleet.planning.recipe import require_same_recipe
+from shardfleet.planning.recipe import differences, require_same_recipe
+from shardfleet.planning.retire import retire, reuse_own_rows
+from shardfleet.planning.staleness import Answers, Cause
 from shardfleet.planning.stores import RunStores
 from shardfleet.spec.errors import UsageError
 from shardfleet.spec.iterables import batched
 from shardfleet.spec.run import Run
-from shardfleet.spec.shard_spec import ShardSpec
+from shardfleet.spec.shard_spec import FORMAT, ShardSpec
 from shardfleet.spec.status import RunStatus
 from shardfleet.storage.layout import InputLayout
 from shardfleet.storage.readers import Readers
@@ -60,61 +64,113 @@ def redo(target: Target, wanted: Selection) -> Redone:
             "Give shard ids, --all, --changed, --old-code, --orphans, --failed-rows, --consumer or --code-hash.",
         )
     records = records_of(target)
-    record = records.require_run()
     run = target if isinstance(target, Run) else None
-    for flag in (name for name in ("changed", "orphans", "old_code") if getattr(wanted, name)):
-        if run is None:
-            need = "import the handler" if flag == "old_code" else "list the inputs"
-            raise UsageError(
-                f"--{flag.replace('_', '-')} has to {need}.", "Give the run file in place of the output."
-            )
-        require_same_recipe(run, record)
+    _require_run_file(run, records, wanted)
     chosen = _remakeable(records, run, wanted)
     deleted = 0
 
-    def discard(stores: RunStores) -> int:
+    def change(stores: RunStores) -> int:
         nonlocal deleted
-        redone = set(chosen)
         if run and wanted.orphans:
-            with Plan(run, records) as plan:
-                deleted, redone = (
-                    changes.delete_orphans(records, plan.orphans),
-                    redone.difference(plan.orphans),
-                )
-        if not (run and wanted.changed):
-            return len(_discard(records, redone, wanted))
-        with Plan(run, records, Choices(redo_changed=True)) as plan:
-            plan.require_publishable()
-            changed = {*plan.changed_done, *(shard.id for shard in changes.shards_of(records, plan.altered))}
-            others = _discard(records, redone - changed, wanted)
-            apply_plan(stores, plan)
-            return len(others) + len(changed)
+            deleted = _delete_orphans(run, records)
+        if run and (wanted.changed or wanted.old_code):
+            return _redo_with_a_plan(stores, run, chosen, wanted)
+        requeued = len(_retire(records, chosen, wanted))
+        if run and wanted.all:
+            _publish_todays_code(run, records)
+        return requeued
 
-    requeued, status = revise_run(target, discard)
+    requeued, status = revise_run(target, change)
     return Redone(requeued, deleted, status)
 
 
-def _discard(records: Records, shard_ids: Set[str], wanted: Selection) -> list[ShardSpec]:
-    named = [shard for shard in changes.select(records, wanted.ids, None, None) if shard.id in shard_ids]
-    others = changes.select(records, [*shard_ids - {shard.id for shard in named}], None, None)
-    return changes.discard_outputs(records, named, by_name=True) + changes.discard_outputs(records, others)
+def _require_run_file(run: Run | None, records: Records, wanted: Selection) -> None:
+    record = records.require_run()
+    flags = {"--changed": wanted.changed, "--orphans": wanted.orphans, "--old-code": wanted.old_code}
+    for flag in filter(flags.get, flags):
+        if run is None:
+            need = "read the code" if flag == "--old-code" else "list the inputs"
+            raise UsageError(f"{flag} has to {need}.", "Give the run file in place of the output.")
+        require_same_recipe(run, record.recipe)
 
 
-def _remakeable(records: Records, run: Run | None, wanted: Selection) -> list[str]:
-    named = changes.select(records, wanted.ids, None, None)
-    more = [receipt["id"] for receipt in receipts_with_failed_rows(records)] if wanted.failed_rows else []
-    if run and wanted.old_code:
-        more += _made_by_other_code(records, run)
-    shards = (
-        list(records.shards())
-        if wanted.all
-        else changes.select(records, more, wanted.consumer, wanted.code_hash)
-    )
-    shards = list({shard.id: shard for shard in (*named, *shards)}.values())
+def _redo_with_a_plan(stores: RunStores, run: Run, chosen: Set[str], wanted: Selection) -> int:
+    causes = set()
+    if wanted.changed:
+        causes |= {Cause.INPUT, Cause.DAMAGED}
+    if wanted.old_code:
+        causes.add(Cause.CODE)
+        check_handler(run)
+    answers = Answers(remake=frozenset(causes), take_back=frozenset(causes))
+    with Plan(run, stores.records, Choices(command="run", given=answers, leaves_orphans=True)) as plan:
+        question.require_answered(plan)
+        apply.apply(stores, plan)
+        remade = {*plan.tasks.remade, *plan.tasks.removed}
+    return len(remade) + len(_retire(stores.records, chosen - remade, wanted))
+
+
+def _delete_orphans(run: Run, records: Records) -> int:
+    """Their outputs go first. A kill then leaves shards that the next publish drops, and no file that nothing lists."""
+    with Plan(run, records, Choices(keep_changed=True, given=Answers(orphans="delete"))) as plan:
+        gone = set(plan.tasks.gone)
+        thinned = {
+            shard.id: shard for shard in plan.shards.shards() if shard.id in gone
+        }  # groups that lost files
+    retired = retire(records, [shard for shard in records.shards() if shard.id in gone], is_reusable=True)
+    reuse_own_rows(records, thinned.keys())
+    if gone:
+        records.mark_incomplete()
+        remaining = (shard for shard in records.shards() if shard.id in thinned or shard.id not in gone)
+        records.write_shards(shard_line(thinned.get(shard.id, shard)) for shard in remaining)
+    inputs = records.published_inputs()
+    if inputs and inputs.orphans:
+        records.write_inputs(inputs.model_copy(update={"orphans": []}))
+    return len(retired)
+
+
+def _retire(records: Records, chosen: Set[str], wanted: Selection) -> list[ShardSpec]:
+    """What the user has named is made anew. A part that is chosen only for its failed rows keeps the others."""
+    named = {shard.id for shard in changes.select(records, wanted.ids)}
+    anew = chosen if wanted.all else named | _made_by(records, wanted)
+    shards = [shard for shard in records.shards() if shard.id in chosen] if chosen else []
+    retired = retire(records, [one for one in shards if one.id in named], is_reusable=False, by_name=True)
+    retired += retire(records, [one for one in shards if one.id in anew - named], is_reusable=False)
+    mended = retire(records, [one for one in shards if one.id not in anew], is_reusable=True)
+    reuse_own_rows(records, {shard.id for shard in mended})
+    return retired + mended
+
+
+def _made_by(records: Records, wanted: Selection) -> set[str]:
+    """The shards that were made by the chosen consumer or host, and by the chosen code."""
+    if not (wanted.consumer or wanted.code_hash):
+        return set()
+    found = set()
+    for receipt, _ in examined(records, records.outputs()):
+        consumer = receipt["consumer"] or ""
+        is_theirs = wanted.consumer in (None, consumer, consumer.rpartition("-")[0])
+        if is_theirs and (receipt["code_hash"] or "").startswith(wanted.code_hash or ""):
+            found.add(receipt["id"])
+    return found
+
+
+def _publish_todays_code(run: Run, records: Records) -> None:
+    """With no output left to mix it with, consumers may have the code as it is now."""
+    record = records.require_run()
+    if record.format == FORMAT and not differences(record.recipe, run) and not records.has_outputs():
+        CodeCheck(run, records, record).publish(kept=())
+
+
+def _remakeable(records: Records, run: Run | None, wanted: Selection) -> set[str]:
+    named = {shard.id for shard in changes.select(records, wanted.ids)}
+    chosen = named | _made_by(records, wanted)
+    if wanted.failed_rows:
+        chosen |= {receipt["id"] for receipt in receipts_with_failed_rows(records)}
+    shards = [shard for shard in records.shards() if wanted.all or shard.id in chosen]
     lost = _without_inputs(records, run, shards, must_know=wanted.all)
-    if asked_for := [shard.id for shard in named if shard.id in lost]:
+    if named & lost:
         raise UsageError(
-            f"The input of {some_of(asked_for)} is gone, so the output could not be remade. Nothing was deleted.",
+            f"The input of {some_of(sorted(named & lost))} is gone, so the output could not be remade. "
+            "Nothing was deleted.",
             "Restore the input. Or, to delete every output whose inputs are gone:\n  shardfleet redo RUN --orphans",
         )
     if lost and not wanted.orphans:
@@ -122,33 +178,23 @@ def _remakeable(records: Records, run: Run | None, wanted: Selection) -> list[st
             "Keeping %s that could not be remade, since an input is gone: %s.",
             plural(len(lost), "output"), some_of(sorted(lost)),
         )  # fmt: skip
-    return [shard.id for shard in shards if shard.id not in lost]
-
-
-def _made_by_other_code(records: Records, run: Run) -> list[str]:
-    if (today := check_handler(run)) is None:
-        raise UsageError("Today's code could not be told from older code.", "Repeat the command.")
-    receipts = (receipt for receipt, _ in examined(records, records.outputs()))
-    known = {shard.id for shard in records.shards()}
-    return [one["id"] for one in receipts if one["code_hash"] not in (None, today) and one["id"] in known]
+    return {shard.id for shard in shards} - lost
 
 
 def _without_inputs(
     records: Records, run: Run | None, shards: Sequence[ShardSpec], *, must_know: bool
 ) -> set[str]:
     """Of those that have an output to lose."""
-    naming, outputs = records.require_run().naming, records.outputs() if shards else ()
-    shards = [spec for spec in shards if spec.output_name(naming) in outputs]
-    published = records.published_inputs()
-    # Without the run file, a manifest's rows are known only as the last publish found them.
-    lost = set(published.orphans if published and not run else ()) & {spec.id for spec in shards}
-    if shards and run and run.manifest:
-        with suppress(UsageError):  # such as a row whose file is gone, which is found below
-            lost = {spec.id for spec in shards} - {spec.id for spec in discover(run, records.shards)}
-    if not any(spec.inputs for spec in shards):
+    if not shards:
+        return set()
+    naming = records.require_run().naming
+    outputs = records.outputs()
+    shards = [shard for shard in shards if shard.output_name(naming) in outputs]
+    lost = _without_rows_in_the_manifest(records, run, {shard.id for shard in shards})
+    if not any(shard.inputs for shard in shards):
         return lost
-    root = None if run else _root_from_here(records)
-    if not run and not root:
+    sources = sources_of(run) if run else _sources_from_here(records)
+    if sources is None:
         cause = (
             "The inputs cannot be found from the output alone, so it is not known whether they still exist."
         )
@@ -156,21 +202,38 @@ def _without_inputs(
             raise UsageError(cause, "Give the run file in place of the output.")
         log.warning("%s", cause)
         return lost
-    sources = sources_of(run) if run else Sources(InputLayout(root or "", is_open=True), Readers())
-    layout, lookup = sources.layout, Lookup(sources.readers)
-    lost |= {spec.id for spec in shards if not all(layout.allows(one.path) for one in spec.inputs)}
-    for batch in batched(spec for spec in shards if spec.id not in lost):
-        needs = [(spec.id, layout.location(one.path)) for spec in batch for one in spec.inputs]
+    layout = sources.layout
+    lookup = Lookup(sources.readers)
+    lost |= {shard.id for shard in shards if not all(layout.allows(one.path) for one in shard.inputs)}
+    for batch in batched(shard for shard in shards if shard.id not in lost):
+        needs = [(shard.id, layout.location(one.path)) for shard in batch for one in shard.inputs]
         found = lookup.many([location for _, location in needs])
-        lost |= {shard for shard, location in needs if location not in found}
+        lost |= {shard_id for shard_id, location in needs if location not in found}
     return lost
+
+
+def _without_rows_in_the_manifest(records: Records, run: Run | None, shard_ids: set[str]) -> set[str]:
+    if run is None:  # then its rows are known only as the last publish found them
+        published = records.published_inputs()
+        return shard_ids.intersection(published.orphans if published else ())
+    if shard_ids and run.manifest:
+        with suppress(UsageError):  # such as a row whose file is gone, which the caller finds
+            return shard_ids - {shard.id for shard in discover(run, records.shards)}
+    return set()
+
+
+def _sources_from_here(records: Records) -> Sources | None:
+    root = _root_from_here(records)
+    return Sources(InputLayout(root, is_open=True), Readers()) if root else None
 
 
 def _root_from_here(records: Records) -> str | None:
     """Where the last publish found the inputs, or where they are if they have been moved along with the output."""
-    if (published := records.published_inputs()) is None:
+    published = records.published_inputs()
+    if published is None:
         return None
-    root, store = published.root, records.store
+    root = published.root
+    store = records.store
     if locations.is_remote(root) or not root:  # the secrets that another URL may need are not stored
         return root if locations.is_s3(root) else None
     if not store.remote and not locations.is_remote(published.output):

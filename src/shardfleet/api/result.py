@@ -1,22 +1,28 @@
-"""What `execute`, `publish` and `status` return."""
+"""What `execute`, `plan`, `publish` and `status` return."""
 
+from abc import abstractmethod
 from html import escape
-from typing import Any
+from typing import Any, cast
 
+from pydantic import BaseModel
+from typing_extensions import Self
+
+from shardfleet.spec.forecast import Forecast
 from shardfleet.spec.python_terms import without_flags
 from shardfleet.spec.status import RunStatus
+from shardfleet.views.plan_text import plan_heading, plan_rows
 from shardfleet.views.summary import remarks, table_rows
 
 
-class RunResult(RunStatus):
-    """A run's status that prints as a summary, and shows as a table in a notebook."""
+class _Result(BaseModel):
+    """It prints as a summary, and shows as a table in a notebook."""
 
     @classmethod
-    def of(cls, status: RunStatus) -> "RunResult":
-        return cls.model_construct(**dict(status))
+    def of(cls, fields: BaseModel) -> Self:
+        return cast(Self, cls.model_construct(**dict(fields)))
 
     def __getitem__(self, field: str) -> Any:
-        """A field as `status --json` gives it."""
+        """A field as `--json` gives it."""
         return self.model_dump(mode="json", include={field})[field]
 
     def __str__(self) -> str:
@@ -29,6 +35,17 @@ class RunResult(RunStatus):
         rows = [f"<tr><th>{escape(name)}</th>{cell}{escape(text)}</td></tr>" for name, text in self._rows()]
         return f"<table>{''.join(rows)}</table>"
 
+    @abstractmethod
+    def _rows(self) -> list[tuple[str, str]]: ...
+
+
+class RunResult(_Result, RunStatus):
     def _rows(self) -> list[tuple[str, str]]:
         notes = [("", without_flags(line, self.output)) for line in remarks(self)]
         return [*table_rows(self), *notes]
+
+
+class PlanResult(_Result, Forecast):
+    def _rows(self) -> list[tuple[str, str]]:
+        rows = [(name, without_flags(text, self.output)) for name, text in plan_rows(self)]
+        return [("plan", plan_heading(self)), *rows]

@@ -37,13 +37,13 @@ class RunOptions:
     choices: Choices
     gpus: str | None = None
     share: bool = False
-    echo: Callable[[str], None] | None = (
-        None  # gets each line that consumers print; else they print it themselves
-    )
+    # It gets each line that consumers print. Without it, they print it themselves.
+    echo: Callable[[str], None] | None = None
 
     def __post_init__(self) -> None:
-        if self.share and (self.choices.overwrite or self.choices.limit):
-            flag = "--overwrite" if self.choices.overwrite else "--limit"
+        choices = self.choices
+        flags = {"--overwrite": choices.overwrite, "--limit": choices.limit, "--head": choices.head}
+        for flag in filter(flags.get, flags) if self.share else ():
             raise UsageError(
                 f"--share cannot go with {flag}, which every host that joined would apply again.",
                 f"Give {flag} once without --share, and then start the hosts.",
@@ -113,7 +113,7 @@ class LocalRun:
                     raise
             time.sleep(_PUBLISH_AGAIN_AFTER)  # the serving host may have just gone
         self._has_published = True
-        self._choices = replace(self._choices, overwrite=False)  # in case the run has to be begun again
+        self._choices = replace(plan.choices, overwrite=False)  # in case the run has to be begun again
         self._on_status(published.status)
         return published
 
@@ -133,10 +133,6 @@ class LocalRun:
 
 def is_already_complete(plan: Plan) -> bool:
     records = plan.records
-    if plan.differs or records.summary() is None or plan.altered or breach_in_complete_run(records, plan.run):
+    if plan.changes_work or plan.changes_records or plan.tasks.kept < len(plan.shards):
         return False
-    published = records.published_inputs()
-    if plan.orphans != (published.orphans if published else []):
-        return False
-    outputs = records.outputs()
-    return all(shard.output_name(plan.naming) in outputs for shard in records.shards())
+    return records.summary() is not None and not breach_in_complete_run(records, plan.run)

@@ -4,6 +4,7 @@ import logging
 import os
 import shutil
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -14,9 +15,11 @@ from shardfleet.handler.foreground import ShardResult, run_in_foreground
 from shardfleet.host.gpu.selection import pinning
 from shardfleet.host.machine import free_cores
 from shardfleet.inputs.discovery import discover, sharder_for, sources_of
+from shardfleet.inputs.rows.recut import as_one_shard
 from shardfleet.output.records import records_of
-from shardfleet.planning.plan import require_earlier_stages
+from shardfleet.planning.choices import require_rows_for_head
 from shardfleet.planning.recipe import differences
+from shardfleet.planning.stages import require_earlier_stages
 from shardfleet.spec.errors import UsageError
 from shardfleet.spec.run import Run
 from shardfleet.spec.shard_spec import ShardSpec
@@ -43,12 +46,28 @@ def _choose(run: Run, shard_id: str | None, sharder: "RowSharder | None") -> Sha
     )
 
 
-def try_shard(run: Run, shard_id: str | None, gpus: str | None, *, debug: bool = False) -> ShardResult:
+def _first_shards(run: Run, sharder: "RowSharder", rows: int) -> Iterator[ShardSpec]:
+    """As many as hold that many rows."""
+    for shard in discover(run, list, sharder):
+        yield shard
+        rows -= sharder.count(shard, rows)
+        if not rows:
+            return
+
+
+def try_shard(
+    run: Run, shard_id: str | None, gpus: str | None, *, head: int | None = None, debug: bool = False
+) -> ShardResult:
     """The handler's own exceptions reach the caller. The output stays in a temporary folder."""
     require_earlier_stages(run)
+    require_rows_for_head(run, head)
     record = records_of(run).run() if run.by_rows else None
-    sharder = sharder_for(run, record.survey if record and not differences(record, run) else None)
-    shard = _choose(run, shard_id, sharder)
+    sharder = sharder_for(run, record.survey if record and not differences(record.recipe, run) else None)
+    if sharder and head and shard_id is None:
+        shard = as_one_shard(_first_shards(run, sharder, head))
+    else:
+        shard = _choose(run, shard_id, sharder)
+    shard = shard.cut_short(head)
     rows = (
         RowSetup(run, sources_of(run).layout, free_cores(), first=shard, stands_alone=True, debug=debug)
         if sharder

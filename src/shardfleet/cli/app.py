@@ -47,7 +47,7 @@ def _overview(
 
 
 for _command in (
-    init.init, work.run, work.try_, work.publish, work.consume, monitor.monitor,
+    init.init, work.run, work.try_, work.plan, work.publish, work.consume, monitor.monitor,
     inspection.status, page.ui, page.report, inspection.failures, inspection.logs, inspection.verify, inspection.doctor,
     control.retry, control.redo, control.pause, control.resume, control.cancel,
 ):  # fmt: skip

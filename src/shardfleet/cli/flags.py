@@ -75,7 +75,8 @@ def takes_run_keys(*, hidden: bool = False) -> Callable[[Callable[..., None]], C
             for p in inspect.signature(command).parameters.values()
             if p.name != "keys"
         ]
-        parameters = own + _parameters(hidden)
+        taken = {f"key_{parameter.name}" for parameter in own}  # as `redo --orphans` is
+        parameters = own + [parameter for parameter in _parameters(hidden) if parameter.name not in taken]
         with_keys.__dict__["__signature__"] = inspect.Signature(parameters)
         with_keys.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
         return with_keys

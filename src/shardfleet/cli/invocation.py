@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from shardfleet.text.passwords import has_password
 from shardfleet.text.redaction import secrets_in, without_values
 
-_SUGGESTION = re.compile(r"shardfleet ([a-z]+(?: down)?) RUN\b([^`\n]*)")
-_NEEDS_HANDLER = ("run", "publish", "try", " --changed", " --orphans", " --old-code")
+_SUGGESTION = re.compile(r"shardfleet ([a-z]+(?: down| up)?) RUN\b([^`\n]*)")
+_NEEDS_HANDLER = ("run", "plan", "publish", "try", " --changed", " --orphans", " --old-code")
 
 
 def _as_typed(word: str) -> str | None:
@@ -35,6 +35,8 @@ class Invocation:
     has_handler: bool = False
     run_flags: Sequence[str] = ()  # that are no keys of the run, and that another `run` should have too
 
+    trial_flags: Sequence[str] = ()  # which an answer to a question must keep, or it would do the whole run
+
     def spelt_out(self, text: str) -> str:
         """Put the user's own words in the place of RUN. Where that cannot be done, say which to give."""
         return _SUGGESTION.sub(lambda match: self._command(match[1], match[2]), text)
@@ -45,6 +47,8 @@ class Invocation:
             words = [*(self.files or words), *self.flags, *self.run_flags]
         else:
             words += self.flags
+        if rest.startswith((" --redo-changed", " --keep-changed", " --orphans delete")):
+            words += self.trial_flags
         typed = [_as_typed(word) for word in words]
         needs_handler = name in _NEEDS_HANDLER or rest.startswith(_NEEDS_HANDLER)
         if typed and None not in typed and (self.has_handler or not needs_handler):

@@ -18,6 +18,7 @@ KEYS = {
     "concurrency": ("N", "Calls at once in each consumer, with one copy of the model. Default: 1."),
     "files_per_shard": ("N", "Group small files. `all` makes one shard, to merge them."),
     "split": ("SIZE", "Cut line-based files into pieces of about this size."),
+    "orphans": ("WHAT", "keep or delete outputs whose inputs are gone. Default: ask."),
     "max_failed": ("N", "Shards that may fail, as 10 or 1%. Past it, the run stops."),
     "max_attempts": ("N", "Tries per shard. Default: 3."),
     "retry_delay": ("TIME", "Before the second try; it doubles. Default: 5s."),
@@ -29,7 +30,7 @@ KEYS = {
     "oom_patience": ("TIME", "Wait per shard for a shared GPU. Default: 3h."),
     "outage_patience": ("TIME", "Wait for a server or a disk to come back. Default: 1h."),
     "max_memory": ("SIZE", "Replace a handler process that has grown past this."),
-    "recipe_version": ("TEXT", "Part of the recipe: change it, and the old outputs are refused."),
+    "recipe_version": ("TEXT", "Part of the recipe: change it, and every output is out of date."),
 }
 
 

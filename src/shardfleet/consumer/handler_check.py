@@ -17,11 +17,8 @@ from shardfleet.usercode.setup import setup_of
 log = logging.getLogger(__name__)
 
 
-def check_handler(run: Run) -> str | None:
-    """Import the handler in a process of its own and check its params, without building it.
-
-    Returns the hash of its code, or None if something that may pass kept it from being checked.
-    """
+def check_handler(run: Run) -> None:
+    """Import the handler in a process of its own and check its params, without building it."""
     events: SimpleQueue[Event] = SimpleQueue()
     process = HandlerProcess(run, f"check-{os.urandom(6).hex()}", {}, lambda text: None, events.put)
     try:
@@ -32,7 +29,7 @@ def check_handler(run: Run) -> str | None:
     if isinstance(event, Died):
         if event.code == -signal.SIGKILL:
             log.warning("The handler was not checked: its process %s.", ending_of(event.code))
-            return None
+            return
         cause = f"While loading, the handler process {ending_of(event.code)}:\n{event.log[-4000:]}".rstrip()
         raise UsageError(cause, "`shardfleet try` runs it in the foreground.")
     report = event.reports[0]
@@ -40,7 +37,6 @@ def check_handler(run: Run) -> str | None:
         if load_trouble(report, killed=False, card_shared=False) is not LoadTrouble.NETWORK:
             raise ends_as(LoadTrouble.RECIPE, report)
         log.warning("The handler was not checked: it met a network error, which consumers will wait out.")
-    return report.code_hash if isinstance(report, wire.Loaded) else None
 
 
 def _next(events: SimpleQueue[Event], timeout: float | None) -> Heard | Died:

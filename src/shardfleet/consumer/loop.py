@@ -23,9 +23,11 @@ from shardfleet.consumer.machine.events import Event, Tick, Unloaded
 from shardfleet.consumer.machine.state import State
 from shardfleet.consumer.machine.step import COMMIT_PATIENCE, step
 from shardfleet.consumer.spec import ConsumerSpec
+from shardfleet.output.reuse_maps import ReuseMaps
 from shardfleet.queue.broker import message
 from shardfleet.queue.broker.subscription import Subscription
-from shardfleet.spec.errors import ShardfleetError
+from shardfleet.spec.code import Code
+from shardfleet.spec.errors import ShardfleetError, StoreError
 from shardfleet.spec.status import RunState
 from shardfleet.usercode.setup import RowSetup, setup_of
 
@@ -134,14 +136,31 @@ class Consumer:
 
     def _load(self, load: do.Load) -> None:
         spec = self._context.spec
+        on_code = partial(self._hear_of_code, load.process)
         self._process = HandlerProcess(
-            spec.run, spec.id, load.variables, self._tail.add, self.post, load.process
+            spec.run, spec.id, load.variables, self._tail.add, self.post, load.process, on_code
         )
-        first = spec.first if load.process == 1 else None
-        rows = RowSetup(spec.run, self._fetcher.inputs.sources.layout, spec.cores, str(spec.scratch), first)
+        rows = RowSetup(spec.run, self._fetcher.inputs.sources.layout, spec.cores, str(spec.scratch))
+        if load.process == 1 and spec.run.by_rows:
+            rows = rows._replace(first=spec.first, needs_model=self._needs_model())
         self._process.send(
             setup_of(spec.run, rows=rows, has_card=spec.gpus_each > 0, thread_variables=spec.variables)
         )
+
+    def _needs_model(self) -> bool:
+        with suppress(ShardfleetError):
+            self._context.confirm()
+            return ReuseMaps(self._context.records).index().needs_model
+        return True
+
+    def _hear_of_code(self, process: int, code: Code) -> None:
+        self._context.code.hear(process, code)
+        if code.written:  # other consumers must not take that for an edit
+            self._context.do("look", self._note_code, process)
+
+    def _note_code(self, process: int) -> None:
+        with suppress(StoreError):
+            self._context.code.is_sound(process)
 
     def _unload(self, patience: float) -> Unloaded:
         if self._process:

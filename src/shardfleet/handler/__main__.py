@@ -14,6 +14,7 @@ from shardfleet.host.gpu.fallback import FallbackError
 from shardfleet.spec.errors import UsageError
 from shardfleet.usercode.imports import LoadError
 from shardfleet.usercode.setup import HandlerSetup
+from shardfleet.usercode.watcher import Watcher
 
 
 def _outlast_sigterm(tell: int) -> None:
@@ -57,9 +58,12 @@ def _work(link: Link, setup: HandlerSetup) -> None:
     with ExitStack() as stack:
         try:
             if setup.import_only:
-                link.send(wire.Loaded(loader.check(setup).code_hash, False))
+                loader.check(setup)
+                link.send(wire.Loaded(cancellable=False))
                 return
+            watcher = Watcher(setup.places, lambda code: link.send(wire.Used(code)))
             handler = stack.enter_context(loader.opened(setup))
+            watcher.imported()
         except FallbackError as error:
             link.send(wire.LoadFailed(error.cause, error.fix, True, is_hosts_fault=error.kind == "host"))
             return
@@ -68,10 +72,10 @@ def _work(link: Link, setup: HandlerSetup) -> None:
             return
         if setup.rows:
             gc.freeze()  # rows bring on many collections, and searching the model's objects would stop the calls
-        link.send(wire.Loaded(handler.code_hash, handler.is_cancellable, handler.is_async))
+        link.send(wire.Loaded(handler.is_cancellable, handler.is_async))
         if handler.sidecar:
             handler.sidecar.watch(lambda reason: link.send(wire.SidecarDied(reason)))
-        CallServer(link, handler, setup).serve()
+        CallServer(link, handler, setup, watcher).serve()
 
 
 def main() -> None:

@@ -22,7 +22,7 @@ class Link:
     def _renew_lock(self) -> None:
         self._sending = threading.RLock()  # a signal's handler may print
 
-    def send(self, message: wire.Report) -> None:
+    def send(self, message: wire.Report | wire.Used) -> None:
         with self._sending:
             self.socket.sendall(wire.encode(message))
 

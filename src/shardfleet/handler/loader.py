@@ -4,11 +4,11 @@ import functools
 import os
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any
 
 from shardfleet.host.gpu.fallback import refuse_cpu_fallback
+from shardfleet.spec.errors import CallError
 from shardfleet.text.redaction import keep_secret, secrets_among
-from shardfleet.usercode.code_hash import hash_of
 from shardfleet.usercode.command import Command, check_words
 from shardfleet.usercode.handler import Handler, ImportedHandler
 from shardfleet.usercode.imports import LoadError, failed_to_load, resolve
@@ -16,11 +16,6 @@ from shardfleet.usercode.placeholders import placeholders
 from shardfleet.usercode.setup import HandlerSetup, RowSetup
 from shardfleet.usercode.sidecar import SidecarProcess
 from shardfleet.usercode.signatures import arguments_for
-
-if TYPE_CHECKING:
-    pass
-
-T = TypeVar("T")
 
 
 @contextmanager
@@ -81,11 +76,16 @@ def check(setup: HandlerSetup) -> ImportedHandler:
     """Import the handler or find the command, and check it against the run's params."""
     keep_secret(secrets_among(setup.arguments))
     optional = _check_sidecar(setup)
+    if setup.rows and not setup.rows.needs_model:
+        return ImportedHandler(_ask_for_the_model, {})
     if setup.handler is not None:
-        target, code_hash = resolve(setup.handler, setup.base_dir)
-        return examine(target, setup.arguments, setup.rows, optional, code_hash)
+        return examine(resolve(setup.handler, setup.base_dir), setup.arguments, setup.rows, optional)
     program = Command(setup.command or (), setup.arguments, setup.base_dir, optional, setup.writes)
-    return ImportedHandler(program, {}, hash_of(program.scripts, program.words))
+    return ImportedHandler(program, {})
+
+
+def _ask_for_the_model(rows: object) -> None:
+    raise CallError("handed_back", "A row needs the model after all.")
 
 
 def examine(
@@ -93,16 +93,14 @@ def examine(
     arguments: Mapping[str, Any],
     rows: RowSetup | None,
     optional: Collection[str] = (),
-    code_hash: str = "",
 ) -> ImportedHandler:
     if rows is None:
-        return ImportedHandler(target, arguments_for(target, arguments, optional), code_hash)
+        return ImportedHandler(target, arguments_for(target, arguments, optional))
     from shardfleet.rows.user_code import arguments_of_prepare
 
     for_prepare = arguments_of_prepare(target, arguments, rows.run.rows)
     return ImportedHandler(
         target,
         arguments_for(target, arguments, {*optional, *for_prepare}, rows.run.each),
-        code_hash,
         for_prepare,
     )

@@ -15,6 +15,7 @@ from shardfleet.handler.strays import StrayFiles
 from shardfleet.usercode.handler import Handler
 from shardfleet.usercode.setup import HandlerSetup
 from shardfleet.usercode.torch_threads import Mode, TorchModes
+from shardfleet.usercode.watcher import Watcher
 
 _MOST_OVERLAPPING = 4096  # the row pipeline sets its own, lower limit
 
@@ -22,7 +23,8 @@ _MOST_OVERLAPPING = 4096  # the row pipeline sets its own, lower limit
 class CallServer:
     """`serve` raises EOFError when the consumer has no more to send."""
 
-    def __init__(self, link: Link, handler: Handler, setup: HandlerSetup) -> None:
+    def __init__(self, link: Link, handler: Handler, setup: HandlerSetup, watcher: Watcher) -> None:
+        self._watcher = watcher
         self._link = link
         self._handler = handler
         self._setup = setup
@@ -67,12 +69,12 @@ class CallServer:
 
     def _run(self, start: wire.Start, modes: Mode = nullcontext) -> None:
         for call in self._calls(start):
-            with call as shard, modes():
+            with call as shard, self._watcher.calling(shard.inputs), modes():
                 self._handler(shard)
 
     async def _await(self, start: wire.Start) -> None:
         for call in self._calls(start):
-            with call as shard:
+            with call as shard, self._watcher.calling(shard.inputs):
                 await self._handler.target(shard)
                 self._handler.after_call()
 

@@ -3,15 +3,13 @@
 import pickle
 import struct
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, get_args
+from typing import Any, NamedTuple, get_args
 
+from shardfleet.spec.code import Code
 from shardfleet.spec.errors import Cause
 from shardfleet.spec.receipt import CallReport
 from shardfleet.spec.shard_spec import ShardSpec
 from shardfleet.usercode.setup import HandlerSetup
-
-if TYPE_CHECKING:
-    pass
 
 CHUNK = 256 * 1024
 SEALED = ".sealed"  # ends the name of a finished output that had to be moved out of reach
@@ -52,8 +50,13 @@ class Cancel(NamedTuple):
     call: int
 
 
+class Used(NamedTuple):
+    """More of the code. It comes before the result of any call that depends on it."""
+
+    code: Code
+
+
 class Loaded(NamedTuple):
-    code_hash: str
     cancellable: bool
     answers_trace: bool = False
 
@@ -140,11 +143,12 @@ Report = (
 )  # fmt: skip
 
 
-_KINDS = get_args(Order | Report)
+Message = Order | Report | Used  # the last is for the consumer's I/O, and not for its state machine
+_KINDS = get_args(Message)
 _NUMBERS = {kind: number for number, kind in enumerate(_KINDS)}
 
 
-def encode(message: Order | Report) -> bytes:
+def encode(message: Message) -> bytes:
     """Messages are pickled as plain tuples, which take a tenth of the time that classes do."""
     fields: Sequence[Any] = message
     if type(message) is Start:

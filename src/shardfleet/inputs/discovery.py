@@ -39,13 +39,18 @@ def sources_of(run: Run, commits: Commits | None = None) -> Sources:
     return Sources(InputLayout(root, is_open=run.manifest is not None), readers)
 
 
-def sharder_for(run: Run, survey: Survey | None, commits: Commits | None = None) -> "RowSharder | None":
+def sharder_for(
+    run: Run,
+    survey: Survey | None,
+    commits: Commits | None = None,
+    rows_read: Callable[[ShardSpec], list[int] | None] = lambda shard: None,
+) -> "RowSharder | None":
     if not run.by_rows:
         return None
     from shardfleet.inputs.rows.sharder import RowSharder
 
-    with _as_usage_errors():
-        return RowSharder(run, sources_of(run, commits), survey)
+    with as_usage_errors():
+        return RowSharder(run, sources_of(run, commits), survey, rows_read)
 
 
 def discover(
@@ -60,12 +65,12 @@ def discover(
         for index in range(run.num_shards):
             yield ShardSpec(numbered_id(index), (), {"index": index, "num_shards": run.num_shards})
         return
-    with _as_usage_errors():
+    with as_usage_errors():
         yield from _from_files(run, known, sharder, warnings or ListingWarnings(), readers_for(run, commits))
 
 
 @contextmanager
-def _as_usage_errors() -> Iterator[None]:
+def as_usage_errors() -> Iterator[None]:
     try:
         yield
     except DeadUrlError as error:
@@ -117,7 +122,7 @@ def _from_files(
     if run.files_per_shard:
         return grouped(files, run.files_per_shard, known())
     if run.split:
-        return pieces(sources, files, run.split)
+        return pieces(sources, files, run.split, known())
     return (ShardSpec(file.name, (Source(*file),), {}) for file in files)
 
 

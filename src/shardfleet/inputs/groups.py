@@ -9,6 +9,7 @@ from itertools import chain, groupby, islice
 from operator import itemgetter
 from string import ascii_lowercase
 
+from shardfleet.host.stamps import portable
 from shardfleet.spec.errors import StoreError
 from shardfleet.spec.shard_spec import ShardSpec, Source
 from shardfleet.storage.base import Entry
@@ -24,16 +25,20 @@ def number_of(shard_id: str) -> int:
     return int(shard_id.lstrip(f"{ascii_lowercase}_-"))
 
 
+def _likeness(source: Source) -> tuple[str, int, str]:
+    return posixpath.basename(source.path), source.size, portable(source.version)
+
+
 def moves(gone: Iterable[Source], new: Iterable[Source]) -> dict[str, Source]:
     """Files that now lie in another folder, by old path. They keep their shards, or would be there twice."""
     old_paths: dict[tuple[str, int, str], list[str]] = defaultdict(list)
     for source in sorted(gone, reverse=True):
-        old_paths[posixpath.basename(source.path), source.size, source.version].append(source.path)
+        old_paths[_likeness(source)].append(source.path)
     if not old_paths:
         return {}
     moved = {}
     for source in new:
-        if alike := old_paths.get((posixpath.basename(source.path), source.size, source.version)):
+        if alike := old_paths.get(_likeness(source)):
             moved[alike.pop()] = source
     return moved
 

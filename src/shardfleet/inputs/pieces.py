@@ -2,9 +2,10 @@
 
 import json
 import posixpath
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from functools import partial
-from itertools import chain
+from itertools import pairwise
 
 from shardfleet.spec.errors import StoreError, UsageError
 from shardfleet.spec.shard_spec import ShardSpec, Source
@@ -19,24 +20,57 @@ _TABLES = (".csv", ".tsv")
 _DOCUMENTS = (".xml", ".html", ".htm", ".yaml", ".yml", ".toml")
 
 
-def pieces(store: Reader, files: Iterable[Entry], size: int) -> Iterator[ShardSpec]:
-    """Cuts follow the multiples of `size`, so each is found alone and appending to a file moves none."""
+def pieces(
+    store: Reader, files: Iterable[Entry], size: int, known: Iterable[ShardSpec]
+) -> Iterator[ShardSpec]:
+    """Cuts follow the multiples of `size`, so each is found alone. What is appended to a file makes new pieces."""
     threads = _REMOTE_THREADS if store.remote else 1
+    known_pieces: dict[str, list[Source]] = defaultdict(list)
+    for shard in known:
+        known_pieces[shard.inputs[0].path].append(shard.inputs[0])
+
+    def with_ends(file: Entry) -> tuple[Entry, list[int]]:
+        return file, _piece_ends(store, file, size, known_pieces.get(file.name, []), threads)
+
     try:
-        for file in ordered_map(partial(_checked, store), files, threads):
+        for file, ends in ordered_map(with_ends, files, threads):
             stem, suffix = posixpath.splitext(file.name)
-            find_cut = partial(_cut_within, store, file, size)
-            cuts = filter(None, ordered_map(find_cut, range(size, file.size, size), threads))
-            start = 0
-            for number, end in enumerate(chain(cuts, [file.size])):
+            for number, (start, end) in enumerate(pairwise([0, *ends])):
                 source = Source(file.name, end - start, file.version, start)
                 yield ShardSpec(f"{stem}_{number:05}{suffix}", (source,), {})
-                start = end
     except FileNotFoundError:
         raise StoreError(
             f"A file in {store.location} vanished while it was being split.",
             "Publish again once the inputs have stopped changing.",
         ) from None
+
+
+def _piece_ends(store: Reader, file: Entry, size: int, known: list[Source], threads: int) -> list[int]:
+    ends = _ends_up_to(known, file.size)
+    if ends[-1:] == [file.size] and all(piece.version == file.version for piece in known):
+        return ends
+    _checked(store, file)
+
+    def starts_a_line(position: int) -> bool:
+        return position == file.size or _cut_within(store, file, 1, position) == position
+
+    if not all(ordered_map(starts_a_line, ends, threads)):
+        ends = []
+    first_mark = (ends[-1] // size + 1) * size if ends else size
+    cuts = ordered_map(partial(_cut_within, store, file, size), range(first_mark, file.size, size), threads)
+    ends += filter(None, cuts)
+    return ends if ends[-1:] == [file.size] else [*ends, file.size]
+
+
+def _ends_up_to(known: list[Source], file_size: int) -> list[int]:
+    """Where the known pieces end, as far as each follows the last and lies inside the file."""
+    sizes = {piece.start: piece.size for piece in known if piece.size}
+    ends = []
+    position = 0
+    while position in sizes and position + sizes[position] <= file_size:
+        position += sizes[position]
+        ends.append(position)
+    return ends
 
 
 def _cut_within(store: Reader, file: Entry, size: int, mark: int) -> int | None:

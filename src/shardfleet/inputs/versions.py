@@ -11,6 +11,7 @@ from contextlib import suppress
 from functools import lru_cache
 
 from shardfleet.host.machine import host_name
+from shardfleet.host.stamps import portable
 from shardfleet.spec.errors import StoreError
 from shardfleet.spec.published import InputSample, PublishedInputs
 from shardfleet.spec.shard_spec import Source
@@ -39,20 +40,23 @@ def take_samples(
     known = {(sample.path, sample.version): sample for sample in earlier}
 
     def sample_of(source: Source) -> InputSample | None:
-        if sample := known.get((source.path, source.version)):
-            return sample
-        name = source.path
+        if (source.path, source.version) in known:
+            return known[source.path, source.version]
         with suppress(StoreError, FileNotFoundError):
-            if (found := store.stat(name)) and found.version == source.version:
-                digest = _digest(store, name, found.size)
-                return (
-                    InputSample(source.path, found.size, found.version, digest)
-                    if store.stat(name) == found
-                    else None
-                )
+            found = store.stat(source.path)
+            if found is None or portable(found.version) != portable(source.version):
+                return None
+            digest = _digest(store, source.path, found.size)
+            if store.stat(source.path) == found:
+                return InputSample(source.path, found.size, source.version, digest)
         return None
 
     return [sample for sample in ordered_map(sample_of, sources, 8) if sample]
+
+
+def is_unchanged(before: Entry, now: Entry) -> bool:
+    """A new change time alone may be a new link or owner. If it is more, the next plan finds that by content."""
+    return (before.size, portable(before.version)) == (now.size, portable(now.version))
 
 
 class Versions:
@@ -68,15 +72,16 @@ class Versions:
         """`shared` says that other shards read the same file, so all must get the same version of it."""
         if source.start is None and found.size != source.size:
             return False
-        is_steady = (
-            not shared or self._first_seen.setdefault((source.path, source.version), found)[1:] == found[1:]
-        )
-        if found.version == source.version:
+        is_steady = True
+        if shared:
+            is_steady = is_unchanged(self._first_seen.setdefault((source.path, source.version), found), found)
+        if portable(found.version) == portable(source.version):
             return True
-        if (published := self._published()) is None:  # format 1 has no samples
+        published = self._published()
+        if published is None:  # format 1 has no samples
             return is_steady
         for sample in published.samples:
-            if (sample.path, sample.version) == (source.path, source.version):
+            if (sample.path, portable(sample.version)) == (source.path, portable(source.version)):
                 if not self._matches(sample, found):
                     return False
                 if sample.size < _WHOLE_BELOW:
@@ -98,4 +103,6 @@ class Versions:
         if is_same_place and sample.size >= _WHOLE_BELOW:  # more likely an edit between the hashed parts
             return False
         found = self._store.stat(sample.path)
-        return found is not None and found.version != sample.version and self._matches(sample, found)
+        if found is None or portable(found.version) == portable(sample.version):
+            return False
+        return self._matches(sample, found)

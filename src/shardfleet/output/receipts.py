@@ -98,23 +98,42 @@ def own_receipts(records: Records, outputs: set[str]) -> Iterator[Receipt]:
             yield receipt
 
 
-def altered_outputs(records: Records) -> list[Receipt]:
-    """In a bucket, only those whose size is not the one in `receipts.jsonl`: any more would be a request for each."""
+def examined_quickly(
+    records: Records, outputs: set[str], naming: Naming | None = None
+) -> Iterator[CheckedReceipt]:
+    """Like `examined`. In a bucket, where each receipt is a request, `receipts.jsonl` is believed if the sizes fit."""
     store = records.store
     if store.remote:
         sizes = {entry.name: entry.size for entry in store.list(enter=lambda folder: folder != PRIVATE)}
-        suspects = {
-            receipt["output"]
-            for receipt in records.final_receipts()
-            if any(sizes.get(file["name"]) != file["bytes"] for file in files_of(receipt))
-        }
-    else:
-        suspects = records.outputs()
-    for _ in range(2):  # a part that is being widened has two receipts for a moment
-        altered = [receipt for receipt, is_altered in examined(records, suspects) if is_altered]
-        suspects = {receipt["output"] for receipt in altered}
+        generations = records.generations()
+        for receipt in records.final_receipts():
+            fits = all(sizes.get(file["name"]) == file["bytes"] for file in files_of(receipt))
+            if fits and receipt["output"] in outputs and not is_outdated(receipt, generations):
+                outputs.remove(receipt["output"])
+                yield CheckedReceipt(receipt)
+    suspects = set()
+    for found in examined(records, outputs, naming):
+        if found.is_altered:
+            suspects.add(found.receipt["output"])
+        else:
+            yield found
+    yield from examined(
+        records, suspects, naming
+    )  # a part that is being widened has two receipts for a moment
+
+
+def altered_outputs(records: Records) -> list[Receipt]:
+    altered = [receipt for receipt, is_altered in examined_quickly(records, records.outputs()) if is_altered]
     listed = {shard.id for shard in records.shards()} if altered else ()
     return sorted((receipt for receipt in altered if receipt["id"] in listed), key=lambda one: one["output"])
+
+
+def outdated_outputs(records: Records, names: Iterable[str]) -> list[str]:
+    """Those that a late writer has put back after a redo."""
+    generations = records.generations()
+    return [
+        receipt["output"] for receipt, _ in examined(records, set(names)) if is_outdated(receipt, generations)
+    ]
 
 
 class Ownership(NamedTuple):

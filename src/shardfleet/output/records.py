@@ -41,7 +41,7 @@ _LIMIT = f"{PRIVATE}/limit.json"
 _FAILURES = f"{PRIVATE}/failures"
 FLEET_FOLDER = f"{PRIVATE}/fleet"
 _AGREED_TYPES = ("schema", "untyped")  # folders that format 2 may have, and that nothing reads
-_WORK = ("failures", "checkpoints", "types", "journals", "long-receipts", "whole", "claims", *_AGREED_TYPES)
+_WORK = ("failures", "checkpoints", "journals", "long-receipts", "whole", "claims", "types", *_AGREED_TYPES)
 
 _compact = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False).encode
 M = TypeVar("M", bound=BaseModel)
@@ -57,10 +57,14 @@ class RunRecord(BaseModel):
     recipe: dict[str, Any]
     survey: Survey | None = None
     home: str | None = None  # where it was last published, which tells a copy of the folder from the run
+    reuses_rows: bool = False
+    first_format: int | None = (
+        None  # that it was begun in, if it has been upgraded. It decides the outputs' names
+    )
 
     @property
     def naming(self) -> Naming:
-        return Naming.of(self.recipe, self.format)
+        return Naming.of(self.recipe, self.first_format or self.format)
 
     def allowed_failures(self, shards: int) -> int | None:
         if isinstance(self.max_failed, str):
@@ -68,7 +72,9 @@ class RunRecord(BaseModel):
         return self.max_failed
 
     def as_json(self) -> bytes:
-        unset = {key for key in ("survey", "max_failed", "limits") if getattr(self, key) is None}
+        unset = {
+            key for key in ("survey", "max_failed", "limits", "first_format") if getattr(self, key) is None
+        }
         return self.model_dump_json(indent=2, exclude=unset).encode()
 
 
@@ -101,7 +107,7 @@ class Records:
         self._store = store
         self._confirmed: tuple[str, Entry] | None = None
         self._generations: tuple[Entry | None, dict[str, int]] = (None, {})
-        self._inputs: tuple[Entry | None, PublishedInputs | None] = (None, None)
+        self._latest: dict[str, tuple[Entry | None, Any]] = {}
 
     @property
     def store(self) -> Store:
@@ -126,13 +132,21 @@ class Records:
         except ValidationError:
             raise self._damaged(name) from None
 
-    def _load(self, name: str, model: type[M]) -> M | None:
+    def load(self, name: str, model: type[M]) -> M | None:
         return self._parse(name, self._json(name), model)
+
+    def latest(self, name: str, model: type[M]) -> M | None:
+        """Like `load`, for a record that is asked for often. It is read again only after a `rewrite`."""
+        entry = self.store.stat(name)
+        if name not in self._latest or self._latest[name][0] != entry:
+            self._latest[name] = (entry, self.load(name, model) if entry else None)
+        record: M | None = self._latest[name][1]
+        return record
 
     def _save(self, name: str, record: BaseModel) -> None:
         self.store.write(name, record.model_dump_json(indent=2).encode())
 
-    def _save_lines(self, name: str, lines: Iterable[bytes]) -> None:
+    def save_lines(self, name: str, lines: Iterable[bytes]) -> None:
         with tempfile.NamedTemporaryFile(prefix="shardfleet-") as file:
             try:
                 file.writelines(lines)
@@ -172,7 +186,7 @@ class Records:
     def forget_work(self) -> None:
         """Delete all that belongs to the run's recipe, except `run.json`. Generations stay, to expose late writers."""
         files = [entry.name for folder in _WORK for entry in self.store.list(f"{PRIVATE}/{folder}")]
-        self.store.delete([_RECEIPTS, _SUMMARY, _TIMELINE, _STOP, _LIMIT, *files])
+        self.store.delete([_RECEIPTS, _SUMMARY, _TIMELINE, _STOP, _LIMIT, _INPUTS, *files])
         self.store.delete([_SHARDS])
 
     def confirm(self, run_id: str) -> None:
@@ -212,13 +226,10 @@ class Records:
                 yield from shards
 
     def write_shards(self, lines: Iterable[bytes]) -> None:
-        self._save_lines(_SHARDS, lines)
+        self.save_lines(_SHARDS, lines)
 
     def published_inputs(self) -> PublishedInputs | None:
-        entry = self.store.stat(_INPUTS)
-        if entry != self._inputs[0]:
-            self._inputs = (entry, self._load(_INPUTS, PublishedInputs))
-        return self._inputs[1]
+        return self.latest(_INPUTS, PublishedInputs)
 
     def kept_changed(self) -> dict[str, int]:
         """The shards whose outputs were kept though their inputs had changed, and have not been redone since."""
@@ -230,9 +241,9 @@ class Records:
         }
 
     def write_inputs(self, inputs: PublishedInputs) -> None:
-        self._grow(_INPUTS, inputs.model_dump_json().encode())
+        self.rewrite(_INPUTS, inputs.model_dump_json().encode())
 
-    def _grow(self, name: str, content: bytes) -> None:
+    def rewrite(self, name: str, content: bytes) -> None:
         """Write it longer than it was. Readers go by size and time, and a coarse clock may not tick in between."""
         previous = self.store.stat(name)
         self.store.write(name, content.ljust(previous.size + 1 if previous else 0))
@@ -247,7 +258,7 @@ class Records:
         generations = dict(self._json(_GENERATIONS) or {})
         for shard_id in shard_ids:
             generations[shard_id] = generations.get(shard_id, 0) + 1
-        self._grow(_GENERATIONS, _compact(generations).encode())
+        self.rewrite(_GENERATIONS, _compact(generations).encode())
 
     # Outputs
 
@@ -279,16 +290,16 @@ class Records:
                     yield json.loads(line)
 
     def write_receipts(self, receipts: Iterable[Receipt]) -> None:
-        self._save_lines(_RECEIPTS, (_compact(receipt).encode() + b"\n" for receipt in receipts))
+        self.save_lines(_RECEIPTS, (_compact(receipt).encode() + b"\n" for receipt in receipts))
 
     def summary(self) -> Summary | None:
         """The totals of a complete run; None for any other."""
-        return self._load(_SUMMARY, Summary) if self.store.stat(SUCCESS) else None
+        return self.load(_SUMMARY, Summary) if self.store.stat(SUCCESS) else None
 
     def timeline(self) -> Timeline | None:
         """It is only for show, so a damaged one stops nothing."""
         with suppress(UsageError):
-            return self._load(_TIMELINE, Timeline)
+            return self.load(_TIMELINE, Timeline)
         return None
 
     def extend_timeline(self, timeline: Timeline) -> None:
@@ -308,7 +319,7 @@ class Records:
         return {Path(entry.name).stem for entry in self.store.list(_FAILURES)}
 
     def failure(self, key: str) -> Failure | None:
-        return self._load(f"{_FAILURES}/{key}.json", Failure)
+        return self.load(f"{_FAILURES}/{key}.json", Failure)
 
     def write_failure(self, failure: Failure) -> None:
         self._save(f"{_FAILURES}/{key_of(failure.shard)}.json", failure)
@@ -319,7 +330,7 @@ class Records:
     # Control
 
     def stop(self) -> StopRecord | None:
-        return self._load(_STOP, StopRecord)
+        return self.load(_STOP, StopRecord)
 
     def set_stop(self, state: StoppedState, reason: str | None = None) -> None:
         self._save(_STOP, StopRecord(state=state, reason=reason and redact(reason)))

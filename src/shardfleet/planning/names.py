@@ -104,7 +104,7 @@ class OutputNames:
 
     def refuse_other_runs(self, location: str, nested: Iterable[str]) -> None:
         """One output folder may lie inside another, as long as no file is claimed by both."""
-        for other in (*(f"{location}/{folder}" for folder in nested), *_folders_above(location)):
+        for other in (*(f"{location}/{folder}" for folder in nested), *folders_above(location)):
             with suppress(StoreError):  # what lies above may be closed to us
                 records = Records(open_store(other))
                 record = records.run()
@@ -124,7 +124,7 @@ def _is_closed(folder: str) -> bool:
     return not os.access(folder, os.W_OK | os.X_OK) and os.path.isdir(folder)
 
 
-def _folders_above(location: str) -> Iterator[str]:
+def folders_above(location: str) -> Iterator[str]:
     folder = locations.split(location)[0]
     while folder not in ("/", "s3:/"):
         yield folder

@@ -1,117 +1,76 @@
-"""What a publish would change: today's inputs against the stored shard list. Planning writes nothing to the output."""
+"""What a publish would change. Planning calls no model, and writes nothing to the output.
 
-import json
-import shlex
-import tempfile
-from collections import Counter
-from collections.abc import Iterator, Sequence
+For each shard it gathers the facts (`finished`, `input_check`, `code_check`), and `staleness.decide` gives the verdict.
+"""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, closing
 from functools import cached_property
 from itertools import islice
 from pathlib import PurePosixPath
+from typing import NamedTuple
 
 from typing_extensions import Self
 
 from shardfleet.host.machine import host_name
-from shardfleet.inputs.discovery import discover, sharder_for, sources_of
+from shardfleet.inputs.discovery import as_usage_errors, discover, sharder_for, sources_of
 from shardfleet.inputs.listing import ListingWarnings, absent_error, dangling_error
 from shardfleet.inputs.versions import MOST_SAMPLES, take_samples
-from shardfleet.output.receipts import SET_ASIDE, Ownership, altered_outputs, ownership_of
-from shardfleet.output.records import Records, shard_line
-from shardfleet.planning.choices import Choices
+from shardfleet.output.code_versions import CodeVersions
+from shardfleet.output.receipts import Ownership, ownership_of
+from shardfleet.output.records import Records, key_of, shard_line
+from shardfleet.output.row_records import RowRecords
+from shardfleet.planning import recipe
+from shardfleet.planning.choices import Choices, require_rows_for_head
+from shardfleet.planning.code_check import CodeCheck
+from shardfleet.planning.finished import ABSENT, Finished, FinishedOutputs
+from shardfleet.planning.input_check import InputCheck, Listing
 from shardfleet.planning.names import OutputNames
-from shardfleet.planning.recipe import differences, require_same_recipe
-from shardfleet.planning.tally import stored_tally
-from shardfleet.spec.errors import StoppedError, UsageError
+from shardfleet.planning.salvage import Salvage
+from shardfleet.planning.shard_list import ShardList, StoredShards
+from shardfleet.planning.stages import require_earlier_stages, require_whole_inputs
+from shardfleet.planning.staleness import Action, Cause, Facts, Inputs, Output, Verdict, Version, decide
+from shardfleet.planning.tasks import Tasks, Work
+from shardfleet.spec.errors import UsageError
 from shardfleet.spec.published import PublishedInputs
 from shardfleet.spec.run import Run
-from shardfleet.spec.shard_spec import MAX_SHARDS, ShardSpec, Source
-from shardfleet.spec.status import MOST_NAMED, RunState
-from shardfleet.storage import open_store
+from shardfleet.spec.shard_spec import FORMAT, MAX_SHARDS, ShardSpec
 from shardfleet.storage.commits import Commits
-from shardfleet.storage.sources import Sources
 from shardfleet.text import locations
-from shardfleet.text.display import one_line, some_of
-from shardfleet.text.units import plural
+from shardfleet.text.display import one_line
 
 MAX_SHARD_BYTES = 3 * 1024 * 1024  # of one shard's description, so that it fits in a message
-_OFFSET_BITS = 48
-_SEEN = -1  # never the value of hash()
+
 _NONE_MADE = Choices()
+_NOT_OURS = (Output.FOREIGN, Output.ADOPTED)
 
 
-def _fingerprints(shard: ShardSpec) -> tuple[int, int]:
-    """Of what its output depends on, and of all of it. They differ if it has a signed URL."""
-    fields = json.dumps(shard.fields, sort_keys=True) if shard.fields else ""
-    exact = hash((shard.inputs, fields))
-    if not fields:  # only a manifest's row holds a whole URL
-        return exact, exact
-    inputs = tuple(source._replace(path=locations.unsigned(source.path)) for source in shard.inputs)
-    return hash((inputs, locations.unsigned(fields))), exact
-
-
-def _shard_from(line: bytes) -> ShardSpec:
-    shard_id, inputs, fields = json.loads(line)
-    return ShardSpec(shard_id, tuple(map(Source._make, inputs)), fields)
-
-
-def require_earlier_stages(run: Run) -> None:
-    for path in run.after:
-        stage = Run.load(run.locate(path))
-        records = Records(open_store(stage.output_location))
-        if records.summary() is None and not (
-            records.run() and stored_tally(records).state == RunState.COMPLETE_WITH_FAILURES
-        ):
-            raise StoppedError(
-                f"{one_line(run.name)} comes after {path}, and {stage.output_location} has no _SUCCESS.",
-                f"Finish that stage first:\n  shardfleet run {shlex.quote(run.locate(path))}",
-            )
-
-
-def altered_error(names: Sequence[str], choices: Choices) -> UsageError:
-    command = "run RUN --redo-changed" if choices.runs_here else "redo RUN --changed"
-    return UsageError(
-        f"The size or the content of {plural(len(names), 'output')} is not what its receipt says: "
-        f"{some_of(names, MOST_NAMED)}.",
-        f"--keep-changed takes such a file as the output. To move it to {SET_ASIDE} and make it again:\n"
-        f"  shardfleet {command}" + (" --overwrite" if choices.overwrite else ""),
-    )
+class _Judged(NamedTuple):
+    today: ShardSpec
+    stored: ShardSpec | None
+    listing: Listing
+    made: Finished
+    facts: Facts
+    verdict: Verdict
 
 
 class Plan:
-    """Shards are spooled to a temporary file, so that millions of them fit in little memory."""
+    """`record` is the run's, unless it is to be `replaced`: by --overwrite, or for a recipe that cuts other shards."""
 
     def __init__(self, run: Run, records: Records, choices: Choices = _NONE_MADE) -> None:
-        self.run, self.records, self.choices = run, records, choices
-        stored = records.run()
-        self.afresh = choices.overwrite or bool(
-            stored and differences(stored, run) and not records.has_outputs()
-        )
-        self.record = None if self.afresh else stored
-        self.replaced = stored if self.afresh else None
-        if self.record is not None:
-            require_same_recipe(run, self.record)
-        require_earlier_stages(run)
-        self.naming = self.record.naming if self.record else run.naming
-        self.based_on = None if self.afresh else records.shards_version()
-        self._commits = Commits()
-        self.sharder = sharder_for(run, self.record.survey if self.record else None, self._commits)
+        self.run = run
+        self.records = records
+        self.choices = choices
+        self.answers = choices.answers(run.orphans)
+        self.tasks = Tasks(Work(run.by_rows))
         self.warnings = ListingWarnings()
-        self.total = 0
-        self.added = 0
-        self.changed_done: list[str] = []  # their outputs were made from an older input
-        self.changed_open: list[str] = []
-        self.kept_changed: list[str] = []  # as `changed_done`, but an earlier publish was told to keep them
-        self.resigned: list[str] = []  # the same inputs, under URLs with a new signature
-        self.dropped: list[str] = []  # their inputs went before they had outputs
-        self.orphans: list[str] = []  # their inputs went afterwards
         self.case_twins: tuple[str, str] | None = None
-        self._past_the_end: dict[str, int] = {}  # among `changed_done`: pieces that their file no longer has
-        self._obstacle: UsageError | None = None
-        self._spool = tempfile.TemporaryFile(prefix="shardfleet-")  # noqa: SIM115
-        self._spooled = 0
-        self._order: list[int] = []  # size and offset in one number, which sorts largest first
+        self.obstacle: UsageError | None = None  # to publishing it, whatever the answers
+        self._closing = ExitStack()
         try:
-            self._compare()
+            self._look_at_the_output()
+            with as_usage_errors():
+                self._look_at_the_inputs()
         except BaseException:
             self.close()
             raise
@@ -123,299 +82,346 @@ class Plan:
         self.close()
 
     def close(self) -> None:
-        self._spool.close()
-        self._order = []
+        self._closing.close()
 
-    @property
-    def differs(self) -> bool:
-        return bool(self.added or self.changed_done or self.changed_open or self.dropped or self.resigned)
+    # Gathering the facts
 
-    def is_outdated(self) -> bool:
-        """Another publish has changed the list since, or a shard that we would drop has been finished."""
-        records, dropped = self.records, set(self.dropped)
-        if records.shards_version() != self.based_on:
-            return True
-        names = (
-            {shard.output_name(self.naming) for shard in records.shards() if shard.id in dropped}
-            if dropped
-            else None
-        )
-        return names is not None and not names.isdisjoint(records.outputs())
-
-    def lines(self) -> Iterator[bytes]:
-        """The new shard list, largest first."""
-        self._order.sort()
-        return map(self._line_at, self._order)
-
-    def _line_at(self, key: int) -> bytes:
-        self._spool.seek(key & ((1 << _OFFSET_BITS) - 1))
-        return self._spool.readline()
-
-    def first_to_do(self, count: int) -> list[ShardSpec]:
-        """The shards that consumers will probably begin with."""
-        outputs, generations = self.records.outputs(), self.records.generations()
-        shards = (_shard_from(line) for line in self.lines())
-        left = islice((shard for shard in shards if shard.output_name(self.naming) not in outputs), count)
-        return [shard._replace(generation=generations.get(shard.id, 0)) for shard in left]
-
-    def inputs(self) -> PublishedInputs:
-        """For the record. It reads a few of them."""
-        shards = map(_shard_from, map(self._line_at, self._order[:: len(self._order) // MOST_SAMPLES + 1]))
-        layout, earlier = self._sources.layout, self.records.published_inputs()
-        sources = [
-            one
-            for one in {one.path: one for shard in shards for one in shard.inputs}.values()
-            if layout.allows(one.path) and not locations.is_foreign(layout.location(one.path))
-        ]
-        some = sources[:: len(sources) // (MOST_SAMPLES + 1) + 1]
-        samples = take_samples(some, self._sources, earlier.samples if earlier else ())
-        generations = self.records.generations()
-        kept = self.kept_changed + (self.changed_done if self.choices.keep_changed else [])
-        return PublishedInputs(
-            host=host_name(),
-            root=locations.shown(layout.root),
-            output=self.records.store.location,
-            samples=samples,
-            orphans=self.all_orphans,
-            kept_changed={shard_id: generations.get(shard_id, 0) for shard_id in kept},
-            commits=self._commits.asked,
-            queries=self._queries_to_record(),
+    def _look_at_the_output(self) -> None:
+        run, records, choices = self.run, self.records, self.choices
+        require_rows_for_head(run, choices.head)
+        require_earlier_stages(run)
+        self.based_on = self._marks()
+        stored = records.run()
+        is_recut = stored is not None and recipe.cuts_other_shards(recipe.differences(stored.recipe, run))
+        self.afresh = choices.overwrite or is_recut
+        self.record = None if self.afresh else stored
+        self.replaced = stored if self.afresh else None
+        self.naming = self.record.naming if self.record else run.naming
+        self.code = CodeCheck(run, records, stored)
+        self.published = records.published_inputs()
+        self._known_orphans = set(self.published.orphans if self.published else ())
+        self._failure_keys = records.failure_keys() if self.record and self.code.is_published else set()
+        self.finished = FinishedOutputs(
+            records,
+            stored.naming if stored else run.naming,
+            by_rows=run.by_rows or bool(stored and stored.survey),
+            presumed=self._only_version(),
         )
 
-    @cached_property
-    def _queries(self) -> dict[str, str]:
-        """A URL's name in the run leaves out its query, so a change to that has to be noticed apart."""
-        has_urls = any(map(locations.is_web, self.run.input_patterns))
-        urls = self._sources.layout.urls if has_urls else {}
-        return {name: locations.query_hash(url) for name, url in urls.items()}
+    def _marks(self) -> tuple[object, ...]:
+        """They differ after any publish or redo."""
+        records = self.records
+        return records.shards_version(), dict(records.generations()), CodeVersions(records).choice()
 
-    def _queries_to_record(self) -> dict[str, str]:
-        if not self._queries:
-            return {}
-        names = {one.path for shard in self._spooled_shards() for one in shard.inputs}
-        queries = {name: self._queries.get(name, "") for name in names}
-        [(usual, _)] = Counter(queries.values()).most_common(1)
-        return {"": usual} | {name: query for name, query in sorted(queries.items()) if query != usual}
+    def _only_version(self) -> str | None:
+        """In an unfinished run, the version that has made every output, if the last publish has seen to that."""
+        choice = self.code.choice
+        if self.record is None or choice is None or choice.kept or not self.code.is_published:
+            return None
+        has_an_answer = self.answers.keep or self.answers.remake
+        if has_an_answer or self.records.stop() or self.records.summary():
+            return None
+        return choice.current
 
-    def _has_other_query(self, shard: ShardSpec, published: PublishedInputs | None) -> bool:
-        if published is None or not (self._queries or published.queries):
-            return False
-        return not all(published.has_query(one.path, self._queries.get(one.path, "")) for one in shard.inputs)
-
-    @cached_property
-    def altered(self) -> list[str]:
-        """The names of the outputs that have been damaged or edited since they were made."""
-        if self.afresh:
-            return sorted(self._ownership.altered)
-        return [receipt["output"] for receipt in altered_outputs(self.records)] if self.record else []
-
-    def require_publishable(self) -> None:
-        if self._obstacle and self.orphans:
-            raise UsageError(
-                self._obstacle.cause,
-                f"{self._obstacle.fix}\nOr delete the outputs whose inputs are gone "
-                f"({some_of(self.orphans, MOST_NAMED)}):\n  shardfleet redo RUN --orphans",
-            )
-        if self._obstacle:
-            raise self._obstacle
-        if self.choices.keep_changed or self.choices.redo_changed:
-            return
-        if self.altered:
-            raise altered_error(self.altered, self.choices)
-        if not self.changed_done:
-            return
-        cause = (
-            f"The input or manifest row of {plural(len(self.changed_done), 'finished shard')} has changed: "
-            f"{some_of(self.changed_done, MOST_NAMED)}."
+    def _look_at_the_inputs(self) -> None:
+        run = self.run
+        self._commits = Commits()
+        self.sharder = sharder_for(
+            run, self.record.survey if self.record else None, self._commits, self._rows_read
         )
-        if self.run.files_per_shard == "all":
-            cause = (
-                f"The merge in {one_line(self.records.store.location)} is stale: {self._since_the_merge()}."
-            )
-        if self.orphans:
-            cause += (
-                f"\nThe inputs of {plural(len(self.orphans), 'output')} are gone: {some_of(self.orphans, MOST_NAMED)}. "
-                "Those stay until `shardfleet redo RUN --orphans`."
-            )
-        raise UsageError(
-            cause,
-            "--keep-changed keeps the changed shards' outputs"
-            + (
-                ", and `shardfleet redo RUN --changed` only queues them. "
-                "To remake them:\n  shardfleet run RUN --redo-changed"
-                if self.choices.runs_here
-                else ". To remake them:\n  shardfleet redo RUN --changed"
-            ),
+        self._sources = sources_of(run, self._commits)
+        self.inputs = self._closing.enter_context(closing(InputCheck(run, self.records, self._sources)))
+        self.salvage = Salvage(
+            run, self.records, self.code, self.inputs, self.answers, is_wanted=not self.choices.overwrite
         )
-
-    def _since_the_merge(self) -> str:
-        old, new = (
-            {one.path: one for shard in shards for one in shard.inputs}
-            for shards in (self._known(), self._spooled_shards())
-        )
-        changes = {
-            "new": sorted(new.keys() - old.keys()),
-            "changed": [path for path, source in old.items() if new.get(path, source) != source],
-            "gone": sorted(old.keys() - new.keys()),
-        }
-        told = (
-            f"{plural(len(paths), 'input')} {how} ({some_of(paths)})"
-            for how, paths in changes.items()
-            if paths
-        )
-        return "; ".join(told) or "its inputs are in another order"
-
-    def leave_out_vanished_pieces(self) -> None:
-        """Once their outputs have been deleted."""
-        keys = set(self._past_the_end.values())
-        self._order = [key for key in self._order if key not in keys]
-        self.total, self._past_the_end = len(self._order), {}
-
-    @property
-    def all_orphans(self) -> list[str]:
-        """As they will be once this plan is stored."""
-        return [*self.orphans, *self._past_the_end]
-
-    @cached_property
-    def _ownership(self) -> Ownership:
-        return ownership_of(self.records, self.records.outputs())
-
-    @cached_property
-    def _going(self) -> set[str]:
-        if not self.afresh:
-            return set()
-        return self._ownership.ours | (self._ownership.altered if self.choices.redo_changed else set())
-
-    @cached_property
-    def _listing(self) -> tuple[set[str], list[str]]:
-        """The files that will stay in the output, and the folders there that are other runs'."""
-        nested: list[str] = []
-        outputs = self.records.outputs(nested)
-        outputs -= self._going
-        return outputs, nested
-
-    @property
-    def _outputs(self) -> set[str]:
-        return self._listing[0]
+        # Rows go in their order, in which a large row group is decoded only once.
+        self.shards = self._closing.enter_context(closing(ShardList(largest_first=not run.by_rows)))
+        self._names = OutputNames(self.naming, self.shards.shards, from_manifest=run.manifest is not None)
+        self._split_versions: dict[str, str] = {}
+        self._rows_left = self.choices.head
+        with closing(StoredShards(self._known())) as self._stored:
+            for shard in discover(run, self._known, self.sharder, self.warnings, self._commits):
+                self._take_discovered(shard)
+            for shard in self._stored.rest():
+                self._take_left_behind(shard)
+        if self.replaced:
+            self._take_replaced()
+        try:
+            self._check_surroundings()
+        except UsageError as error:
+            self.obstacle = self.obstacle or error
+        if not (self.choices.keep_changed or self.choices.is_partial):
+            other_runs = map(self._sources.layout.location, self.warnings.other_runs)
+            require_whole_inputs(run, self._input_locations, other_runs)
+        self.case_twins = self._names.case_twins
+        del self._names
+        self.salvage.share_out_rows(self.tasks, self.finished.parts(), self.shards.shards)
 
     def _known(self) -> Iterator[ShardSpec]:
         return iter(()) if self.afresh else self.records.shards()
 
-    def _spooled_shards(self) -> Iterator[ShardSpec]:
-        self._spool.seek(0)
-        try:
-            yield from map(_shard_from, self._spool)
-        finally:
-            if not self._spool.closed:
-                self._spool.seek(self._spooled)
+    def _rows_read(self, shard: ShardSpec) -> list[int] | None:
+        part = self.finished.of(shard.output_name(self.naming), shard.id).part
+        record = RowRecords(self.records).read(part.get("rows")) if part else None
+        return record.input_rows if record else None
 
-    def _compare(self) -> None:
-        names = OutputNames(self.naming, self._spooled_shards, from_manifest=self.run.manifest is not None)
-        known, signed = {}, {}
-        for shard in self._known():
-            known[shard.id], exact = _fingerprints(shard)
-            if exact != known[shard.id]:
-                signed[shard.id] = exact
-        unseen, split_files = len(known), {}
-        published, kept = self.records.published_inputs(), self.records.kept_changed()
-        for shard in discover(self.run, self._known, self.sharder, self.warnings, self._commits):
-            before = known.get(shard.id)
-            name = names.add(shard)
-            self._add(shard, name)
-            if before == _SEEN:
-                raise UsageError(
-                    f"Two shards have the id `{one_line(shard.id)}`.", "Give each row its own id."
-                )
-            known[shard.id] = _SEEN
-            if self.run.split:
-                split_files[shard.inputs[0].path] = shard.inputs[0].version
-            if before is None:
-                self.added += 1
-                if self.sharder and self.record is None:
-                    self._refuse_adoption(name)
-                continue
-            unseen -= 1
-            now, exact = _fingerprints(shard)
-            if before != now or self._has_other_query(shard, published):
-                (self.changed_done if name in self._outputs else self.changed_open).append(shard.id)
-            elif shard.id in kept and name in self._outputs:
-                (self.changed_done if self.choices.redo_changed else self.kept_changed).append(shard.id)
-            elif exact != signed.get(shard.id, now):
-                self.resigned.append(shard.id)
-            elif (dead := self.warnings.dead_urls) and dead >= {one.path for one in shard.inputs}:
-                self.orphans += [shard.id] * (name in self._outputs)
-        for shard in self._known() if unseen else ():
-            if known.get(shard.id, _SEEN) != _SEEN:
-                self._left_behind(shard, names, split_files)
-        try:
-            self._check_surroundings(names)
-        except UsageError as error:
-            self._obstacle = self._obstacle or error
-        self.case_twins = names.case_twins
-        for listing in ("_listing", "_going"):
-            self.__dict__.pop(listing, None)
+    def _input_locations(self) -> Iterator[str]:
+        layout = self._sources.layout
+        for shard in self.shards.shards():
+            yield from (layout.location(one.path) for one in shard.inputs if layout.allows(one.path))
 
-    def _left_behind(self, shard: ShardSpec, names: OutputNames, split_files: dict[str, str]) -> None:
-        """A stored shard that today's inputs no longer give."""
-        if (name := shard.output_name(self.naming)) not in self._outputs:
-            self.dropped.append(shard.id)
-            return
-        try:
-            names.add(shard)
-        except UsageError as error:  # `redo --orphans` must still be able to plan
-            self._obstacle = self._obstacle or error
-        source = shard.inputs[0] if self.run.split else None
-        if source and (version := split_files.get(source.path, source.version)) != source.version:
-            # If it is kept, the file's new version makes it a plain orphan from then on.
-            self._add(shard._replace(inputs=(source._replace(version=version),)), name)
-            self._past_the_end[shard.id] = self._order[-1]
-            self.changed_done.append(shard.id)
-        else:
-            self._add(shard, name)
-            self.orphans.append(shard.id)
+    # Today's shards
 
-    def _add(self, shard: ShardSpec, name: str) -> None:
+    def _take_discovered(self, shard: ShardSpec) -> None:
+        name = self._names.add(shard)
+        if self._stored.was_taken(shard.id):
+            raise UsageError(f"Two shards have the id `{one_line(shard.id)}`.", "Give each row its own id.")
         if self.run.manifest:
             self._refuse_own_input(shard, name)
-        self.total += 1
-        if self.total > MAX_SHARDS:
+        if self.run.split:
+            self._split_versions[shard.inputs[0].path] = shard.inputs[0].version
+        line = shard_line(shard)
+        stored = self._stored.take(shard, line)
+        judged = (
+            self._judge(shard, stored, name)
+            if self._rows_left is None
+            else self._judge_trial(shard, stored, name)
+        )
+        listed = self._note(judged, name)
+        self._list(listed, line if listed is shard else None)
+
+    def _judge(self, today: ShardSpec, stored: ShardSpec | None, name: str) -> _Judged:
+        listing = self.inputs.listing_of(stored, today)
+        made = self._output_for(today, name, is_unchanged=listing is Listing.SAME)
+        facts = Facts(Output.ABSENT)
+        if made is not ABSENT:
+            is_dead = self.warnings.dead_urls and self.warnings.dead_urls >= {
+                one.path for one in today.inputs
+            }
+            inputs = Inputs.GONE if is_dead else self.inputs.state_of(stored, today, listing, made)
+            facts = self._facts(today, made, inputs)
+        return _Judged(today, stored, listing, made, facts, decide(facts, self.answers))
+
+    def _output_for(self, shard: ShardSpec, name: str, *, is_unchanged: bool) -> Finished:
+        if name in self._going:
+            return ABSENT
+        made = self.finished.of(name, shard.id, is_unchanged=is_unchanged)
+        is_anothers = made.shard_id not in (None, shard.id) and made.shard_id in self._stored
+        if made.state in _NOT_OURS and self.sharder and self.record is None:
+            # A number says nothing of the rows that a file was made from.
+            raise UsageError(
+                f"{one_line(self.run.output_location)} already holds {one_line(name)}, and no record of its rows.",
+                "Choose a new output, or remove those files.",
+            )
+        return ABSENT if is_anothers else made
+
+    def _facts(self, shard: ShardSpec, made: Finished, inputs: Inputs) -> Facts:
+        has_failed_rows = bool(made.part and made.part["counts"].get("rows_failed"))
+        version = self.code.state_of(made.versions)
+        return Facts(made.state, inputs, version, has_failed_rows, shard.id in self._known_orphans)
+
+    def _judge_trial(self, shard: ShardSpec, stored: ShardSpec | None, name: str) -> _Judged:
+        """Under --head, the shard in which the rows run out is cut short, and those after it are held back."""
+        assert self.sharder is not None and self._rows_left is not None
+        wanted = self._rows_left
+        rows = self.sharder.count(shard, wanted + 1) if wanted else 0
+        self._rows_left = max(wanted - rows, 0)
+        if wanted:
+            self.tasks.released.add(shard.id)
+        if wanted and rows <= wanted:
+            return self._judge(shard, stored, name)
+        if stored and (stored.head is None or stored.head >= wanted):
+            as_it_is = self._judge(shard.cut_short(stored.head), stored, name)
+            if as_it_is.verdict.action is Action.KEEP:
+                return as_it_is
+            self.inputs.row_hashes.pop(shard.id, None)
+            # The verdict stands, though fewer rows are to be made.
+            today = shard.cut_short(wanted or None)
+            return as_it_is._replace(today=today, listing=self.inputs.listing_of(stored, today))
+        return self._judge(shard.cut_short(wanted or None), stored, name)
+
+    def _note(self, judged: _Judged, name: str) -> ShardSpec:
+        """Add what the verdict calls for to the tasks. Returns the shard as it is to be listed."""
+        today, stored, listing, _, _, verdict = judged
+        tasks = self.tasks
+        if verdict.action is Action.KEEP:
+            self._note_causes(judged, name)
+            return self._note_kept(judged)
+        if verdict.action is not Action.MAKE:  # a dead URL is still listed, and so is tried again
+            self._note_causes(judged, name)
+            self._note_going(judged, name)
+            tasks.remade.append(today.id)
+        elif stored is None:
+            tasks.added += 1
+        elif listing in (Listing.OTHER, Listing.FEWER) or not self.code.is_published:
+            tasks.outdated.append(today.id)
+        elif listing is Listing.RESIGNED:
+            tasks.resigned.append(today.id)
+        elif listing is Listing.TOUCHED:
+            # Work under way is probably good. With the old stamp in the list, the next plan will check it.
+            today = stored
+        is_as_it_was = verdict.action is Action.MAKE and listing not in (Listing.OTHER, Listing.FEWER)
+        has_failed = is_as_it_was and bool(self._failure_keys) and key_of(today.id) in self._failure_keys
+        is_changed = not is_as_it_was or not self.code.is_published
+        if self.salvage.consider(today, name, is_changed=is_changed):
+            tasks.restored.append(today.id)
+        elif has_failed and not self.choices.retry_failed:
+            tasks.failed.add(today.id)
+        elif self.choices.head is None or today.id in tasks.released:
+            tasks.to_make.add(today)
+        return today
+
+    def _note_kept(self, judged: _Judged) -> ShardSpec:
+        today, stored, listing, made, facts, _ = judged
+        tasks = self.tasks
+        tasks.kept += 1
+        self.inputs.row_hashes.pop(today.id, None)
+        if made.part:
+            tasks.kept_rows += int(made.part["counts"]["rows_in"] - made.part["counts"]["rows_failed"])
+        if facts.output in (*_NOT_OURS, Output.DAMAGED):
+            tasks.adopted.append(today.id)
+        if facts.output is Output.DAMAGED:
+            tasks.disowned.append(today.id)
+        if facts.inputs in (Inputs.GONE, Inputs.FEWER):
+            self._note_orphan(judged)
+            return stored or today
+        if facts.version is not Version.SAME:
+            tasks.kept_versions.update(key for key in made.versions if self.code.differences(key))
+        if facts.inputs is Inputs.KEPT:
+            tasks.kept_inputs[today.id] = self.inputs.kept_hash(today.id)
+        elif facts.inputs is Inputs.CHANGED:
+            tasks.kept_inputs[today.id] = self.inputs.input_hash(today) if made.input_hash else None
+            self.inputs.row_hashes.pop(today.id, None)
+        tasks.relisted += listing is not Listing.SAME
+        return today
+
+    def _note_orphan(self, judged: _Judged) -> None:
+        if judged.facts.is_known_orphan or self.answers.orphans or not self.choices.leaves_orphans:
+            self.tasks.orphans.append(judged.today.id)
+
+    def _note_going(self, judged: _Judged, name: str) -> None:
+        if Cause.GONE in judged.verdict.causes:
+            self.tasks.gone.append(judged.today.id)
+        if judged.facts.output in _NOT_OURS and Cause.GONE not in judged.verdict.causes:
+            self.tasks.irreplaceable.append(name)
+        elif judged.made.part and judged.facts.output is Output.INTACT:
+            self.salvage.going.append(judged.made.part)
+
+    def _note_causes(self, judged: _Judged, name: str) -> None:
+        *_, made, facts, verdict = judged
+        tasks = self.tasks
+        tasks.unanswered |= verdict.unanswered
+        for cause in verdict.causes:
+            if cause is not Cause.GONE or verdict.action is not Action.KEEP or not facts.is_known_orphan:
+                tasks.findings[cause].add(
+                    _named_for(cause, judged, name), is_kept=verdict.action is Action.KEEP
+                )
+        if not verdict.causes.isdisjoint({Cause.CODE, Cause.RECIPE}):
+            tasks.stale_versions.update(made.versions)
+        if facts.inputs is Inputs.FEWER and Cause.GONE in verdict.unanswered:
+            tasks.thinned_groups += 1
+
+    def _list(self, shard: ShardSpec, line: bytes | None = None) -> None:
+        if len(self.shards) == MAX_SHARDS:
             raise UsageError(
                 f"The run has more than {MAX_SHARDS:,} shards.", "Group small files with `files_per_shard`."
             )
-        line = shard_line(shard)
+        line = line or shard_line(shard)
         if len(line) > MAX_SHARD_BYTES and self.run.files_per_shard != "all":
             raise UsageError(
                 f"The file names of `{one_line(shard.id)}` take more than 3 MiB.", "Lower `files_per_shard`."
             )
-        # Rows go in their order, in which a large row group is decoded only once.
-        self._order.append(((0 if self.sharder else -shard.size) << _OFFSET_BITS) | self._spooled)
-        self._spooled += self._spool.write(line)
+        self.shards.add(line, shard.size)
 
-    def _check_surroundings(self, names: OutputNames) -> None:
+    # Shards that today's run no longer has
+
+    def _take_left_behind(self, shard: ShardSpec) -> None:
+        name = shard.output_name(self.naming)
+        made = self.finished.of(name, shard.id)
+        if made is ABSENT:
+            self.tasks.dropped.append(shard.id)
+            return
+        inputs = Inputs.GONE
+        source = shard.inputs[0] if self.run.split else None
+        if source and source.path in self._split_versions and shard.id not in self._known_orphans:
+            inputs = Inputs.PAST_THE_END
+        facts = self._facts(shard, made, inputs)
+        verdict = decide(facts, self.answers)
+        if self.choices.leaves_orphans and Cause.GONE in verdict.unanswered:
+            verdict = Verdict(Action.KEEP)
+        judged = _Judged(shard, shard, Listing.SAME, made, facts, verdict)
+        self._note_causes(judged, name)
+        if verdict.action is Action.REMOVE:
+            self._note_going(judged, name)
+            self.tasks.removed.append(shard.id)
+            return
+        try:
+            self._names.add(shard)
+        except UsageError as error:
+            advice = "Or delete the outputs whose inputs are gone:\n  shardfleet redo RUN --orphans"
+            self.obstacle = self.obstacle or UsageError(error.cause, f"{error.fix}\n{advice}")
+        self.tasks.kept += 1
+        if made.state in _NOT_OURS:
+            self.tasks.adopted.append(shard.id)
+        self._note_orphan(judged)
+        self._list(shard)
+
+    @cached_property
+    def _going(self) -> set[str]:
+        """The outputs that go with a run that is replaced."""
+        if not self.afresh:
+            return set()
+        owned = self.ownership
+        is_agreed = Cause.DAMAGED in self.answers.remake or not self.choices.overwrite
+        return owned.ours | owned.altered if is_agreed else owned.ours
+
+    @cached_property
+    def ownership(self) -> Ownership:
+        return ownership_of(self.records, self.records.outputs())
+
+    def _take_replaced(self) -> None:
+        """With other shards, no old output can stay in the list."""
+        assert self.replaced is not None
+        if self.choices.overwrite:
+            return
+        naming = self.replaced.naming
+        paths = {hash(source.path) for shard in self.shards.shards() for source in shard.inputs}
+        for shard in self.records.shards():
+            name = shard.output_name(naming)
+            if name not in self._going:
+                continue
+            made = self.finished.of(name, shard.id)
+            is_gone = bool(shard.inputs and paths) and not any(
+                hash(one.path) in paths for one in shard.inputs
+            )
+            facts = Facts(made.state, Inputs.GONE if is_gone else Inputs.SAME, Version.OTHER_RECIPE)
+            judged = _Judged(shard, shard, Listing.SAME, made, facts, decide(facts, self.answers))
+            self._note_causes(judged, name)
+            self._note_going(judged, name)
+            self.tasks.stale_versions.update(made.versions)
+            self.tasks.replaced += 1
+            if judged.verdict.action is Action.KEEP:
+                self.obstacle = self.obstacle or UsageError(
+                    f"The inputs of {one_line(name)} are gone, and it cannot stay beside another recipe's shards.",
+                    'Choose a new output, or set orphans = "delete".',
+                )
+
+    # Checks
+
+    def _check_surroundings(self) -> None:
+        outputs = self.finished.names - self._going if self._going else self.finished.names
         if self.warnings.dangling or self.warnings.absent:
             # Dropping a file's content once it has been dealt with is what such links are for.
-            finished = (shard for shard in self._known() if shard.output_name(self.naming) in self._outputs)
+            finished = (shard for shard in self._known() if shard.output_name(self.naming) in outputs)
             used = {source.path for shard in finished for source in shard.inputs}
             if dangling := set(self.warnings.dangling) - used:
                 raise dangling_error(sorted(dangling))
             used |= {str(folder) for path in used for folder in PurePosixPath(path).parents}
             if absent := [name for name in self.warnings.absent if name not in used]:
                 raise absent_error(absent)
-        names.require_room(self.records.store, lambda: self._outputs, self._going)
-        if self.added:
-            names.refuse_other_runs(self.records.store.location, self._listing[1])
-
-    def _refuse_adoption(self, name: str) -> None:
-        """A number says nothing of the rows that a file was made from."""
-        if name in self._outputs:
-            raise UsageError(
-                f"{one_line(self.run.output_location)} already holds {one_line(name)}, and no record of its rows.",
-                "Choose a new output, or remove those files.",
-            )
-
-    @cached_property
-    def _sources(self) -> Sources:
-        return sources_of(self.run, self._commits)
+        self._names.require_room(self.records.store, lambda: outputs, self._going)
+        if self.tasks.added:
+            self._names.refuse_other_runs(self.records.store.location, self.finished.nested)
 
     def _refuse_own_input(self, shard: ShardSpec, name: str) -> None:
         output = f"{self.records.store.location}/{name}"
@@ -424,3 +430,100 @@ class Plan:
                 f"The output of `{one_line(shard.id)}` would be its own input.",
                 "Choose another output folder.",
             )
+
+    # For those who carry it out
+
+    @property
+    def changes_work(self) -> bool:
+        """Whether it changes which shards are to be made, or how."""
+        tasks = self.tasks
+        lists = (tasks.remade, tasks.removed, tasks.outdated, tasks.dropped, tasks.resigned, tasks.restored)
+        return bool(
+            tasks.added
+            or any(lists)
+            or tasks.disowned
+            or self.finished.outdated
+            or not self.code.is_published
+        )
+
+    @property
+    def is_an_upgrade(self) -> bool:
+        return self.record is not None and self.record.format < FORMAT
+
+    @property
+    def changes_records(self) -> bool:
+        """Whether it has a choice or a newer stamp to record."""
+        tasks = self.tasks
+        published = self.published or PublishedInputs(host="", root="", output="")
+        is_newly_adopted = Cause.FOREIGN in tasks.findings
+        return bool(
+            tasks.relisted
+            or is_newly_adopted
+            or tasks.kept_versions != set(self.code.kept)
+            or tasks.orphans != published.orphans
+            or tasks.kept_inputs.keys() != self.records.kept_changed().keys()
+            or self.inputs.files_stamps != published.files_stamps
+        )
+
+    def agree(self, choices: Choices) -> None:
+        """Take in a yes to all that is unanswered. The tasks are already those that follow from it."""
+        self.choices = choices
+        self.answers = choices.answers(self.run.orphans)
+        self.tasks.unanswered = frozenset()
+
+    def is_outdated(self) -> bool:
+        """Another command has changed the run since, or has finished a shard that we would drop."""
+        if self._marks() != self.based_on:
+            return True
+        dropped = set(self.tasks.dropped)
+        if not dropped:
+            return False
+        names = {shard.output_name(self.naming) for shard in self.records.shards() if shard.id in dropped}
+        return not names.isdisjoint(self.records.outputs())
+
+    def first_to_do(self, count: int) -> list[ShardSpec]:
+        """The shards that consumers will probably begin with."""
+        generations = self.records.generations()
+        left = (
+            one for one in self.shards.shards() if one.output_name(self.naming) not in self.finished.names
+        )
+        return [shard._replace(generation=generations.get(shard.id, 0)) for shard in islice(left, count)]
+
+    def inputs_to_record(self) -> PublishedInputs:
+        """It reads a few of them."""
+        layout = self._sources.layout
+        shards = self.shards.shards(step=len(self.shards) // MOST_SAMPLES + 1)
+        files = {source.path: source for shard in shards for source in shard.inputs}
+        readable = [
+            source
+            for source in files.values()
+            if layout.allows(source.path) and not locations.is_foreign(layout.location(source.path))
+        ]
+        some = readable[:: len(readable) // (MOST_SAMPLES + 1) + 1]
+        generations = self.records.generations()
+        kept = self.tasks.kept_inputs
+        return PublishedInputs(
+            host=host_name(),
+            root=locations.shown(layout.root),
+            output=self.records.store.location,
+            samples=take_samples(some, self._sources, self.published.samples if self.published else ()),
+            orphans=self.tasks.orphans,
+            kept_changed={shard_id: generations.get(shard_id, 0) for shard_id in kept},
+            kept_hashes={shard_id: input_hash for shard_id, input_hash in kept.items() if input_hash},
+            files_stamps=self.inputs.files_stamps,
+            adopted=self.tasks.adopted,
+            commits=self._commits.asked,
+            queries=self.inputs.queries_to_record(self.shards.shards()),
+        )
+
+
+def _named_for(cause: Cause, judged: _Judged, output: str) -> list[str]:
+    """What a message should name: the output, or the inputs that have changed or gone."""
+    today, stored = judged.today, judged.stored
+    if cause not in (Cause.INPUT, Cause.GONE):
+        return [output]
+    before = set(stored.inputs if stored else ())
+    differing = {source.shown for source in before.symmetric_difference(today.inputs)}
+    if stored is today and cause is Cause.GONE:
+        differing = {source.shown for source in today.inputs}
+    return sorted(differing) or [today.id]

@@ -3,11 +3,10 @@
 import hashlib
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import cache
 from typing import Any
 
-from shardfleet.output.records import RunRecord
 from shardfleet.spec.errors import UsageError
 from shardfleet.spec.run import Run
 from shardfleet.text import locations
@@ -15,6 +14,8 @@ from shardfleet.text.passwords import MASK, has_password
 from shardfleet.text.redaction import keep_secret, redact, secrets_among, without_values
 
 _OWN_WORDS = ("each", "writes", "suffix", "data_dir", "shards_from", "files_per_shard")  # which are read back
+_OF_THE_SHARDS = frozenset({*_OWN_WORDS, "num_shards", "split", "rows.per_shard", "rows.format"})
+_BESIDE_THE_HANDLER = frozenset({"data_dir", "rows.keep", "rows.per_shard"})
 
 
 @cache
@@ -66,22 +67,35 @@ def _flat(recipe: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _is_shortened(stored: str, template: str) -> bool:
-    """Before `limits` were recorded, a signed `table.file` was stored with only some of its other parameters."""
-    (place, _, kept), (wanted_place, _, query) = stored.partition("?"), template.partition("?")
+    """Format 2 stored a signed `table.file` with only some of its other parameters."""
+    place, _, kept = stored.partition("?")
+    wanted_place, _, query = template.partition("?")
     is_signed = locations.unsigned(template) != template
     return is_signed and place == wanted_place and set(kept.split("&")) <= {"", *query.split("&")}
 
 
-def differences(record: RunRecord, run: Run) -> list[str]:
-    old, new = _flat(record.recipe), _flat(run.recipe)
-    if record.limits is None and _is_shortened(old.get("table.file", ""), run.table.file or ""):
+def differences(stored: Mapping[str, Any], run: Run) -> dict[str, str]:
+    """How the run differs from a stored recipe: a line for each key."""
+    old = _flat(stored)
+    new = _flat(run.recipe)
+    if _is_shortened(old.get("table.file", ""), run.table.file or ""):
         old["table.file"] = new["table.file"]
     changed = [
         key
         for key in sorted(old.keys() | new.keys())
         if key not in old or key not in new or not _is_same(old[key], new[key])
     ]
-    return [f"{key}: was {_shown(old, key)}, now {_shown(new, key)}" for key in changed]
+    return {key: f"{key}: was {_shown(old, key)}, now {_shown(new, key)}" for key in changed}
+
+
+def cuts_other_shards(keys: Iterable[str]) -> bool:
+    """Whether a change to these keys gives other shards, or other names to their outputs."""
+    return any(key in _OF_THE_SHARDS or key.startswith("table.") for key in keys)
+
+
+def changes_results(keys: Iterable[str]) -> bool:
+    """Whether a change to these keys may change what the handler returns for the same row."""
+    return not _BESIDE_THE_HANDLER.issuperset(keys)
 
 
 def _shown(recipe: Mapping[str, Any], key: str) -> str:
@@ -91,10 +105,10 @@ def _shown(recipe: Mapping[str, Any], key: str) -> str:
     return json.dumps(_masked(recipe[key]), sort_keys=True, ensure_ascii=False)
 
 
-def require_same_recipe(run: Run, record: RunRecord) -> None:
-    if changes := differences(record, run):
+def require_same_recipe(run: Run, stored: Mapping[str, Any]) -> None:
+    if changes := differences(stored, run):
         raise UsageError(
-            f"{run.output_location} was started with another recipe:\n  " + "\n  ".join(changes),
+            f"{run.output_location} was published with another recipe:\n  " + "\n  ".join(changes.values()),
             "Undo the change, or choose a new output. Settings that do not affect results belong in [tuning].\n"
-            "To delete its outputs and start afresh:\n  shardfleet run RUN --overwrite",
+            "To see what the new recipe would cost:\n  shardfleet plan RUN",
         )

@@ -3,13 +3,18 @@
 import logging
 import time
 from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property
 from typing import TypeVar
 
 from shardfleet.output.checkpoints import Checkpoints
+from shardfleet.output.code_versions import CodeVersion, CodeVersions
 from shardfleet.output.fence import LockLostError
+from shardfleet.output.previous import PreviousOutputs
 from shardfleet.output.receipts import with_adopted
 from shardfleet.output.records import Summary, key_of
+from shardfleet.output.row_records import RowRecords
 from shardfleet.planning import changes
+from shardfleet.planning.retire import retire
 from shardfleet.planning.stores import RunStores
 from shardfleet.planning.tally import Tally, reason_for, state_of, stored_tally
 from shardfleet.queue.broker import message
@@ -19,7 +24,7 @@ from shardfleet.spec.errors import StoreError
 from shardfleet.spec.iterables import batched
 from shardfleet.spec.limits import breach_of, most_rows_in
 from shardfleet.spec.receipt import Origins, Receipt, add_counts, is_outdated
-from shardfleet.spec.shard_spec import ShardSpec
+from shardfleet.spec.shard_spec import FORMAT, ShardSpec
 from shardfleet.spec.status import ENDED, RunState
 from shardfleet.text.display import some_of
 
@@ -66,6 +71,7 @@ class _Pass:
         self._uncounted: set[str] = set()
         self._outdated: list[Receipt] = []
         self._altered: list[Receipt] = []
+        self._foreign: set[str] = set()  # files that the user has not let stand
         self._has_changed = False  # the output, since it was listed
         self._rows_to_come = 0  # at most, in the shards that have no output
         self._allowed_rows: int | None = None  # failed ones, before the run stops
@@ -135,6 +141,8 @@ class _Pass:
             halted |= stored_tally(self._records).is_over_the_limit
         for shards in batched(self._records.shards(), BATCH):
             self.tally.total += len(shards)
+            if self._run.survey:
+                self.tally.is_trial |= any(shard.head is not None for shard in shards)
             self._stores.require_lock(self._token)
             marks = self._stores.ledger.register(shards)
             needed = [
@@ -195,10 +203,21 @@ class _Pass:
         for receipt, is_altered in with_adopted(self._records, outputs, self._naming):
             if is_altered:
                 self._altered.append(receipt)
+            if receipt["consumer"] is None and not self._is_adopted(receipt["id"]):
+                self._foreign.add(receipt["output"])
             if is_outdated(receipt, generations):
                 self._outdated.append(receipt)
             else:
                 yield receipt
+
+    def _is_adopted(self, shard_id: str) -> bool:
+        """Formats 1 and 2 took any file with an output's name."""
+        return self._run.format < FORMAT or shard_id in self._adopted
+
+    @cached_property
+    def _adopted(self) -> set[str]:
+        inputs = self._records.published_inputs()
+        return set(inputs.adopted if inputs else ())
 
     def _count_outputs(self) -> None:
         if not self._uncounted:
@@ -258,12 +277,24 @@ class _Pass:
         limits = self._run.limits
         breach = breach_of(receipts, limits, self._rows_to_come) if limits else None
         reason = breach.reason if breach else None
+        if self._code and self._code.clashes:
+            reason = (
+                f"The outputs mix two versions of {some_of(self._code.clashes)}, which changed in mid-run."
+            )
+        if self._foreign:
+            reason = f"shardfleet did not make these outputs: {some_of(sorted(self._foreign))}."
         if self._altered:
             names = some_of(sorted({receipt["output"] for receipt in self._altered}))
             reason = f"These outputs have been damaged or edited since they were made: {names}."
         if reason and not self._outdated:
             self._records.set_stop(RunState.FAILED, reason)
         return reason is None
+
+    @cached_property
+    def _code(self) -> CodeVersion | None:
+        versions = CodeVersions(self._records)
+        choice = versions.choice()
+        return versions.read(choice.current) if choice else None
 
     def _widen_parts(self) -> None:
         receipts = [receipt for receipt in self._current(self._outputs()) if receipt["consumer"]]
@@ -274,7 +305,7 @@ class _Pass:
         misfits, self._altered = widen_parts(self._records, receipts)
         if misfits:
             log.warning("Making %s again: its types clash with an earlier part's.", some_of(misfits))
-            changes.discard_outputs(self._records, changes.select(self._records, misfits, None, None))
+            retire(self._records, changes.select(self._records, misfits), is_reusable=False)
             self._has_changed = True
 
     def _write_receipts(self) -> Summary:
@@ -295,6 +326,11 @@ class _Pass:
         """Clear up, and write `_SUCCESS` last."""
         records = self._records
         Checkpoints(records.store).drop_all()
+        PreviousOutputs(records).drop_all()
+        if self._run.survey:
+            RowRecords(records).keep_only({receipt.get("rows", "") for receipt in records.final_receipts()})
+        if self._code:
+            CodeVersions(records).merge_notes(self._code)
         records.clear_failures(records.failure_keys())
         records.clear_stop()
         records.release_only(None)

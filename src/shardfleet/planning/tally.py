@@ -13,6 +13,7 @@ class Tally:
     failed: int = 0
     held: int = 0
     published: int = 0
+    is_trial: bool = False  # a shard has been cut short by --head
     allowed: int | None = None  # failures, by `max_failed`
     state: RunState = RunState.RUNNING
 
@@ -25,13 +26,13 @@ def state_of(tally: Tally, stop: StopRecord | None) -> RunState:
     is_settled = tally.done + tally.failed == tally.total
     is_objected_to = stop is not None and stop.state == RunState.FAILED
     if tally.done == tally.total and not is_objected_to:
-        return RunState.COMPLETE
+        return RunState.PARTIAL if tally.is_trial else RunState.COMPLETE
     if stop is not None and stop.state != RunState.PAUSED:
         return stop.state
     if tally.is_over_the_limit or (is_settled and tally.allowed is None):
         return RunState.FAILED
     if is_settled:
-        return RunState.COMPLETE_WITH_FAILURES
+        return RunState.PARTIAL if tally.is_trial else RunState.COMPLETE_WITH_FAILURES
     if stop is not None:
         return RunState.PAUSED
     return RunState.PARTIAL if tally.done + tally.failed + tally.held == tally.total else RunState.RUNNING
@@ -59,6 +60,7 @@ def stored_tally(records: Records) -> StoredTally:
     tally = StoredTally()
     for shard in records.shards():
         tally.total += 1
+        tally.is_trial |= record.survey is not None and shard.head is not None
         name = shard.output_name(naming)
         if name in listed:
             listed.remove(name)

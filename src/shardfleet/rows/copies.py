@@ -8,7 +8,7 @@ from functools import lru_cache
 from types import SimpleNamespace
 from typing import Any
 
-from shardfleet.usercode.code_hash import is_users_own
+from shardfleet.usercode.modules import is_users_own
 
 IMMUTABLE = frozenset({str, int, float, bool, bytes, type(None)})
 

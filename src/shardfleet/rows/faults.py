@@ -31,6 +31,7 @@ class RowFault:
     missing_key: str | None = None
     exception: BaseException | None = None
     row: str = ""
+    has_failed_before: bool = False  # in an earlier run, so it needs no proof that it is to blame
     at: float = field(default_factory=time.monotonic)
 
     def __post_init__(self) -> None:
@@ -92,13 +93,17 @@ def _release_frames(error: BaseException) -> None:
 
 def fails_any_row(fault: RowFault) -> bool:
     """Whether the fault lies with the card, the disk or the run file, and so would fail any row."""
-    return fault.cause in ("gpu_error", "host", "cpu_build", "storage", "recipe")
+    return fault.cause in ("gpu_error", "host", "cpu_build", "storage", "recipe", "handed_back")
 
 
 def unconfirmed_among(faults: Sequence[RowFault], last_success: Mapping[Stage, float]) -> list[RowFault]:
     """Return the faults whose stage has not since begun, and completed, other work."""
     return [
-        fault for fault in faults if fault.stage and not is_confirmed(fault.at, last_success[fault.stage])
+        fault
+        for fault in faults
+        if fault.stage
+        and not fault.has_failed_before
+        and not is_confirmed(fault.at, last_success[fault.stage])
     ]
 
 

@@ -18,7 +18,7 @@ from shardfleet.rows.faults import RowFault
 from shardfleet.rows.items import Batch, Chunk, Items, Prepared, RowSlice, ShardRows
 from shardfleet.rows.options import FlowOptions
 from shardfleet.rows.outcomes import Outcomes
-from shardfleet.rows.results import Results
+from shardfleet.rows.results import Columns, Results
 from shardfleet.tables.base import for_width
 
 _WAIT_FOR_EARLIER_PARTS = 5.0
@@ -223,6 +223,11 @@ class Flow:
                 shard_rows.add_to_pool(parts, count, count * chunk.row_bytes)
                 self._batch_if_due(shard_rows)
 
+    def admit_reused(self, row_slice: RowSlice, columns: Columns, outputs: int, weight: int) -> None:
+        """Take in rows that have `outputs` old results between them."""
+        with self._lock:
+            self.outcomes.add_old_results(row_slice, columns, outputs, weight)
+
     def finish_reading(self, shard_rows: ShardRows) -> None:
         """Mark a shard as read, wait until there is room for another, and have its thread ask for one."""
 
@@ -373,6 +378,7 @@ class Flow:
             self._meter.add("handler", ended - self._meter.since)
             self._meter.add("commit", self._meter.since - ended)
             self._batcher.note_success(batch, ended - began)
+            shard_rows.model_seconds += (ended - began) / self.options.slots
             if len(faults) < batch.items:
                 self.outcomes.note_success("call", began)
             self.outcomes.add_results(batch, results, faults, weight)

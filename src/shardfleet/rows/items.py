@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from itertools import pairwise, repeat
 from operator import itemgetter, setitem
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from shardfleet.rows.copies import copied
 from shardfleet.rows.faults import RowFault
@@ -17,6 +17,10 @@ from shardfleet.spec.shard_spec import ShardSpec
 from shardfleet.tables.arrays import ARROW_ERRORS
 from shardfleet.tables.parts import Labels
 from shardfleet.text.redaction import redact
+
+if TYPE_CHECKING:
+    from shardfleet.inputs.rows.hashes import ShardHashes
+    from shardfleet.rows.reuse import ReusableRows
 
 _UNITS = {"parquet": "row ", "arrow": "row ", "json": "record ", "tar": ""}
 
@@ -32,6 +36,7 @@ class Chunk(NamedTuple):
     row_bytes: int
     kept_bytes: int  # of a row
     labels: Mapping[str, Labels]  # of the kept columns
+    first: int  # the position of its first row in the shard
 
     @property
     def name_prefix(self) -> str:
@@ -42,10 +47,10 @@ class Chunk(NamedTuple):
 class ColumnRows:
     """Rows that are still columns. Their dicts are made when they are needed. `nested` columns need copying."""
 
-    __slots__ = ("_columns", "_end", "_nested", "_start")
+    __slots__ = ("_end", "_nested", "_start", "columns")
 
     def __init__(self, columns: dict[str, list[Any]], nested: Set[str], start: int, end: int) -> None:
-        self._columns = columns
+        self.columns = columns
         self._nested = nested
         self._start = start
         self._end = end
@@ -55,12 +60,12 @@ class ColumnRows:
 
     def __getitem__(self, part: slice) -> "ColumnRows":
         start, end, _ = part.indices(self._end - self._start)
-        return ColumnRows(self._columns, self._nested, self._start + start, self._start + end)
+        return ColumnRows(self.columns, self._nested, self._start + start, self._start + end)
 
     def to_pylist(self) -> list[dict[str, Any]]:
         start, end = self._start, self._end
         rows: list[dict[str, Any]] = [{} for _ in range(start, end)]
-        for name, column in self._columns.items():
+        for name, column in self.columns.items():
             values = map(copied, column[start:end]) if name in self._nested else column[start:end]
             any(map(setitem, rows, repeat(name), values))  # `row[name] = value` for each row, at C's speed
         return rows
@@ -127,6 +132,11 @@ class RowSlice:
         self.faults: dict[int, RowFault] = {}  # by row
         self.file: Path | None = None
         self.download = 0  # bytes, if `file` is ours to delete
+
+    @property
+    def position(self) -> int:
+        """Of its first row, in the shard."""
+        return self.chunk.first + self.at
 
     def row_of(self, item: int) -> int:
         return item if self.count > 1 else 0
@@ -239,6 +249,9 @@ class ShardRows:
     shard: ShardSpec
     skip: int = 0  # rows that a checkpoint holds
     is_probe: bool = False
+    hashes: "ShardHashes | None" = None  # once reading has begun
+    reusable: "ReusableRows | None" = None
+    model_seconds: float = 0
     row_slices: deque[RowSlice] = field(default_factory=deque)  # in order, until they are written
     columns: dict[str, None] = field(default_factory=dict)
     width: int = 0  # the most columns that a row and its result have had together
@@ -281,6 +294,18 @@ class ShardRows:
         self.unfinished += len(values)
         self.unwritten_bytes += len(values) * chunk.kept_bytes
         return row_slices
+
+    def add_finished_rows(self, row_slice: RowSlice, weight: int) -> None:
+        self.row_slices.append(row_slice)
+        self.rows += row_slice.count
+        size = weight + row_slice.count * row_slice.chunk.kept_bytes
+        self.unwritten_bytes += size
+        self.newly_finished_bytes += size
+
+    def has_failed_before(self, position: int) -> bool:
+        if self.reusable is None or self.hashes is None:
+            return False
+        return self.hashes.of(position, position + 1) in self.reusable.failed_before
 
     def add_to_pool(self, parts: list[Items], count: int, weight: int) -> None:
         self.pool += parts

@@ -5,23 +5,15 @@ import os
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal
-from urllib.parse import urlsplit
+from typing import Any
 
+from shardfleet.inputs.rows.named_file import FetchError, location_named_by
 from shardfleet.spec.errors import DeadUrlError, NeedsUserError, StoreError, UsageError
-from shardfleet.spec.row_keys import fill_from
 from shardfleet.spec.run import Run
 from shardfleet.storage.sources import Sources, local_name
 from shardfleet.text import locations
 from shardfleet.text.units import show_size
-
-
-class FetchError(Exception):
-    """A row's file cannot be had. `refused` is the row's own fault; the other kinds may be an outage."""
-
-    def __init__(self, kind: Literal["refused", "missing", "unreachable"], text: str) -> None:
-        super().__init__(text)
-        self.kind = kind
+from shardfleet.usercode.watcher import note_inputs
 
 
 class NamedFiles:
@@ -38,6 +30,7 @@ class NamedFiles:
         if location.startswith("/"):
             if not os.path.isfile(location) or not os.access(location, os.R_OK):
                 raise FetchError("missing", f"The file {location} is missing, or may not be read.")
+            note_inputs([location])
             return Path(location), False
         folder = self._folder / str(next(self._numbers))
         folder.mkdir()
@@ -57,16 +50,7 @@ class NamedFiles:
         if self._template is None:
             file: str = row["file"]
             return file if file[0] == "/" or locations.is_s3(file) else self._sources.layout.location(file)
-        try:
-            named = fill_from(self._template, row).strip()
-            urlsplit(named)
-        except ValueError as error:
-            raise FetchError("refused", f"It names no file: {error}.") from None
-        table = self._sources.layout.location(table)
-        location = locations.resolve(named, locations.split(table)[0])
-        if "\0" in named or not locations.may_name(table, location):
-            raise FetchError("refused", f"A table from a URL cannot name {locations.shown(named)!r:.200}.")
-        return location
+        return location_named_by(row, self._template, self._sources.layout.location(table))
 
     def _download(self, location: str, target: Path) -> None:
         try:

@@ -9,7 +9,7 @@ from shardfleet.rows import pace
 from shardfleet.rows.batcher import Batcher
 from shardfleet.rows.faults import RowFault, Stage, fails_any_row
 from shardfleet.rows.items import Batch, PassedRow, RowSlice, ShardRows
-from shardfleet.rows.results import Results
+from shardfleet.rows.results import Columns, Results
 from shardfleet.tables.base import for_width
 
 
@@ -31,6 +31,7 @@ class Outcomes:
         # When each stage's latest successful piece of work began.
         self.last_success: dict[Stage, float] = {"fetch": -math.inf, "prepare": -math.inf, "call": -math.inf}
         self.steps = 0  # of all shards
+        self.has_reused = False  # then every stage has worked, in an earlier run
 
     # For a shard's own thread
 
@@ -82,6 +83,21 @@ class Outcomes:
         kept_bytes = batch.items * batch.parts[0].row_slice.chunk.kept_bytes
         shard_rows.newly_finished_bytes += weight + kept_bytes
 
+    def add_old_results(self, row_slice: RowSlice, columns: Columns, outputs: int, weight: int) -> None:
+        """Finish rows that need no call."""
+        if row_slice.count > 1 and outputs:
+            row_slice.results.append((0, (columns, 0, outputs)))
+        else:
+            row_slice.results += [(number, (columns, number, 1)) for number in range(outputs)]
+        if self.passed_row is None and outputs:
+            self.passed_row = PassedRow(row_slice.chunk, row_slice.at, row_slice.values[:1])
+        self.has_reused = True
+        row_slice.left = 0
+        row_slice.values = None
+        shard_rows = row_slice.chunk.shard_rows
+        shard_rows.add_finished_rows(row_slice, weight)
+        self.note_progress(shard_rows)
+
     def retry_or_fail(self, batch: Batch, fault: RowFault) -> None:
         if not self._batcher.retry(batch, fault):
             for part in batch.parts:
@@ -120,6 +136,7 @@ class Outcomes:
             return
         shard_rows = row_slice.chunk.shard_rows
         fault.row = fault.row or row_slice.name(row)
+        fault.has_failed_before = shard_rows.has_failed_before(row_slice.position + row)
         row_slice.faults[row] = fault
         if fails_any_row(fault):
             self._abort(shard_rows, fault.raised(fault.cause, fault.error))

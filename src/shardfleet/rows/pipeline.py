@@ -3,7 +3,7 @@
 import shutil
 import tempfile
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -14,7 +14,10 @@ import pyarrow.compute as pc
 
 from shardfleet.inputs.discovery import published_commits
 from shardfleet.inputs.rows.reader import RowReader
+from shardfleet.output.old_results import old_results
 from shardfleet.output.records import Records
+from shardfleet.output.reuse_maps import ReuseMaps
+from shardfleet.output.row_records import RowRecord, RowRecords
 from shardfleet.rows import stages
 from shardfleet.rows.caller import Caller
 from shardfleet.rows.committed_types import CommittedTypes, decide_types
@@ -24,12 +27,14 @@ from shardfleet.rows.flow import Flow
 from shardfleet.rows.items import ShardRows
 from shardfleet.rows.named_files import NamedFiles
 from shardfleet.rows.options import FlowOptions
+from shardfleet.rows.reuse import ReusableRows
 from shardfleet.rows.spool import Spool
 from shardfleet.rows.stages import start_thread
 from shardfleet.rows.user_code import RowCode
 from shardfleet.rows.worker import Worker
 from shardfleet.rows.writer import ShardWriter
 from shardfleet.spec.errors import CallError, StoreError
+from shardfleet.spec.receipt import CallReport
 from shardfleet.spec.shard import Shard
 from shardfleet.spec.shard_spec import ShardSpec
 from shardfleet.storage import open_store
@@ -38,6 +43,7 @@ from shardfleet.tables.base import ColumnError, require_columns
 from shardfleet.tables.parts import write_part
 from shardfleet.tables.value_types import ValueType
 from shardfleet.usercode.handler import Handler, ImportedHandler
+from shardfleet.usercode.project import places_of
 from shardfleet.usercode.setup import RowSetup
 from shardfleet.usercode.torch_threads import keep_threads
 
@@ -68,6 +74,7 @@ class Pipeline:
         self.records = Records(open_store(run.output_location))
         commits = None if setup.stands_alone else published_commits(self.records.published_inputs)
         sources = Sources(setup.layout, stack.enter_context(closing(readers_for(run, commits))))
+        self._folder = folder
         self._files = NamedFiles(sources, run, folder)
         self._reader = RowReader(sources, run)
         workers = 0
@@ -87,11 +94,11 @@ class Pipeline:
         self.flow = flow = Flow(options, self._files.discard)
         for _ in range(workers or 1):
             prepare = self.code.prepare
-            if rows.pool == "processes":
-                worker = Worker(run.handler or "", run.base_dir, self.code.prepare_arguments)
+            if rows.pool == "processes" and self.code.has_prepare:
+                worker = Worker(places_of(run), self.code.prepare_arguments)
                 prepare = stack.enter_context(closing(worker)).prepare
             start_thread("prepare", stages.prepare_rows, flow, self.code, prepare)
-        reading = start_thread("read", stages.read_shards, flow, self._reader, rows)
+        reading = start_thread("read", stages.read_shards, flow, self._reader, run, self._reusable_for)
         stack.callback(reading.join, 1)  # Arrow aborts a process that exits in the middle of a read
         stack.callback(flow.close)
         self._lock = threading.Lock()
@@ -100,6 +107,16 @@ class Pipeline:
             place.startswith("hf://") for place in (*setup.layout.roots, run.table.file or "")
         )
         self._early = self._open(ShardRows(setup.first)) if setup.first and not is_on_the_hub else None
+
+    def _reusable_for(self, shard: ShardSpec) -> ReusableRows | None:
+        reuse_map = None if self._setup.stands_alone else ReuseMaps(self.records).of(shard)
+        if reuse_map is None:
+            return None
+        file = self._folder / "old-results"
+        try:
+            return ReusableRows(reuse_map, old_results(self.records, reuse_map, file))
+        finally:
+            file.unlink(missing_ok=True)
 
     def _open(self, shard_rows: ShardRows) -> ShardRows:
         run = self._setup.run
@@ -193,10 +210,13 @@ class RowHandler(Handler):
             writer.run()
             if spool.rows_out:
                 _require_counted(rows.count, [*spool.results, *shard_rows.columns, *rows.types])
+            left_out: Collection[str] = ()
             if self._encoder.as_lines:
                 spool.write_lines(shard.output)
             else:
-                self._write_part(shard, shard_rows, spool, writer)
+                left_out = self._write_part(shard, shard_rows, spool, writer)
+            if not self._setup.stands_alone:
+                self._record_rows(shard._report, shard_rows, spool, left_out)
         except StoreError as error:
             raise CallError("storage", error.cause, error.fix) from None
         finally:
@@ -213,7 +233,35 @@ class RowHandler(Handler):
         if self._setup.run.each == "batch":
             shard._report["batch_size"] = shard_rows.batch_size or flow.options.batch_size
 
-    def _write_part(self, shard: Shard, shard_rows: ShardRows, spool: Spool, writer: ShardWriter) -> None:
+    def _record_rows(
+        self, report: CallReport, shard_rows: ShardRows, spool: Spool, left_out: Collection[str]
+    ) -> None:
+        """Say what the part was made from, so that its rows can be used again."""
+        hashes = shard_rows.hashes
+        assert hashes is not None
+        report["input_hash"] = hashes.input_hash()
+        report["model_seconds"] = round(shard_rows.model_seconds, 6)
+        named_files, stamp = hashes.named_files()
+        if stamp:
+            report["files_stamp"] = stamp
+        outputs = spool.outputs(left_out)
+        if outputs is not None:
+            shadows_input = not shard_rows.columns.keys().isdisjoint(spool.results)
+            results = list(spool.results)
+            record = RowRecord(
+                bytes(hashes.rows), outputs, results, shadows_input, hashes.input_rows, named_files
+            )
+            report["rows"] = RowRecords(self._pipeline.records).write(record)
+        if reusable := shard_rows.reusable:
+            report["reuse"] = reusable.map.key
+            report["rows_reused"] = reusable.taken
+            if reusable.map.kept_code:
+                report["kept_code"] = reusable.map.kept_code
+
+    def _write_part(
+        self, shard: Shard, shard_rows: ShardRows, spool: Spool, writer: ShardWriter
+    ) -> Collection[str]:
+        """Returns the names of the rows that were left out, since their values fit no column."""
         committed = self._committed
         self._pipeline.flow.await_earlier_parts(shard_rows)
         with self._types_lock:
@@ -231,6 +279,7 @@ class RowHandler(Handler):
         written = write_part(shard.output, tables, types)
         if committed:
             shard._report["types"] = committed.note(written)
+        return misfits
 
 
 def _require_counted(counted: Sequence[str], columns: Sequence[str]) -> None:

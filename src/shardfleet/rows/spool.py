@@ -6,12 +6,15 @@ It is a series of segments: the lengths of a JSON note and of an Arrow IPC strea
 import json
 import shutil
 import struct
+from array import array
 from collections.abc import Collection, Iterator, Sequence
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import pyarrow as pa
 
+from shardfleet.output.row_records import FAILED
 from shardfleet.spec.errors import newer_format
 from shardfleet.tables import parts
 from shardfleet.tables.value_types import TableType
@@ -31,6 +34,15 @@ class Segment(NamedTuple):
     results: Sequence[str]  # the columns that the handler returned
     origins: Sequence[Origin]
     table: pa.RecordBatch
+    # The input rows that did not make one output row each: the position, and how many or FAILED. Format 2 has None.
+    uneven: Sequence[tuple[int, int]] | None
+
+    def outputs(self) -> "array[int]":
+        """How many output rows each input row made."""
+        outputs = array("i", [1]) * self.rows_in
+        for position, count in self.uneven or ():
+            outputs[position] = count
+        return outputs
 
     def row_names(self) -> list[str]:
         """Return the name of the input row behind each output row."""
@@ -59,6 +71,8 @@ class Spool:
         self.failed: list[tuple[str, str]] = []
         self.results: dict[str, None] = {}
         self.summaries: list[SpoolSummary] = []
+        self._outputs = array("i")
+        self._knows_outputs = True
         if checkpoint is None:
             path.touch()
             return
@@ -78,6 +92,8 @@ class Spool:
         self.rows_in += segment.rows_in
         self.rows_out += table.num_rows
         self.failed += segment.failed
+        self._outputs += segment.outputs()
+        self._knows_outputs &= segment.uneven is not None
         self.results |= dict.fromkeys(segment.results)
 
     def add(self, segment: Segment) -> None:
@@ -89,6 +105,7 @@ class Spool:
             "failed": segment.failed,
             "results": segment.results,
             "origins": segment.origins,
+            "uneven": segment.uneven,
         }
         sink = pa.BufferOutputStream()
         with pa.ipc.new_stream(sink, segment.table.schema) as stream:
@@ -114,7 +131,19 @@ class Spool:
                 origins = note.get("origins", numbered)  # format 2 kept none
                 rows_out += table.num_rows
                 failed = [(row, error) for row, error in note["failed"]]
-                yield Segment(note["rows"], failed, note["results"], origins, table)
+                yield Segment(note["rows"], failed, note["results"], origins, table, note.get("uneven"))
+
+    def outputs(self, left_out: Collection[str]) -> "array[int] | None":
+        """How many output rows each input row made, if that is known. The rows named in `left_out` have failed."""
+        if not self._knows_outputs:
+            return None
+        outputs = self._outputs[:]
+        if left_out:
+            names = (name for segment in self.segments() for name in segment.row_names())
+            for position, count in enumerate(self._outputs):
+                if any(name in left_out for name in list(islice(names, max(count, 0)))):
+                    outputs[position] = FAILED
+        return outputs
 
     def write_lines(self, output: Path) -> None:
         with output.open("wb") as file:

@@ -10,16 +10,21 @@ from typing import Any
 
 import pyarrow as pa
 
+from shardfleet.inputs.rows.hashes import ShardHashes, seen_columns
+from shardfleet.inputs.rows.named_file import FetchError
 from shardfleet.inputs.rows.reader import ChangedError, RowReader
 from shardfleet.rows.faults import RowFault, fault_from
 from shardfleet.rows.flow import Flow
-from shardfleet.rows.items import Chunk, ColumnRows, Prepared, ShardRows
-from shardfleet.rows.named_files import FetchError, NamedFiles
+from shardfleet.rows.items import Chunk, ColumnRows, Prepared, RowSlice, ShardRows
+from shardfleet.rows.named_files import NamedFiles
 from shardfleet.rows.results import ABSENT, Columns, weight_of
+from shardfleet.rows.reuse import ReusableRows, Stretch, stretches
 from shardfleet.rows.user_code import RowCode
 from shardfleet.rows.worker import PrepareError, lower_priority
 from shardfleet.spec.errors import CallError, DeadUrlError, StoreError, UsageError
 from shardfleet.spec.row_keys import RowKeys
+from shardfleet.spec.run import Run
+from shardfleet.spec.shard_spec import ShardSpec
 from shardfleet.tables.arrays import holds_bytes
 from shardfleet.tables.base import Block, ColumnError, RowFile, Unreadable
 from shardfleet.tables.casts import in_plain_layout
@@ -71,34 +76,35 @@ def _only_keys(row: dict[str, Any], wanted: list[str]) -> dict[str, Any]:
 
 
 def _only_wanted(values: list[Any], wanted: list[str] | None) -> tuple[list[Any], list[str]]:
-    """Return the rows without the columns that are not `wanted`, and the names of those that remain."""
+    """Return the rows with just the `wanted` columns, in that order, and the names of those that any row has."""
     found: dict[str, Any] = {}
     for value in values:
         if type(value) is dict:
             found.update(value)
-    if wanted and not found.keys() <= set(wanted):
+    if wanted:
         values = [_only_keys(value, wanted) if type(value) is dict else value for value in values]
     return values, [name for name in wanted or found if name in found]
 
 
 def _chunk_of(
-    shard_rows: ShardRows, file: RowFile, block: Block, rows: RowKeys, wanted: list[str] | None
+    shard_rows: ShardRows, file: RowFile, block: Block, rows: RowKeys, reader: RowReader, first: int
 ) -> tuple[Chunk, Any, dict[int, Unreadable]]:
     """Return what a block's rows share, the rows, and by position those that cannot be given to the handler."""
     values: Any
     if isinstance(block.rows, list):
-        values, names = _only_wanted(block.rows, wanted)
+        values, names = _only_wanted(block.rows, reader.wanted)
         kept = _kept_of_dicts(values, names, rows, file)
+        if reader.seen != reader.wanted:
+            values, _ = _only_wanted(values, reader.seen)
         labels = {}
         unreadable = {at: value for at, value in enumerate(values) if type(value) is Unreadable}
     else:
         names = block.rows.schema.names
         kept = _kept_of_batch(block.rows, rows)
         labels = labels_in(block.rows.schema)
-        if rows.batch_as == "arrow":
-            values, unreadable = block.rows, {}
-        else:
-            values, unreadable = _rows_of_batch(block.rows)
+        values, unreadable = seen_columns(block.rows, reader.seen), {}
+        if rows.batch_as != "arrow":
+            values, unreadable = _rows_of_batch(values)
     shard_rows.columns |= dict.fromkeys(names)
     if not shard_rows.kept_types:
         shard_rows.kept_types = {name: getattr(column, "type", pa.null()) for name, column in kept.items()}
@@ -112,34 +118,55 @@ def _chunk_of(
         row_bytes=block.size // count + _ROW_OVERHEAD,
         kept_bytes=weight_of(kept) // count + _ROW_OVERHEAD,
         labels=labels,
+        first=first,
     )
     return chunk, values, unreadable
 
 
-def read_shards(flow: Flow, reader: RowReader, rows: RowKeys) -> None:
+def read_shards(
+    flow: Flow, reader: RowReader, run: Run, reusable_for: Callable[[ShardSpec], ReusableRows | None]
+) -> None:
     with closing(reader):
         while shard_rows := flow.next_to_read():
             try:
-                _read(flow, reader, rows, shard_rows)
+                shard_rows.reusable = reusable_for(shard_rows.shard)
+                _read(flow, reader, run, shard_rows)
             except BaseException as error:
                 reader.close()
                 flow.abort(shard_rows, _reading_error(error))
             flow.finish_reading(shard_rows)
 
 
-def _read(flow: Flow, reader: RowReader, settings: RowKeys, shard_rows: ShardRows) -> None:
-    skip = shard_rows.skip
-    for file, block in reader.blocks(shard_rows.shard.inputs, shard_rows.shard.fields):
-        skipped = min(skip, len(block.places))
-        skip -= skipped
-        if skipped == len(block.places):
-            continue
-        chunk, values, unreadable = _chunk_of(shard_rows, file, block, settings, reader.wanted)
-        faults = {at - skipped: RowFault(row.reason) for at, row in unreadable.items() if at >= skipped}
-        if not flow.await_room(shard_rows):
+def _read(flow: Flow, reader: RowReader, run: Run, shard_rows: ShardRows) -> None:
+    shard = shard_rows.shard
+    reusable = shard_rows.reusable
+    hashes = shard_rows.hashes = ShardHashes(run, reader, shard)
+    for file, block in reader.blocks(shard.inputs, shard.fields):
+        first = len(hashes)
+        chunk, values, unreadable = _chunk_of(shard_rows, file, block, run.rows, reader, first)
+        hashes.add(file, block, values.columns if isinstance(values, ColumnRows) and not unreadable else None)
+        count = len(values)
+        skipped = min(max(shard_rows.skip - first, 0), count)  # a checkpoint holds these
+        if reusable:
+            hashes.add_files(first + count)  # the fetch stage does that for the others
+            parts = list(stretches(reusable.take(hashes.of(first, first + count)), skipped))
+        else:
+            parts = [Stretch(skipped, count, None)] if skipped < count else []
+        if parts and not flow.await_room(shard_rows):
             return
-        flow.admit(chunk, skipped, values[skipped:], faults)
+        for part in parts:
+            _admit(flow, chunk, part, values[part.start : part.end], unreadable)
     shard_rows.skipped_lines = reader.skipped_lines
+
+
+def _admit(flow: Flow, chunk: Chunk, part: Stretch, values: Any, unreadable: dict[int, Unreadable]) -> None:
+    if part.old is None:
+        inside = range(part.start, part.end)
+        faults = {at - part.start: RowFault(row.reason) for at, row in unreadable.items() if at in inside}
+        flow.admit(chunk, part.start, values, faults)
+        return
+    columns = part.columns() if part.old.outputs else {}
+    flow.admit_reused(RowSlice(chunk, part.start, values), columns, part.old.outputs, weight_of(columns))
 
 
 def _reading_error(error: BaseException) -> BaseException:
@@ -164,7 +191,10 @@ def fetch_files(flow: Flow, files: NamedFiles) -> None:
         began = time.monotonic()
         fault = None
         try:
-            if not row.chunk.shard_rows.dropped:
+            shard_rows = row.chunk.shard_rows
+            if not shard_rows.dropped:
+                if shard_rows.hashes:
+                    shard_rows.hashes.add_file(row.position)
                 row.file, is_copy = files.fetch(row.given, row.chunk.path)
                 if is_copy:
                     row.download = os.path.getsize(row.file) + 1  # never 0, which would mean "not a copy"

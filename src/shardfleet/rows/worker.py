@@ -8,17 +8,22 @@ import pickle
 import socket
 import subprocess
 import sys
+from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from itertools import islice
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any
 
 from shardfleet.host.machine import THREAD_VARIABLES
 from shardfleet.host.processes import ending_of
 from shardfleet.rows.faults import RowFault, fault_from
+from shardfleet.spec.code import Code
 from shardfleet.spec.compat import module_command
+from shardfleet.usercode import watcher
 from shardfleet.usercode.imports import resolve
+from shardfleet.usercode.project import CodePlaces
 
 _NO_CARDS = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")
 
@@ -75,8 +80,8 @@ def _send(link: Connection, message: object) -> None:
 class Worker:
     """The parent's side of one process. It is started and not forked, since the parent has threads and a card."""
 
-    def __init__(self, handler: str, base_dir: str, arguments: Mapping[str, Any]) -> None:
-        self._setup = (handler, base_dir, arguments)
+    def __init__(self, places: CodePlaces, arguments: Mapping[str, Any]) -> None:
+        self._setup = (places, arguments)
         self._start()
 
     def _start(self) -> None:
@@ -122,6 +127,9 @@ class Worker:
                 return
             if isinstance(answer, RowFault):
                 raise PrepareError(answer)
+            if isinstance(answer, Code):
+                watcher.pass_on(answer)
+                continue
             [item] = answer  # wrapped, since None marks the end
             yield item
 
@@ -136,18 +144,30 @@ class Worker:
 
 
 def _serve(link: Connection) -> None:
-    import_path, handler, base_dir, arguments = link.recv()
+    import_path, places, arguments = link.recv()
     sys.path[:] = import_path
-    prepare = resolve(handler, base_dir)[0].prepare  # type: ignore[attr-defined]
+    used: deque[Code] = deque()
+    code_watcher = watcher.Watcher(places, used.append)
+    prepare = resolve(places.handler, places.base_dir).prepare  # type: ignore[attr-defined]
+    code_watcher.imported()
+
+    def answer(message: object) -> None:
+        while used:
+            _send(link, used.popleft())
+        _send(link, message)
+
     while True:
         row = link.recv()
+        if isinstance(row.get("file"), Path):
+            watcher.note_inputs([str(row["file"])])
         try:
-            for item in items_from(prepare(row.copy(), **arguments)):
-                _send(link, (item,))
+            with code_watcher.calling():
+                for item in items_from(prepare(row.copy(), **arguments)):
+                    answer((item,))
         except (Exception, SystemExit) as error:
-            _send(link, fault_from(error, "prepare", row))
+            answer(fault_from(error, "prepare", row))
         else:
-            _send(link, None)
+            answer(None)
 
 
 if __name__ == "__main__":

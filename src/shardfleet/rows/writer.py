@@ -5,6 +5,7 @@ import sys
 import time
 from collections.abc import Mapping, Sequence
 
+from shardfleet.output.row_records import FAILED
 from shardfleet.rows import faults
 from shardfleet.rows.encoder import Encoder, column_names
 from shardfleet.rows.faults import RowFault
@@ -33,6 +34,25 @@ _FAILURES_IN_A_CLUSTER = 1000
 def _print_left_out(found: Sequence[RowFault]) -> None:
     for fault in found[:_FAILURES_PRINTED]:
         print(f"Left out {one_line(fault.row)}: {fault.summary}", file=sys.stderr)
+
+
+def _uneven(pieces: Sequence[FinishedRows]) -> list[tuple[int, int]]:
+    """The rows that did not make one output row each, as a segment lists them."""
+    found = []
+    position = 0
+    for piece in pieces:
+        row_slice, rows, results = piece
+        outputs = 0
+        for _, (_, _, count) in results:
+            outputs += count
+        if rows.start in row_slice.faults:
+            found.append((position, FAILED))
+        elif outputs != len(rows) == 1:
+            found.append((position, outputs))
+        elif outputs != len(rows):
+            found += [(position + at, 0) for at, row in enumerate(piece.row_by_row()) if not row.results]
+        position += len(rows)
+    return found
 
 
 class ShardWriter:
@@ -164,7 +184,7 @@ class ShardWriter:
                 "recipe", "The rows have no columns.", "Return one from the handler, or `keep` one."
             )
         rows_in = sum(len(piece.rows) for piece in pieces)
-        self._spool.add(Segment(rows_in, failed, column_names(results), origins, table))
+        self._spool.add(Segment(rows_in, failed, column_names(results), origins, table, _uneven(pieces)))
         self._shard.count(**counts, rows_in=rows_in, rows_out=table.num_rows, rows_failed=len(failed))
 
     def leave_out(self, misfits: Mapping[str, str]) -> None:
@@ -193,7 +213,7 @@ class ShardWriter:
         is_over_limit = self._failed > self._rows.failures_allowed_in_a_shard
         self._unconfirmed = faults.unconfirmed_among(self._unconfirmed, last_success)
         if self._unconfirmed:
-            stage_never_worked = any(
+            stage_never_worked = not self._flow.outcomes.has_reused and any(
                 last_success[fault.stage or "call"] == -math.inf for fault in self._unconfirmed
             )
             if stage_never_worked or self._flow.outcomes.passed_row is None:

@@ -40,6 +40,8 @@ def most_rows_in(shard: ShardSpec) -> int:
     """The most rows that a shard may turn out to have."""
     about: int = shard.fields.get("about", 0)
     *_, counted_rows = shard.fields.get("span", [None])
+    if shard.head is not None:
+        return shard.head
     return about * _ESTIMATE_SLACK if counted_rows is None else about
 
 

@@ -5,12 +5,12 @@ import shlex
 from collections.abc import Callable, Sequence
 
 _SWITCHES = "keep-changed|redo-changed|retry-failed|overwrite|share"
-_FUNCTIONS = {"run": "execute", "publish": "publish"}
-_CALL = re.compile(rf"shardfleet (run|publish) RUN((?: --(?:{_SWITCHES}))*)")
+_FUNCTIONS = {"run": "execute", "plan": "plan", "publish": "publish"}
+_CALL = re.compile(rf"shardfleet (run|plan|publish) RUN((?: --(?:{_SWITCHES}))*)")
 
 _FLAGS: Sequence[tuple[str, str | Callable[[re.Match[str]], str]]] = (
     (rf"(?<![\w-])--({_SWITCHES})\b", lambda match: _keyword(match[1])),
-    (r"(?<![\w-])--(limit|gpus)\b(?! all)", r"`\1`"),
+    (r"(?<![\w-])--(limit|head|gpus)\b(?! all)", r"`\1`"),
     (r"under \[params\], or pass --param (\w+)=VALUE", r'to `params`, as in params={"\1": ...}'),
 )
 _TABLES = "params|tuning|rows|table|fetch|requires|checks|sidecar|fleet"
@@ -34,6 +34,8 @@ def _call(match: re.Match[str]) -> str:
 def without_flags(text: str, output: str) -> str:
     """Calls in place of commands, and keywords in place of flags. A command with no function gets the run's output."""
     text = text.replace("shardfleet redo RUN --changed", "shardfleet run RUN --redo-changed")
+    text = text.replace(" --orphans delete", '  # with orphans="delete" in the Run')
+    text = text.replace("`run --head 20`", "`head=20`")
     text = _CALL.sub(_call, text)
     text = re.sub(r"(shardfleet [a-z ]+) RUN\b", lambda match: f"{match[1]} {shlex.quote(output)}", text)
     for pattern, replacement in _FLAGS:

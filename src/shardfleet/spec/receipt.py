@@ -19,6 +19,14 @@ class CallReport(TypedDict):
     strays: NotRequired[int]  # files that were written beside the output, and not kept
     skipped_lines: NotRequired[int]  # of its input: titles, blank lines and repeated headers
     types: NotRequired[str]  # the hash of its columns' types
+    input_hash: NotRequired[str]  # of all that it was made from, apart from the code
+    # The rest are of a row handler's part.
+    rows: NotRequired[str]  # the key of its row record
+    files_stamp: NotRequired[str]  # of the local files that its rows name
+    reuse: NotRequired[str]  # the key of the map by which it took old results
+    rows_reused: NotRequired[int]
+    kept_code: NotRequired[list[str]]  # the older versions of the code that made any of those
+    model_seconds: NotRequired[float]
 
 
 class FolderFile(TypedDict):
@@ -68,12 +76,18 @@ class Origins:
     skipped_lines: int = 0
 
     def add(self, receipt: Receipt) -> None:
-        if code := receipt["code_hash"]:
+        for code in versions_behind(receipt)[-1:]:
             self.by_code[code] = self.by_code.get(code, 0) + 1
         if receipt["consumer"] is None:
             self.adopted += 1
         self.strays += receipt.get("strays", 0)
         self.skipped_lines += receipt.get("skipped_lines", 0)
+
+
+def versions_behind(receipt: Receipt) -> tuple[str, ...]:
+    """The versions of the code that made an output. Any older ones come last."""
+    own = [receipt["code_hash"]] if receipt["code_hash"] else []
+    return (*own, *receipt.get("kept_code", ()))
 
 
 def files_of(receipt: Receipt) -> list[FolderFile]:

@@ -40,6 +40,7 @@ class RowKeys(KeyTable):
     per_shard: Whole | None = Field(default=None, ge=1, le=10**12)
     checkpoint_every: Duration = 60.0
     format: Format | None = None
+    reuse: bool = True
 
     @field_validator("count")
     @classmethod

@@ -84,6 +84,7 @@ class Run(KeyTable):
     files_per_shard: Annotated[int | Literal["all"], BeforeValidator(group_size)] | None = None
     split: Size | None = Field(default=None, ge=1)
     after: Annotated[list[Location], written_as("array", "string")] = Field(default_factory=list)
+    orphans: Literal["keep", "delete"] | None = None
     max_failed: Tolerance | None = None
     max_attempts: Whole = Field(default=3, ge=1, le=100)
     retry_delay: Duration = 5.0
@@ -245,9 +246,6 @@ class Run(KeyTable):
             return f"`table.id` names a manifest's shards, and {each} numbers its own; remove it"
         if rows.batch_as == "arrow" and (self.each == "row" or self.table.file):
             return 'batch_as = "arrow" needs each = "batch", and no `table.file`'
-        for name in rows.keep or ():
-            if rows.columns and name not in [*rows.columns, "file"]:
-                return f"`rows.keep` has `{name}`, which is not in `rows.columns`; add it there"
         return None
 
     @property

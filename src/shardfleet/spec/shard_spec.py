@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 
 from shardfleet.text.locations import is_web, shown
 
-FORMAT = 2  # of the files in an output, unless they have a version of their own
+FORMAT = 3  # of the files in an output, unless they have a version of their own
 SUCCESS = "_SUCCESS"
 PRIVATE = "_shardfleet"
 RESERVED_NAMES = frozenset({SUCCESS, PRIVATE})
@@ -77,6 +77,15 @@ class ShardSpec(NamedTuple):
     @property
     def size(self) -> int:
         return sum(source.size for source in self.inputs)
+
+    @property
+    def head(self) -> int | None:
+        """Of a shard of rows that a trial has cut short: how many rows it has."""
+        head: int | None = self.fields.get("head")
+        return head
+
+    def cut_short(self, head: int | None) -> "ShardSpec":
+        return self if head is None else self._replace(fields={**self.fields, "head": head})
 
     def output_name(self, naming: Naming) -> str:
         suffix = naming.suffix

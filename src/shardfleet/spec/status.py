@@ -14,7 +14,7 @@ from shardfleet.spec.gpu import Gpu
 class RunState(StrEnum):
     RUNNING = auto()
     PAUSED = auto()
-    PARTIAL = auto()  # all that `--limit` let through is settled
+    PARTIAL = auto()  # all that `--limit` or `--head` let through is settled
     COMPLETE = auto()
     COMPLETE_WITH_FAILURES = auto()  # no more than `max_failed`
     FAILED = auto()
@@ -108,8 +108,8 @@ class Caveats(BaseModel):
     strays: int = 0
     skipped_lines: int = 0  # titles, blank lines and repeated headers
     kept_changed: int = 0
+    old_code: int | None = None  # outputs that other code made. None if that is not known
     # Only the command that published the run knows the rest.
-    old_code: int | None = None
     dropped: int = 0
     second_names: int = 0  # links to inputs that were taken under another name
 

@@ -105,6 +105,10 @@ class Store(Reader):
         """Like `write`, but False if the name is taken."""
 
     @abstractmethod
+    def copy_all(self, files: Sequence[tuple[str, str, int]]) -> None:
+        """Durably copy files inside the store, given each one's name, new name and size. Absent ones are fine."""
+
+    @abstractmethod
     def delete(self, names: Iterable[str]) -> None:
         """Durably remove files; absent ones are fine."""
 

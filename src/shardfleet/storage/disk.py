@@ -13,6 +13,7 @@ from functools import cache
 from pathlib import Path, PurePath
 from typing import IO
 
+from shardfleet.host.stamps import stamp_of
 from shardfleet.spec.errors import StoreError, UsageError
 from shardfleet.spec.receipt import Receipt
 from shardfleet.spec.shard_spec import PRIVATE
@@ -82,7 +83,7 @@ class DiskStore(Store):
                     dangling(prefix + name)
                 continue
             if stat.S_ISREG(found.st_mode):
-                yield Entry(prefix + name, found.st_size, str(found.st_mtime_ns))
+                yield Entry(prefix + name, found.st_size, stamp_of(found))
             elif stat.S_ISDIR(found.st_mode) and (enter is None or enter(prefix + name)):
                 yield from self._walk(f"{prefix}{name}/", enter, dangling, (*above, identity))
 
@@ -94,7 +95,7 @@ class DiskStore(Store):
         except OSError:
             with self._faults("read"):
                 raise
-        return Entry(name, found.st_size, str(found.st_mtime_ns)) if stat.S_ISREG(found.st_mode) else None
+        return Entry(name, found.st_size, stamp_of(found)) if stat.S_ISREG(found.st_mode) else None
 
     @contextmanager
     def open(self, name: str, start: int = 0) -> Iterator[IO[bytes]]:
@@ -116,7 +117,7 @@ class DiskStore(Store):
             found = os.fstat(source.fileno())
         if left:
             raise FileNotFoundError(errno.ENOENT, "The file now ends before this piece", self._path(name))
-        return Entry(name, found.st_size, str(found.st_mtime_ns))
+        return Entry(name, found.st_size, stamp_of(found))
 
     def write(self, name: str, content: bytes | Path) -> None:
         with self._faults("write"), self._draft(name, content) as draft:
@@ -159,6 +160,17 @@ class DiskStore(Store):
                 with suppress(FileExistsError):
                     os.mkdir(folders[-1])
         return folders
+
+    def copy_all(self, files: Sequence[tuple[str, str, int]]) -> None:
+        with self._faults("write"):
+            folders: set[str] = set()
+            for name, new_name, _ in files:
+                folders.update(self._make_folders(new_name))
+                with suppress(FileNotFoundError):
+                    os.unlink(self._path(new_name))
+                with suppress(FileNotFoundError):
+                    link_once(self._path(name), self._path(new_name))
+            sync_all(folders)
 
     def delete(self, names: Iterable[str]) -> None:
         with self._faults("delete"):

@@ -69,6 +69,10 @@ class S3Store(S3Reader, Store):
             return False
         return True
 
+    def copy_all(self, files: Sequence[tuple[str, str, int]]) -> None:
+        for _ in ordered_map(lambda file: self.copy(*file), files, _THREADS):
+            pass
+
     def metadata(self, name: str) -> dict[str, str]:
         return metadata_of(self._bucket.head(self._prefix + name) or {})
 

@@ -32,7 +32,6 @@ _NO_SHELL = (
     'A command runs with no shell. To keep what it prints, set writes = "stdout". To pipe, start one: '
     """["sh", "-c", 'sort "$0" > "$1"', "{input}", "{output}"]."""
 )
-_MAX_SCRIPT_BYTES = 1024 * 1024
 
 
 class CommandError(Exception):
@@ -92,12 +91,6 @@ class Command:
                 f"`{unused[0]}` is in [params] or [tuning], and `command` never uses it.",
                 f"Add {{{unused[0]}}}, or remove it.",
             )
-
-    @property
-    def scripts(self) -> list[str]:
-        """Small files that the command names: they are its code."""
-        paths = (os.path.join(self._base_dir, word) for word in self.words if not os.path.isabs(word))
-        return [path for path in paths if os.path.isfile(path) and os.path.getsize(path) <= _MAX_SCRIPT_BYTES]
 
     def __call__(self, shard: Shard) -> None:
         words = command_for(self.words, self._arguments, shard)

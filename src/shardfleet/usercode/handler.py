@@ -23,7 +23,6 @@ class ImportedHandler(NamedTuple):
 
     target: Callable[..., Any]
     arguments: Mapping[str, Any]
-    code_hash: str
     prepare_arguments: Mapping[str, Any] = {}
 
 
@@ -31,7 +30,6 @@ class Handler:
     """Built, and ready for shards. An async one is built, called and closed on one event loop."""
 
     def __init__(self, found: ImportedHandler, sidecar: "SidecarProcess | None" = None) -> None:
-        self.code_hash = found.code_hash
         self.sidecar = sidecar
         self.is_async = inspect.iscoroutinefunction(call_of(found.target))
         self.is_cancellable = self.is_async

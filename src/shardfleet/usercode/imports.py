@@ -7,15 +7,11 @@ import os
 import sys
 from collections.abc import Callable
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from shardfleet.spec.errors import UsageError
 from shardfleet.text.display import suggestion
-from shardfleet.usercode.code_hash import hash_of, own_files
 from shardfleet.usercode.tracebacks import users_traceback
-
-if TYPE_CHECKING:
-    from shardfleet.spec.run import Run
 
 
 class LoadError(UsageError):
@@ -39,14 +35,13 @@ def handler_file(handler: str, base_dir: str) -> str | None:
     return path
 
 
-def resolve(handler: str, base_dir: str) -> tuple[Callable[..., Any], str]:
-    """What a handler's name stands for, and the hash of its code."""
+def resolve(handler: str, base_dir: str) -> Callable[..., Any]:
+    """What a handler's name stands for."""
     where, _, name = handler.rpartition(":")
     path = handler_file(handler, base_dir)
     folder = os.path.dirname(path) if path else base_dir
     if folder not in sys.path:
         sys.path.insert(0, folder)
-    already_loaded = set(sys.modules)
     try:
         module = _import_file(path) if path else importlib.import_module(where)
     except (Exception, SystemExit) as error:
@@ -61,8 +56,7 @@ def resolve(handler: str, base_dir: str) -> tuple[Callable[..., Any], str]:
         ) from None
     if not callable(target):
         raise UsageError(f"{handler} is not a function or a class.", "Name one that takes a shard.")
-    imported = [loaded for key, loaded in list(sys.modules.items()) if key not in already_loaded]
-    return target, hash_of(own_files(module.__file__ or "", imported, sys.path))
+    return target
 
 
 def failed_to_load(handler: str, error: BaseException) -> LoadError:
@@ -88,9 +82,3 @@ def _import_file(path: str) -> ModuleType:
     with open(path, "rb") as file:
         exec(compile(file.read(), path, "exec", dont_inherit=True), vars(module))
     return module
-
-
-def hash_without_importing(run: "Run") -> str | None:
-    """The hash of a handler's code by its `import` statements alone. This imports nothing."""
-    path = run.handler and handler_file(run.handler, run.base_dir)
-    return hash_of(own_files(path, (), [os.path.dirname(path), *sys.path])) if path else None

@@ -15,12 +15,14 @@ from typing import Any
 from shardfleet.spec.errors import UsageError
 from shardfleet.spec.run import Run
 from shardfleet.spec.run_values import NOTEBOOK
-from shardfleet.usercode.code_hash import CellHash
+from shardfleet.usercode.cell_hash import CellHash
+from shardfleet.usercode.old_hashes import old_cell_hash
+from shardfleet.usercode.project import NOTEBOOK_FILE
 
-_FILE = "notebook_cell.py"  # part of the recipe
-# The file's hash is the handler's. A pickle cannot be, since its bytes differ from one kernel to the next.
+# The last line stands for the handler. A pickle cannot, since its bytes differ from one kernel to the next.
+# The other lines are what formats 1 and 2 hashed.
 _SOURCE = """\
-# {fingerprint}
+# {old_hash}
 import linecache as _linecache, pickle as _pickle, sys as _sys
 
 with open(__file__ + ".pickle", "rb") as _file:
@@ -28,6 +30,7 @@ with open(__file__ + ".pickle", "rb") as _file:
     _sys.path += [_one for _one in _path if _one not in _sys.path]
     _linecache.cache.update(_cells)
     {name} = _pickle.load(_file)
+_cell_hash = "{cell_hash}"
 """
 
 
@@ -52,8 +55,9 @@ def in_a_file(run: Run) -> Iterator[Run]:
     walk.add(target)
     cells = {file: (0, None, linecache.getlines(file), file) for file in walk.files}  # for tracebacks
     with tempfile.TemporaryDirectory(prefix="shardfleet-notebook-") as folder:
-        file = Path(folder, _FILE)
-        file.write_text(_SOURCE.format(fingerprint=walk.hasher.hexdigest(), name=name), "utf-8")
+        file = Path(folder, NOTEBOOK_FILE)
+        source = _SOURCE.format(name=name, cell_hash=walk.hasher.hexdigest(), old_hash=old_cell_hash(target))
+        file.write_text(source, "utf-8")
         Path(f"{file}.pickle").write_bytes(_pickled(([*map(os.path.abspath, sys.path)], cells)) + saved)
         yield run.model_copy(update={"handler": f"{file}:{name}"})
 

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from shardfleet.spec.shard_spec import ShardSpec
 from shardfleet.storage.layout import InputLayout
+from shardfleet.usercode.project import CodePlaces, places_of
 
 if TYPE_CHECKING:
     from shardfleet.spec.run import Run
@@ -18,6 +19,7 @@ class RowSetup(NamedTuple):
     first: ShardSpec | None = None  # to read while the model loads
     stands_alone: bool = False  # the shard is no part of a run in the output
     debug: bool = False  # a failed row's frames are kept for the debugger
+    needs_model: bool = True  # if not, old results serve every row, and the handler is not even imported
 
 
 class SidecarSetup(NamedTuple):
@@ -39,6 +41,7 @@ class HandlerSetup(NamedTuple):
     concurrency: int
     has_card: bool
     import_only: bool
+    places: CodePlaces
     rows: RowSetup | None = None
     writes: str = "file"
 
@@ -53,7 +56,8 @@ def setup_of(
 ) -> HandlerSetup:
     """`thread_variables` are those that we have set for the handler. A sidecar does not get them."""
     sidecar = None
-    if run.sidecar:
+    needs_model = rows is None or rows.needs_model or not run.by_rows
+    if run.sidecar and needs_model:
         sidecar = SidecarSetup(
             run.sidecar.command, run.sidecar.ready, run.stall_timeout, list(thread_variables)
         )
@@ -65,8 +69,9 @@ def setup_of(
         checks=run.checks,
         sidecar=sidecar,
         concurrency=run.shard_slots,
-        has_card=has_card,
+        has_card=has_card and needs_model,
         import_only=import_only,
+        places=places_of(run),
         rows=(rows or RowSetup(run)) if run.by_rows else None,
         writes=run.writes,
     )

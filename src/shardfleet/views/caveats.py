@@ -1,28 +1,26 @@
 """Counting what a summary must own up to: outputs that a fresh run would not make, and things left out."""
 
-from collections.abc import Collection
-from contextlib import suppress
-
-from shardfleet.consumer.handler_check import check_handler
+from shardfleet.output.code_versions import CodeVersions
 from shardfleet.output.receipts import with_adopted
 from shardfleet.output.records import Records
+from shardfleet.planning.code_check import CodeCheck
 from shardfleet.planning.plan import Plan
-from shardfleet.spec.errors import ShardfleetError
 from shardfleet.spec.receipt import Origins
-from shardfleet.spec.run import Run
 from shardfleet.spec.status import MOST_NAMED, Caveats, RunStatus
-from shardfleet.usercode.imports import hash_without_importing
 
 _MOST_RECEIPTS_READ = 20_000  # of an unfinished run; in a bucket each is a request
 
 
 def stored_caveats(records: Records, origins: Origins | None) -> Caveats:
-    inputs, origins = records.published_inputs(), origins or Origins()
+    origins = origins or Origins()
+    inputs = records.published_inputs()
     orphans = inputs.orphans if inputs else []
+    choice = CodeVersions(records).choice()
     return Caveats(
         orphans=len(orphans),
         orphan_ids=orphans[:MOST_NAMED],
         code_versions=len(origins.by_code),
+        old_code=sum(origins.by_code.get(key, 0) for key in choice.kept) if choice else None,
         adopted=origins.adopted,
         strays=origins.strays,
         skipped_lines=origins.skipped_lines,
@@ -30,36 +28,28 @@ def stored_caveats(records: Records, origins: Origins | None) -> Caveats:
     )
 
 
-def with_caveats(status: RunStatus, plan: Plan, *, may_import: bool = True) -> RunStatus:
-    """Add what the plan and today's code show. It may import the handler, in a process of its own."""
+def with_caveats(status: RunStatus, plan: Plan) -> RunStatus:
+    """Add what the plan shows, and what the code does as it is now, since it may have been edited meanwhile."""
     origins = _origins(plan, status)
     status.caveats = caveats = stored_caveats(plan.records, origins)
-    caveats.dropped = len(plan.dropped)
+    caveats.dropped = len(plan.tasks.dropped)
     caveats.second_names = plan.warnings.second_names
     caveats.skipped_lines += plan.warnings.skipped_lines
-    if plan.record is None and len(origins.by_code) == 1:  # they have all just been made
-        caveats.old_code = 0
-    elif origins.by_code and (today := _code_hash(plan.run, origins.by_code, may_import)):
-        caveats.old_code = sum(origins.by_code.values()) - origins.by_code.get(today, 0)
+    code = CodeCheck(plan.run, plan.records, plan.records.run())
+    caveats.old_code = sum(count for key, count in origins.by_code.items() if code.differences(key))
     return status
 
 
 def _origins(plan: Plan, status: RunStatus) -> Origins:
-    records, origins = plan.records, Origins()
-    if (summary := records.summary()) and summary.origins:
+    records = plan.records
+    summary = records.summary()
+    if summary and summary.origins:
         return summary.origins
-    if summary or 0 < status.shards.done <= _MOST_RECEIPTS_READ:
-        unfinished = () if summary else with_adopted(records, records.outputs(), plan.naming)
-        for receipt in records.final_receipts() if summary else (found.receipt for found in unfinished):
+    origins = Origins()
+    if summary:
+        for receipt in records.final_receipts():
+            origins.add(receipt)
+    elif 0 < status.shards.done <= _MOST_RECEIPTS_READ:
+        for receipt, _ in with_adopted(records, records.outputs(), plan.naming):
             origins.add(receipt)
     return origins
-
-
-def _code_hash(run: Run, likely: Collection[str], may_import: bool) -> str | None:
-    with suppress(
-        ShardfleetError, OSError
-    ):  # a handler that does not load here takes nothing from a finished run
-        if (found := hash_without_importing(run)) in likely:
-            return found
-        return check_handler(run) if may_import else None
-    return None

@@ -23,7 +23,7 @@ _NEXT_STEPS: dict[str, tuple[str, str]] = {
     RunState.BLOCKED: ("Mend the cause and run again; no shard has lost an attempt", "run RUN"),
     RunState.CANCELLED: ("To reopen it", "resume RUN"),
     RunState.PAUSED: ("To let it go on", "resume RUN"),
-    RunState.PARTIAL: ("For the rest, run or publish with no --limit", "run RUN"),
+    RunState.PARTIAL: ("For the rest, run or publish with no --limit or --head", "run RUN"),
     RunState.INCOMPLETE: ("Nothing is working on it. To resume it, publish or run it", "run RUN"),
     RunState.UNPUBLISHED: ("To start it, publish or run it", "run RUN"),
 }
@@ -124,8 +124,8 @@ def remarks(status: RunStatus) -> Iterator[str]:
         yield "No row came out. A result of None drops its row, so check that the handler returns one."
     left_out = int(status.counts.get("rows_failed", 0))
     if left_out and "rows_in" in status.counts:
-        yield f"Left out {plural(left_out, 'failed row')}. `shardfleet failures` lists them. To try their shards again:"
-        yield COMMAND + "redo RUN --failed-rows"
+        yield f"Left out {plural(left_out, 'failed row')}. `shardfleet failures` lists them. To try those rows again:"
+        yield COMMAND + "run RUN --retry-failed"
     yield from _caveat_lines(status.caveats)
     if status.state in _NEXT_STEPS:
         advice, command = _NEXT_STEPS[status.state]

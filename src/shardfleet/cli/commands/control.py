@@ -54,10 +54,10 @@ def redo(
     consumer: Annotated[
         str | None, typer.Option(metavar="ID", help="Those made by a consumer or host.")
     ] = None,
-    failed_rows: Annotated[bool, typer.Option("--failed-rows", help="Those that left rows out.")] = False,
+    failed_rows: Annotated[bool, typer.Option("--failed-rows", help="Just the rows that failed.")] = False,
     code_hash: Annotated[str | None, typer.Option(metavar="HASH", help="Those made by this code.")] = None,
 ) -> None:
-    """Delete chosen outputs and queue their shards again.
+    """Take out chosen outputs, and queue their shards again.
 
     \b
     Examples:

@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from shardfleet.cli.commands.work import KeepChanged
+from shardfleet.cli.commands.work import KeepChanged, RedoChanged
 from shardfleet.cli.flags import Keys, RunArgument, TargetArgument, load_run, load_target, takes_run_keys
 from shardfleet.cli.terminal import show, tell
+from shardfleet.planning.choices import Choices
 from shardfleet.spec.errors import ExitStatus, StoppedError, UsageError
 from shardfleet.text.units import plural
 
@@ -60,7 +61,13 @@ def plan(keys: Keys, file: RunArgument = None) -> None:
 
 @app.command()
 @takes_run_keys(hidden=True)
-def up(keys: Keys, file: RunArgument = None, yes: Yes = False, keep_changed: KeepChanged = False) -> None:
+def up(
+    keys: Keys,
+    file: RunArgument = None,
+    yes: Yes = False,
+    keep_changed: KeepChanged = False,
+    redo_changed: RedoChanged = False,
+) -> None:
     """Publish, ramp up, see the run through, and destroy the machines. Repeat it to reattach.
 
     Ctrl-C destroys them too.
@@ -92,7 +99,8 @@ def up(keys: Keys, file: RunArgument = None, yes: Yes = False, keep_changed: Kee
             tell(fleet_line(status.fleet))
 
     with Progress() as progress:
-        status, ending = fleet_up(run, approve, follow, keep_changed)
+        choices = Choices(command="fleet up", keep_changed=keep_changed, redo_changed=redo_changed)
+        status, ending = fleet_up(run, approve, follow, choices)
     # The ending's reason is shown once, as the error.
     show(summary_lines(status.model_copy(update={"reason": None}), time.monotonic() - started))
     show([*(fleet_lines(status.fleet, with_note=False) if status.fleet else ()), "No machine is left."])

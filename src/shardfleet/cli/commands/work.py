@@ -23,7 +23,20 @@ if TYPE_CHECKING:
     from shardfleet.spec.run import Run
     from shardfleet.views.page.server import LivePage
 
-KeepChanged = Annotated[bool, typer.Option("--keep-changed", help="Keep outputs whose inputs have changed.")]
+_MOST_ROWS_SHOWN = 50
+
+KeepChanged = Annotated[
+    bool, typer.Option("--keep-changed", help="Keep the old results of changed inputs or code.")
+]
+RedoChanged = Annotated[bool, typer.Option("--redo-changed", help="Remake results that are out of date.")]
+RetryFailed = Annotated[bool, typer.Option("--retry-failed", help="Try failed shards and rows again.")]
+Head = Annotated[int | None, typer.Option(min=1, metavar="N", help="Give the model only the first N rows.")]
+
+
+def _trial_flags(limit: int | None, head: int | None) -> list[str]:
+    if head:
+        return ["--head", str(head)]
+    return ["--limit", str(limit)] if limit else []
 
 
 def _shared_token() -> str | None:
@@ -48,10 +61,9 @@ def run(
     ] = None,
     gpus: GpusOption = None,
     limit: Annotated[int | None, typer.Option(min=1, metavar="N", help="Do only N more shards.")] = None,
-    retry_failed: Annotated[bool, typer.Option("--retry-failed", help="Try failed shards again.")] = False,
-    redo_changed: Annotated[
-        bool, typer.Option("--redo-changed", help="Remake outputs whose inputs have changed.")
-    ] = False,
+    head: Head = None,
+    retry_failed: RetryFailed = False,
+    redo_changed: RedoChanged = False,
     keep_changed: KeepChanged = False,
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Delete what shardfleet made there, and start afresh.")
@@ -66,17 +78,26 @@ def run(
     Examples:
       shardfleet run --handler h.py:f --input 'in/*.txt' --output out
       shardfleet run embed.toml --gpus 0,1 --tuning batch_size=32
-      shardfleet run embed.toml --overwrite --limit 5
+      shardfleet run embed.toml --head 20
       shardfleet run clean.toml embed.toml
       shardfleet run embed.toml --share
     """
     from shardfleet.api.run import RunOptions
 
-    choices = Choices(limit, keep_changed, redo_changed, retry_failed, overwrite, runs_here=True)
+    choices = Choices(
+        command="run",
+        limit=limit,
+        head=head,
+        keep_changed=keep_changed,
+        redo_changed=redo_changed,
+        retry_failed=retry_failed,
+        overwrite=overwrite,
+    )
     options = RunOptions(choices, gpus, share, echo=tell)
     runs = [(file, load_run(file, keys)) for file in files] if files else [(None, load_run(None, keys))]
     invocation.current.files = files or ()
     invocation.current.run_flags = ["--gpus", gpus] if gpus else []
+    invocation.current.trial_flags = _trial_flags(limit, head)
     try:
         with _page_on_a_terminal(share) as page:
             exit_status = _run_in_order(runs, options, page)
@@ -117,7 +138,7 @@ def _run_in_order(
             with Progress() as on_status:
                 status = LocalRun(run, options, servers, on_status).execute()
             show(summary_lines(status, time.monotonic() - started))
-            if options.choices.limit and status.state == RunState.PARTIAL:
+            if options.choices.is_partial and status.state == RunState.PARTIAL:
                 return status.exit_status
             if status.state not in (RunState.COMPLETE, RunState.COMPLETE_WITH_FAILURES):
                 return status.exit_status or ExitStatus.STOPPED
@@ -129,6 +150,7 @@ def try_(
     keys: Keys,
     file: RunArgument = None,
     shard: Annotated[str | None, typer.Option(metavar="ID", help="Default: the first.")] = None,
+    head: Head = None,
     gpus: GpusOption = None,
     debug: Annotated[bool, typer.Option("--pdb", help="Open the debugger on an exception.")] = False,
 ) -> None:
@@ -136,7 +158,7 @@ def try_(
 
     \b
     Examples:
-      shardfleet try embed.toml
+      shardfleet try embed.toml --head 20
       shardfleet try embed.toml --shard en/part-007.jsonl --pdb
     """
     from shardfleet.api.trial import try_shard
@@ -149,7 +171,7 @@ def try_(
     loaded = load_run(file, keys)
     started = time.monotonic()
     try:
-        result = try_shard(loaded, shard, gpus, debug=debug)
+        result = try_shard(loaded, shard, gpus, head=head, debug=debug)
     except ShardfleetError as error:
         if debug and isinstance(error, CallError) and error.__cause__:
             tell(str(error))
@@ -166,7 +188,36 @@ def try_(
     show([f"Wrote {size} in {took}, uncommitted: {result.output}", *counts])
     if loaded.by_rows:
         with result.output.open("rb") as output:
-            show(row_lines(first_rows(output, result.output.name, 5)))
+            show(row_lines(first_rows(output, result.output.name, min(head or 5, _MOST_ROWS_SHOWN))))
+
+
+@takes_run_keys()
+def plan(
+    keys: Keys,
+    file: RunArgument = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    head: Head = None,
+    retry_failed: RetryFailed = False,
+    redo_changed: RedoChanged = False,
+    keep_changed: KeepChanged = False,
+) -> None:
+    """Show what `run` would keep, make, remake and remove, why, and the price. It changes nothing.
+
+    \b
+    Examples:
+      shardfleet plan embed.toml
+      shardfleet plan embed.toml --retry-failed --json
+    """
+    run = load_run(file, keys)
+
+    from shardfleet.api.publish import forecast
+    from shardfleet.views.plan_text import plan_heading, plan_lines
+
+    choices = Choices(
+        head=head, keep_changed=keep_changed, redo_changed=redo_changed, retry_failed=retry_failed
+    )
+    found = forecast(run, choices)
+    show([found.model_dump_json(indent=2)] if as_json else [plan_heading(found), *plan_lines(found)])
 
 
 @takes_run_keys()
@@ -177,6 +228,7 @@ def publish(
     limit: Annotated[
         int | None, typer.Option(min=1, metavar="N", help="Queue only N shards for now.")
     ] = None,
+    redo_changed: RedoChanged = False,
     keep_changed: KeepChanged = False,
     import_handler: Annotated[
         bool, typer.Option("--check-handler/--no-check-handler", help="Import the handler here first.")
@@ -196,11 +248,9 @@ def publish(
     from shardfleet.views.caveats import with_caveats
     from shardfleet.views.summary import tally_line
 
-    with publishing(run, Choices(limit, keep_changed), import_handler=import_handler) as (
-        plan,
-        published,
-        access,
-    ):
+    invocation.current.trial_flags = _trial_flags(limit, None)
+    choices = Choices(limit=limit, keep_changed=keep_changed, redo_changed=redo_changed)
+    with publishing(run, choices, import_handler=import_handler) as (plan, published, access):
         status = published.status
         show(
             [
@@ -215,7 +265,7 @@ def publish(
             with Progress() as on_status:
                 status = wait_for_end(plan.records, published.run_id, access, run.outage_patience, on_status)
     if wait or status.state != RunState.RUNNING:
-        show(summary_lines(with_caveats(status, plan, may_import=import_handler)))
+        show(summary_lines(with_caveats(status, plan)))
     if wait or status.ended:
         raise typer.Exit(status.exit_status)
 

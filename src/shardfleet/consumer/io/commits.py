@@ -44,14 +44,15 @@ def commit(context: ConsumerContext, group: Commit) -> Stored:
 
 def _commit(context: ConsumerContext, group: Commit) -> Stored:
     context.confirm()
-    # One that gets no other outcome was redone meanwhile, or its files were taken away. Its next delivery sees to it.
+    # One that gets no other outcome was redone meanwhile, or has other code, or has lost its files. It will come again.
     outcomes: dict[Attempt, Outcome] = {attempt: _LATER for attempt, _ in group.calls}
     with_changed_inputs = _with_changed_inputs(context, group.calls)
     outcomes |= with_changed_inputs
+    sound = set(filter(context.has_published_code, {call.process for _, call in group.calls}))
     staged = [
         (attempt, call, _stage(context, attempt, call, group))
         for attempt, call in group.calls
-        if attempt not in with_changed_inputs
+        if attempt not in with_changed_inputs and call.process in sound
     ]
     generations = context.records.generations()
     wanted = [
@@ -146,6 +147,8 @@ def _stage(context: ConsumerContext, attempt: Attempt, call: Call, group: Commit
     )
     if "files" in content:
         receipt["files"] = content["files"]
+    if attempt.inputs.hash:
+        receipt["input_hash"] = attempt.inputs.hash
     if call.report:
         receipt.update(call.report)  # type: ignore[typeddict-item]
     return Staged(path, receipt, found)
@@ -163,7 +166,8 @@ def keep_checkpoint(context: ConsumerContext, keep: KeepCheckpoint) -> Checkpoin
 
     def save() -> None:
         context.confirm()
-        if shard is not None and os.path.isfile(request.path):  # it goes if the call is stopped meanwhile
+        is_there = os.path.isfile(request.path)  # it goes if the call is stopped meanwhile
+        if shard is not None and is_there and context.has_published_code(keep.process):
             context.checkpoints.save(shard, keep.code_hash, Path(request.path), request.counts)
 
     if holder:

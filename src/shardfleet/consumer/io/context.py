@@ -10,8 +10,9 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import Any, ParamSpec, TypeVar
 
+from shardfleet.consumer.io.code_gate import CodeGate
 from shardfleet.consumer.io.input_files import InputFiles
-from shardfleet.consumer.machine.events import Broke, Event, Obstacle
+from shardfleet.consumer.machine.events import Broke, Event, Obstacle, Outdated
 from shardfleet.consumer.spec import ConsumerSpec
 from shardfleet.output.checkpoints import Checkpoints
 from shardfleet.output.committed import FileOutputs
@@ -45,6 +46,7 @@ class ConsumerContext:
         self.store = open_store(spec.run.output_location)
         self.records = Records(self.store)
         self.inputs = InputFiles(spec.run, self.records.published_inputs)
+        self.code = CodeGate(spec.run, self.records)
         self.checkpoints = Checkpoints(self.store)
         self.stores = RunStores(self.records, RunLedger(Ledger(spec.urls), spec.run_id), Broker(spec.urls))
         self.ledger = ConsumerLedger(self.stores.ledger, spec.id)
@@ -115,6 +117,13 @@ class ConsumerContext:
         if waited:
             self.obstruct(None)
         return result
+
+    def has_published_code(self, process: int) -> bool:
+        """Whether what a handler process has made may be kept. If not, the process is replaced."""
+        is_sound = self.code.is_sound(process)
+        if not is_sound:
+            self.post(Outdated(process))
+        return is_sound
 
     def confirm(self) -> None:
         self.records.confirm(self.spec.run_id)

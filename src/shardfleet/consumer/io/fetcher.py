@@ -107,7 +107,7 @@ class Fetcher:
                     raise
                 self.outage_check.rule_out_outage(error)
                 held = self._copy(shard, folder)  # one may have just ended
-            return Inputs(held.paths, folder is not None, checkpointed, seen=held.seen)
+            return Inputs(held.paths, folder is not None, checkpointed, seen=held.seen, hash=held.hash)
         except InputError as error:
             self.outage_check.rule_out_outage(error)
             fault: StoreError = error
@@ -126,7 +126,7 @@ class Fetcher:
 
     def _copy(self, shard: ShardSpec, folder: Path | None) -> FetchedFiles:
         try:
-            return self.inputs.fetch(shard, folder)
+            return self.inputs.hashed(shard, self.inputs.fetch(shard, folder))
         except StoreError:
             if folder:
                 shutil.rmtree(folder, ignore_errors=True)

@@ -20,6 +20,7 @@ from shardfleet.consumer.machine.events import Died, Event, Heard, Overdue, Sign
 from shardfleet.handler import wire
 from shardfleet.host import processes
 from shardfleet.host.gpu.faults import gpu_fault_in_text
+from shardfleet.spec.code import Code
 from shardfleet.spec.compat import module_command
 from shardfleet.spec.failure import Fault
 from shardfleet.spec.run import Run
@@ -46,7 +47,9 @@ class HandlerProcess:
         echo: Callable[[str], None],
         post: Callable[[Event], None],
         number: int = 0,
+        on_code: Callable[[Code], None] = lambda code: None,
     ) -> None:
+        self._on_code = on_code
         self.heard_until = time.monotonic()
         self._run = run
         self._owner = owner
@@ -136,7 +139,7 @@ class HandlerProcess:
             self._process.wait(5)
         self._post(Died(self._number, self._process.returncode, self._log_of(None)))
 
-    def _pass_on(self, reports: list[wire.Report]) -> None:
+    def _pass_on(self, reports: list[wire.Report | wire.Used]) -> None:
         passed: list[wire.Report] = []
         memory, batch_log = None, None
         for report in reports:
@@ -148,6 +151,9 @@ class HandlerProcess:
                 case wire.Printed():
                     printed = self._printed.get(report.call, "") + report.text
                     self._printed[report.call] = printed[-_LOG_KEPT:]
+                    continue
+                case wire.Used():
+                    self._on_code(report.code)
                     continue
                 case wire.Raised():
                     report = self._explained(report)

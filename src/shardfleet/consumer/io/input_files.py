@@ -7,8 +7,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from shardfleet.host.machine import disk_free, make_scratch
+from shardfleet.host.stamps import hash_of_file
+from shardfleet.inputs.content import input_hash
 from shardfleet.inputs.discovery import published_commits, sources_of
-from shardfleet.inputs.versions import Versions
+from shardfleet.inputs.versions import Versions, is_unchanged
 from shardfleet.spec.errors import DeadUrlError, NeedsUserError, StoreError
 from shardfleet.spec.published import PublishedInputs
 from shardfleet.spec.run import Run
@@ -41,6 +43,7 @@ class NoRoomError(StoreError):
 class FetchedFiles(NamedTuple):
     paths: list[str]
     seen: Sequence[Seen]
+    hash: str | None = None
 
 
 def _missing(location: str) -> InputError:
@@ -123,26 +126,43 @@ class InputFiles:
                 raise _changed(self.location(source.path))
         return FetchedFiles(paths, seen)
 
+    def hashed(self, shard: ShardSpec, fetched: FetchedFiles) -> FetchedFiles:
+        """Add the hash of what a shard handler is about to read."""
+        if self._in_place:
+            return fetched
+        try:
+            contents = [hash_of_file(path) for path in fetched.paths]
+        except OSError as error:
+            location = str(error.filename)
+            if isinstance(error, FileNotFoundError):
+                raise _missing(location) from None
+            raise InputError(location, f"Cannot read an input of {shard.id}: {error.strerror}.") from None
+        return fetched._replace(hash=input_hash(shard, contents))
+
     def change_in(self, shard: ShardSpec, seen: Sequence[Seen]) -> InputError | None:
         """Since it was fetched. An input that has gone was still the right one."""
-
-        def change(one: Seen) -> InputError | None:
-            source, before = one
-            location = self.location(source.path)
-            if locations.is_foreign(location) and not (self._in_place and source.version):
-                return None  # a copy cannot change, and such a server may count each request against us
-            with suppress(StoreError if locations.is_remote(location) and before else NeedsUserError):
-                if (now := self.sources.stat(source.path)) and not (
-                    now[1:] == before[1:] if before else self._is_published(shard, source, now)
-                ):
-                    return _changed(location)
-            return None
-
         threads = min(_THREADS, len(seen)) if self.sources.remote else 1
-        return next(filter(None, ordered_map(change, seen, threads)), None)
+        has_changed = ordered_map(lambda one: self._has_changed(shard, *one), seen, threads)
+        for (source, _), changed in zip(seen, has_changed, strict=True):
+            if changed:
+                return _changed(self.location(source.path))
+        return None
+
+    def _has_changed(self, shard: ShardSpec, source: Source, before: Entry | None) -> bool:
+        location = self.location(source.path)
+        if locations.is_foreign(location) and not (self._in_place and source.version):
+            return False  # a copy cannot change, and such a server may count each request against us
+        with suppress(StoreError if locations.is_remote(location) and before else NeedsUserError):
+            now = self.sources.stat(source.path)
+            if now and before:
+                return not is_unchanged(before, now)
+            if now:
+                return not self._is_published(shard, source, now)
+        return False
 
     def _is_published(self, shard: ShardSpec, source: Source, found: Entry) -> bool:
-        shared = source.start is not None or (self._in_place and "span" in shard.fields)
+        is_cut = self._in_place and not shard.fields.keys().isdisjoint({"span", "windows"})
+        shared = source.start is not None or is_cut
         return not source.version or self._versions.is_published(source, found, shared=shared)
 
     def _copy(self, source: Source, folder: Path) -> tuple[str, Entry]:

@@ -16,7 +16,7 @@ from shardfleet.consumer.machine.attempt import (
     Outcome,
     Rejected,
 )
-from shardfleet.consumer.machine.events import Found, Leased
+from shardfleet.consumer.machine.events import Found, Leased, Outdated
 from shardfleet.consumer.machine.instructions import Begin, LookForWork
 from shardfleet.handler.wire import CallRequest
 from shardfleet.host.machine import make_scratch
@@ -90,21 +90,23 @@ class Leaser:
         return {attempt: outcome for attempt, _, outcome in admitted if isinstance(outcome, Deferred)}
 
     def begin(self, begin: Begin) -> Leased:
-        def results() -> list[tuple[Attempt, Lease | None, CallRequest | Outcome | None]]:
-            return [
-                (
-                    attempt,
-                    lease,
-                    self._request(begin, attempt, lease) if lease and outcome is None else outcome,
-                )
-                for attempt, lease, outcome in self._admit(
-                    begin.attempts, begin.token, begin.seat, begin.suspects
-                )
-            ]
+        return self._context.persist(lambda: self._begin(begin))
 
-        return Leased(self._context.persist(results), begin.process)
+    def _begin(self, begin: Begin) -> Leased:
+        context = self._context
+        code_hash = context.code.version_for(begin.process)
+        if code_hash is None:
+            context.post(Outdated(begin.process))
+            return Leased([(attempt, None, None) for attempt in begin.attempts], begin.process, "")
+        results: list[tuple[Attempt, Lease | None, CallRequest | Outcome | None]] = []
+        for attempt, lease, outcome in self._admit(begin.attempts, begin.token, begin.seat, begin.suspects):
+            if lease and outcome is None:
+                results.append((attempt, lease, self._request(begin, attempt, lease, code_hash)))
+            else:
+                results.append((attempt, lease, outcome))
+        return Leased(results, begin.process, code_hash)
 
-    def _request(self, begin: Begin, attempt: Attempt, lease: Lease) -> CallRequest:
+    def _request(self, begin: Begin, attempt: Attempt, lease: Lease, code_hash: str) -> CallRequest:
         context = self._context
         shard = attempt.shard
         number = context.number()
@@ -114,7 +116,7 @@ class Leaser:
         is_last_of_several = 1 < context.run.max_attempts <= lease.number
         if (attempt.inputs.checkpointed or lease.tried) and not is_last_of_several:
             folder = make_scratch(Path(attempt.folder, f".checkpoint-{number}"))
-            checkpoint, counts = context.checkpoints.load(shard, begin.code_hash, folder) or (None, {})
+            checkpoint, counts = context.checkpoints.load(shard, code_hash, folder) or (None, {})
         # Libraries choose a format by the suffix, so the temporary name ends as the final one does.
         output = f"{begin.staging}/{number}-{shard.output_name(context.naming).rpartition('/')[2][-48:]}"
         return CallRequest(

@@ -88,6 +88,7 @@ class Inputs(NamedTuple):
     checkpointed: bool = False
     fault: Fault | None = None  # they cannot be had here
     seen: Sequence[tuple[Source, Entry | None]] = ()  # as they were when they were fetched
+    hash: str | None = None  # for the receipt. A row handler's process reads and hashes its inputs itself
 
 
 class Lease(NamedTuple):

@@ -35,6 +35,7 @@ class Leased(NamedTuple):
 
     results: Sequence[tuple[Attempt, Lease | None, CallRequest | Outcome | None]]
     process: int
+    code_hash: str  # the version of the code that it has
 
 
 class Heard(NamedTuple):
@@ -71,6 +72,12 @@ class Settled(NamedTuple):
 
 
 # The handler process
+
+
+class Outdated(NamedTuple):
+    """Its code is not the published code, and a new process may do better."""
+
+    process: int
 
 
 class Signalled(NamedTuple):
@@ -149,6 +156,6 @@ class Broke(NamedTuple):
 
 Event = (
     Arrived | Found | Fetched | Leased | Heard | CheckpointKept | Overdue | Diagnosed | Stored | Settled
-    | Signalled | Died | Unloaded
+    | Outdated | Signalled | Died | Unloaded
     | Tick | Pulsed | GpuClaim | Inspected | Reviewed | Obstacle | Paused | RunChanged | Stop | Broke
 )  # fmt: skip

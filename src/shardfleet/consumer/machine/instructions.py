@@ -40,7 +40,6 @@ class Begin(NamedTuple):
     attempts: Sequence[Attempt]
     token: int
     process: int
-    code_hash: str
     staging: Path
     seat: str
     suspects: Sequence[str]
@@ -58,6 +57,7 @@ class KeepCheckpoint(NamedTuple):
     request: wire.SaveCheckpoint
     shard: ShardSpec | None
     token: int
+    process: int
     code_hash: str
     holder: bool  # as of the last heartbeat
     ask_ledger: bool

@@ -71,7 +71,12 @@ def unload(state: State, process: Process, patience: float = 0) -> None:
 
 def hear(
     state: State,
-    event: events.CheckpointKept | events.Overdue | events.Signalled | events.Died | events.Unloaded,
+    event: events.CheckpointKept
+    | events.Overdue
+    | events.Outdated
+    | events.Signalled
+    | events.Died
+    | events.Unloaded,
 ) -> None:
     if (process := state.process) is None:
         return
@@ -82,6 +87,8 @@ def hear(
             state.loads.signalled = event.process
             if event.process == process.number and process.stage is Stage.SERVING:
                 process.stage = Stage.DRAINING
+        case events.Outdated() if event.process == process.number and process.stage is Stage.SERVING:
+            process.stage = Stage.DRAINING
         case events.Died() if event.process == process.number and process.stage is not Stage.ENDING:
             cause: Cause = "terminated" if event.code == -signal.SIGTERM else "crash"
             fault = Fault(cause=cause, error=f"The handler process {ending_of(event.code)}.", log=event.log)
@@ -102,7 +109,7 @@ def reported(
 ) -> None:
     match report:
         case wire.Loaded():
-            process.code_hash, process.cancellable = report.code_hash, report.cancellable
+            process.cancellable = report.cancellable
             process.stage = Stage.DRAINING if state.loads.signalled == process.number else Stage.SERVING
             process.since = state.pace.changed_at = state.now
             state.loads.first_loaded = state.loads.first_loaded or state.now
@@ -236,7 +243,7 @@ def _abandon(state: State, process: Process, call: Call) -> None:
 
 def reported_by_stray(state: State, process: Process, report: wire.Report) -> None:
     if isinstance(report, wire.SaveCheckpoint):  # it waits for an answer
-        state.tell(KeepCheckpoint(report, None, 0, "", False, False))
+        state.tell(KeepCheckpoint(report, None, 0, process.number, "", False, False))
     elif isinstance(report, wire.Done | wire.Raised) and report.call in process.abandoned:
         state.tell(Discard(process.abandoned.pop(report.call)[0]))
 
@@ -266,6 +273,11 @@ def failed(state: State, process: Process, attempt: Attempt, fault: Fault) -> No
         return
     del process.running[call.request.call]
     end_batch(state, process)
+    if fault.cause == "handed_back":  # the process was started without the model, and needs it after all
+        process.stage = Stage.DRAINING
+        state.tell(Discard(call.request))
+        state.again(attempt)
+        return
     if fault.cause == "oom" and call.crowded:
         state.tell(Discard(call.request))
         _try_each_alone(state, [attempt], fault)

@@ -36,7 +36,6 @@ class Process:
     number: int
     since: float
     stage: Stage = Stage.LOADING
-    code_hash: str = ""
     cancellable: bool = False
     running: dict[int, tuple[Attempt, Call]] = field(default_factory=dict)  # by call, oldest first
     queued: deque[tuple[Attempt, Call]] = field(default_factory=deque)  # the rest of a batch

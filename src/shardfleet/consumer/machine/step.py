@@ -72,6 +72,7 @@ def step(state: State, event: events.Event, now: float) -> list[Instruction]:
         case (
             events.CheckpointKept()
             | events.Overdue()
+            | events.Outdated()
             | events.Signalled()
             | events.Died()
             | events.Unloaded()
@@ -197,7 +198,7 @@ def _begin(state: State) -> None:
         assert state.seat is not None
         pace.token += 1
         staging, seat, suspects = state.readings.staging, state.seat.name, state.standing.suspects
-        state.ask(Begin(attempts, pace.token, process.number, process.code_hash, staging, seat, suspects))
+        state.ask(Begin(attempts, pace.token, process.number, staging, seat, suspects))
 
 
 def _room(state: State, process: Process) -> int:
@@ -237,7 +238,7 @@ def _leased(state: State, event: events.Leased) -> None:
         starting = list(takewhile(lambda one: one[0].care is Care.NONE, granted[: _room(state, process)]))
         if granted and not starting and _room(state, process) and _suits(state, process, granted[0][0]):
             starting = granted[:1]
-        _start(state, process, starting)
+        _start(state, process, starting, event.code_hash)
     for attempt, _ in reversed(granted[len(starting) :]):
         state.again(attempt)
 
@@ -245,12 +246,12 @@ def _leased(state: State, event: events.Leased) -> None:
 # RUNNING: in the handler process. `hosting` watches it there, for timeouts, lost races and deaths.
 
 
-def _start(state: State, process: Process, starting: Sequence[tuple[Attempt, wire.CallRequest]]) -> None:
+def _start(
+    state: State, process: Process, starting: Sequence[tuple[Attempt, wire.CallRequest]], code_hash: str
+) -> None:
     for attempt, request in starting:
         state.move(attempt, RUNNING)
-        attempt.call = Call(
-            request, process.number, process.code_hash, checkpointed=request.checkpoint is not None
-        )
+        attempt.call = Call(request, process.number, code_hash, checkpointed=request.checkpoint is not None)
         process.queued.append((attempt, attempt.call))
         if state.pace.concurrency > 1:
             state.tell(Send(wire.Start([request], 0)))
@@ -323,7 +324,15 @@ def _reported(state: State, process: Process, report: wire.Report, attempt: Atte
             call.checkpointed, call.saving = True, call.saving + 1
             holder, ask_ledger = not attempt.outranked, "ledger" not in state.obstacles
             state.tell(
-                KeepCheckpoint(report, attempt.shard, attempt.lease.token, call.code_hash, holder, ask_ledger)
+                KeepCheckpoint(
+                    report,
+                    attempt.shard,
+                    attempt.lease.token,
+                    call.process,
+                    call.code_hash,
+                    holder,
+                    ask_ledger,
+                )
             )
 
 

@@ -4,6 +4,8 @@ A shard's fields say what its publish learned, so that its consumer need not loo
 
     about      its rows, counted or estimated
     span       the part of its one file that it reads
+    windows    for each input, the rows to skip and then to take, or null for all
+    head       how many rows it has, if a trial has cut it short
     table      the [table] keys that took all of that file to tell
     tables     true if it has a file whose name leaves open that it is a table
     hive       the keys of its Hive folders that are numbers; absent if its folders give no columns
@@ -14,6 +16,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from shardfleet.inputs.rows import hive
+from shardfleet.inputs.rows.recut import window_of
 from shardfleet.spec.errors import UsageError
 from shardfleet.spec.row_keys import columns_in
 from shardfleet.spec.run import Run
@@ -35,7 +38,9 @@ class RowReader:
         self._last: tuple[Source, Table] | None = None
         rows, keys = run.rows, run.table
         in_template = columns_in(keys.file or "")
-        self.wanted = rows.columns and list(dict.fromkeys([*rows.columns, *in_template]))
+        # The columns that the handler gets, and those that are read. None stands for all.
+        self.seen = rows.columns and list(dict.fromkeys([*rows.columns, *in_template]))
+        self.wanted = self.seen and list(dict.fromkeys([*self.seen, *(rows.keep or ())]))
         self.named = {  # each column that a key names, with that key
             name: key
             for key, names in (
@@ -73,11 +78,18 @@ class RowReader:
     def blocks(self, sources: Sequence[Source], fields: Mapping[str, Any]) -> Iterator[tuple[RowFile, Block]]:
         """Raises UsageError for a file that is not what was published, or lacks a column."""
         self.skipped_lines = 0
+        head = fields.get("head")
         if sources and not self.reads_tables(sources[0], fields):
-            yield from self._files_as_rows(sources)
+            yield from self._files_as_rows(sources[:head])
         elif Span(*fields.get("span", ())).rows != 0:
-            for source in sources:
-                yield from self._rows_of(source, fields)
+            yield from _window(self._rows_of_all(sources, fields), 0, head)
+
+    def _rows_of_all(
+        self, sources: Sequence[Source], fields: Mapping[str, Any]
+    ) -> Iterator[tuple[RowFile, Block]]:
+        for position, source in enumerate(sources):
+            skip, take = window_of(fields, position) or (0, None)
+            yield from _window(self._rows_of(source, fields), skip, take)
 
     def _files_as_rows(self, sources: Sequence[Source]) -> Iterator[tuple[RowFile, Block]]:
         for start in range(0, len(sources), BLOCK_ROWS):
@@ -124,6 +136,25 @@ class RowReader:
             raise FileNotFoundError(locations.shown(self.sources.layout.location(file.path)))
         if source.version and entry.size != source.size:
             raise _changed(file)
+
+
+def _window(
+    blocks: Iterator[tuple[RowFile, Block]], skip: int, take: int | None
+) -> Iterator[tuple[RowFile, Block]]:
+    """Leave out the first `skip` rows, and stop after `take` more."""
+    if take is None:
+        yield from blocks
+        return
+    start = 0
+    for file, block in blocks if take else ():
+        count = len(block.places)
+        part = slice(max(skip - start, 0), min(skip + take - start, count))
+        if part.start < part.stop:
+            size = block.size * (part.stop - part.start) // count
+            yield file, Block(block.rows[part], block.places[part], size)
+        start += count
+        if start >= skip + take:
+            return
 
 
 def _with_columns(block: Block, constants: Mapping[str, str | int | None]) -> Block:

@@ -1,0 +1,142 @@
+"""Finding results that need not be made again: whole outputs that were replaced, and the rows of parts that go."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING
+
+from shardfleet.output.previous import PreviousOutputs, Retired, place_of
+from shardfleet.output.records import Records
+from shardfleet.output.reuse_maps import ReuseMap, ReuseMaps
+from shardfleet.output.row_records import HASH_BYTES
+from shardfleet.planning import recipe
+from shardfleet.planning.code_check import CodeCheck
+from shardfleet.planning.input_check import InputCheck, stamp_of_shard
+from shardfleet.planning.staleness import Answers, Cause, Version
+from shardfleet.planning.tasks import Tasks
+from shardfleet.spec.receipt import Receipt, versions_behind
+from shardfleet.spec.run import Run
+from shardfleet.spec.shard_spec import ShardSpec
+
+if TYPE_CHECKING:
+    from shardfleet.planning.row_reuse import Offer
+
+
+class Salvage:
+    def __init__(
+        self,
+        run: Run,
+        records: Records,
+        code: CodeCheck,
+        inputs: InputCheck,
+        answers: Answers,
+        *,
+        is_wanted: bool,
+    ) -> None:
+        self.going: list[Receipt] = []  # the parts that this plan takes away
+        self.to_put_back: list[Retired] = []
+        self.maps: dict[str, ReuseMap] = {}  # by shard id
+        self.rows_in: dict[str, int] = {}  # of the shards that were read
+        self.previous = PreviousOutputs(records).entries() if is_wanted else {}
+        self._run = run
+        self._records = records
+        self._code = code
+        self._inputs = inputs
+        self._answers = answers
+        self._reuses_rows = run.by_rows and run.rows.reuse and is_wanted
+        self._index = ReuseMaps(records).index()
+        self._may_reuse: set[str] = set()
+        self._by_shard: dict[str, list[Retired]] = defaultdict(list)
+        for entry in self.previous.values():
+            if entry["is_reusable"]:
+                self._by_shard[entry["receipt"]["id"]].append(entry)
+
+    def consider(self, shard: ShardSpec, name: str, *, is_changed: bool) -> bool:
+        """Take in a shard that is to be made. True if an earlier output of it is right, and can be put back."""
+        earlier = self._by_shard.get(shard.id, [])
+        # Looking for old rows in every unfinished shard would mean reading all of the input.
+        if self._reuses_rows and (is_changed or earlier or shard.id in self._index.maps):
+            self._may_reuse.add(shard.id)
+        for entry in reversed(earlier):
+            if self._is_right(entry, shard, name):
+                self.to_put_back.append(entry)
+                self._may_reuse.discard(shard.id)
+                return True
+        return False
+
+    def _is_right(self, entry: Retired, shard: ShardSpec, name: str) -> bool:
+        receipt = entry["receipt"]
+        if receipt["output"] != name or (
+            self._reuses_rows and "rows" in receipt
+        ):  # then it serves row by row
+            return False
+        if receipt["counts"].get("rows_failed") and self._run.by_rows:
+            return False
+        if self._code.state_of(versions_behind(receipt)) is not Version.SAME:
+            return False
+        if "input_hash" in receipt:
+            return receipt["input_hash"] == self._inputs.input_hash(shard)
+        return entry["stamp"] == stamp_of_shard(shard)
+
+    def share_out_rows(
+        self, tasks: Tasks, parts: list[Receipt], shards: Callable[[], Iterable[ShardSpec]]
+    ) -> None:
+        """Join today's rows with those on offer. `parts` are all that the output has now."""
+        offers = list(self._offers(parts)) if self._may_reuse else []
+        if offers:
+            from shardfleet.planning.row_reuse import RowOffers, spent_rows  # pyarrow is slow to import
+
+            receipts = [*parts, *(entry["receipt"] for entry in self.previous.values())]
+            rows = RowOffers(self._run, self._records, offers, spent_rows(self._records, receipts))
+            if rows:
+                self.maps = rows.share_out(self._hashes(shards()))
+        self._inputs.row_hashes.clear()
+        for reuse_map in self.maps.values():
+            tasks.kept_versions.update(reuse_map.kept_code)
+        # A checkpoint, or an attempt under way, may hold rows that now serve another shard.
+        generations = self._records.generations()
+        raised = {*tasks.remade, *tasks.outdated}
+        for shard_id in sorted(self._may_reuse - raised):
+            before = self._index.key_for(shard_id, generations.get(shard_id, 0))
+            if before and before != getattr(self.maps.get(shard_id), "key", None):
+                tasks.outdated.append(shard_id)
+
+    def _offers(self, parts: list[Receipt]) -> Iterator["Offer"]:
+        from shardfleet.planning.row_reuse import Offer
+
+        in_the_output = set(map(place_of, parts))  # a kill may leave a part in both places
+        previous = [
+            entry["receipt"]
+            for place, entry in self.previous.items()
+            if entry["is_reusable"] and place not in in_the_output
+        ]
+        for receipt in (*self.going, *previous):
+            differences = {key: self._code.differences(key) for key in versions_behind(receipt)}
+            keys_changed = {key for found in differences.values() for key in found.recipe}
+            older = [key for key, found in differences.items() if found.code]
+            is_usable = not recipe.changes_results(keys_changed) and all(map(self._is_kept, older))
+            if is_usable and "rows" in receipt and not (older and keys_changed):
+                yield Offer(receipt, older, keeps_other_columns="rows.keep" in keys_changed)
+
+    def _is_kept(self, key: str) -> bool:
+        if key in self._code.kept:
+            return Cause.CODE not in self._answers.take_back
+        return Cause.CODE in self._answers.keep and any(key in versions_behind(part) for part in self.going)
+
+    def _hashes(self, shards: Iterable[ShardSpec]) -> Iterator[tuple[str, bytearray]]:
+        for shard in shards:
+            if shard.id not in self._may_reuse:
+                continue
+            if shard.id not in self._inputs.row_hashes:
+                self._inputs.input_hash(shard)
+            hashes = self._inputs.row_hashes.pop(shard.id, None)
+            if hashes is not None:
+                self.rows_in[shard.id] = len(hashes) // HASH_BYTES
+                yield shard.id, hashes
+
+    def needs_model(self, to_make: Iterable[ShardSpec]) -> bool:
+        if not self._reuses_rows:
+            return True
+        return any(self.rows_in.get(shard.id) != self.rows_reused(shard) for shard in to_make)
+
+    def rows_reused(self, shard: ShardSpec) -> int:
+        return self.maps[shard.id].rows if shard.id in self.maps else 0

@@ -1,0 +1,65 @@
+"""Runs that read other runs' outputs. Those must be whole first."""
+
+import shlex
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+
+from shardfleet.output.records import Records
+from shardfleet.planning.names import folders_above
+from shardfleet.planning.tally import stored_tally
+from shardfleet.spec.errors import StoppedError, StoreError, UsageError
+from shardfleet.spec.run import Run
+from shardfleet.spec.status import RunState
+from shardfleet.storage import open_store
+from shardfleet.text import locations
+from shardfleet.text.display import one_line
+
+_MOST_FOLDERS = 200  # in a bucket, a look at each is a request
+
+
+def _is_whole(records: Records) -> bool:
+    if records.summary() is not None:
+        return True
+    return records.run() is not None and stored_tally(records).state == RunState.COMPLETE_WITH_FAILURES
+
+
+def require_earlier_stages(run: Run) -> None:
+    for path in run.after:
+        stage = Run.load(run.locate(path))
+        if not _is_whole(Records(open_store(stage.output_location))):
+            raise StoppedError(
+                f"{one_line(run.name)} comes after {path}, and {stage.output_location} has no _SUCCESS.",
+                f"Finish that stage first:\n  shardfleet run {shlex.quote(run.locate(path))}",
+            )
+
+
+def require_whole_inputs(run: Run, inputs: Callable[[], Iterable[str]], other_runs: Iterable[str]) -> None:
+    """Refuse inputs that are some outputs of an unfinished run.
+
+    `inputs` streams their locations, and `other_runs` are outputs that their listing came across.
+    """
+    for folder in sorted({*other_runs, *_folders_of(inputs())} - {run.output_location}):
+        with suppress(StoreError, UsageError):  # what lies above may be closed to us
+            records = Records(open_store(folder, is_input=True))
+            record = records.run()
+            if record is None or _is_whole(records):
+                continue
+            outputs = {f"{folder}/{shard.output_name(record.naming)}" for shard in records.shards()}
+            if any(not outputs.isdisjoint([path, *folders_above(path)]) for path in inputs()):
+                raise StoppedError(
+                    f"The input is the output of {one_line(record.name)}, and {one_line(folder)} has no _SUCCESS.",
+                    "Finish that run first. To work on what it has made so far:\n"
+                    "  shardfleet run RUN --keep-changed",
+                )
+
+
+def _folders_of(paths: Iterable[str]) -> Iterator[str]:
+    """The folders above the first few that hold these."""
+    seen: set[str] = set()
+    for path in paths:
+        folder = path.rpartition("/")[0]
+        if folder not in seen and not locations.is_foreign(path):
+            seen.add(folder)
+            yield from folders_above(path)
+            if len(seen) == _MOST_FOLDERS:
+                return

@@ -1,0 +1,163 @@
+"""Which of the user's functions and classes a handler can reach. Nothing is imported.
+
+It goes by names alone: a definition is reached if any code that is reached has its name as a variable, an attribute
+or a word in a string. That counts too much, and never too little, unless names are put together at run time. Where
+there is a sign of that, everything counts.
+"""
+
+import ast
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+
+from shardfleet.usercode.modules import Module, imported_by, read_module
+from shardfleet.usercode.syntax import hash_of_nodes, hash_of_source
+
+Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
+
+# With these, code can get at a definition that it does not name.
+_DOUBTFUL_CALLS = frozenset({"globals", "locals", "vars", "dir", "eval", "exec", "__import__"})
+_DOUBTFUL_NAMES = frozenset(
+    """__dict__ __globals__ __subclasses__ attrgetter methodcaller getmembers import_module importlib runpy
+    pkgutil pickle cloudpickle dill joblib unsafe_load hydra sys.modules sys.path torch.load""".split()  # noqa: SIM905
+)
+_DOUBT = "*"
+
+
+def words_in(text: str) -> list[str]:
+    return re.findall(r"[^\W\d]\w*", text)
+
+
+class _Search:
+    def __init__(self, search_path: Sequence[str]) -> None:
+        self.modules: dict[str, Module] = {}  # by path
+        self.reached: dict[str, list[ast.stmt]] = defaultdict(list)  # by the module's path
+        self._search_path = search_path
+        self._names: set[str] = set()
+        self._unreached: dict[str, list[tuple[Module, ast.stmt]]] = defaultdict(list)  # by name
+        self._waiting: list[tuple[Module, ast.stmt]] = []
+
+    def load(self, name: str, path: str) -> None:
+        if path in self.modules:
+            return
+        module = self.modules[path] = read_module(name, path)
+        for statement in module.tree.body if module.tree else ():
+            if _runs_only_as_a_script(statement):
+                continue
+            own_name = statement.name if isinstance(statement, Definition) else ""
+            if _acts_when_defined(statement) or self._names & {own_name, _DOUBT}:
+                self._waiting.append((module, statement))
+            else:
+                self._unreached[own_name].append((module, statement))
+
+    def mention(self, names: Iterable[str]) -> None:
+        for name in set(names) - self._names:
+            self._names.add(name)
+            for reached in list(self._unreached) if name == _DOUBT else [name]:
+                self._waiting += self._unreached.pop(reached, ())
+
+    def finish(self) -> None:
+        while self._waiting:
+            module, statement = self._waiting.pop()
+            self.reached[module.path].append(statement)
+            nodes = list(ast.walk(statement))
+            for name, path in imported_by(module, nodes, self._search_path):
+                self.load(name, path)
+            self.mention(name for node in nodes for name in _names_in(node))
+
+
+def _runs_only_as_a_script(statement: ast.stmt) -> bool:
+    if not isinstance(statement, ast.If) or statement.orelse:
+        return False
+    return ast.unparse(statement.test) in ("__name__ == '__main__'", "'__main__' == __name__")
+
+
+def _acts_when_defined(statement: ast.stmt) -> bool:
+    """Whether it may have an effect though nothing names it, as a function does that a decorator registers."""
+    if not isinstance(statement, Definition):
+        return True
+    if statement.decorator_list or statement.name.startswith("__"):
+        return True
+    if isinstance(statement, ast.ClassDef):
+        # A base or a metaclass may register it.
+        return bool(statement.bases or statement.keywords) or any(map(_acts_in_a_class, statement.body))
+    return _has_a_call(statement.args)
+
+
+def _acts_in_a_class(statement: ast.stmt) -> bool:
+    if isinstance(statement, ast.FunctionDef | ast.AsyncFunctionDef):
+        decorators = {ast.unparse(decorator) for decorator in statement.decorator_list}
+        return bool(decorators - {"staticmethod", "classmethod", "property"}) or _has_a_call(statement.args)
+    return _has_a_call(statement)
+
+
+def _has_a_call(node: ast.AST) -> bool:
+    return any(isinstance(inner, ast.Call) for inner in ast.walk(node))
+
+
+def _names_in(node: ast.AST) -> Iterator[str]:
+    """The names that one node mentions, with `_DOUBT` if it may get at any."""
+    names = []
+    match node:
+        case ast.Name():
+            names = [node.id]
+        case ast.Attribute(value=ast.Name() as owner):
+            names = [node.attr, f"{owner.id}.{node.attr}"]
+        case ast.Attribute():
+            names = [node.attr]
+        case ast.alias() if node.asname or node.name in _DOUBTFUL_NAMES:
+            names = [node.name]  # under its own name, it is mentioned where it is used
+        case ast.ImportFrom(module=str() as origin):
+            names = [origin, *(f"{origin}.{alias.name}" for alias in node.names)]
+        case ast.Constant(value=str() as text) if not re.search(r"\s", text):
+            yield from words_in(text)
+        case ast.Call(func=ast.Name() as called) if _is_doubtful_call(called.id, node.args):
+            yield _DOUBT
+    yield from names
+    if not _DOUBTFUL_NAMES.isdisjoint(names):
+        yield _DOUBT
+
+
+def _is_doubtful_call(function: str, arguments: Sequence[ast.expr]) -> bool:
+    if function == "getattr":
+        return len(arguments) < 2 or not isinstance(arguments[1], ast.Constant)
+    return function in _DOUBTFUL_CALLS
+
+
+def reachable_code(
+    first: Iterable[tuple[str, str]], names: Iterable[str], search_path: Sequence[str]
+) -> list[tuple[Module, dict[str, str]]]:
+    """Each module that is loaded, with the hashes of what is reached in it, as `Code.modules` has them.
+
+    `first` gives the name and the path of the modules to begin with, and `names` what is called in them.
+    """
+    search = _Search(search_path)
+    search.mention(names)
+    for name, path in first:
+        search.load(name, path)
+    search.finish()
+    return [(module, _hashes(module, search.reached[path])) for path, module in search.modules.items()]
+
+
+def _hashes(module: Module, reached: list[ast.stmt]) -> dict[str, str]:
+    if module.tree is None:
+        return {"": hash_of_source(module.source)}
+    statements: dict[str, list[ast.AST]] = {"": []}
+    used_so_far: set[str] = set()
+    for statement in sorted(reached, key=lambda one: (one.lineno, one.col_offset)):
+        if not isinstance(statement, Definition):
+            statements[""].append(statement)
+            used_so_far.update(_variables_in(statement))
+            continue
+        statements.setdefault(statement.name, []).append(statement)
+        if used_so_far & {statement.name, "*"}:  # then it matters which of the two comes first
+            statements[""].append(ast.Constant(statement.name))
+    return {name: hash_of_nodes(nodes) for name, nodes in statements.items()}
+
+
+def _variables_in(statement: ast.stmt) -> Iterator[str]:
+    for node in ast.walk(statement):
+        if isinstance(node, ast.Name):
+            yield node.id
+        elif isinstance(node, ast.alias):
+            yield node.asname or node.name
