@@ -142,6 +142,8 @@ def test_a_failing_shard_is_parked_and_retry_completes_the_run(project):
 
     project.handler()
     assert "Requeued 1 failed shard" in project.cli("retry", "out").stdout
+    assert "h.py:f differs" in project.consume().finish(expect=2)
+    project.cli("publish", "run.toml", "--keep-changed")
     project.consume().finish()
     project.assert_complete(shards)
     assert len({row["code_hash"] for row in project.receipts().values()}) == 2

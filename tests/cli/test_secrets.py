@@ -53,9 +53,9 @@ def test_a_recipe_is_stored_without_its_secrets_and_still_tells_a_change(monkeyp
     record = RunRecord(format=2, run_id="a", name="a", recipe=stored_recipe(run()), limits=Limits())
     assert b"hidden" not in record.as_json() and b"speaker" in record.as_json()
     monkeypatch.delenv("HF_TOKEN")  # as on another host
-    assert not differences(record, run(source=URL.replace("hidden2", "signed-anew")))
+    assert not differences(record.recipe, run(source=URL.replace("hidden2", "signed-anew")))
     for change in ({"source": URL.replace("size=2", "size=3")}, {"api_key": "hidden-6"}):
-        [difference] = differences(record, run(**change))
+        [difference] = differences(record.recipe, run(**change)).values()
         assert "hidden" not in difference
 
 

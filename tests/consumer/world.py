@@ -206,7 +206,7 @@ class World:
         self.loads += 1
         self.engine = Engine(asked.process)
         if not self.load_errors:
-            return events.Heard(asked.process, [wire.Loaded("code", self.cancellable)])
+            return events.Heard(asked.process, [wire.Loaded(self.cancellable)])
         if (error := self.load_errors.popleft()) == "hang":
             return None
         if isinstance(error, int):
@@ -242,7 +242,7 @@ class World:
                 )
                 outcome = request if outcome is None else outcome
             results.append((attempt, lease, outcome))
-        return events.Leased(results, asked.process)
+        return events.Leased(results, asked.process, "code")
 
     def _on_Diagnose(self, asked):
         holder = self.leases.get(asked.attempt.shard.id) == asked.token

@@ -83,7 +83,7 @@ def test_a_ramp_of_1_2_4_finishes_a_run_and_leaves_no_machine_and_no_secret(
     secrets = {os.environ[name]: name for name in names if name in os.environ}
     secrets |= secrets_in(services_env()) | secrets_in(services_env(public=True))
     seen += [said, shown, status.model_dump_json(), *everything_stored(project.output)]
-    assert any("fleet_agent" in text for text in seen)
+    assert any("fleet.agent" in text for text in seen)
     assert [name for value, name in secrets.items() if any(value in text for text in seen)] == []
 
 

@@ -94,7 +94,7 @@ def test_version_2_has_its_parts_widened(project_on, servers, own_redis):
     os.utime(project.folder / "in.jsonl", ns=(published, published))
     with (project.folder / "h.py").open("a") as handler:
         handler.write("\n\ndef f(row):\n    return {'n': row['n'] + 0.5}\n")
-    project.cli("run", "run.toml", "--retry-failed")
+    project.cli("run", "run.toml", "--keep-changed", "--retry-failed")
     wanted = [n for n in range(10) if n != 3] + [n + 0.5 for n in range(10, 20)]
     assert pq.read_table(project.out / "data")["n"].to_pylist() == wanted
     assert "2 outputs verified" in project.cli("verify", "out").stdout

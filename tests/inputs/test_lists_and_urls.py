@@ -7,6 +7,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from shardfleet.api.question import require_possible
 from shardfleet.output.records import records_of
 from shardfleet.planning.plan import Plan
 from shardfleet.spec.errors import UsageError
@@ -29,7 +30,7 @@ def test_a_name_that_braces_spell_out_must_exist(tmp_path):
     make_files(tmp_path, "in/1.tar", "in/3.tar")
     run = run_in(tmp_path, input="in/{1..3}.tar")
     with Plan(run, records_of(run)) as plan, pytest.raises(UsageError, match=r"1 name with no file: 2\.tar"):
-        plan.require_publishable()
+        require_possible(plan)
     with pytest.raises(UsageError, match="over 1,000,000 names"):
         ids_in(tmp_path, input="in/{0..99999999999}.tar")
 

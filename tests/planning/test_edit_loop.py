@@ -19,7 +19,7 @@ FUSE = """
 import os, signal, sys
 from shardfleet.cli.app import main
 from shardfleet.output.fence import Fence
-from shardfleet.outputs import fence_s3
+from shardfleet.output import fence_s3
 
 left = int(sys.argv[1])
 

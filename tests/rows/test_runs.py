@@ -282,7 +282,7 @@ def test_the_first_shard_is_prepared_while_the_model_loads_and_a_slow_prepare_is
     assert [row["n"] for row in project.notes("prepare")] == list(range(150))
     assert "bottleneck: prepare" in summary and "Raise `workers`" in summary
     status = project.status()
-    assert status["bottleneck"] == "prepare" and status["busy"] < 0.5
+    assert status.bottleneck == "prepare" and status.busy < 0.5
     page = exposition(Reading(True, True, [status]), monitor_healthy=True).decode()
     assert 'shardfleet_bottleneck{activity="prepare"' in page and "shardfleet_busy_ratio{" in page
 

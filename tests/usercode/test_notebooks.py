@@ -93,7 +93,10 @@ def test_a_cells_handler_is_interrupted_resumed_and_edited(project):
         assert (project.folder / "starts").read_text().count("s000.txt") == 1
 
         kernel.run(SETUP.replace('"made"', '"remade"'))
-        assert "Kept 5 outputs made by other code" in kernel.run(EXECUTE)
+        refusal = kernel.run(EXECUTE)
+        assert "The code has changed" in refusal and "remake 5" in refusal and "redo_changed=True" in refusal
+        shown = kernel.run("from shardfleet import plan\n" + EXECUTE.replace("execute(", "plan("))
+        assert "<table>" in shown and "The code has changed" in shown and "remake 5" in shown
         kernel.run(HANDLER.replace("shard.count(rows=1)", "1 / 0  # the culprit"))
         kernel.run("result = " + EXECUTE.replace("))", ", max_attempts=1), overwrite=True)"))
         assert "the culprit" in kernel.run("result.reason or result.failures[0].error")
@@ -128,7 +131,7 @@ def test_a_piped_row_handler_may_use_a_neighbour_and_prepare_in_processes(projec
     assert "1/1 shards done" in done.stdout, done.stderr
     assert '"twice":4' in next(project.out.glob("data/*")).read_text().replace(" ", "")
     project.write("helper.py", "def double(n):\n    return n + n + 0\n")
-    assert "made by other code" in piped(project, source).stdout
+    assert "The code has changed: helper.py" in piped(project, source).stderr
 
 
 def test_what_cannot_travel_is_refused_with_the_fix(project):

@@ -9,6 +9,7 @@ local_consumers   the consumers that `run` starts
 monitor           `monitor`: the passes over every run, with metrics
 publish           `publish`, and the commands that queue shards again
 python            `execute`, `publish` and `status` for scripts and notebooks
+question          asks before finished work is replaced
 redo              `redo`: chooses outputs to make again
 result            what those three functions return
 run               `run` from start to end; begin reading here

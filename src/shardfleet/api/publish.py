@@ -18,7 +18,7 @@ from shardfleet.planning.identity import new_run_id, own_ledger
 from shardfleet.planning.plan import Plan
 from shardfleet.planning.recipe import differences, require_same_recipe
 from shardfleet.planning.reconcile import reconcile
-from shardfleet.planning.staleness import Cause
+from shardfleet.planning.staleness import Staleness
 from shardfleet.planning.stores import RunStores
 from shardfleet.planning.tally import Tally
 from shardfleet.queue.ledger.run_ledger import RunLedger
@@ -190,7 +190,7 @@ def _apply(stores: RunStores, plan: Plan, *, has_replaced: bool, is_joining: boo
     )
     is_outdated = records.shards_version() is not None if has_replaced else plan.is_outdated()
     is_outdated |= bool(differences(records.require_run().recipe, plan.run)) and plan.record is None
-    is_outdated |= is_joining and Cause.FAILED_ROWS in plan.tasks.findings
+    is_outdated |= is_joining and Staleness.FAILED_ROWS in plan.tasks.findings
     with Plan(plan.run, records, choices) if is_outdated else plan as current:
         question.require_answered(current)
         if current.replaced and current is not plan:
@@ -212,7 +212,7 @@ def _apply(stores: RunStores, plan: Plan, *, has_replaced: bool, is_joining: boo
 def _require_no_rival(stores: RunStores, plan: Plan) -> None:
     """Another recipe needs no yes while there is no output, unless consumers are at work on one."""
     stored = stores.records.require_run().recipe
-    if plan.choices.overwrite or Cause.RECIPE in plan.answers.remake or not differences(stored, plan.run):
+    if plan.choices.overwrite or Staleness.RECIPE in plan.answers.remake or not differences(stored, plan.run):
         return
     live = stores.ledger.status(failures=0, events=1)
     if live and any(one.shards and one.heartbeat_age < AT_WORK for one in live.consumers):
@@ -236,7 +236,11 @@ def _replace(stores: RunStores, plan: Plan, run_id: str) -> bool:
             if not differences(record.recipe, plan.run):
                 return False
             _require_no_rival(stores, plan)
-            if Cause.RECIPE not in plan.answers.remake and not plan.tasks.replaced and records.has_outputs():
+            if (
+                Staleness.RECIPE not in plan.answers.remake
+                and not plan.tasks.replaced
+                and records.has_outputs()
+            ):
                 require_same_recipe(plan.run, record.recipe)  # one has been finished meanwhile
         apply.replace_run(stores, plan, run_id)
     return True

@@ -9,7 +9,7 @@ from shardfleet.planning.choices import Choices
 from shardfleet.planning.forecast import forecast_of
 from shardfleet.planning.plan import Plan
 from shardfleet.planning.retire import foreign_error
-from shardfleet.planning.staleness import CHANGES, KEEPABLE, Cause
+from shardfleet.planning.staleness import CHANGES, KEEPABLE, Staleness
 from shardfleet.spec.errors import UsageError
 from shardfleet.text.display import one_line, printable
 from shardfleet.text.redaction import redact
@@ -25,7 +25,7 @@ def require_possible(plan: Plan) -> None:
     """Raise what no answer would mend."""
     if plan.obstacle:
         raise plan.obstacle
-    foreign = plan.tasks.findings.get(Cause.FOREIGN)
+    foreign = plan.tasks.findings.get(Staleness.FOREIGN)
     if foreign and plan.choices.redo_changed:
         raise foreign_error(foreign.names, plan.records.store.location)
     if plan.tasks.irreplaceable and not plan.tasks.unanswered:
@@ -43,17 +43,17 @@ def _advice(plan: Plan) -> Iterator[str]:
     tasks, choices = plan.tasks, plan.choices
     unanswered = tasks.unanswered
     yield "Nothing was changed."
-    if Cause.RECIPE in unanswered:
+    if Staleness.RECIPE in unanswered:
         yield "To keep the old results, undo the change or choose a new output."
-    elif Cause.FOREIGN in unanswered:
+    elif Staleness.FOREIGN in unanswered:
         yield "A file that shardfleet did not make is never replaced. Move it away, and it is made."
     elif unanswered & KEEPABLE:
         yield "--keep-changed keeps the old results."
-    if Cause.DAMAGED in unanswered:
+    if Staleness.DAMAGED in unanswered:
         yield f"An output that is not what its receipt says is moved to {SET_ASIDE} before it is made again."
     flags = []
-    still_keeps = choices.keep_changed and Cause.RECIPE not in unanswered
-    if still_keeps or Cause.FOREIGN in unanswered:
+    still_keeps = choices.keep_changed and Staleness.RECIPE not in unanswered
+    if still_keeps or Staleness.FOREIGN in unanswered:
         flags.append("--keep-changed")
     elif choices.redo_changed or unanswered & CHANGES or tasks.thinned_groups:
         flags.append("--redo-changed")
@@ -61,12 +61,14 @@ def _advice(plan: Plan) -> Iterator[str]:
         flags.append("--overwrite")
     if choices.retry_failed:
         flags.append("--retry-failed")
-    if Cause.GONE in unanswered:
+    if Staleness.GONE in unanswered:
         yield 'Set orphans = "keep" or "delete", for outputs whose inputs are gone.'
-        if tasks.thinned_groups < tasks.findings[Cause.GONE].outputs:
+        if tasks.thinned_groups < tasks.findings[Staleness.GONE].outputs:
             flags.append("--orphans delete")
     yield (
-        "To take such files as the outputs:" if Cause.FOREIGN in unanswered else "To go ahead with this plan:"
+        "To take such files as the outputs:"
+        if Staleness.FOREIGN in unanswered
+        else "To go ahead with this plan:"
     )
     yield f"  shardfleet {choices.command} RUN {' '.join(flags)}"
 
@@ -78,18 +80,18 @@ def is_on_a_terminal() -> bool:
 def ask(plan: Plan) -> tuple[Choices, bool]:
     """Returns the choices with the answer among them, and whether that was yes. Raises UsageError for a no."""
     unanswered = plan.tasks.unanswered
-    can_keep = Cause.RECIPE not in unanswered
+    can_keep = Staleness.RECIPE not in unanswered
     print(printable(redact(_plan_text(plan))), file=sys.stderr)
     prompt = "Go ahead? [y]es, [k]eep the old results, or [N]o: " if can_keep else "Go ahead? [y]es or [N]o: "
     reply = _reply_to(prompt, ["yes", "keep", "no"] if can_keep else ["yes", "no"])
     if reply == "no":
         raise UsageError("Nothing was changed.")
     given = plan.choices.given
-    if Cause.GONE in unanswered:
+    if Staleness.GONE in unanswered:
         given = given._replace(orphans="delete" if reply == "yes" else "keep")
     if reply == "yes":
         given = given._replace(remake=given.remake | (unanswered & CHANGES))
-    kept = unanswered & ({Cause.FOREIGN} if reply == "yes" else KEEPABLE)
+    kept = unanswered & ({Staleness.FOREIGN} if reply == "yes" else KEEPABLE)
     given = given._replace(keep=given.keep | kept)
     return replace(plan.choices, given=given), reply == "yes"
 

@@ -21,7 +21,7 @@ from shardfleet.planning.code_check import CodeCheck
 from shardfleet.planning.plan import Plan
 from shardfleet.planning.recipe import differences, require_same_recipe
 from shardfleet.planning.retire import retire, reuse_own_rows
-from shardfleet.planning.staleness import Answers, Cause
+from shardfleet.planning.staleness import Answers, Staleness
 from shardfleet.planning.stores import RunStores
 from shardfleet.spec.errors import UsageError
 from shardfleet.spec.iterables import batched
@@ -97,9 +97,9 @@ def _require_run_file(run: Run | None, records: Records, wanted: Selection) -> N
 def _redo_with_a_plan(stores: RunStores, run: Run, chosen: Set[str], wanted: Selection) -> int:
     causes = set()
     if wanted.changed:
-        causes |= {Cause.INPUT, Cause.DAMAGED}
+        causes |= {Staleness.INPUT, Staleness.DAMAGED}
     if wanted.old_code:
-        causes.add(Cause.CODE)
+        causes.add(Staleness.CODE)
         check_handler(run)
     answers = Answers(remake=frozenset(causes), take_back=frozenset(causes))
     with Plan(run, stores.records, Choices(command="run", given=answers, leaves_orphans=True)) as plan:

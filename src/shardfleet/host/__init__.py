@@ -7,5 +7,6 @@ machine     the host's name, cores, memory and disks
 ports       finds free TCP ports
 processes   finds, measures and ends process trees
 scheduler   detects a job of Slurm or another scheduler
+stamps      tells whether a local file has changed
 writers     finds who could still write to a file
 """

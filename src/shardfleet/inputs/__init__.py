@@ -1,6 +1,7 @@
 """From a run's `input`, `manifest` or `num_shards` to its shards.
 
 braces       expands braces in a pattern
+content      the hash of a shard handler's inputs
 discovery    streams a run's shards; begin reading here
 globs        matches names, a folder at a time
 groups       `files_per_shard`

@@ -36,6 +36,7 @@ class ReuseMap:
     parts: list[PartRows]
     failed: bytes  # the hashes of rows that have failed before
     kept_code: list[str]  # the older versions that made any of the results
+    seconds: float  # that the model once spent on them
     is_gathered: bool
 
     @property
@@ -44,7 +45,7 @@ class ReuseMap:
 
     def encode(self) -> bytes:
         parts = [(part.place, part.record, part.rows.tobytes()) for part in self.parts]
-        return pack([parts, self.failed, self.kept_code, self.is_gathered])
+        return pack([parts, self.failed, self.kept_code, self.seconds, self.is_gathered])
 
     @cached_property
     def key(self) -> str:

@@ -13,7 +13,7 @@ from shardfleet.output.reuse_maps import ReuseMaps
 from shardfleet.planning import changes, retire
 from shardfleet.planning.plan import Plan
 from shardfleet.planning.recipe import differences, stored_recipe
-from shardfleet.planning.staleness import Cause
+from shardfleet.planning.staleness import Staleness
 from shardfleet.planning.stores import RunStores
 from shardfleet.spec.errors import UsageError
 from shardfleet.spec.shard_spec import FORMAT, PRIVATE
@@ -66,7 +66,7 @@ def replace_run(stores: RunStores, plan: Plan, run_id: str) -> None:
     records = stores.records
     records.mark_incomplete()
     found = ownership_of(records, records.outputs())
-    if Cause.DAMAGED in plan.answers.remake:
+    if Staleness.DAMAGED in plan.answers.remake:
         retire.set_aside_altered(records, found.altered)
     if plan.choices.overwrite:
         PreviousOutputs(records).drop_all()

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
-from shardfleet.planning.staleness import CHANGES, KEEPABLE, Answers, Cause
+from shardfleet.planning.staleness import CHANGES, KEEPABLE, Answers, Staleness
 from shardfleet.spec.errors import UsageError
 
 if TYPE_CHECKING:
@@ -43,7 +43,7 @@ class Choices:
     def answers(self, orphans: Literal["keep", "delete"] | None) -> Answers:
         """`orphans` is the run's key."""
         given = self.given
-        redone: frozenset[Cause] = CHANGES if self.redo_changed else frozenset()
+        redone: frozenset[Staleness] = CHANGES if self.redo_changed else frozenset()
         return Answers(
             remake=given.remake | redone,
             keep=given.keep | KEEPABLE if self.keep_changed else given.keep,

@@ -11,7 +11,7 @@ import xxhash
 from shardfleet.output.code_versions import CodeChoice, CodeVersion, CodeVersions
 from shardfleet.output.records import Records, RunRecord
 from shardfleet.planning import recipe
-from shardfleet.planning.staleness import Version
+from shardfleet.planning.staleness import CodeState
 from shardfleet.spec.code import Code, changed_definitions, changed_files
 from shardfleet.spec.errors import UsageError
 from shardfleet.spec.run import Run
@@ -107,16 +107,16 @@ class CodeCheck:
         """That choice lasts until the next change."""
         return self.choice.kept if self.choice and self.is_published else []
 
-    def state_of(self, keys: Iterable[str]) -> Version:
-        return max(map(self._state_of, keys), key=lambda state: state.value, default=Version.SAME)
+    def state_of(self, keys: Iterable[str]) -> CodeState:
+        return max(map(self._state_of, keys), key=lambda state: state.value, default=CodeState.SAME)
 
-    def _state_of(self, key: str) -> Version:
+    def _state_of(self, key: str) -> CodeState:
         found = self.differences(key)
         if found.recipe:
-            return Version.OTHER_RECIPE
+            return CodeState.OTHER_RECIPE
         if not found.code:
-            return Version.SAME
-        return Version.KEPT if key in self.kept else Version.OTHER_CODE
+            return CodeState.SAME
+        return CodeState.KEPT if key in self.kept else CodeState.OTHER_CODE
 
     def changed_libraries(self) -> list[str]:
         """Since the published version ran on this host."""
@@ -190,7 +190,7 @@ def require_published_code(
             f"The code here is not the code that was published: {some_of(changed)} differs. "
             "So this host takes no shard, and the outputs do not mix two versions.",
             "Undo the edit, or copy the published code here. A param that names a file which the handler writes "
-            "belongs in [tuning]. To go on with the code as it is now:\n  shardfleet run RUN",
+            "belongs in [tuning]. To go on with the code as it is now, give `run` or `publish` again.",
         )
     return version
 

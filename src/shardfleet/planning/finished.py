@@ -7,24 +7,24 @@ from typing import NamedTuple
 
 from shardfleet.output.receipts import CheckedReceipt, examined, examined_quickly
 from shardfleet.output.records import Records
-from shardfleet.planning.staleness import Output
+from shardfleet.planning.staleness import OutputState
 from shardfleet.spec.receipt import Counts, Receipt, add_counts, is_outdated, versions_behind
 from shardfleet.spec.shard_spec import Naming
 
 _SAMPLE = 200  # receipts, for the price
 
 
-class Finished(NamedTuple):
+class MadeOutput(NamedTuple):
     """As little of a receipt as a plan needs, since there may be millions."""
 
-    state: Output
+    state: OutputState
     shard_id: str | None = None
     versions: tuple[str, ...] = ()
     input_hash: str | None = None
     part: Receipt | None = None  # all of it, for a row handler
 
 
-ABSENT = Finished(Output.ABSENT)
+ABSENT = MadeOutput(OutputState.ABSENT)
 
 
 @dataclass
@@ -33,17 +33,14 @@ class Measurements:
 
     shards: int = 0
     rows: int = 0
-    rows_run: int = 0
     seconds: float = 0
     counts: Counts = field(default_factory=dict)
 
     def add(self, receipt: Receipt) -> None:
         if receipt["seconds"] is None:
             return
-        rows = int(receipt["counts"].get("rows_in", 0))
         self.shards += 1
-        self.rows += rows
-        self.rows_run += rows - receipt.get("rows_reused", 0)
+        self.rows += int(receipt["counts"].get("rows_in", 0))
         self.seconds += receipt.get("model_seconds", receipt["seconds"])
         add_counts(self.counts, receipt["counts"])
 
@@ -63,12 +60,12 @@ class FinishedOutputs:
         self._naming = naming
         self._by_rows = by_rows
         self._generations = records.generations()
-        self._found: dict[str, Finished] = {}
-        self._presumed: Finished | None = None
+        self._found: dict[str, MadeOutput] = {}
+        self._presumed: MadeOutput | None = None
         inputs = records.published_inputs()
         self._adopted = set(inputs.adopted if inputs else ())
         if presumed and records.store.remote and not by_rows and len(self.names) > _SAMPLE:
-            self._presumed = Finished(Output.INTACT, versions=(presumed,))
+            self._presumed = MadeOutput(OutputState.INTACT, versions=(presumed,))
             receipts = examined(records, set(islice(self.names, _SAMPLE)), naming)
         else:
             receipts = examined_quickly(records, set(self.names), naming)
@@ -82,18 +79,18 @@ class FinishedOutputs:
             self.names.discard(name)
             self.outdated.append(name)
         elif receipt["consumer"] is None:
-            self._found[name] = Finished(Output.ADOPTED)
+            self._found[name] = MadeOutput(OutputState.ADOPTED)
         else:
             self.measured.add(receipt)
-            self._found[name] = Finished(
-                Output.DAMAGED if found.is_altered else Output.INTACT,
+            self._found[name] = MadeOutput(
+                OutputState.DAMAGED if found.is_altered else OutputState.INTACT,
                 receipt["id"],
                 tuple(map(sys.intern, versions_behind(receipt))),
                 receipt.get("input_hash"),
                 receipt if self._by_rows else None,
             )
 
-    def of(self, name: str, shard_id: str, *, is_unchanged: bool = False) -> Finished:
+    def of(self, name: str, shard_id: str, *, is_unchanged: bool = False) -> MadeOutput:
         """`is_unchanged` says that the shard is listed just as it was, so that its input's hash is not needed."""
         if name not in self.names:
             return ABSENT
@@ -104,8 +101,8 @@ class FinishedOutputs:
                 self._take_in(found)
         if name not in self.names:
             return ABSENT
-        return self._found.get(name) or Finished(
-            Output.ADOPTED if shard_id in self._adopted else Output.FOREIGN
+        return self._found.get(name) or MadeOutput(
+            OutputState.ADOPTED if shard_id in self._adopted else OutputState.FOREIGN
         )
 
     def parts(self) -> list[Receipt]:

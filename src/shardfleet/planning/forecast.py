@@ -5,11 +5,12 @@ from collections.abc import Iterator
 from shardfleet.planning import recipe
 from shardfleet.planning.finished import Measurements
 from shardfleet.planning.plan import Plan
-from shardfleet.planning.staleness import Cause
-from shardfleet.planning.tasks import Finding
+from shardfleet.planning.staleness import Staleness
+from shardfleet.planning.tasks import StaleOutputs
 from shardfleet.spec.forecast import Forecast, PlannedRows, PlannedShards
 from shardfleet.text.display import one_line, some_of
 from shardfleet.text.units import plural
+from shardfleet.usercode.project import NOTEBOOK_FILE
 
 _MOST_NAMED = 20
 
@@ -17,11 +18,7 @@ _MOST_NAMED = 20
 def forecast_of(plan: Plan) -> Forecast:
     """It reads any unfinished table whose rows are not stated, to count them."""
     tasks = plan.tasks
-    held_or_restored = set(tasks.restored)
-    remade = sum(
-        shard_id not in held_or_restored and (plan.choices.head is None or shard_id in tasks.released)
-        for shard_id in tasks.remade
-    )
+    remade = len(set(tasks.remade) - set(tasks.restored) - _held_back(plan))
     remade = max(remade, min(tasks.replaced, tasks.to_make.shards))
     shards = PlannedShards(
         keep=tasks.kept + len(tasks.restored),
@@ -41,6 +38,13 @@ def forecast_of(plan: Plan) -> Forecast:
     return forecast
 
 
+def _held_back(plan: Plan) -> set[str]:
+    """The shards whose outputs go, and that lie beyond a trial's rows."""
+    if plan.choices.head is None:
+        return set()
+    return set(plan.tasks.remade) - plan.tasks.released - set(plan.tasks.restored)
+
+
 def _rows(plan: Plan) -> PlannedRows | None:
     if plan.sharder is None:
         return None
@@ -55,36 +59,30 @@ def _rows(plan: Plan) -> PlannedRows | None:
 
 
 def _measurements(plan: Plan) -> Measurements:
-    measured = plan.finished.measured
-    is_telling = measured.rows_run if plan.run.by_rows else measured.shards
-    if is_telling:
-        return measured
+    if plan.finished.measured.shards:
+        return plan.finished.measured
     measured = Measurements()
     for entry in plan.salvage.previous.values():
         measured.add(entry["receipt"])
-    return measured if measured.shards else plan.finished.measured
+    return measured
 
 
 def _add_price(forecast: Forecast, measured: Measurements, shards: int) -> None:
-    """A part's counts are of all its rows, and its seconds only of those that went to the model."""
-    wanted = forecast.rows.to_run if forecast.rows else shards
-    counted = measured.rows if forecast.rows else measured.shards
-    timed = measured.rows_run if forecast.rows else measured.shards
-    if counted:
-        forecast.counts = {
-            name: _rounded(total * wanted / counted) for name, total in measured.counts.items()
-        }
-    if timed or (counted and not wanted):
-        forecast.seconds = round(measured.seconds * wanted / max(timed, 1), 3)
+    so_far = measured.rows if forecast.rows else measured.shards
+    if so_far:
+        share = (forecast.rows.to_run if forecast.rows else shards) / so_far
+        forecast.counts = {name: _rounded(total * share) for name, total in measured.counts.items()}
+        forecast.seconds = round(measured.seconds * share, 3)
 
 
 def _rounded(amount: float) -> int | float:
-    return round(amount) if amount >= 100 or amount.is_integer() else round(amount, 3)
+    amount = round(amount, 3)
+    return round(amount) if amount >= 100 or amount.is_integer() else amount
 
 
 def _reasons(plan: Plan, shards: PlannedShards) -> Iterator[str]:
     tasks = plan.tasks
-    for cause in Cause:
+    for cause in Staleness:
         if cause in tasks.findings:
             yield from _reasons_for(cause, tasks.findings[cause], plan)
     if tasks.added and plan.record:
@@ -92,6 +90,8 @@ def _reasons(plan: Plan, shards: PlannedShards) -> Iterator[str]:
     unfinished = shards.make - (tasks.added if plan.record else 0)
     if unfinished > 0 and not tasks.replaced:
         yield f"No output exists yet for {plural(unfinished, 'shard')}."
+    if held := _held_back(plan):
+        yield f"Beyond the trial's rows, {plural(len(held), 'output')} will wait for a whole run to be made again."
     if tasks.restored:
         yield f"An earlier output is right again for {plural(len(tasks.restored), 'shard')}, and is put back."
     if tasks.dropped:
@@ -102,29 +102,33 @@ def _reasons(plan: Plan, shards: PlannedShards) -> Iterator[str]:
         yield f"Libraries have changed, which remakes nothing: {some_of(libraries)}."
 
 
-def _reasons_for(cause: Cause, finding: Finding, plan: Plan) -> Iterator[str]:
+def _reasons_for(cause: Staleness, finding: StaleOutputs, plan: Plan) -> Iterator[str]:
     outputs = plural(finding.outputs, "output")
     names = some_of(sorted(finding.names), _MOST_NAMED)
     differences = [plan.code.differences(key) for key in sorted(plan.tasks.stale_versions)]
     match cause:
-        case Cause.FOREIGN:
+        case Staleness.FOREIGN:
             yield f"shardfleet did not make {plural(finding.outputs, 'file')} with an output's name: {names}."
-        case Cause.DAMAGED:
+        case Staleness.DAMAGED:
             yield f"The size or the content of {outputs} is not what its receipt says: {names}."
-        case Cause.GONE:
+        case Staleness.GONE:
             yield f"Inputs of {outputs} are gone: {names}."
-        case Cause.RECIPE:
+        case Staleness.RECIPE:
             lines = [line for found in differences for line in found.recipe.values()]
             if plan.replaced:
                 lines += recipe.differences(plan.replaced.recipe, plan.run).values()
             yield from (f"The recipe has changed. {one_line(line)}" for line in dict.fromkeys(lines))
-        case Cause.CODE:
-            code = [name for found in differences for name in found.code]
+        case Staleness.CODE:
+            code = [_shown(name) for found in differences for name in found.code]
             yield f"The code has changed: {some_of(list(dict.fromkeys(code)), _MOST_NAMED)}."
-        case Cause.INPUT:
+        case Staleness.INPUT:
             named = " That includes files that rows name." if plan.inputs.named_files_changed else ""
             yield f"The input of {outputs} has changed: {names}.{named}"
-        case Cause.TRIAL:
+        case Staleness.TRIAL:
             yield f"A trial took only the first rows of {names}."
-        case Cause.FAILED_ROWS:
+        case Staleness.FAILED_ROWS:
             yield f"Failed rows are tried again in {outputs}."
+
+
+def _shown(name: str) -> str:
+    return "the handler, or something that it uses, in the notebook" if name == NOTEBOOK_FILE else name

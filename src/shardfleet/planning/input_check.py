@@ -16,8 +16,8 @@ from shardfleet.host.stamps import is_same_version, portable
 from shardfleet.inputs.content import identity_of, read_input_hash
 from shardfleet.output.records import Records
 from shardfleet.output.row_records import RowRecords
-from shardfleet.planning.finished import Finished
-from shardfleet.planning.staleness import Inputs
+from shardfleet.planning.finished import MadeOutput
+from shardfleet.planning.staleness import InputState
 from shardfleet.spec.errors import NeedsUserError, UsageError
 from shardfleet.spec.receipt import Receipt
 from shardfleet.spec.run import Run
@@ -94,32 +94,32 @@ class InputCheck:
         return compare(stored, today)
 
     def state_of(
-        self, stored: ShardSpec | None, today: ShardSpec, listing: Listing, made: Finished
-    ) -> Inputs:
+        self, stored: ShardSpec | None, today: ShardSpec, listing: Listing, made: MadeOutput
+    ) -> InputState:
         """For a shard that has an output."""
         is_kept = today.id in self._kept
         if listing is Listing.FEWER:
-            return Inputs.FEWER
+            return InputState.FEWER
         if stored and self._run.by_rows and stored.head not in (None, today.head):
-            return Inputs.LONGER
+            return InputState.LONGER
         stamp = self._new_files_stamp(made.part) if made.part else None
         if listing in (Listing.SAME, Listing.RESIGNED) and stamp is None:
-            return Inputs.KEPT if is_kept else Inputs.SAME
+            return InputState.KEPT if is_kept else InputState.SAME
         if made.input_hash is None:  # it is judged by what is recorded
             if stored is None or listing is Listing.TOUCHED:
-                return Inputs.KEPT if is_kept else Inputs.SAME
-            return Inputs.CHANGED
+                return InputState.KEPT if is_kept else InputState.SAME
+            return InputState.CHANGED
         if stored and not is_kept and self._differs_unread(stored, today):
-            return Inputs.CHANGED
+            return InputState.CHANGED
         if stamp:
             self.files_stamps[today.id] = stamp
         now = self.input_hash(today)
         if now == made.input_hash:
-            return Inputs.SAME
+            return InputState.SAME
         if is_kept and now and now == self.kept_hash(today.id):
-            return Inputs.KEPT
+            return InputState.KEPT
         self.named_files_changed |= listing is Listing.SAME
-        return Inputs.CHANGED
+        return InputState.CHANGED
 
     def kept_hash(self, shard_id: str) -> str | None:
         return self._published.kept_hashes.get(shard_id) if self._published else None

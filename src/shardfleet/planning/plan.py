@@ -1,6 +1,6 @@
 """What a publish would change. Planning calls no model, and writes nothing to the output.
 
-For each shard it gathers the facts (`finished`, `input_check`, `code_check`), and `staleness.decide` gives the verdict.
+For each shard it gathers the facts (`finished`, `input_check`, `code_check`), and `staleness.decide` gives the decision.
 """
 
 from collections.abc import Iterator
@@ -23,13 +23,22 @@ from shardfleet.output.row_records import RowRecords
 from shardfleet.planning import recipe
 from shardfleet.planning.choices import Choices, require_rows_for_head
 from shardfleet.planning.code_check import CodeCheck
-from shardfleet.planning.finished import ABSENT, Finished, FinishedOutputs
+from shardfleet.planning.finished import ABSENT, FinishedOutputs, MadeOutput
 from shardfleet.planning.input_check import InputCheck, Listing
 from shardfleet.planning.names import OutputNames
 from shardfleet.planning.salvage import Salvage
 from shardfleet.planning.shard_list import ShardList, StoredShards
 from shardfleet.planning.stages import require_earlier_stages, require_whole_inputs
-from shardfleet.planning.staleness import Action, Cause, Facts, Inputs, Output, Verdict, Version, decide
+from shardfleet.planning.staleness import (
+    Action,
+    CodeState,
+    Decision,
+    Facts,
+    InputState,
+    OutputState,
+    Staleness,
+    decide,
+)
 from shardfleet.planning.tasks import Tasks, Work
 from shardfleet.spec.errors import UsageError
 from shardfleet.spec.published import PublishedInputs
@@ -42,16 +51,16 @@ from shardfleet.text.display import one_line
 MAX_SHARD_BYTES = 3 * 1024 * 1024  # of one shard's description, so that it fits in a message
 
 _NONE_MADE = Choices()
-_NOT_OURS = (Output.FOREIGN, Output.ADOPTED)
+_NOT_OURS = (OutputState.FOREIGN, OutputState.ADOPTED)
 
 
 class _Judged(NamedTuple):
     today: ShardSpec
     stored: ShardSpec | None
     listing: Listing
-    made: Finished
+    made: MadeOutput
     facts: Facts
-    verdict: Verdict
+    decision: Decision
 
 
 class Plan:
@@ -193,16 +202,16 @@ class Plan:
     def _judge(self, today: ShardSpec, stored: ShardSpec | None, name: str) -> _Judged:
         listing = self.inputs.listing_of(stored, today)
         made = self._output_for(today, name, is_unchanged=listing is Listing.SAME)
-        facts = Facts(Output.ABSENT)
+        facts = Facts(OutputState.ABSENT)
         if made is not ABSENT:
             is_dead = self.warnings.dead_urls and self.warnings.dead_urls >= {
                 one.path for one in today.inputs
             }
-            inputs = Inputs.GONE if is_dead else self.inputs.state_of(stored, today, listing, made)
+            inputs = InputState.GONE if is_dead else self.inputs.state_of(stored, today, listing, made)
             facts = self._facts(today, made, inputs)
         return _Judged(today, stored, listing, made, facts, decide(facts, self.answers))
 
-    def _output_for(self, shard: ShardSpec, name: str, *, is_unchanged: bool) -> Finished:
+    def _output_for(self, shard: ShardSpec, name: str, *, is_unchanged: bool) -> MadeOutput:
         if name in self._going:
             return ABSENT
         made = self.finished.of(name, shard.id, is_unchanged=is_unchanged)
@@ -215,9 +224,12 @@ class Plan:
             )
         return ABSENT if is_anothers else made
 
-    def _facts(self, shard: ShardSpec, made: Finished, inputs: Inputs) -> Facts:
-        has_failed_rows = bool(made.part and made.part["counts"].get("rows_failed"))
+    def _facts(self, shard: ShardSpec, made: MadeOutput, inputs: InputState) -> Facts:
         version = self.code.state_of(made.versions)
+        has_failed_rows = False
+        if made.part and made.part["counts"].get("rows_failed"):
+            # Without reuse the whole part is made again, which would replace results that the user has kept.
+            has_failed_rows = version is CodeState.SAME or (self.run.rows.reuse and "rows" in made.part)
         return Facts(made.state, inputs, version, has_failed_rows, shard.id in self._known_orphans)
 
     def _judge_trial(self, shard: ShardSpec, stored: ShardSpec | None, name: str) -> _Judged:
@@ -232,22 +244,22 @@ class Plan:
             return self._judge(shard, stored, name)
         if stored and (stored.head is None or stored.head >= wanted):
             as_it_is = self._judge(shard.cut_short(stored.head), stored, name)
-            if as_it_is.verdict.action is Action.KEEP:
+            if as_it_is.decision.action is Action.KEEP:
                 return as_it_is
             self.inputs.row_hashes.pop(shard.id, None)
-            # The verdict stands, though fewer rows are to be made.
+            # The decision stands, though fewer rows are to be made.
             today = shard.cut_short(wanted or None)
             return as_it_is._replace(today=today, listing=self.inputs.listing_of(stored, today))
         return self._judge(shard.cut_short(wanted or None), stored, name)
 
     def _note(self, judged: _Judged, name: str) -> ShardSpec:
-        """Add what the verdict calls for to the tasks. Returns the shard as it is to be listed."""
-        today, stored, listing, _, _, verdict = judged
+        """Add what the decision calls for to the tasks. Returns the shard as it is to be listed."""
+        today, stored, listing, _, _, decision = judged
         tasks = self.tasks
-        if verdict.action is Action.KEEP:
+        if decision.action is Action.KEEP:
             self._note_causes(judged, name)
             return self._note_kept(judged)
-        if verdict.action is not Action.MAKE:  # a dead URL is still listed, and so is tried again
+        if decision.action is not Action.MAKE:  # a dead URL is still listed, and so is tried again
             self._note_causes(judged, name)
             self._note_going(judged, name)
             tasks.remade.append(today.id)
@@ -260,7 +272,7 @@ class Plan:
         elif listing is Listing.TOUCHED:
             # Work under way is probably good. With the old stamp in the list, the next plan will check it.
             today = stored
-        is_as_it_was = verdict.action is Action.MAKE and listing not in (Listing.OTHER, Listing.FEWER)
+        is_as_it_was = decision.action is Action.MAKE and listing not in (Listing.OTHER, Listing.FEWER)
         has_failed = is_as_it_was and bool(self._failure_keys) and key_of(today.id) in self._failure_keys
         is_changed = not is_as_it_was or not self.code.is_published
         if self.salvage.consider(today, name, is_changed=is_changed):
@@ -278,18 +290,18 @@ class Plan:
         self.inputs.row_hashes.pop(today.id, None)
         if made.part:
             tasks.kept_rows += int(made.part["counts"]["rows_in"] - made.part["counts"]["rows_failed"])
-        if facts.output in (*_NOT_OURS, Output.DAMAGED):
+        if facts.output in (*_NOT_OURS, OutputState.DAMAGED):
             tasks.adopted.append(today.id)
-        if facts.output is Output.DAMAGED:
+        if facts.output is OutputState.DAMAGED:
             tasks.disowned.append(today.id)
-        if facts.inputs in (Inputs.GONE, Inputs.FEWER):
+        if facts.inputs in (InputState.GONE, InputState.FEWER):
             self._note_orphan(judged)
             return stored or today
-        if facts.version is not Version.SAME:
+        if facts.version is not CodeState.SAME:
             tasks.kept_versions.update(key for key in made.versions if self.code.differences(key))
-        if facts.inputs is Inputs.KEPT:
+        if facts.inputs is InputState.KEPT:
             tasks.kept_inputs[today.id] = self.inputs.kept_hash(today.id)
-        elif facts.inputs is Inputs.CHANGED:
+        elif facts.inputs is InputState.CHANGED:
             tasks.kept_inputs[today.id] = self.inputs.input_hash(today) if made.input_hash else None
             self.inputs.row_hashes.pop(today.id, None)
         tasks.relisted += listing is not Listing.SAME
@@ -300,25 +312,25 @@ class Plan:
             self.tasks.orphans.append(judged.today.id)
 
     def _note_going(self, judged: _Judged, name: str) -> None:
-        if Cause.GONE in judged.verdict.causes:
+        if Staleness.GONE in judged.decision.causes:
             self.tasks.gone.append(judged.today.id)
-        if judged.facts.output in _NOT_OURS and Cause.GONE not in judged.verdict.causes:
+        if judged.facts.output in _NOT_OURS and Staleness.GONE not in judged.decision.causes:
             self.tasks.irreplaceable.append(name)
-        elif judged.made.part and judged.facts.output is Output.INTACT:
+        elif judged.made.part and judged.facts.output is OutputState.INTACT:
             self.salvage.going.append(judged.made.part)
 
     def _note_causes(self, judged: _Judged, name: str) -> None:
-        *_, made, facts, verdict = judged
+        *_, made, facts, decision = judged
         tasks = self.tasks
-        tasks.unanswered |= verdict.unanswered
-        for cause in verdict.causes:
-            if cause is not Cause.GONE or verdict.action is not Action.KEEP or not facts.is_known_orphan:
+        tasks.unanswered |= decision.unanswered
+        for cause in decision.causes:
+            if cause is not Staleness.GONE or decision.action is not Action.KEEP or not facts.is_known_orphan:
                 tasks.findings[cause].add(
-                    _named_for(cause, judged, name), is_kept=verdict.action is Action.KEEP
+                    _named_for(cause, judged, name), is_kept=decision.action is Action.KEEP
                 )
-        if not verdict.causes.isdisjoint({Cause.CODE, Cause.RECIPE}):
+        if not decision.causes.isdisjoint({Staleness.CODE, Staleness.RECIPE}):
             tasks.stale_versions.update(made.versions)
-        if facts.inputs is Inputs.FEWER and Cause.GONE in verdict.unanswered:
+        if facts.inputs is InputState.FEWER and Staleness.GONE in decision.unanswered:
             tasks.thinned_groups += 1
 
     def _list(self, shard: ShardSpec, line: bytes | None = None) -> None:
@@ -341,17 +353,17 @@ class Plan:
         if made is ABSENT:
             self.tasks.dropped.append(shard.id)
             return
-        inputs = Inputs.GONE
+        inputs = InputState.GONE
         source = shard.inputs[0] if self.run.split else None
         if source and source.path in self._split_versions and shard.id not in self._known_orphans:
-            inputs = Inputs.PAST_THE_END
+            inputs = InputState.PAST_THE_END
         facts = self._facts(shard, made, inputs)
-        verdict = decide(facts, self.answers)
-        if self.choices.leaves_orphans and Cause.GONE in verdict.unanswered:
-            verdict = Verdict(Action.KEEP)
-        judged = _Judged(shard, shard, Listing.SAME, made, facts, verdict)
+        decision = decide(facts, self.answers)
+        if self.choices.leaves_orphans and Staleness.GONE in decision.unanswered:
+            decision = Decision(Action.KEEP)
+        judged = _Judged(shard, shard, Listing.SAME, made, facts, decision)
         self._note_causes(judged, name)
-        if verdict.action is Action.REMOVE:
+        if decision.action is Action.REMOVE:
             self._note_going(judged, name)
             self.tasks.removed.append(shard.id)
             return
@@ -372,7 +384,7 @@ class Plan:
         if not self.afresh:
             return set()
         owned = self.ownership
-        is_agreed = Cause.DAMAGED in self.answers.remake or not self.choices.overwrite
+        is_agreed = Staleness.DAMAGED in self.answers.remake or not self.choices.overwrite
         return owned.ours | owned.altered if is_agreed else owned.ours
 
     @cached_property
@@ -394,13 +406,13 @@ class Plan:
             is_gone = bool(shard.inputs and paths) and not any(
                 hash(one.path) in paths for one in shard.inputs
             )
-            facts = Facts(made.state, Inputs.GONE if is_gone else Inputs.SAME, Version.OTHER_RECIPE)
+            facts = Facts(made.state, InputState.GONE if is_gone else InputState.SAME, CodeState.OTHER_RECIPE)
             judged = _Judged(shard, shard, Listing.SAME, made, facts, decide(facts, self.answers))
             self._note_causes(judged, name)
             self._note_going(judged, name)
             self.tasks.stale_versions.update(made.versions)
             self.tasks.replaced += 1
-            if judged.verdict.action is Action.KEEP:
+            if judged.decision.action is Action.KEEP:
                 self.obstacle = self.obstacle or UsageError(
                     f"The inputs of {one_line(name)} are gone, and it cannot stay beside another recipe's shards.",
                     'Choose a new output, or set orphans = "delete".',
@@ -455,7 +467,7 @@ class Plan:
         """Whether it has a choice or a newer stamp to record."""
         tasks = self.tasks
         published = self.published or PublishedInputs(host="", root="", output="")
-        is_newly_adopted = Cause.FOREIGN in tasks.findings
+        is_newly_adopted = Staleness.FOREIGN in tasks.findings
         return bool(
             tasks.relisted
             or is_newly_adopted
@@ -517,13 +529,13 @@ class Plan:
         )
 
 
-def _named_for(cause: Cause, judged: _Judged, output: str) -> list[str]:
+def _named_for(cause: Staleness, judged: _Judged, output: str) -> list[str]:
     """What a message should name: the output, or the inputs that have changed or gone."""
     today, stored = judged.today, judged.stored
-    if cause not in (Cause.INPUT, Cause.GONE):
+    if cause not in (Staleness.INPUT, Staleness.GONE):
         return [output]
     before = set(stored.inputs if stored else ())
     differing = {source.shown for source in before.symmetric_difference(today.inputs)}
-    if stored is today and cause is Cause.GONE:
+    if stored is today and cause is Staleness.GONE:
         differing = {source.shown for source in today.inputs}
     return sorted(differing) or [today.id]

@@ -102,7 +102,7 @@ def reuse_own_rows(records: Records, shard_ids: Collection[str]) -> None:
     choice = CodeVersions(records).choice()
     if not shard_ids or not record.reuses_rows or choice is None:
         return
-    from shardfleet.planning.row_reuse import Offer, can_serve, own_rows  # pyarrow is slow to import
+    from shardfleet.planning.row_reuse import OfferedPart, can_serve, own_rows  # pyarrow is slow to import
 
     stored = ReuseMaps(records)
     generations = records.generations()
@@ -112,7 +112,7 @@ def reuse_own_rows(records: Records, shard_ids: Collection[str]) -> None:
         entry["receipt"]["id"]: entry["receipt"] for entry in PreviousOutputs(records).entries().values()
     }
     for receipt in (latest[shard_id] for shard_id in shard_ids if shard_id in latest):
-        offer = Offer(receipt, [key for key in versions_behind(receipt) if key in choice.kept])
+        offer = OfferedPart(receipt, [key for key in versions_behind(receipt) if key in choice.kept])
         row_record = RowRecords(records).read(receipt.get("rows"))
         if row_record and can_serve(record.recipe, offer, row_record):
             reuse_map = own_rows(offer, row_record)

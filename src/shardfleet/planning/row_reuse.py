@@ -24,16 +24,20 @@ _MOST_WASTED = (
 _FEW_PARTS = 4
 
 
-class Offer(NamedTuple):
+class OfferedPart(NamedTuple):
     """A part that is going, whose results today's code would give too."""
 
     receipt: Receipt
     kept_code: list[str]  # the older versions behind it, which the user has kept
     keeps_other_columns: bool = False
 
+    @property
+    def seconds(self) -> float:
+        return self.receipt.get("model_seconds", 0)
+
 
 class _OfferedRows(NamedTuple):
-    offer: Offer
+    offer: OfferedPart
     start: int  # among all the rows on offer
     rows: "array[int] | None"  # those of the part that are on offer, or None for all
     size: int  # of the part, in input rows
@@ -48,7 +52,7 @@ def spent_rows(records: Records, receipts: Iterable[Receipt]) -> "dict[str, list
     return spent
 
 
-def can_serve(recipe: Mapping[str, Any], offer: Offer, record: RowRecord) -> bool:
+def can_serve(recipe: Mapping[str, Any], offer: OfferedPart, record: RowRecord) -> bool:
     """Where a result was absent, its column holds the input's value. That must still be the same."""
     if offer.keeps_other_columns and record.shadows_input:
         return False
@@ -60,7 +64,7 @@ def can_serve(recipe: Mapping[str, Any], offer: Offer, record: RowRecord) -> boo
 
 class RowOffers:
     def __init__(
-        self, run: Run, records: Records, offers: Sequence[Offer], spent: "dict[str, list[array[int]]]"
+        self, run: Run, records: Records, offers: Sequence[OfferedPart], spent: "dict[str, list[array[int]]]"
     ) -> None:
         self._hashes = bytearray()
         self._failed = bytearray()
@@ -71,7 +75,7 @@ class RowOffers:
             if record and can_serve(run.recipe, offer, record):
                 self._add(offer, record, spent.get(place_of(offer.receipt), []))
 
-    def _add(self, offer: Offer, record: RowRecord, spent: "list[array[int]]") -> None:
+    def _add(self, offer: OfferedPart, record: RowRecord, spent: "list[array[int]]") -> None:
         failed = record.failed_rows
         self._failed += record.hashes_of(failed)
         size = len(record.outputs)
@@ -132,12 +136,15 @@ def _map_of(taken: "Sequence[tuple[_OfferedRows, array[int]]]", failed: bytes) -
     is_scattered = len(parts) > _FEW_PARTS and rows_read > _MOST_WASTED * sum(
         len(part.rows) for part in parts
     )
-    return ReuseMap(parts, failed, kept_code, is_scattered)
+    seconds = sum(part.offer.seconds * len(rows) / part.size for part, rows in taken)
+    return ReuseMap(parts, failed, kept_code, seconds, is_scattered)
 
 
-def own_rows(offer: Offer, record: RowRecord) -> ReuseMap:
+def own_rows(offer: OfferedPart, record: RowRecord) -> ReuseMap:
     """The map by which a shard takes all the good rows of its own previous part."""
     failed = set(record.failed_rows)
     rows = array("I", (row for row in range(len(record.outputs)) if row not in failed))
     part = PartRows(place_of(offer.receipt), offer.receipt["rows"], rows)
-    return ReuseMap([part], record.hashes_of(sorted(failed)), offer.kept_code, is_gathered=False)
+    return ReuseMap(
+        [part], record.hashes_of(sorted(failed)), offer.kept_code, offer.seconds, is_gathered=False
+    )

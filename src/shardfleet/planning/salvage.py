@@ -11,14 +11,14 @@ from shardfleet.output.row_records import HASH_BYTES
 from shardfleet.planning import recipe
 from shardfleet.planning.code_check import CodeCheck
 from shardfleet.planning.input_check import InputCheck, stamp_of_shard
-from shardfleet.planning.staleness import Answers, Cause, Version
+from shardfleet.planning.staleness import Answers, CodeState, Staleness
 from shardfleet.planning.tasks import Tasks
 from shardfleet.spec.receipt import Receipt, versions_behind
 from shardfleet.spec.run import Run
 from shardfleet.spec.shard_spec import ShardSpec
 
 if TYPE_CHECKING:
-    from shardfleet.planning.row_reuse import Offer
+    pass
 
 
 class Salvage:
@@ -71,7 +71,7 @@ class Salvage:
             return False
         if receipt["counts"].get("rows_failed") and self._run.by_rows:
             return False
-        if self._code.state_of(versions_behind(receipt)) is not Version.SAME:
+        if self._code.state_of(versions_behind(receipt)) is not CodeState.SAME:
             return False
         if "input_hash" in receipt:
             return receipt["input_hash"] == self._inputs.input_hash(shard)
@@ -101,7 +101,7 @@ class Salvage:
                 tasks.outdated.append(shard_id)
 
     def _offers(self, parts: list[Receipt]) -> Iterator["Offer"]:
-        from shardfleet.planning.row_reuse import Offer
+        from shardfleet.planning.row_reuse import OfferedPart
 
         in_the_output = set(map(place_of, parts))  # a kill may leave a part in both places
         previous = [
@@ -115,12 +115,14 @@ class Salvage:
             older = [key for key, found in differences.items() if found.code]
             is_usable = not recipe.changes_results(keys_changed) and all(map(self._is_kept, older))
             if is_usable and "rows" in receipt and not (older and keys_changed):
-                yield Offer(receipt, older, keeps_other_columns="rows.keep" in keys_changed)
+                yield OfferedPart(receipt, older, keeps_other_columns="rows.keep" in keys_changed)
 
     def _is_kept(self, key: str) -> bool:
         if key in self._code.kept:
-            return Cause.CODE not in self._answers.take_back
-        return Cause.CODE in self._answers.keep and any(key in versions_behind(part) for part in self.going)
+            return Staleness.CODE not in self._answers.take_back
+        return Staleness.CODE in self._answers.keep and any(
+            key in versions_behind(part) for part in self.going
+        )
 
     def _hashes(self, shards: Iterable[ShardSpec]) -> Iterator[tuple[str, bytearray]]:
         for shard in shards:

@@ -9,7 +9,7 @@ from functools import lru_cache
 from typing import Literal, NamedTuple
 
 
-class Output(Enum):
+class OutputState(Enum):
     ABSENT = auto()
     INTACT = auto()
     DAMAGED = auto()  # it is not what its receipt says
@@ -17,7 +17,7 @@ class Output(Enum):
     ADOPTED = auto()  # foreign, and the user has let it stand
 
 
-class Inputs(Enum):
+class InputState(Enum):
     """Today's, by content, against those that the output was made from."""
 
     SAME = auto()
@@ -29,7 +29,7 @@ class Inputs(Enum):
     PAST_THE_END = auto()  # it is a piece of a file that has become shorter
 
 
-class Version(Enum):
+class CodeState(Enum):
     """Today's code and recipe, against those that made the output. A later one outweighs an earlier one."""
 
     SAME = 0
@@ -39,14 +39,14 @@ class Version(Enum):
 
 
 class Facts(NamedTuple):
-    output: Output
-    inputs: Inputs = Inputs.SAME
-    version: Version = Version.SAME
+    output: OutputState
+    inputs: InputState = InputState.SAME
+    version: CodeState = CodeState.SAME
     has_failed_rows: bool = False
     is_known_orphan: bool = False  # the user has kept it, though inputs are gone
 
 
-class Cause(Enum):
+class Staleness(Enum):
     FOREIGN = auto()
     DAMAGED = auto()
     GONE = auto()
@@ -57,16 +57,20 @@ class Cause(Enum):
     FAILED_ROWS = auto()
 
 
-CHANGES = frozenset({Cause.DAMAGED, Cause.RECIPE, Cause.CODE, Cause.INPUT})  # what --redo-changed says yes to
-KEEPABLE = frozenset({Cause.FOREIGN, Cause.DAMAGED, Cause.CODE, Cause.INPUT})  # what --keep-changed keeps
+CHANGES = frozenset(
+    {Staleness.DAMAGED, Staleness.RECIPE, Staleness.CODE, Staleness.INPUT}
+)  # what --redo-changed says yes to
+KEEPABLE = frozenset(
+    {Staleness.FOREIGN, Staleness.DAMAGED, Staleness.CODE, Staleness.INPUT}
+)  # what --keep-changed keeps
 
 
 class Answers(NamedTuple):
     """What the user has said."""
 
-    remake: frozenset[Cause] = frozenset()
-    keep: frozenset[Cause] = frozenset()
-    take_back: frozenset[Cause] = frozenset()  # of what was kept earlier
+    remake: frozenset[Staleness] = frozenset()
+    keep: frozenset[Staleness] = frozenset()
+    take_back: frozenset[Staleness] = frozenset()  # of what was kept earlier
     orphans: Literal["keep", "delete"] | None = None
     retry_failed: bool = False
 
@@ -78,89 +82,89 @@ class Action(Enum):
     REMOVE = auto()
 
 
-class Verdict(NamedTuple):
+class Decision(NamedTuple):
     action: Action  # as it will be after a yes to all that is unanswered
-    causes: frozenset[Cause] = frozenset()
-    unanswered: frozenset[Cause] = frozenset()
+    causes: frozenset[Staleness] = frozenset()
+    unanswered: frozenset[Staleness] = frozenset()
 
 
 def _is_foreign(facts: Facts, answers: Answers) -> bool:
-    return facts.output is Output.FOREIGN
+    return facts.output is OutputState.FOREIGN
 
 
 def _is_damaged(facts: Facts, answers: Answers) -> bool:
-    return facts.output is Output.DAMAGED
+    return facts.output is OutputState.DAMAGED
 
 
 def _has_lost_inputs(facts: Facts, answers: Answers) -> bool:
-    return facts.inputs in (Inputs.GONE, Inputs.FEWER)
+    return facts.inputs in (InputState.GONE, InputState.FEWER)
 
 
 def _has_other_recipe(facts: Facts, answers: Answers) -> bool:
-    return facts.version is Version.OTHER_RECIPE
+    return facts.version is CodeState.OTHER_RECIPE
 
 
 def _has_other_code(facts: Facts, answers: Answers) -> bool:
-    if facts.version is Version.KEPT:
-        return Cause.CODE in answers.take_back
-    return facts.version is Version.OTHER_CODE
+    if facts.version is CodeState.KEPT:
+        return Staleness.CODE in answers.take_back
+    return facts.version is CodeState.OTHER_CODE
 
 
 def _has_other_inputs(facts: Facts, answers: Answers) -> bool:
-    if facts.inputs is Inputs.KEPT:
-        return Cause.INPUT in answers.take_back
-    return facts.inputs in (Inputs.CHANGED, Inputs.PAST_THE_END)
+    if facts.inputs is InputState.KEPT:
+        return Staleness.INPUT in answers.take_back
+    return facts.inputs in (InputState.CHANGED, InputState.PAST_THE_END)
 
 
 def _is_a_trial(facts: Facts, answers: Answers) -> bool:
-    return facts.inputs is Inputs.LONGER
+    return facts.inputs is InputState.LONGER
 
 
 def _has_rows_to_retry(facts: Facts, answers: Answers) -> bool:
     """Only with the same inputs, or a retry would replace results that the user has kept."""
-    return answers.retry_failed and facts.has_failed_rows and facts.inputs is Inputs.SAME
+    return answers.retry_failed and facts.has_failed_rows and facts.inputs is InputState.SAME
 
 
-_RULES: dict[Cause, Callable[[Facts, Answers], bool]] = {
-    Cause.FOREIGN: _is_foreign,
-    Cause.DAMAGED: _is_damaged,
-    Cause.GONE: _has_lost_inputs,
-    Cause.RECIPE: _has_other_recipe,
-    Cause.CODE: _has_other_code,
-    Cause.INPUT: _has_other_inputs,
-    Cause.TRIAL: _is_a_trial,
-    Cause.FAILED_ROWS: _has_rows_to_retry,
+_RULES: dict[Staleness, Callable[[Facts, Answers], bool]] = {
+    Staleness.FOREIGN: _is_foreign,
+    Staleness.DAMAGED: _is_damaged,
+    Staleness.GONE: _has_lost_inputs,
+    Staleness.RECIPE: _has_other_recipe,
+    Staleness.CODE: _has_other_code,
+    Staleness.INPUT: _has_other_inputs,
+    Staleness.TRIAL: _is_a_trial,
+    Staleness.FAILED_ROWS: _has_rows_to_retry,
 }
 
 
 @lru_cache(maxsize=1024)  # a million shards have only a few kinds of facts
-def decide(facts: Facts, answers: Answers) -> Verdict:
-    is_unwanted = facts.inputs in (Inputs.GONE, Inputs.PAST_THE_END)
-    if facts.output is Output.ABSENT:
-        return Verdict(Action.REMOVE if is_unwanted else Action.MAKE)
+def decide(facts: Facts, answers: Answers) -> Decision:
+    is_unwanted = facts.inputs in (InputState.GONE, InputState.PAST_THE_END)
+    if facts.output is OutputState.ABSENT:
+        return Decision(Action.REMOVE if is_unwanted else Action.MAKE)
     causes = frozenset(cause for cause, applies in _RULES.items() if applies(facts, answers))
     if is_unwanted:  # it cannot be made again, so nothing else matters
-        causes &= {Cause.GONE, Cause.INPUT}
+        causes &= {Staleness.GONE, Staleness.INPUT}
     replies = {cause: _reply(cause, facts, answers) for cause in causes}
     unanswered = frozenset(cause for cause, reply in replies.items() if reply is None)
     # A yes replaces every output that is in question, apart from a file that is not ours.
-    is_replaced = "replace" in replies.values() or bool(unanswered - {Cause.FOREIGN})
+    is_replaced = "replace" in replies.values() or bool(unanswered - {Staleness.FOREIGN})
     if not is_replaced:
-        return Verdict(Action.KEEP, causes, unanswered)
-    return Verdict(Action.REMOVE if is_unwanted else Action.REMAKE, causes, unanswered)
+        return Decision(Action.KEEP, causes, unanswered)
+    return Decision(Action.REMOVE if is_unwanted else Action.REMAKE, causes, unanswered)
 
 
-def _reply(cause: Cause, facts: Facts, answers: Answers) -> Literal["replace", "keep"] | None:
-    if cause in (Cause.TRIAL, Cause.FAILED_ROWS):  # no finished result is lost
+def _reply(cause: Staleness, facts: Facts, answers: Answers) -> Literal["replace", "keep"] | None:
+    if cause in (Staleness.TRIAL, Staleness.FAILED_ROWS):  # no finished result is lost
         return "replace"
-    if cause is Cause.GONE:
+    if cause is Staleness.GONE:
         if answers.orphans is not None:
             return "replace" if answers.orphans == "delete" else "keep"
         if facts.is_known_orphan:
             return "keep"
-        if facts.inputs is Inputs.GONE:
+        if facts.inputs is InputState.GONE:
             return None
-        cause = Cause.INPUT  # a group that has lost a file has changed, too
+        cause = Staleness.INPUT  # a group that has lost a file has changed, too
     if cause in answers.remake:
         return "replace"
     return "keep" if cause in answers.keep else None

@@ -4,14 +4,14 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from shardfleet.planning.staleness import Cause
+from shardfleet.planning.staleness import Staleness
 from shardfleet.spec.shard_spec import ShardSpec
 
 _MOST_NAMES = 10_000
 
 
 @dataclass
-class Finding:
+class StaleOutputs:
     """The outputs that have one cause to be out of date."""
 
     outputs: int = 0
@@ -42,8 +42,8 @@ class Work:
 @dataclass
 class Tasks:
     to_make: Work
-    findings: dict[Cause, Finding] = field(default_factory=lambda: defaultdict(Finding))
-    unanswered: frozenset[Cause] = frozenset()
+    findings: dict[Staleness, StaleOutputs] = field(default_factory=lambda: defaultdict(StaleOutputs))
+    unanswered: frozenset[Staleness] = frozenset()
     stale_versions: set[str] = field(default_factory=set)  # of the code, by key
     thinned_groups: int = 0  # that are in question because they have lost files
 

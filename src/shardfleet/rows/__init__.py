@@ -20,4 +20,5 @@ writer            writes a shard's finished rows, and saves checkpoints
 encoder           turns finished rows into an Arrow table
 spool             the file of finished rows, which is also the checkpoint
 committed_types   chooses a part's column types
+reuse             the old results that a shard takes in place of calls
 """

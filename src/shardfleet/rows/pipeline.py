@@ -240,7 +240,10 @@ class RowHandler(Handler):
         hashes = shard_rows.hashes
         assert hashes is not None
         report["input_hash"] = hashes.input_hash()
-        report["model_seconds"] = round(shard_rows.model_seconds, 6)
+        reusable = shard_rows.reusable
+        report["model_seconds"] = round(
+            shard_rows.model_seconds + (reusable.map.seconds if reusable else 0), 6
+        )
         named_files, stamp = hashes.named_files()
         if stamp:
             report["files_stamp"] = stamp
@@ -252,7 +255,7 @@ class RowHandler(Handler):
                 bytes(hashes.rows), outputs, results, shadows_input, hashes.input_rows, named_files
             )
             report["rows"] = RowRecords(self._pipeline.records).write(record)
-        if reusable := shard_rows.reusable:
+        if reusable:
             report["reuse"] = reusable.map.key
             report["rows_reused"] = reusable.taken
             if reusable.map.kept_code:

@@ -4,11 +4,13 @@ backoff        delays between tries
 blame_rule     when a failure is an item's own
 busy           how a handler's time is spent
 checks         [checks]
+code           what a handler is made of, by content
 compat         what Python 3.10 lacks
 errors         the errors that users meet, with their exit statuses
 failure        what went wrong with a shard
 fleet_keys     [fleet]
 fleet_report   what a fleet reports
+forecast       what `plan` says
 gpu            one reading of a card
 grace          how long a consumer may take to stop
 iterables      samples and batches of a stream

@@ -26,7 +26,7 @@ class CallReport(TypedDict):
     reuse: NotRequired[str]  # the key of the map by which it took old results
     rows_reused: NotRequired[int]
     kept_code: NotRequired[list[str]]  # the older versions of the code that made any of those
-    model_seconds: NotRequired[float]
+    model_seconds: NotRequired[float]  # for all its rows, whenever they were made
 
 
 class FolderFile(TypedDict):

@@ -111,6 +111,7 @@ class Caveats(BaseModel):
     old_code: int | None = None  # outputs that other code made. None if that is not known
     # Only the command that published the run knows the rest.
     dropped: int = 0
+    rows_reused: int = 0  # from outputs that it replaced
     second_names: int = 0  # links to inputs that were taken under another name
 
 

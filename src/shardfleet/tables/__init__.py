@@ -18,4 +18,5 @@ casts         gives an array another type, losing nothing
 from_python   converts Python's values to Arrow's
 to_python     converts Arrow's values to Python's
 parts         writes and reads a run's Parquet outputs
+digests       hashes Arrow columns
 """

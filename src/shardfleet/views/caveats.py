@@ -33,6 +33,7 @@ def with_caveats(status: RunStatus, plan: Plan) -> RunStatus:
     origins = _origins(plan, status)
     status.caveats = caveats = stored_caveats(plan.records, origins)
     caveats.dropped = len(plan.tasks.dropped)
+    caveats.rows_reused = sum(reuse_map.rows for reuse_map in plan.salvage.maps.values())
     caveats.second_names = plan.warnings.second_names
     caveats.skipped_lines += plan.warnings.skipped_lines
     code = CodeCheck(plan.run, plan.records, plan.records.run())

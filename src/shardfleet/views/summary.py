@@ -134,6 +134,8 @@ def remarks(status: RunStatus) -> Iterator[str]:
 
 
 def _caveat_lines(caveats: Caveats) -> Iterator[str]:
+    if caveats.rows_reused:
+        yield f"Reused the earlier results of {plural(caveats.rows_reused, 'row')}."
     if caveats.dropped:
         yield f"Dropped {plural(caveats.dropped, 'unfinished shard')} whose input has gone."
     if caveats.kept_changed:
@@ -186,6 +188,8 @@ def summary_rows(status: RunStatus) -> Iterator[tuple[str, str]]:
 def _is_busy_share_telling(status: RunStatus) -> bool:
     """A run that fails spends its time waiting for retries, which says nothing about its speed."""
     if status.busy is None or status.state in (RunState.FAILED, RunState.BLOCKED) or not status.shards.done:
+        return False
+    if status.caveats.rows_reused:  # which keep the handler waiting, however fast they are read
         return False
     return sum(status.slot_seconds.values()) > _LEAST_MEASURED
 

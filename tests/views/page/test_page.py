@@ -185,7 +185,7 @@ def test_a_report_shows_failed_rows_and_first_rows_from_disk_and_bucket(project,
     project.urls = None
     project.cli("report", f"{place}/out", "report.html")
     page = (project.folder / "report.html").read_text()
-    assert "<td>0.25</td>" in page and "--failed-rows" in page
+    assert "<td>0.25</td>" in page and "--retry-failed" in page
     assert "ZeroDivisionError" in page and "1 / row[" in page
 
 

@@ -1,5 +1,6 @@
 """A consumer's I/O. Each part carries out an instruction and answers with an event; none changes the state.
 
+code_gate         holds handler processes to the published code
 commits           makes outputs and checkpoints durable
 context           the run's stores, and a thread for each lane of work
 diagnosis         gathers the evidence on a failure
