@@ -197,5 +197,5 @@ def test_an_output_from_working_code_does_not_vouch_for_broken_code(project):
     working.terminate(), working.finish(expect=130)
 
     project.handler('raise KeyError("wrong column")')
-    assert "KeyError: 'wrong column'" in project.cli("run", "run.toml", expect=5).stdout
+    assert "KeyError: 'wrong column'" in project.cli("run", "run.toml", "--keep-changed", expect=5).stdout
     assert len(project.starts()) < 100

@@ -32,7 +32,7 @@ def test_a_server_with_every_fault_gives_whole_files_and_a_404_fails_one_shard(p
     site.files["train-007.tar"] = b"at last"
     project.follow(summary)
     site.files["train-003.tar"] = b"replaced"
-    assert "1 finished shard has changed: train-003.tar" in project.cli("run", "run.toml", expect=2).stderr
+    assert "1 output has changed: train-003.tar" in project.cli("run", "run.toml", expect=2).stderr
 
 
 def stored_files(project):
@@ -143,5 +143,6 @@ def test_a_server_that_is_away_is_an_outage_and_a_dead_url_leaves_an_orphan(proj
         assert len(project.outputs()) == 3 and not project.status().retries
 
         del site.files["1.txt"]
-        assert "inputs are gone: 1.txt" in project.cli("run", "run.toml").stdout
+        assert "are gone: 1.txt" in project.cli("run", "run.toml", expect=2).stderr
+        assert "inputs are gone: 1.txt" in project.cli("run", "run.toml", "--orphans", "keep").stdout
         assert "could not be remade" in project.cli("redo", "run.toml", "1.txt", expect=2).stderr

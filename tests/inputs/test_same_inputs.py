@@ -50,6 +50,7 @@ def test_another_query_is_a_changed_input_and_another_signature_is_none(project,
     project.handler()
     run("author=ann&sig=1")
     run("author=ann&sig=2")
+    site.files["a.txt"] = b"y"
     assert "has changed" in run("author=bob&sig=2", expect=2).stderr
     run("author=bob&sig=2", "--redo-changed")
     run("author=bob&sig=3")

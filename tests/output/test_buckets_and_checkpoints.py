@@ -55,8 +55,8 @@ def test_the_last_attempt_and_edited_code_start_without_a_checkpoint(project):
     project.cli("run", "run.toml", expect=4)
     assert resumed_at(project) == [0, 70, 0]
     broken.unlink()
-    project.handler(UNITS + "    # edited\n")
-    project.cli("retry", "out")
+    project.handler(UNITS + "    edited = True\n")
+    project.cli("publish", "run.toml")
     project.consume().finish()
     assert resumed_at(project)[3:] == [0]
 

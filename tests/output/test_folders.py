@@ -63,7 +63,8 @@ def test_a_deleted_folder_is_remade_and_anothers_is_adopted_and_kept(project, pl
     project.setup(3, FRAMES, writes="folder", output=f"{place}/out")
     (store := open_store(f"{place}/out")).prepare()
     store.write("s002/theirs.txt", b"mine")
-    assert "Kept 1 output that shardfleet did not make" in project.cli("run", "run.toml").stdout
+    refusal = project.cli("run", "run.toml", expect=2).stderr
+    assert "Kept 1 output that shardfleet did not make" in project.follow(refusal).stdout
     store.delete([entry.name for entry in store.list("s000")])
     shutil.rmtree(project.out / "s000", ignore_errors=True)
     project.cli("run", "run.toml")

@@ -42,7 +42,8 @@ def test_a_file_that_was_mended_by_hand_after_a_redo_stays(project, place):
     project.cli("run", "run.toml")
     project.cli("redo", "run.toml", "s000.txt")
     project.records.store.write("s000.txt", MINE)
-    assert "Kept 1 output that shardfleet did not make" in project.cli("run", "run.toml").stdout
+    refusal = project.cli("run", "run.toml", expect=2).stderr
+    assert "Kept 1 output that shardfleet did not make" in project.follow(refusal).stdout
     assert "deletes only what it made" in project.cli("redo", "run.toml", "s000.txt", expect=2).stderr
     assert "Requeued 1 shard" in project.cli("redo", "run.toml", "--all").stdout
     project.write("in/s000.txt", "changed")

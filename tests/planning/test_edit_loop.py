@@ -6,36 +6,13 @@ import pytest
 
 from shardfleet.queue.broker.queues import Queues
 from shardfleet.queue.ledger.client import Ledger
-from shardfleet.queue.ledger.run_ledger import RunLedger
 from shardfleet.storage import open_store
+from tests.support.fuse import COMMAND, FUSE
 from tests.support.waiting import PATIENCE
 
 pytestmark = pytest.mark.slow
 
 TAGGED = "def f(shard, tag, batch=1): shard.output.write_text(tag)"
-
-# Kills the command just before its nth change to the output.
-FUSE = """
-import os, signal, sys
-from shardfleet.cli.app import main
-from shardfleet.output.fence import Fence
-from shardfleet.output import fence_s3
-
-left = int(sys.argv[1])
-
-def burning(method):
-    def one_by_one(self, first, *rest):
-        global left
-        for each in ([[name] for name in first] if method.__name__ == "delete" else [first]):
-            if not (left := left - 1):
-                os.kill(os.getpid(), signal.SIGKILL)
-            method(self, each, *rest)
-    return one_by_one
-
-for store in Fence.__subclasses__():
-    store.write, store.delete = burning(store.write), burning(store.delete)
-main(sys.argv[2:])
-"""
 
 
 def test_limit_and_retry_failed(project):
@@ -67,12 +44,12 @@ def test_overwrite_deletes_only_what_shardfleet_made(project, place):
     theirs = {"README.md": "mine", "plots/loss.png": "mine", "s001.txt": "adopted"}
     for name, text in theirs.items():
         store.write(name, text.encode())
-    project.cli("run", "run.toml")
+    assert "deletes only what it made" in project.cli("run", "run.toml", "--redo-changed", expect=2).stderr
+    project.follow(project.cli("run", "run.toml", expect=2).stderr)
     receipt = project.receipts()["s000.txt"]
     assert (receipt["tuning"], receipt["gpu_model"]) == ({"batch": 8}, None)
 
-    refusal = project.cli("run", "run.toml", "--param", "tag=a b", "--suffix", ".out", expect=2).stderr
-    project.follow(refusal)
+    project.cli("run", "run.toml", "--param", "tag=a b", "--suffix", ".out", "--overwrite")
     assert project.contents() == theirs | {f"s00{n}.out": "a b" for n in range(3)}
 
 
@@ -84,13 +61,12 @@ def test_a_kill_at_any_step_of_overwrite_leaves_no_success_and_no_mix(project, p
     for step in range(2, 40, 3):
         before = project.contents()
         project.configure(params={"tag": str(step)})
-        command = project.script(FUSE, step, "run", "run.toml", "--overwrite")
+        command = project.script(FUSE + COMMAND, step, "run", "run.toml", "--overwrite")
         if command.wait(PATIENCE) == 0:
             break
         assert command.returncode == -signal.SIGKILL, command.text
         project.kill_everything()
-        with Ledger(project.urls) as server:  # rather than wait for it to lapse
-            server.command("DEL", RunLedger(server, project.run_id).key("lock:reconcile"))
+        project.break_lock()
         tag = project.records.require_run().recipe["params"]["tag"]
         assert set(project.contents().values()) <= {tag} and project.records.summary() is None
         assert project.contents().items() <= before.items() or tag == str(step)

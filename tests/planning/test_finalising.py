@@ -14,6 +14,7 @@ from shardfleet.output.records import Records, key_of
 from shardfleet.planning import changes
 from shardfleet.planning.reconcile import reconcile
 from shardfleet.planning.reconciler import Reconciler
+from shardfleet.planning.retire import retire
 from shardfleet.queue.broker.client import Broker
 from shardfleet.servers.connections import stores_of
 from shardfleet.servers.services import variables_for
@@ -217,7 +218,7 @@ def test_a_queue_that_is_deleted_after_the_thaw_is_refilled(stage):
 @pytest.mark.parametrize("holder", ["redo", "reconcile"])
 def test_an_output_that_was_remade_is_not_deleted_from_under_success(stage, holder):
     with stores_of(stage.records) as stores, stores.locked():
-        changes.discard_outputs(stores.records, changes.select(stores.records, [FIRST], None, None))
+        retire(stores.records, changes.select(stores.records, [FIRST]), is_reusable=False)
     stage.commit(FIRST)  # a late writer's, which is to be deleted
     with stage.frozen(getattr(stage, holder), FIRST):
         stage.reconcile()

@@ -29,7 +29,7 @@ def test_a_merge_takes_every_output_and_is_stale_once_they_change(project):
     assert merged() == [f"made {shard}" for shard in sorted(shards)]
     project.write("in/new.txt", "x")
     refusal = project.cli("run", "run.toml", "merge.toml", expect=2).stderr
-    assert "is stale: 1 input new (new.txt)" in refusal and len(merged()) == count
+    assert "1 output has changed: new.txt." in refusal and len(merged()) == count
     project.follow(refusal)
     assert len(merged()) == count + 1 and len(project.notes("merge")) == 2
     assert sum(project.starts().values()) == count + 1

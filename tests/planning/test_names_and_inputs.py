@@ -47,7 +47,7 @@ def test_a_dangling_link_is_refused_unless_its_output_exists(project):
     (project.folder / "elsewhere").rename(content)
     project.cli("run", "run.toml")
     content.unlink()
-    assert "inputs are gone: linked.txt" in project.cli("run", "run.toml").stdout
+    assert "inputs are gone: linked.txt" in project.cli("run", "run.toml", "--orphans", "keep").stdout
 
 
 def test_every_input_flag_counts(project):

@@ -22,7 +22,9 @@ def test_inputs_that_come_change_and_go(project):
     (project.folder / "in/s002.txt").unlink()
 
     refusal = project.cli("run", "run.toml", expect=2).stderr
-    assert "s001.txt" in refusal and "--changed" in refusal and "--keep-changed" in refusal
+    assert (
+        "s001.txt" in refusal and "--redo-changed --orphans delete" in refusal and "--keep-changed" in refusal
+    )
     assert (project.out / "_SUCCESS").exists()
     project.cli("redo", "run.toml", "--changed")
     assert not (project.out / "_SUCCESS").exists()
@@ -31,7 +33,7 @@ def test_inputs_that_come_change_and_go(project):
     assert remade(project) == ["s001.txt"]
 
     project.write("in/s003.txt", "edited too")
-    project.cli("publish", "run.toml", "--keep-changed")
+    project.cli("publish", "run.toml", "--keep-changed", "--orphans", "keep")
     project.cli("run", "run.toml")
     assert remade(project) == ["s001.txt"]
 
@@ -71,8 +73,8 @@ def test_verify_finds_damage_and_redo_chooses_by_id_code_and_consumer(project):
     assert "Did you mean `s001.txt`" in project.cli("redo", "out", "s01.txt", expect=2).stderr
 
     project.cli("redo", "out", "s001.txt")
-    project.handler("pass  # edited")
-    project.consume().finish()
+    project.handler("edited = True")
+    project.cli("run", "run.toml", "--keep-changed")
     assert remade(project) == ["s001.txt"]
     assert "4 outputs verified" in project.cli("verify", "out").stdout
 
@@ -94,6 +96,8 @@ def test_verify_finds_damage_and_redo_chooses_by_id_code_and_consumer(project):
 def test_outputs_that_were_already_there_are_adopted(project):
     project.setup(3)
     project.write("out/s001.txt", "from an older script")
+    assert "did not make 1 file" in project.cli("run", "run.toml", expect=2).stderr
+    project.cli("run", "run.toml", "--keep-changed")
     project.cli("run", "run.toml")
     assert sorted(project.starts()) == ["s000.txt", "s002.txt"]
     receipt = project.receipts()["s001.txt"]
@@ -113,7 +117,7 @@ def test_a_moved_output_is_the_same_run(project):
     assert project.run_id == run_id and remade(project) == ["s000.txt"]
 
 
-def test_stages_skip_stop_and_notice_an_upstream_redo(project):
+def test_stages_skip_stop_and_notice_an_upstream_change(project):
     project.setup(2, 'assert not (HERE / "broken").exists()', max_attempts=1)
     project.write(
         "second.py", PRELUDE + "def f(shard):\n    note('second', shard=shard.id)\n    finish(shard)\n"
@@ -136,8 +140,14 @@ def test_stages_skip_stop_and_notice_an_upstream_redo(project):
     assert project.starts() == before and len(project.notes("second")) == 2
 
     project.cli("redo", "out", "s001.txt")
-    refusal = project.cli("run", "run.toml", "second.toml", expect=2).stderr
-    assert "1 finished shard has changed: s001.txt" in refusal
+    project.write("third.toml", 'handler = "second.py:f"\ninput = "out"\noutput = "out3"\n')
+    assert "has no _SUCCESS" in project.cli("run", "third.toml", expect=5).stderr
+    project.cli("run", "run.toml", "second.toml")  # the same bytes are no change
+    assert len(project.notes("second")) == 2
+    project.handler('shard.output.write_text("other"); return')
+    project.cli("run", "run.toml", "--redo-changed")
+    refusal = project.cli("run", "second.toml", expect=2).stderr
+    assert "2 outputs has changed: s000.txt, s001.txt" in refusal
 
 
 def test_split_puts_every_line_in_exactly_one_shard(project):

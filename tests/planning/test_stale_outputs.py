@@ -43,6 +43,8 @@ def test_an_output_whose_input_is_gone_is_counted_and_goes_only_when_asked_for(p
     assert "Keeping 1 output" in project.cli("redo", "run.toml", "--all").stderr
     assert project.outputs() == ["a.txt"]
 
+    project.cli("run", "run.toml", "--redo-changed", expect=2)
+    project.cli("run", "run.toml", "--orphans", "keep")
     summary = project.cli("run", "run.toml").stdout
     assert "Kept 1 output whose inputs are gone: a.txt." in summary
     assert project.status().caveats.orphans == 1
@@ -53,9 +55,11 @@ def test_an_output_whose_input_is_gone_is_counted_and_goes_only_when_asked_for(p
 def test_outputs_of_older_code_are_counted_and_can_be_remade(project):
     project.setup(3)
     project.cli("run", "run.toml", "--limit", "2")
-    project.handler("pass  # edited")
+    project.handler("edited = True")
+    assert "h.py:f" in project.cli("run", "run.toml", expect=2).stderr
+    project.cli("run", "run.toml", "--keep-changed")
     summary = project.cli("run", "run.toml").stdout
-    assert "Kept 2 outputs made by other code" in summary
+    assert "Kept 2 outputs made by other code" in summary and project.status().caveats.old_code == 2
     assert "Requeued 2 shards" in project.follow(summary).stdout
     assert "other code" not in project.cli("run", "run.toml").stdout
     assert project.starts() == {"s000.txt": 2, "s001.txt": 2, "s002.txt": 1}

@@ -60,7 +60,7 @@ def test_failed_rows_may_cluster_and_a_lower_limit_holds_for_finished_shards(pro
     summary = project.cli("run", "run.toml", "--rows", "max_failed_rows=0", expect=4).stdout
     project.write("mended", "")
     project.follow(summary)
-    assert project.status().counts["rows_out"] == 200 and len(project.notes("call")) == calls + 10
+    assert project.status().counts["rows_out"] == 200 and len(project.notes("call")) == calls + 4
 
 
 @pytest.mark.slow

@@ -16,7 +16,7 @@ pytestmark = pytest.mark.slow
 # Kills everything just before the second part is replaced.
 FUSE = """
 import os, signal, sys
-from shardfleet.output import fence, fence_s3
+from shardfleet.output import fence, fence_disk, fence_s3
 
 def burning(replace):
     def replace_or_die(self, staged):

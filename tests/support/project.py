@@ -2,6 +2,7 @@
 
 import json
 import os
+import pty
 import shlex
 import signal
 import subprocess
@@ -138,12 +139,14 @@ class Project:
 
     def start(self, *words, env=None, prefix=(), cwd=None):
         """In the background. Its stdout and stderr are in `.text`."""
-        return self._start([*prefix, *module_command("shardfleet"), *words], env, cwd)
+        return self.start_program([*prefix, *module_command("shardfleet"), *words], env, cwd)
 
     def script(self, source, *words):
-        return self._start([sys.executable, "-c", f"import sys; sys.path.remove('')\n{source}", *words])
+        return self.start_program(
+            [sys.executable, "-c", f"import sys; sys.path.remove('')\n{source}", *words]
+        )
 
-    def _start(self, words, env=None, cwd=None):
+    def start_program(self, words, env=None, cwd=None):
         command = Command(
             list(map(str, words)),
             self.folder / f"command-{len(self._commands)}.log",
@@ -165,6 +168,21 @@ class Project:
         )
         assert result.returncode == expect, f"exit {result.returncode}\n{result.stdout}\n{result.stderr}"
         return result
+
+    def on_a_terminal(self, words, typed):
+        """Run a program with a real terminal, on which `typed` waits. Returns its exit status and what it showed."""
+        ours, theirs = pty.openpty()
+        os.write(ours, typed.encode())
+        process = subprocess.Popen(
+            words, cwd=self.folder, env=self.environment(), stdin=theirs, stdout=theirs, stderr=theirs
+        )
+        os.close(theirs)
+        shown = b""
+        with suppress(OSError):  # which is how a terminal ends
+            while data := os.read(ours, 65536):
+                shown += data
+        os.close(ours)
+        return process.wait(PATIENCE), shown.decode().replace("\r\n", "\n")
 
     def follow(self, text, expect=0):
         """Paste the command with which a message ends."""
@@ -254,6 +272,11 @@ class Project:
                 ):
                     found.append(process)
         return found
+
+    def break_lock(self):
+        """A killed holder's, rather than wait for it to lapse."""
+        with Ledger(self.urls) as server:
+            server.command("DEL", RunLedger(server, self.run_id).key("lock:reconcile"))
 
     def kill_everything(self):
         for number in (

@@ -14,6 +14,7 @@ import posixpath
 import secrets
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 
 from shardfleet.output.committed import FileOutputs, Shards, UnmendedError
@@ -58,6 +59,19 @@ class BucketFolders(FileOutputs):
 
     def has(self, name: str) -> bool:
         return bool(self._store.stat(f"{_WHOLE}/{name}") and next(self._store.list(name), None))
+
+    def holds_unlisted(self, name: str) -> bool:
+        parent = posixpath.dirname(name)
+        if parent not in self._folders:
+            self._folders[parent] = set(self._store.folders_in(parent))
+        if name not in self._folders[parent] or self._staged_for(name) is not None:
+            return False
+        return not any(_ATTEMPT in metadata for metadata in map(self._store.metadata, self._listed(name)))
+
+    @cached_property
+    def _folders(self) -> dict[str, set[str]]:
+        """By parent, as they were when they were first asked for."""
+        return {}
 
     def commit(self, writer: str, batch: Sequence[Staged]) -> Sequence[bool]:
         return [*ordered_map(lambda staged: self._commit(writer, staged), batch, min(len(batch), 2))]

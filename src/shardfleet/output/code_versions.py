@@ -104,7 +104,7 @@ class CodeVersions:
         """Returns the note's name."""
         content = _Note(code=code, libraries=libraries).model_dump_json().encode()
         name = f"{_FOLDER}/{key}/{hashlib.sha256(content).hexdigest()[:16]}.json"
-        self._records.store.create(name, content)
+        self._records.store.write(name, content)
         return name
 
     def merge_notes(self, version: CodeVersion) -> None:

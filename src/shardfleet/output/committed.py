@@ -33,6 +33,10 @@ class FileOutputs:
     def has(self, name: str) -> bool:
         return self._store.stat(name) is not None
 
+    def holds_unlisted(self, name: str) -> bool:
+        """Whether an output that `names` does not give has this name: a folder that shardfleet did not make."""
+        return False
+
     def finish(self, name: str) -> bool:
         """Like `has`, once any commit that another has left half done is finished. May raise UnmendedError."""
         return self.has(name)
@@ -80,6 +84,9 @@ class DiskFolders(FileOutputs):
 
     def has(self, name: str) -> bool:
         return self._store.has_folder(name)
+
+    def holds_unlisted(self, name: str) -> bool:
+        return self.has(name)
 
     def content(self, name: str) -> Content:
         return self._store.folder_content(name)

@@ -58,7 +58,7 @@ class RowRecords:
         """Returns its key."""
         data = pack([record.hashes, record.outputs.tobytes(), *record[2:]])
         key = xxhash.xxh3_128_hexdigest(data)
-        self._records.store.create(f"{_FOLDER}/{key}", data)
+        self._records.store.write(f"{_FOLDER}/{key}", data)
         return key
 
     def read(self, key: str | None) -> RowRecord | None:

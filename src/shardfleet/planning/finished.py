@@ -54,8 +54,9 @@ class FinishedOutputs:
     def __init__(self, records: Records, naming: Naming, *, by_rows: bool, presumed: str | None) -> None:
         self.measured = Measurements()
         self.nested: list[str] = []  # folders that are other runs' outputs
-        self.outdated: list[str] = []  # files that a late writer has put back
-        self.names = records.committed(naming).names(records.shards, self.nested)
+        self.outdated: set[str] = set()  # files that a late writer has put back
+        self._committed = records.committed(naming)
+        self.names = self._committed.names(records.shards, self.nested)
         self._records = records
         self._naming = naming
         self._by_rows = by_rows
@@ -77,7 +78,7 @@ class FinishedOutputs:
         name = receipt["output"]
         if is_outdated(receipt, self._generations):
             self.names.discard(name)
-            self.outdated.append(name)
+            self.outdated.add(name)
         elif receipt["consumer"] is None:
             self._found[name] = MadeOutput(OutputState.ADOPTED)
         else:
@@ -93,17 +94,23 @@ class FinishedOutputs:
     def of(self, name: str, shard_id: str, *, is_unchanged: bool = False) -> MadeOutput:
         """`is_unchanged` says that the shard is listed just as it was, so that its input's hash is not needed."""
         if name not in self.names:
-            return ABSENT
-        if self._presumed and name not in self._found and shard_id not in self._adopted:
+            if name in self.outdated or not self._committed.holds_unlisted(name):
+                return ABSENT
+            self.names.add(name)
+            self._look_at(name)  # it may have been committed just now
+        elif self._presumed and name not in self._found and shard_id not in self._adopted:
             if is_unchanged:
                 return self._presumed
-            for found in examined(self._records, {name}, self._naming):
-                self._take_in(found)
+            self._look_at(name)
         if name not in self.names:
             return ABSENT
         return self._found.get(name) or MadeOutput(
             OutputState.ADOPTED if shard_id in self._adopted else OutputState.FOREIGN
         )
+
+    def _look_at(self, name: str) -> None:
+        for found in examined(self._records, {name}, self._naming):
+            self._take_in(found)
 
     def parts(self) -> list[Receipt]:
         return [found.part for found in self._found.values() if found.part]

@@ -1,6 +1,6 @@
 """What a publish would change. Planning calls no model, and writes nothing to the output.
 
-For each shard it gathers the facts (`finished`, `input_check`, `code_check`), and `staleness.decide` gives the decision.
+For each shard it gathers the facts (`finished`, `input_check`, `code_check`), and `staleness.decide` judges them.
 """
 
 from collections.abc import Iterator

@@ -11,6 +11,7 @@ from shardfleet.output.row_records import HASH_BYTES
 from shardfleet.planning import recipe
 from shardfleet.planning.code_check import CodeCheck
 from shardfleet.planning.input_check import InputCheck, stamp_of_shard
+from shardfleet.planning.row_reuse import OfferedPart
 from shardfleet.planning.staleness import Answers, CodeState, Staleness
 from shardfleet.planning.tasks import Tasks
 from shardfleet.spec.receipt import Receipt, versions_behind
@@ -100,7 +101,7 @@ class Salvage:
             if before and before != getattr(self.maps.get(shard_id), "key", None):
                 tasks.outdated.append(shard_id)
 
-    def _offers(self, parts: list[Receipt]) -> Iterator["Offer"]:
+    def _offers(self, parts: list[Receipt]) -> Iterator["OfferedPart"]:
         from shardfleet.planning.row_reuse import OfferedPart
 
         in_the_output = set(map(place_of, parts))  # a kill may leave a part in both places
