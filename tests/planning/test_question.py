@@ -96,7 +96,8 @@ READS = """
 import sys, shardfleet
 opened = []
 sys.addaudithook(lambda event, arguments: event == "open" and opened.append(str(arguments[0])))
-print(shardfleet.plan(shardfleet.Run.load("run.toml")).shards.keep, [name for name in opened if name.endswith("a.jsonl")])
+plan = shardfleet.plan(shardfleet.Run.load("run.toml"))
+print(plan.shards.keep, [name for name in opened if name.endswith("a.jsonl")])
 """
 
 

@@ -1,5 +1,6 @@
 """The model is called only for the rows that have changed, and `plan` says beforehand how many those are."""
 
+import io
 import json
 import os
 import random
@@ -66,7 +67,7 @@ class Job:
     def rows(self):
         rows = []
         for name in self.project.outputs():
-            with self.project.records.store.open_ranges(name) as file:
+            with io.BytesIO(self.project.records.store.read(name)) as file:
                 rows += map(json.loads, file) if name.endswith(".jsonl") else pq.read_table(file).to_pylist()
         return rows
 
