@@ -60,13 +60,20 @@ chaos: .venv/.dev
 	$(BIN)/python -m tests.chaos $(ARGS)
 	$(if $(ARGS),,$(BIN)/python -m tests.chaos --shared --schedules 100 --lanes 3)
 
-bench: .venv-bench/.installed
+bench: .venv-bench/.installed .venv-edits/.installed
 	.venv-bench/bin/python -m benchmarks $(ARGS)
 
 # Apart, and unpinned, since Daft needs an older pyarrow. The results record the versions.
 .venv-bench/.installed: pyproject.toml
 	$(PYTHON) -m venv .venv-bench
 	.venv-bench/bin/pip install --quiet --editable '.[bench]'
+	@touch $@
+
+# The peers of the `edits` case. With DataChain in the `bench` extra, pip backtracks for many minutes.
+.venv-edits/.installed:
+	$(PYTHON) -m venv .venv-edits
+	.venv-edits/bin/pip install --quiet datasets \
+	  'cocoindex>=1.0.26; python_version >= "3.11"' 'datachain>=0.62; python_version >= "3.11"'
 	@touch $@
 
 up: .venv/.embed

@@ -1,4 +1,4 @@
-"""Measure shardfleet on real servers, beside Daft, Ray Data, Celery and Dramatiq."""
+"""Measure shardfleet on real servers, beside Daft, Ray Data, Celery, Dramatiq, CocoIndex and others."""
 
 import argparse
 import os
@@ -18,6 +18,7 @@ from benchmarks.cases import (
     cpu,
     crowd,
     demo,
+    edits,
     feeding,
     kills,
     large,
@@ -34,6 +35,7 @@ from benchmarks.cases import (
     takeover,
     throughput,
 )
+from benchmarks.edits.systems import SYSTEMS
 from benchmarks.feeding.trial import NAMES
 from tests.support.servers import RabbitNode, RedisServer
 
@@ -51,6 +53,7 @@ ROW_CASES: dict[str, Callable[[Bench], results.Result]] = {
 }
 CASES: dict[str, Callable[[Bench], results.Result]] = {
     **ROW_CASES,
+    "edits": edits.measure,
     "s3": s3.measure,
     "large": large.measure,
     "straggler": scheduling.measure_straggler,
@@ -76,9 +79,9 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument(
         "--system",
         action="append",
-        choices=NAMES,
+        choices=list(NAMES | SYSTEMS),
         default=[],
-        help="feed the model with only this one; may be repeated; saved only with --results",
+        help="run the model with only this one; may be repeated; saved only with --results",
     )
     parser.add_argument("--results", type=Path, metavar="FILE", help="default: benchmarks/results.json")
     parser.add_argument(

@@ -1,0 +1,5 @@
+"""The user's second module."""
+
+
+def emphasise(text: str) -> str:
+    return text.upper()
