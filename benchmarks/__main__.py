@@ -14,6 +14,7 @@ from pathlib import Path
 from benchmarks import results
 from benchmarks.bench import ROOT, Bench
 from benchmarks.cases import (
+    changes,
     columns,
     cpu,
     crowd,
@@ -54,6 +55,7 @@ ROW_CASES: dict[str, Callable[[Bench], results.Result]] = {
 CASES: dict[str, Callable[[Bench], results.Result]] = {
     **ROW_CASES,
     "edits": edits.measure,
+    "changes": changes.measure,
     "s3": s3.measure,
     "large": large.measure,
     "straggler": scheduling.measure_straggler,
