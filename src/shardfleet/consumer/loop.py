@@ -143,9 +143,14 @@ class Consumer:
         rows = RowSetup(spec.run, self._fetcher.inputs.sources.layout, spec.cores, str(spec.scratch))
         if load.process == 1 and spec.run.by_rows:
             rows = rows._replace(first=spec.first, needs_model=self._needs_model())
-        self._process.send(
-            setup_of(spec.run, rows=rows, has_card=spec.gpus_each > 0, thread_variables=spec.variables)
+        setup = setup_of(
+            spec.run,
+            rows=rows,
+            has_card=spec.gpus_each > 0,
+            thread_variables=spec.variables,
+            scratch=str(spec.scratch),
         )
+        self._process.send(setup)
 
     def _needs_model(self) -> bool:
         with suppress(ShardfleetError):

@@ -112,5 +112,9 @@ class FinishedOutputs:
         for found in examined(self._records, {name}, self._naming):
             self._take_in(found)
 
+    def forget(self) -> None:
+        self.names = set()
+        self._found = {}
+
     def parts(self) -> list[Receipt]:
         return [found.part for found in self._found.values() if found.part]

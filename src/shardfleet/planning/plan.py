@@ -75,6 +75,7 @@ class Plan:
         self.warnings = ListingWarnings()
         self.case_twins: tuple[str, str] | None = None
         self.obstacle: UsageError | None = None  # to publishing it, whatever the answers
+        self.based_on: tuple[object, ...] = ()
         self._closing = ExitStack()
         try:
             self._look_at_the_output()
@@ -91,7 +92,9 @@ class Plan:
         self.close()
 
     def close(self) -> None:
+        """This frees what grows with the run. The tasks stay."""
         self._closing.close()
+        self.based_on = ()
 
     # Gathering the facts
 
@@ -116,6 +119,7 @@ class Plan:
             by_rows=run.by_rows or bool(stored and stored.survey),
             presumed=self._only_version(),
         )
+        self._closing.callback(self.finished.forget)
 
     def _marks(self) -> tuple[object, ...]:
         """They differ after any publish or redo."""
@@ -294,11 +298,11 @@ class Plan:
             tasks.adopted.append(today.id)
         if facts.output is OutputState.DAMAGED:
             tasks.disowned.append(today.id)
+        if facts.version is not CodeState.SAME and facts.inputs is not InputState.GONE:
+            tasks.kept_versions.update(key for key in made.versions if self.code.differences(key))
         if facts.inputs in (InputState.GONE, InputState.FEWER):
             self._note_orphan(judged)
             return stored or today
-        if facts.version is not CodeState.SAME:
-            tasks.kept_versions.update(key for key in made.versions if self.code.differences(key))
         if facts.inputs is InputState.KEPT:
             tasks.kept_inputs[today.id] = self.inputs.kept_hash(today.id)
         elif facts.inputs is InputState.CHANGED:

@@ -50,6 +50,7 @@ class Salvage:
         for entry in self.previous.values():
             if entry["is_reusable"]:
                 self._by_shard[entry["receipt"]["id"]].append(entry)
+                code.state_of(versions_behind(entry["receipt"]))  # so that an upgrade knows of every version
 
     def consider(self, shard: ShardSpec, name: str, *, is_changed: bool) -> bool:
         """Take in a shard that is to be made. True if an earlier output of it is right, and can be put back."""

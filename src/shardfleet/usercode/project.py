@@ -44,6 +44,7 @@ class CodePlaces(NamedTuple):
     texts: Sequence[str] = ()  # in its params
     data: Sequence[str] = ()  # the folders of its output and its inputs; the output's is first
     host: str = ""
+    scratch: str = os.devnull
 
 
 def places_of(run: "Run") -> CodePlaces:
@@ -94,7 +95,9 @@ class Project:
 
     def may_be_code(self, path: str) -> bool:
         """False for the output, libraries, the system's files, and hidden files, caches and logs."""
-        if not is_users_own(path) or path.startswith(_SYSTEM) or _is_inside(path, self.places.data[0]):
+        if not is_users_own(path) or path.startswith(_SYSTEM):
+            return False
+        if _is_inside(path, self.places.data[0]) or _is_inside(path, self.places.scratch):
             return False
         below = next((one for one in self.named_paths if _is_inside(path, one)), None)
         return not _NOT_CODE.search(path.removeprefix(below) if below else self.name_of(path))

@@ -1,5 +1,6 @@
 """All that it takes to build a handler, in a form that can be sent to another process."""
 
+import os
 from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -53,6 +54,7 @@ def setup_of(
     rows: RowSetup | None = None,
     has_card: bool = False,
     thread_variables: Collection[str] = (),
+    scratch: str = os.devnull,
 ) -> HandlerSetup:
     """`thread_variables` are those that we have set for the handler. A sidecar does not get them."""
     sidecar = None
@@ -71,7 +73,7 @@ def setup_of(
         concurrency=run.shard_slots,
         has_card=has_card and needs_model,
         import_only=import_only,
-        places=places_of(run),
+        places=places_of(run)._replace(scratch=scratch),
         rows=(rows or RowSetup(run)) if run.by_rows else None,
         writes=run.writes,
     )
