@@ -53,6 +53,7 @@ def test_the_readme(project_on):
 @pytest.mark.slow
 def test_the_tutorial(project_on):
     said = follow(ROOT / "docs/start/tutorial.md", project := project_on(None))
+    assert "The code has changed: handler.py." in said and "1 go to the model, 199 are reused" in said
     assert "exit 4" in said and "late.jsonl, line 2" in said and "Left out 1 failed row" in said
     assert re.search(r"run: (running|incomplete), [1-9]", said), "the kill did not come in mid-run"
     rows = [

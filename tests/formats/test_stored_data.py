@@ -8,6 +8,7 @@ from pathlib import Path
 import pyarrow.parquet as pq
 import pytest
 
+import shardfleet
 from shardfleet import ShardfleetError
 from shardfleet.output.host_record import HostRecords
 from shardfleet.output.records import Records
@@ -24,6 +25,7 @@ from shardfleet.views.status import stored_status
 
 V1 = Path(__file__).parent / "v1"
 V2 = Path(__file__).parent / "v2"
+V3 = Path(__file__).parent / "v3"
 
 
 @pytest.fixture
@@ -114,6 +116,36 @@ def test_version_2_with_folders_opens_whole_and_resumes(project, place):
     project.cli("run", "run.toml", "--output", store.location, "--retry-failed", env={"MENDED": "1"})
     assert (store.read("talk.v1.2/text"), store.read("bad/text")) == (b"talk.v1.2", b"bad")
     assert "2 outputs verified" in project.cli("verify", store.location).stdout
+
+
+def test_version_2_has_its_code_known_by_its_bytes_and_from_then_on_by_its_tree(
+    project_on, servers, own_redis
+):
+    project = project_on(ServerUrls(servers.amqp, own_redis.url))
+    shutil.copytree(V2 / "project", project.folder, dirs_exist_ok=True)
+    published = int(next(project.records.shards()).inputs[0].version)
+    os.utime(project.folder / "in.jsonl", ns=(published, published))
+    source = (project.folder / "h.py").read_text()
+    project.write("h.py", f"# a comment\n{source}")
+    assert shardfleet.plan(project.run).asks
+    project.write("h.py", source)
+    project.publish()
+    project.write("h.py", f"# a comment\n{source}")
+    assert project.records.require_run().format == 3 and not shardfleet.plan(project.run).asks
+
+
+def test_version_3_opens_whole_and_goes_on_with_its_previous_rows(project_on, servers, own_redis):
+    """Two rows were edited and one appended. One part has been remade, and another waits among the previous ones."""
+    project = project_on(ServerUrls(servers.amqp, own_redis.url))
+    shutil.copytree(V3 / "project", project.folder, dirs_exist_ok=True)
+    plan = shardfleet.plan(project.run)
+    assert (plan.rows.reused, plan.rows.to_run, plan.asks) == (11, 2, False)
+    project.cli("run", "run.toml", env={"LATER": "1"})
+    rows = pq.read_table(project.out / "data").to_pylist()
+    assert [row["text"] for row in rows] == [f"n={n}" for n in (0, 1, 2, 4, 50, 6, 7, 8, 9, 100, 11, 12)]
+    assert [row["n"] for row in rows if row["later"]] == [100, 12]
+    project.write("prompt.txt", "m=")
+    assert shardfleet.plan(project.run).reasons[0] == "The code has changed: prompt.txt."
 
 
 def test_a_newer_ledger_is_refused(old_run):

@@ -100,6 +100,7 @@ def with_imports(
     while waiting:
         name, path = waiting.pop()
         if path not in found:
-            module = found[path] = read_module(name, path)
+            module = read_module(name, path)
+            found[path] = module._replace(tree=None)  # there may be thousands
             waiting += imported_by(module, walk(module.tree) if module.tree else (), search_path)
     return list(found.values())

@@ -3,11 +3,14 @@
 It goes by names alone: a definition is reached if any code that is reached has its name as a variable, an attribute
 or a word in a string. That counts too much, and never too little, unless names are put together at run time. Where
 there is a sign of that, everything counts.
+
+Only the nearest modules are searched, since an editable install may have thousands. The handler process reports any
+other that it loads, as a whole file.
 """
 
 import ast
 import re
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Sequence
 
 from shardfleet.usercode.modules import Module, imported_by, read_module
@@ -22,6 +25,7 @@ _DOUBTFUL_NAMES = frozenset(
     pkgutil pickle cloudpickle dill joblib unsafe_load hydra sys.modules sys.path torch.load""".split()  # noqa: SIM905
 )
 _DOUBT = "*"
+_MOST_MODULES = 60
 
 
 def words_in(text: str) -> list[str]:
@@ -35,10 +39,13 @@ class _Search:
         self._search_path = search_path
         self._names: set[str] = set()
         self._unreached: dict[str, list[tuple[Module, ast.stmt]]] = defaultdict(list)  # by name
-        self._waiting: list[tuple[Module, ast.stmt]] = []
+        self._waiting: deque[tuple[Module, ast.stmt]] = deque()
 
     def load(self, name: str, path: str) -> None:
         if path in self.modules:
+            return
+        if len(self.modules) == _MOST_MODULES:
+            self.mention([_DOUBT])
             return
         module = self.modules[path] = read_module(name, path)
         for statement in module.tree.body if module.tree else ():
@@ -51,14 +58,14 @@ class _Search:
                 self._unreached[own_name].append((module, statement))
 
     def mention(self, names: Iterable[str]) -> None:
-        for name in set(names) - self._names:
+        for name in sorted(set(names) - self._names):
             self._names.add(name)
             for reached in list(self._unreached) if name == _DOUBT else [name]:
                 self._waiting += self._unreached.pop(reached, ())
 
     def finish(self) -> None:
         while self._waiting:
-            module, statement = self._waiting.pop()
+            module, statement = self._waiting.popleft()
             self.reached[module.path].append(statement)
             nodes = list(ast.walk(statement))
             for name, path in imported_by(module, nodes, self._search_path):

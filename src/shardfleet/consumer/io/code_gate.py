@@ -2,6 +2,7 @@
 
 import threading
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from shardfleet.output.code_versions import CodeVersion, CodeVersions
 from shardfleet.output.records import Records
@@ -51,7 +52,7 @@ class CodeGate:
         with self._checking:
             choice = self._versions.choice()
             if choice is None:  # format 1 or 2, which holds consumers to no code
-                return next(iter(old_hashes(self._project, self._run.command)), "")
+                return self._old_hash
             process = self._processes.get(number)
             if process is None:
                 return None
@@ -70,6 +71,10 @@ class CodeGate:
                 process.notes = 0
                 return choice.current if self.is_sound(number) else None
             return None if process.clashes - process.code.written else choice.current
+
+    @cached_property
+    def _old_hash(self) -> str:
+        return next(iter(old_hashes(self._project, self._run.command)), "")
 
     def _has_todays_code(self, process: _Process) -> bool:
         with self._hearing:
