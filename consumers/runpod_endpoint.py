@@ -15,7 +15,7 @@ from contextlib import suppress
 from typing import Any
 
 import httpx
-import stamina
+import tenacity
 
 from shardfleet import PermanentError, Shard
 
@@ -136,12 +136,13 @@ class Relay:
     ) -> dict[str, Any] | None:
         """The reply, or None for a 404."""
         wait = self.poll_seconds
-        for attempt in stamina.retry_context(
-            on=repeat_on, attempts=8, timeout=None, wait_initial=wait, wait_jitter=wait, wait_max=15 * wait
-        ):
-            with attempt:
-                reply = self.send(method, path, body)
-        return reply
+        retrying = tenacity.Retrying(
+            retry=tenacity.retry_if_exception_type(repeat_on),
+            stop=tenacity.stop_after_attempt(8),
+            wait=tenacity.wait_exponential(multiplier=wait, max=15 * wait) + tenacity.wait_random(0, wait),
+            reraise=True,
+        )
+        return retrying(self.send, method, path, body)
 
     def send(self, method: str, path: str, body: bytes | None) -> dict[str, Any] | None:
         try:
