@@ -8,8 +8,9 @@ finished       what the output holds, by its receipts
 forecast       a plan as the user sees it, with its price
 identity       which run a folder stands for, if it was copied
 input_check    compares today's inputs with those of an output
+judge          gathers the facts about one shard's output
 names          checks the names that outputs would take
-plan           gathers the facts about each shard; begin reading here
+plan           what a publish would change; begin reading here
 recipe         compares a run's keys with the stored ones
 reconcile      queues what is missing, and finalises a complete run
 reconciler     decides when to reconcile
@@ -22,6 +23,7 @@ stages         refuses inputs from a run that is not whole
 staleness      decides whether an output is out of date
 stores         a run's output, ledger and broker, and its lock
 tally          counts shards by how they ended
+task_maker     from decisions to tasks
 tasks          what a plan has found
 verification   checks outputs against their receipts
 """

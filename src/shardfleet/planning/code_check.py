@@ -95,7 +95,7 @@ class CodeCheck:
         content = json.dumps([self._recipe, self._today.modules, files], sort_keys=True)
         return xxhash.xxh3_64_hexdigest(content.encode())
 
-    @property
+    @cached_property
     def is_published(self) -> bool:
         """Whether today's is the version that consumers are held to."""
         if self.choice is None:

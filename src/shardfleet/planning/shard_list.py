@@ -60,7 +60,7 @@ class StoredShards:
         stored = self._spool.line_at(offset)
         return shard if stored == line else _shard_from(stored)
 
-    def __contains__(self, shard_id: str) -> bool:
+    def __contains__(self, shard_id: object) -> bool:
         return shard_id in self._offsets
 
     def rest(self) -> Iterator[ShardSpec]:

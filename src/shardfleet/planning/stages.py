@@ -1,19 +1,22 @@
 """Runs that read other runs' outputs. Those must be whole first."""
 
 import shlex
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
 from shardfleet.output.records import Records
 from shardfleet.planning.names import folders_above
+from shardfleet.planning.shard_list import ShardList
 from shardfleet.planning.tally import stored_tally
 from shardfleet.spec.errors import StoppedError, StoreError, UsageError
 from shardfleet.spec.run import Run
 from shardfleet.spec.status import RunState
 from shardfleet.storage import open_store
+from shardfleet.storage.layout import InputLayout
 from shardfleet.text import locations
 from shardfleet.text.display import one_line
 
+_MOST_SHARDS = 10_000  # whose folders are looked at
 _MOST_FOLDERS = 200  # in a bucket, a look at each is a request
 
 
@@ -33,12 +36,15 @@ def require_earlier_stages(run: Run) -> None:
             )
 
 
-def require_whole_inputs(run: Run, inputs: Callable[[], Iterable[str]], other_runs: Iterable[str]) -> None:
-    """Refuse inputs that are some outputs of an unfinished run.
+def require_whole_inputs(run: Run, shards: ShardList, layout: InputLayout, other_runs: Iterable[str]) -> None:
+    """Refuse inputs that are some outputs of an unfinished run. `other_runs` are any that their listing met."""
 
-    `inputs` streams their locations, and `other_runs` are outputs that their listing came across.
-    """
-    for folder in sorted({*other_runs, *_folders_of(inputs())} - {run.output_location}):
+    def inputs(step: int = 1) -> Iterator[str]:
+        for shard in shards.shards(step):
+            yield from (layout.location(one.path) for one in shard.inputs if layout.allows(one.path))
+
+    folders = {*map(layout.location, other_runs), *_folders_of(inputs(step=len(shards) // _MOST_SHARDS + 1))}
+    for folder in sorted(folders - {run.output_location}):
         with suppress(StoreError, UsageError):  # what lies above may be closed to us
             records = Records(open_store(folder, is_input=True))
             record = records.run()

@@ -15,12 +15,10 @@ class StaleOutputs:
     """The outputs that have one cause to be out of date."""
 
     outputs: int = 0
-    kept: int = 0  # of those
     names: dict[str, None] = field(default_factory=dict)  # of the files that are concerned
 
-    def add(self, names: Iterable[str], *, is_kept: bool) -> None:
+    def add(self, names: Iterable[str]) -> None:
         self.outputs += 1
-        self.kept += is_kept
         if len(self.names) < _MOST_NAMES:
             self.names.update(dict.fromkeys(names))
 
