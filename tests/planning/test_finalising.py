@@ -72,13 +72,17 @@ class Stage:
         """The functions to stop before, and which of their calls. A file's name means the call that changes it."""
         if owner := OWNERS.get(name.split(".")[0]):
             return [(owner, name.split(".")[1])], lambda *_, **__: True
+
+        def is_the_file(path):
+            return str(path).endswith(f"/{name}") and "/previous/" not in str(path)
+
         if self.store.remote:
             writes = ("put_object", "copy_object", "delete_object")
             return [
                 (Bucket, "call")
-            ], lambda _, operation, *__, Key="", **___: operation in writes and Key.endswith(f"/{name}")
+            ], lambda _, operation, *__, Key="", **___: operation in writes and is_the_file(Key)
         calls = [(os, "replace"), (os, "rename"), (os, "unlink")]
-        return calls, lambda *paths, **_: any(str(path).endswith(f"/{name}") for path in paths)
+        return calls, lambda *paths, **_: any(map(is_the_file, paths))
 
     @contextmanager
     def frozen(self, action, step, killed=False):

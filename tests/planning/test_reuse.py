@@ -247,6 +247,20 @@ def test_mended_code_can_run_just_the_failed_rows_and_what_it_keeps_is_counted(j
 
 
 @pytest.mark.slow
+def test_a_previous_part_that_is_damaged_is_not_trusted_and_the_model_is_loaded_after_all(job):
+    job.set_up(
+        'def f(row):\n    note("call")\n    return {"out": "right"}', suffix=".jsonl", rows={"per_shard": 5}
+    )
+    job.save([{"n": n} for n in range(10)], "a")
+    job.costs(10)
+    job.save([{"n": n} for n in range(10)][::-1], "a")
+    job.project.publish(redo_changed=True)
+    job.edit("out/_shardfleet/previous/0/data/part-00000000.jsonl", "right", "wrong")
+    job.project.consume().finish()
+    assert job.calls() == 15 and [row["out"] for row in job.rows()] == ["right"] * 10
+
+
+@pytest.mark.slow
 def test_without_reuse_a_changed_shard_is_made_whole(job):
     job.set_up('def f(row):\n    note("call")\n    return {}', rows={"per_shard": 10, "reuse": False})
     job.save([{"n": n} for n in range(30)], "a")

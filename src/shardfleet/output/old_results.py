@@ -17,6 +17,7 @@ from shardfleet.output.records import Records
 from shardfleet.output.reuse_maps import PartRows, ReuseMap
 from shardfleet.output.row_records import RowRecord, RowRecords, pack, unpack
 from shardfleet.spec.iterables import batched
+from shardfleet.storage.base import digest_of
 
 LINE = "line"  # the one column of a part that is JSON Lines
 
@@ -39,7 +40,7 @@ def _batches_of(path: Path, columns: list[str]) -> Iterator[pa.RecordBatch]:
             for lines in batched(file):
                 yield pa.record_batch({LINE: pa.array(lines, pa.large_binary())})
         return
-    with pq.ParquetFile(path, page_checksum_verification=True) as part:
+    with pq.ParquetFile(path) as part:
         for number in range(part.num_row_groups if columns else 0):
             yield from part.read_row_group(number, columns=columns, use_threads=False).to_batches()
 
@@ -76,35 +77,33 @@ def _taken(part: pa.Table, positions: "array[int]") -> Iterator[pa.RecordBatch]:
 
 def _copy_rows(records: Records, wanted: Sequence[tuple[PartRows, Path]]) -> None:
     """Append rows of one part to each of some files. A part that has gone or is damaged adds nothing."""
-    place, key, _ = wanted[0][0]
-    record = RowRecords(records).read(key)
+    source, a_target = wanted[0]
+    record = RowRecords(records).read(source.record)
     if record is None:
         return
-    with tempfile.TemporaryDirectory(prefix="shardfleet-", dir=wanted[0][1].parent) as folder:
-        part = _results_in(records, place, record, Path(folder))
-        starts = array("q", accumulate((max(count, 0) for count in record.outputs), initial=0))
-        if part is None or (part.num_columns and part.num_rows != starts[-1]):
+    with tempfile.TemporaryDirectory(prefix="shardfleet-", dir=a_target.parent) as folder:
+        part = _results_in(records, source, record, Path(folder))
+        if part is None:
             return
-        for (_, _, rows), target in wanted:
+        starts = array("q", accumulate((max(count, 0) for count in record.outputs), initial=0))
+        for (*_, rows), target in wanted:
             outputs = [record.outputs[row] for row in rows]
-            about = pack([record.hashes_of(rows), outputs, record.results, place.endswith(".jsonl")])
+            about = pack([record.hashes_of(rows), outputs, record.results, source.place.endswith(".jsonl")])
             positions = array("q", chain.from_iterable(range(starts[row], starts[row + 1]) for row in rows))
             _append(target, _taken(part, positions), about)
 
 
-def _results_in(records: Records, place: str, record: RowRecord, folder: Path) -> pa.Table | None:
-    copy = folder / f"part{Path(place).suffix}"
-    decoded = folder / "decoded"
-    with suppress(FileNotFoundError, pa.ArrowInvalid):
-        records.store.download(place, copy)
-        try:
-            _append(decoded, _batches_of(copy, record.results))
-        except OSError as error:
-            if error.errno:
-                raise
-            return None  # which is how Arrow tells of a damaged page
-        return next(_streams_in(decoded))
-    return None
+def _results_in(records: Records, source: PartRows, record: RowRecord, folder: Path) -> pa.Table | None:
+    copy = folder / f"part{Path(source.place).suffix}"
+    try:
+        records.store.download(source.place, copy)
+    except FileNotFoundError:
+        return None
+    with copy.open("rb") as file:
+        if digest_of(file)[1] != source.sha256:
+            return None
+    _append(folder / "decoded", _batches_of(copy, record.results))
+    return next(_streams_in(folder / "decoded"))
 
 
 def gather(records: Records, maps: Iterable[ReuseMap]) -> None:

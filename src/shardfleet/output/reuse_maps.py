@@ -14,9 +14,10 @@ from typing import NamedTuple
 import xxhash
 from pydantic import BaseModel
 
-from shardfleet.output.previous import PREVIOUS
+from shardfleet.output.previous import PREVIOUS, place_of
 from shardfleet.output.records import Records
 from shardfleet.output.row_records import pack, unpack
+from shardfleet.spec.receipt import Receipt
 from shardfleet.spec.shard_spec import ShardSpec
 
 _INDEX = f"{PREVIOUS}/reuse.json"
@@ -27,8 +28,13 @@ class PartRows(NamedTuple):
     """Some input rows of one previous part."""
 
     place: str
+    sha256: str
     record: str  # the key of the part's row record
     rows: "array[int]"  # rising
+
+    @classmethod
+    def of(cls, receipt: Receipt, rows: "array[int]") -> "PartRows":
+        return cls(place_of(receipt), receipt["sha256"], receipt["rows"], rows)
 
 
 @dataclass
@@ -44,7 +50,7 @@ class ReuseMap:
         return sum(len(part.rows) for part in self.parts)
 
     def encode(self) -> bytes:
-        parts = [(part.place, part.record, part.rows.tobytes()) for part in self.parts]
+        parts = [(part.place, part.sha256, part.record, part.rows.tobytes()) for part in self.parts]
         return pack([parts, self.failed, self.kept_code, self.seconds, self.is_gathered])
 
     @cached_property
@@ -77,7 +83,10 @@ class ReuseMaps:
         if data is None or xxhash.xxh3_128_hexdigest(data) != key:
             return None
         parts, *rest = unpack(data)
-        found = ReuseMap([PartRows(place, record, array("I", rows)) for place, record, rows in parts], *rest)
+        found = ReuseMap(
+            [PartRows(place, sha256, record, array("I", rows)) for place, sha256, record, rows in parts],
+            *rest,
+        )
         found.key = key  # another zlib would pack it otherwise
         return found
 

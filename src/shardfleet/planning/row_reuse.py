@@ -130,7 +130,7 @@ def _as_numbers(positions: pa.Array) -> "array[int]":
 
 
 def _map_of(taken: "Sequence[tuple[_OfferedRows, array[int]]]", failed: bytes) -> ReuseMap:
-    parts = [PartRows(place_of(part.offer.receipt), part.offer.receipt["rows"], rows) for part, rows in taken]
+    parts = [PartRows.of(part.offer.receipt, rows) for part, rows in taken]
     kept_code = sorted({key for part, _ in taken for key in part.offer.kept_code})
     rows_read = sum(part.size for part, _ in taken)
     is_scattered = len(parts) > _FEW_PARTS and rows_read > _MOST_WASTED * sum(
@@ -144,7 +144,7 @@ def own_rows(offer: OfferedPart, record: RowRecord) -> ReuseMap:
     """The map by which a shard takes all the good rows of its own previous part."""
     failed = set(record.failed_rows)
     rows = array("I", (row for row in range(len(record.outputs)) if row not in failed))
-    part = PartRows(place_of(offer.receipt), offer.receipt["rows"], rows)
+    part = PartRows.of(offer.receipt, rows)
     return ReuseMap(
         [part], record.hashes_of(sorted(failed)), offer.kept_code, offer.seconds, is_gathered=False
     )

@@ -162,14 +162,13 @@ class DiskStore(Store):
         return folders
 
     def copy_all(self, files: Sequence[tuple[str, str, int]]) -> None:
-        with self._faults("write"):
+        with self._faults("write"), self._own_folder() as drafts:
             folders: set[str] = set()
-            for name, new_name, _ in files:
-                folders.update(self._make_folders(new_name))
-                with suppress(FileNotFoundError):
-                    os.unlink(self._path(new_name))
-                with suppress(FileNotFoundError):
-                    link_once(self._path(name), self._path(new_name))
+            for number, (name, new_name, _) in enumerate(files):
+                if self.stat(name):
+                    folders.update(self._make_folders(new_name))
+                    link_once(self._path(name), f"{drafts}/{number}")
+                    os.replace(f"{drafts}/{number}", self._path(new_name))
             sync_all(folders)
 
     def delete(self, names: Iterable[str]) -> None:
