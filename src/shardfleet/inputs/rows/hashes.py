@@ -8,6 +8,8 @@ import pickle
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import lru_cache
+from itertools import repeat
+from operator import itemgetter
 from typing import Any
 
 import msgpack
@@ -29,6 +31,7 @@ from shardfleet.tables.to_python import columns_of, rows_of
 from shardfleet.text import locations
 
 _ABSENT = "absent"
+_shortened = itemgetter(slice(HASH_BYTES))
 
 
 def _stamp(path: str) -> str:
@@ -145,11 +148,11 @@ class ShardHashes:
             columns, unreadable = columns_of(batch)
         seed = self._seed(tuple(columns))
         rows = zip(*columns.values(), strict=True) if columns else [()] * len(batch)
-        digest, pack = xxhash.xxh3_128_digest, self._pack
-        hashes = [digest(pack(values), seed)[:HASH_BYTES] for values in rows]
+        packed = list(map(self._pack, rows))
         for at in unreadable:
-            hashes[at] = digest(batch.take([at]).serialize(), seed)[:HASH_BYTES]
-        self.rows += b"".join(hashes)
+            packed[at] = batch.take([at]).serialize()
+        digests = map(xxhash.xxh3_128_digest, packed, repeat(seed))
+        self.rows += b"".join(map(_shortened, digests))
 
     def _note_named_files(self, file: RowFile, block: Block, first: int) -> None:
         template = self._run.table.file or ""
