@@ -83,7 +83,7 @@ class Salvage:
         self, tasks: Tasks, parts: list[Receipt], shards: Callable[[], Iterable[ShardSpec]]
     ) -> None:
         """Join today's rows with those on offer. `parts` are all that the output has now."""
-        offers = list(self._offers(parts)) if self._may_reuse else []
+        offers = list(self._offers(parts)) if self._may_reuse and (self.going or self.previous) else []
         if offers:
             from shardfleet.planning.row_reuse import RowOffers, spent_rows  # pyarrow is slow to import
 
