@@ -21,7 +21,7 @@ FILES = {
         def f(shard):
             "Say it plainly."
             from tools.text import late
-            return clean(late(shard))
+            return clean(late(shard)), "./trained", "lookup.parquet", "marker.txt", "in/b.parquet"
 
         def other(shard):
             import only_for_other
@@ -50,7 +50,11 @@ FILES = {
     "job/model/weights": "weights",
     "job/model/.cache/lock": "hidden",
     "job/in/a.txt": "input",
+    "job/in/b.parquet": "input",
     "job/notes.txt": "tuned",
+    "job/trained/model.safetensors": "epoch 1",
+    "job/lookup.parquet": "rows 1",
+    "job/marker.txt": "only looked for",
 }
 
 
@@ -91,6 +95,9 @@ def changes_after(tmp_path, monkeypatch):
         ("hidden", "x", []),
         ("input", "x", []),
         ("tuned", "x", []),
+        ("only looked for", "x", []),
+        ("epoch 1", "epoch 2", ["trained/model.safetensors"]),
+        ("rows 1", "rows 2", ["lookup.parquet"]),
         ("LIMIT = 5", "LIMIT = 5.0", ["h.py"]),
         ("plainly", "simply", ["h.py:f"]),
         ("'inner'", "1", ["helpers.py:inner"]),

@@ -122,9 +122,9 @@ class Salvage:
     def _is_kept(self, key: str) -> bool:
         if key in self._code.kept:
             return Staleness.CODE not in self._answers.take_back
-        return Staleness.CODE in self._answers.keep and any(
-            key in versions_behind(part) for part in self.going
-        )
+        is_in_use = any(key in versions_behind(part) for part in self.going)
+        was_published_last = self._code.choice is not None and key == self._code.choice.current
+        return Staleness.CODE in self._answers.keep and (is_in_use or was_published_last)
 
     def _hashes(self, shards: Iterable[ShardSpec]) -> Iterator[tuple[str, bytearray]]:
         for shard in shards:

@@ -32,6 +32,8 @@ _SYSTEM = ("/proc/", "/sys/", "/dev/", "/etc/", "/run/", "/bin/", "/usr/bin/", "
 _NOT_CODE = re.compile(
     rf"(^|/)(\.[^./]|{PRIVATE}/|[^/]*(?<![a-z])(py)?caches?(?![a-z])[^/]*/)|\.(log|lock)$", re.I
 )
+_WEIGHTS = (".safetensors", ".onnx", ".gguf", ".ckpt", ".h5", ".bin", ".model", ".faiss")
+_TABLES = (".parquet", ".arrow", ".feather")
 _SCRIPT = re.compile(r"[\w./~-]+\.(?:py|sh|bash|r|R|js|mjs|pl|rb|jl|lua|awk|jq|sed|sql)\b")
 
 
@@ -72,6 +74,7 @@ class Project:
     def __init__(self, places: CodePlaces) -> None:
         self.places = places
         self.module_paths: set[str] = set()  # those that `modules` has read
+        self._texts_in_code: list[str] | None = None
         self._states: dict[str, FileState] = {}
         self._where, _, self._callable = (places.handler or "").rpartition(":")
         self._handler_file = self._absolute(self._where) if self._where.endswith(".py") else None
@@ -99,6 +102,8 @@ class Project:
             return False
         if _is_inside(path, self.places.data[0]) or _is_inside(path, self.places.scratch):
             return False
+        if os.path.basename(path).startswith(NOTEBOOK_FILE):  # or its pickle
+            return False
         below = next((one for one in self.named_paths if _is_inside(path, one)), None)
         return not _NOT_CODE.search(path.removeprefix(below) if below else self.name_of(path))
 
@@ -119,21 +124,35 @@ class Project:
         importlib.invalidate_caches()
         names = words_in(" ".join([self._callable, *self.places.texts]))
         found = reachable_code(self.first_modules(), names, self.search_path)
-        self.module_paths = {module.path for module, _ in found}
-        return {module.name: hashes for module, hashes in found}
+        self.module_paths = {one.module.path for one in found}
+        self._texts_in_code = sorted({text for one in found for text in one.texts})
+        return {one.module.name: one.hashes for one in found}
 
     # Files
 
     @cached_property
     def named_paths(self) -> list[str]:
-        """Each place that a param or a word may name, whether or not anything is there."""
+        """Each place that a param or a word may name, whether or not anything is there, and the code's own models."""
         words = self.places.words
         texts = [*self.places.texts, *words, *(word.partition("=")[2] for word in words)]
         texts += [script for word in words for script in _SCRIPT.findall(word)]
-        fitting = (
-            text for text in texts if 0 < len(text) < 1024 and text.isprintable() and "://" not in text
-        )
-        return [path for path in dict.fromkeys(map(self._absolute, fitting)) if self._may_be_named(path)]
+        paths = [*map(self._absolute, filter(_may_be_a_path, texts)), *self._models_in_code()]
+        return [path for path in dict.fromkeys(paths) if self._may_be_named(path)]
+
+    def _models_in_code(self) -> Iterator[str]:
+        """Weights and tables in the project that a string in the code names. C libraries read those, unseen."""
+        if self._texts_in_code is None:
+            self.modules()
+        for text in filter(_may_be_a_path, self._texts_in_code or ()):
+            for path in {os.path.normpath(os.path.join(folder, text)) for folder in self._folders}:
+                is_input = any(
+                    _is_inside(path, place) and not self._holds_code(place) for place in self.places.data
+                )
+                if self.holds(path) and not is_input and _is_read_unseen(path):
+                    yield path
+
+    def _holds_code(self, folder: str) -> bool:
+        return _is_inside(self.home, folder)
 
     def _may_be_named(self, path: str) -> bool:
         is_too_wide = any(
@@ -193,8 +212,21 @@ class Project:
 
     def today(self, known: Mapping[str, FileState]) -> Code:
         """All that can be told without running anything. `known` spares reading files whose stamps are the same."""
+        modules = self.modules()
         states = {name: self.state_of(name, known.get(name)) for name in self.named_files()}
-        return Code(self.modules(), {name: state for name, state in states.items() if state})
+        return Code(modules, {name: state for name, state in states.items() if state})
+
+
+def _may_be_a_path(text: str) -> bool:
+    return 0 < len(text) < 1024 and text.isprintable() and "://" not in text
+
+
+def _is_read_unseen(path: str) -> bool:
+    if path.endswith((*_WEIGHTS, *_TABLES)):
+        return True
+    with suppress(OSError), os.scandir(path) as entries:
+        return any(entry.name.endswith(_WEIGHTS) for entry in islice(entries, 100))
+    return False
 
 
 def has_content(path: str) -> bool:

@@ -12,6 +12,7 @@ import ast
 import re
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 from shardfleet.usercode.modules import Module, imported_by, read_module
 from shardfleet.usercode.syntax import hash_of_nodes, hash_of_source
@@ -36,6 +37,7 @@ class _Search:
     def __init__(self, search_path: Sequence[str]) -> None:
         self.modules: dict[str, Module] = {}  # by path
         self.reached: dict[str, list[ast.stmt]] = defaultdict(list)  # by the module's path
+        self.texts: dict[str, set[str]] = defaultdict(set)  # the same
         self._search_path = search_path
         self._names: set[str] = set()
         self._unreached: dict[str, list[tuple[Module, ast.stmt]]] = defaultdict(list)  # by name
@@ -70,6 +72,8 @@ class _Search:
             nodes = list(ast.walk(statement))
             for name, path in imported_by(module, nodes, self._search_path):
                 self.load(name, path)
+            constants = (node.value for node in nodes if isinstance(node, ast.Constant))
+            self.texts[module.path].update(value for value in constants if isinstance(value, str))
             self.mention(name for node in nodes for name in _names_in(node))
 
 
@@ -131,19 +135,27 @@ def _is_doubtful_call(function: str, arguments: Sequence[ast.expr]) -> bool:
     return function in _DOUBTFUL_CALLS
 
 
+class ReachedCode(NamedTuple):
+    """What is reached in one module."""
+
+    module: Module
+    hashes: dict[str, str]  # as `Code.modules` has them
+    texts: set[str]  # its strings
+
+
 def reachable_code(
     first: Iterable[tuple[str, str]], names: Iterable[str], search_path: Sequence[str]
-) -> list[tuple[Module, dict[str, str]]]:
-    """Each module that is loaded, with the hashes of what is reached in it, as `Code.modules` has them.
-
-    `first` gives the name and the path of the modules to begin with, and `names` what is called in them.
-    """
+) -> list[ReachedCode]:
+    """`first` gives the name and the path of the modules to begin with, and `names` what is called in them."""
     search = _Search(search_path)
     search.mention(names)
     for name, path in first:
         search.load(name, path)
     search.finish()
-    return [(module, _hashes(module, search.reached[path])) for path, module in search.modules.items()]
+    return [
+        ReachedCode(module, _hashes(module, search.reached[path]), search.texts[path])
+        for path, module in search.modules.items()
+    ]
 
 
 def _hashes(module: Module, reached: list[ast.stmt]) -> dict[str, str]:

@@ -49,9 +49,9 @@ class Watcher:
         self._calls: list[int] = []  # when each that is under way began
         self._calls_ended = 0
         self._busy = threading.local()
-        self._empty_places = [path for path in project.named_paths if not _is_filled(path)]
         self._modules_read_at = time.time_ns()
         report(Code(project.modules()))
+        self._empty_places = [path for path in project.named_paths if not _is_filled(path)]
         _watchers.append(self)
         sys.addaudithook(self._hear)
 
