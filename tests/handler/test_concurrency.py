@@ -133,7 +133,7 @@ def test_a_lost_race_stops_one_shard_and_the_others_run_on(project, start):
     shards, consumer = start(3, 'until("never" if shard.id == "s001.txt" else "go")', max_attempts=1)
     project.wait_starts(3)
     (project.out / "s001.txt").write_text("made elsewhere")
-    project.publish()
+    project.publish(keep_changed=True)
     project.wait_status(lambda status: status.consumers[0].shards == shards[::2], "the loser to be stopped")
     project.open_gate()
     consumer.finish()

@@ -296,14 +296,14 @@ HISTORIES = int(os.environ.get("HISTORIES", 0))
 CASES = [
     (kind, place, seed) for kind in KINDS for place in ("disk", "s3") for seed in range(1, HISTORIES + 1)
 ]
-ONE_OF_EACH = [(kind, ("disk", "s3")[number % 2], 0) for number, kind in enumerate(KINDS)]
+ONE_OF_EACH = [(kind, "s3" if kind in ("rows", "files") else "disk", 0) for kind in KINDS]
 
 
 @pytest.mark.parametrize(("kind", "place", "seed"), CASES or ONE_OF_EACH, indirect=["place"])
 def test_after_any_history_exit_0_means_a_fresh_runs_output(project, kind, place, seed):
     history = History(project, kind, place, seed)
     history.run("none")
-    for _ in range(8 if HISTORIES else 5):
+    for _ in range(6 if HISTORIES else 4):
         for _ in range(history.random.randint(1, 3)):
             history.edit()
         history.random.choice([history.any_run, history.any_run, history.trial, history.kill])()

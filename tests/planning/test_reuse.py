@@ -156,7 +156,7 @@ def test_what_each_edit_costs(job):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("suffix", [".parquet", ".jsonl"])
+@pytest.mark.parametrize(("place", "suffix"), [("s3", ".parquet"), ("disk", ".jsonl")], indirect=["place"])
 def test_shuffled_rows_keep_their_own_samples_pieces_and_absences(job, place, suffix):
     source = """
         import datetime, secrets
