@@ -14,7 +14,7 @@ class SharedEndpoint(BaseModel):
     """Where shared servers listen."""
 
     addresses: list[str] = Field(max_length=16)
-    ports: dict[str, int]  # "amqp", "redis" and "metrics"
+    ports: dict[str, int]  # "amqp" and "redis", and "metrics" once they are ready
     fingerprint: str  # of the secret that lets a host in
     ready: bool = False
     peers: int = 0  # other hosts that are using the servers

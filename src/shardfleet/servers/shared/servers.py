@@ -4,7 +4,7 @@ import secrets
 from contextlib import AbstractContextManager
 from pathlib import Path
 
-from shardfleet.host.ports import LOOPBACK, free_port, is_free
+from shardfleet.host.ports import LOOPBACK, free_port
 from shardfleet.output.host_record import SharedEndpoint
 from shardfleet.servers.addresses import bind_address, local_address, own_addresses
 from shardfleet.servers.certificates import SharedAuthority
@@ -16,7 +16,6 @@ from shardfleet.servers.shared.relay import certified_name
 from shardfleet.servers.shared.secret import Secret
 from shardfleet.spec.errors import UsageError
 
-METRICS_PORT = 9410
 
 
 class SharedServers:
@@ -31,10 +30,9 @@ class SharedServers:
         addresses = [settings.address] if settings.address else own_addresses()[:16]
         if not addresses:
             addresses = [LOOPBACK]
-        ports = {"metrics": METRICS_PORT} if is_free(METRICS_PORT) and not settings.ports else {}
-        for name in ("amqp", "redis", "metrics"):
-            if name not in ports:
-                ports[name] = free_port(ports.values(), settings.port_range)
+        ports: dict[str, int] = {}
+        for name in ("amqp", "redis"):
+            ports[name] = free_port(ports.values(), settings.port_range)
         self.endpoint = SharedEndpoint(addresses=addresses, ports=ports, fingerprint=secret.fingerprint)
         self.bound_to = bind_address(addresses[0])
 

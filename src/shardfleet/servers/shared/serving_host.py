@@ -22,7 +22,8 @@ _LINGER = 5.0
 
 
 # Given the servers, the address to listen on, the host's endpoint and the token that lets a scraper in.
-ServeMetrics = Callable[[ServerUrls, str, SharedEndpoint, str], AbstractContextManager[None]]
+# It gives the port that it has taken, if any.
+ServeMetrics = Callable[[ServerUrls, str, SharedEndpoint, str], AbstractContextManager[int | None]]
 
 
 class ServingHost:
@@ -62,9 +63,7 @@ class ServingHost:
                 local.wait_for_redis(state)
                 local.wait_for_rabbit(state, unless=self._stop.is_set)
                 if not self._stop.is_set():
-                    stack.enter_context(
-                        self._serve_metrics(self._urls, self._servers.bound_to, self.endpoint, self._token)
-                    )
+                    self._start_metrics(stack)
                 while not self._stop.is_set():
                     self.endpoint = self.endpoint.model_copy(
                         update={"ready": True, "peers": self._peers(server)}
@@ -72,6 +71,11 @@ class ServingHost:
                     self._stop.wait(0.5)
         except ShardfleetError as error:
             self.fault = error
+
+    def _start_metrics(self, stack: ExitStack) -> None:
+        serving = self._serve_metrics(self._urls, self._servers.bound_to, self.endpoint, self._token)
+        if port := stack.enter_context(serving):
+            self.endpoint = self.endpoint.model_copy(update={"ports": self.endpoint.ports | {"metrics": port}})
 
     def _peers(self, server: Ledger) -> int:
         """How many other hosts are using the servers."""
