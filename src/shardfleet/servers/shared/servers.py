@@ -17,7 +17,6 @@ from shardfleet.servers.shared.secret import Secret
 from shardfleet.spec.errors import UsageError
 
 
-
 class SharedServers:
     """Shared servers, whose addresses and ports are chosen first so that they can be recorded before the start."""
 

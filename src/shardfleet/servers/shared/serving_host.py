@@ -75,7 +75,9 @@ class ServingHost:
     def _start_metrics(self, stack: ExitStack) -> None:
         serving = self._serve_metrics(self._urls, self._servers.bound_to, self.endpoint, self._token)
         if port := stack.enter_context(serving):
-            self.endpoint = self.endpoint.model_copy(update={"ports": self.endpoint.ports | {"metrics": port}})
+            self.endpoint = self.endpoint.model_copy(
+                update={"ports": self.endpoint.ports | {"metrics": port}}
+            )
 
     def _peers(self, server: Ledger) -> int:
         """How many other hosts are using the servers."""

@@ -3,15 +3,13 @@
 import logging
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from typing import TYPE_CHECKING
 
+from shardfleet.host.ports import free_port
 from shardfleet.output.host_record import SharedEndpoint
 from shardfleet.queue.urls import ServerUrls
 from shardfleet.servers.addresses import in_url
-from shardfleet.spec.errors import UsageError
-from contextlib import suppress
-from typing import TYPE_CHECKING
-from shardfleet.host.ports import free_port
 from shardfleet.servers.settings import load_settings
 from shardfleet.spec.errors import ShardfleetError
 
