@@ -6,7 +6,8 @@ from statistics import median
 from benchmarks.bench import PATIENCE, Bench, configure, seconds_for
 from benchmarks.peers.drivers import PEERS, Peer
 from benchmarks.results import Result, Row
-from shardfleet.api.publish import checked_plan, publish_plan
+from shardfleet.api.checked_plans import checked_plans
+from shardfleet.api.publish import publish_plan
 
 _WHOLE = "shardfleet, whole command"
 
@@ -42,8 +43,8 @@ def _queueing(bench: Bench, count: int) -> float:
     bench.redis.flush()
     with bench.project() as project:
         configure(project, 0, num_shards=count)
-        with checked_plan(project.run) as plan:
-            return count / seconds_for(lambda: publish_plan(plan, bench.urls))
+        with checked_plans(project.run) as plans:
+            return count / seconds_for(lambda: publish_plan(plans.first, bench.urls))
 
 
 def _whole_command(bench: Bench, count: int) -> float:

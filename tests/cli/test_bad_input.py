@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from shardfleet import Run, ShardfleetError
-from shardfleet.api.publish import checked_plan
+from shardfleet.api.checked_plans import checked_plans
 from shardfleet.cli import flags
 from shardfleet.consumer.handler_check import check_handler
 from shardfleet.queue.urls import ServerUrls
@@ -25,7 +25,7 @@ def refused(project, *words, expect=2):
 
 def refusal_of(project, **keys):
     project.configure(**keys)
-    with pytest.raises(ShardfleetError) as caught, checked_plan(project.run, import_handler=False):
+    with pytest.raises(ShardfleetError) as caught, checked_plans(project.run, import_handler=False):
         check_handler(project.run)
     assert caught.value.exit_status == 2 and not project.out.exists()
     return str(caught.value)

@@ -184,9 +184,9 @@ def test_a_frozen_or_killed_consumer_is_replaced_and_its_shard_moves(project, nu
 def test_one_of_several_monitors_leads_and_another_takes_over(project):
     project.setup(1)
     run_id = project.publish().run_id
-    with Monitor(project.urls, run_id=run_id) as second:
+    with Monitor(project.urls, run_ids=[run_id]) as second:
         wait_for(lambda: second.runs_led, "a leader")
-        first = Monitor(project.urls, run_id=run_id)
+        first = Monitor(project.urls, run_ids=[run_id])
         first.recovery_pass()
         assert not first.runs_led
     with first:

@@ -5,7 +5,8 @@ from dataclasses import replace
 
 import pytest
 
-from shardfleet.api.publish import checked_plan, publish_plan
+from shardfleet.api.checked_plans import checked_plans
+from shardfleet.api.publish import publish_plan
 from shardfleet.fleet import bundle, labels, preflight
 from shardfleet.fleet.notes import Notes
 from shardfleet.fleet.orphan import OrphanWatch
@@ -26,8 +27,8 @@ class Abandoned:
     def __init__(self, project, servers, fleet, **keys):
         project.describe(fleet, **keys)
         self.run = Run.load(project.file)
-        with checked_plan(self.run, import_handler=False) as plan:
-            self.run_id = publish_plan(plan, servers).run_id
+        with checked_plans(self.run, import_handler=False) as plans:
+            self.run_id = publish_plan(plans.first, servers).run_id
         self.store = open_store(self.run.output_location)
         self.notes = Notes(self.store)
 

@@ -68,7 +68,7 @@ def test_version_2_opens_whole_and_resumes(project_on, servers, own_redis):
     shutil.copytree(V2 / "project", project.folder, dirs_exist_ok=True)
     published = int(next(project.records.shards()).inputs[0].version)
     os.utime(project.folder / "in.jsonl", ns=(published, published))
-    failed = [(one.shard, one.row) for one in failures_of(project.records)]
+    failed = [(one.shard, one.row) for one in failures_of(project.run)]
     assert failed == [("part-00000001", None), ("part-00000000", "in.jsonl, line 4")]
 
     project.records.clear_failures(project.records.failure_keys())

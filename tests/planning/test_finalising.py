@@ -12,11 +12,14 @@ from shardfleet.api import redo
 from shardfleet.output.checkpoints import Checkpoints
 from shardfleet.output.records import Records, key_of
 from shardfleet.planning import changes
+from shardfleet.planning.identity import own_ledger
 from shardfleet.planning.reconcile import reconcile
 from shardfleet.planning.reconciler import Reconciler
 from shardfleet.planning.retire import retire
+from shardfleet.planning.stores import RunStores
 from shardfleet.queue.broker.client import Broker
-from shardfleet.servers.connections import stores_of
+from shardfleet.servers.connections import connected
+from shardfleet.servers.finder import ServerFinder
 from shardfleet.servers.services import variables_for
 from shardfleet.spec.errors import LedgerError
 from shardfleet.spec.failure import Failure
@@ -29,6 +32,12 @@ pytestmark = pytest.mark.slow
 
 FIRST = "s000.txt"
 OWNERS = {owner.__name__: owner for owner in (Broker, Checkpoints, Records)}
+
+
+@contextmanager
+def stores_of(records):
+    with ServerFinder(records).claimed() as access, connected(access.urls) as (ledger, broker):
+        yield RunStores(records, own_ledger(records, ledger), broker)
 
 
 class Killed(BaseException):

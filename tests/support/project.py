@@ -16,7 +16,8 @@ import psutil
 import pytest
 
 from shardfleet import Run
-from shardfleet.api.publish import checked_plan, publish_plan
+from shardfleet.api.checked_plans import checked_plans
+from shardfleet.api.publish import publish_plan
 from shardfleet.host.processes import is_alive
 from shardfleet.output.records import records_of
 from shardfleet.planning.choices import Choices
@@ -195,8 +196,8 @@ class Project:
 
     def publish(self, consumers=None, **choices):
         """In this process, which spares an interpreter's start."""
-        with checked_plan(self.run, Choices(**choices), import_handler=False) as plan:
-            return publish_plan(plan, self.urls, consumers=consumers)
+        with checked_plans(self.run, Choices(**choices), import_handler=False) as plans:
+            return publish_plan(plans.first, self.urls, consumers=consumers)
 
     # Looking
 

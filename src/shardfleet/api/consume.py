@@ -4,17 +4,20 @@ import logging
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 
+from shardfleet.api.step_work import StepWork, allocations_for
 from shardfleet.consumer.allocation import ConsumerAllocation
 from shardfleet.consumer.handler_check import check_handler
 from shardfleet.consumer.supervisor import Supervisor
 from shardfleet.output.code_versions import CodeVersions
+from shardfleet.output.pipeline import has_success
 from shardfleet.output.receipts import SET_ASIDE, altered_outputs
 from shardfleet.output.records import Records, RunRecord, records_of
 from shardfleet.planning import changes
 from shardfleet.planning.code_check import require_published_code
-from shardfleet.planning.identity import own_ledger
+from shardfleet.planning.identity import own_ledger, require_same_run
 from shardfleet.planning.recipe import differences, require_same_recipe
 from shardfleet.planning.stores import RunStores
 from shardfleet.planning.tally import stored_tally
@@ -37,6 +40,7 @@ from shardfleet.spec.errors import (
 )
 from shardfleet.spec.run import Run
 from shardfleet.spec.status import ENDED, MOST_NAMED, RunState
+from shardfleet.spec.steps import naming_the_step
 from shardfleet.text.display import one_line, some_of
 from shardfleet.text.units import plural
 from shardfleet.usercode.imports import handler_file
@@ -50,6 +54,22 @@ _IDENTITY_INTERVAL = 2.0
 
 def consume(run: Run, gpus: str | None) -> int:
     """Returns when the run has ended, with the exit status that `run` would have."""
+    for one in run.served_runs:
+        with naming_the_step(one.step):
+            _require_fit_to_serve(one)
+    with ExitStack() as servers:
+        state = _serve(run, gpus, servers, run.outage_patience)
+    log.info("The run has ended as %s.", state)
+    exit_status = ENDED.get(state, ExitStatus.STOPPED)
+    for one in run.served_runs if exit_status != ExitStatus.OK else ():
+        with suppress(StoreError):
+            stop = records_of(one).stop()
+            if stop and stop.reason:
+                log.info("%s", stop.reason)
+    return exit_status
+
+
+def _require_fit_to_serve(run: Run) -> None:
     if run.handler:
         handler_file(run.handler, run.base_dir)
     records = records_of(run)
@@ -57,15 +77,6 @@ def consume(run: Run, gpus: str | None) -> int:
         _require_published(run, records, record)
         if records.summary() is not None:
             _require_still_right(run)
-    with ExitStack() as servers:
-        state = _serve(run, gpus, servers, run.outage_patience)
-    log.info("The run has ended as %s.", state)
-    exit_status = ENDED.get(state, ExitStatus.STOPPED)
-    with suppress(StoreError):
-        stop = records.stop() if exit_status != ExitStatus.OK else None
-        if stop and stop.reason:
-            log.info("%s", stop.reason)
-    return exit_status
 
 
 def _require_published(run: Run, records: Records, record: RunRecord) -> None:
@@ -98,7 +109,8 @@ def consume_forever(load: Callable[[], Run], gpus: str | None, health_file: Path
             try:
                 run = load()
                 if health_file and not health_file.exists():
-                    check_handler(run)
+                    for one in run.served_runs:
+                        check_handler(one)
                     _set_health(health_file, True)
                 with ExitStack() as servers:
                     _serve(run, gpus, servers, patience=0)
@@ -146,15 +158,16 @@ def _serve(run: Run, gpus: str | None, servers: ExitStack, patience: float) -> R
         with Ledger(urls) as server:
             patiently(server.ping, patience, notice)
     while True:
-        patiently(lambda: _published(records), patience, notice)
-        if records.summary() is not None:
+        patiently(lambda: [_published(records_of(one)) for one in run.served_runs], patience, notice)
+        if has_success(records):
             return RunState.COMPLETE
         with (
             suppress(DisplacedError),
             finder.access(patience, servers) as access,
             Ledger(access.urls) as server,
         ):
-            return _work(run, gpus, access, server, notice, patience)
+            work = _work_on_steps if run.steps or run.step else _work
+            return work(run, gpus, access, server, notice, patience)
         finder.await_turn(patient=True, outage_patience=patience)
 
 
@@ -191,13 +204,44 @@ def _work(
             time.sleep(0.05)
             if time.monotonic() - checked > _IDENTITY_INTERVAL and not records.store.remote:
                 checked = time.monotonic()
-                _require_same_run(records, ledger.run_id)
+                require_same_run(records, ledger.run_id)
     with suppress(UnreachableError):
         state = ledger.state()
         if state in ENDED:
             tell_if_ended(ledger)
             return state
     return patiently(lambda: stored_tally(records).state, patience, notice)
+
+
+def _work_on_steps(
+    run: Run, gpus: str | None, access: ServerAccess, server: Ledger, notice: WaitNotice, patience: float
+) -> RunState:
+    def take_up(step: Run) -> None:
+        records = records_of(step)
+        record = _published(records)
+        ledger = own_ledger(records, server)
+        _require_published(step, records, record)
+        access.claim()
+        if record.limits != step.limits:
+            _set_limits(step, records, ledger, access)
+        if _has_been_reopened(ledger.state(), records):
+            ledger.set_state(RunState.RUNNING)
+            ledger.request_reconcile()
+
+    for step in run.served_runs:
+        with naming_the_step(step.step):
+            patiently(partial(take_up, step), patience, notice)
+    allocations = allocations_for(run.served_runs, gpus, is_alone=False)
+    log.info(f"Serving {plural(len(allocations), 'step')} of {one_line(run.name)}, on {access.urls}.")
+    work = patiently(
+        lambda: StepWork(run, allocations, access, server, source_goes_on=True), patience, notice
+    )
+    return work.work(lambda status: None, is_in_charge=False)
+
+
+def _has_been_reopened(state: RunState | None, records: Records) -> bool:
+    """In the store, or through other servers."""
+    return state in ENDED and state != stored_tally(records).state
 
 
 def _set_limits(run: Run, records: Records, ledger: RunLedger, access: ServerAccess) -> None:
@@ -214,13 +258,3 @@ def _still_ended(state: RunState | None, records: Records) -> bool:
     if has_failures:
         return bool(records.failure_keys()) or (stop is not None and stop.state == state)
     return stop is not None
-
-
-def _require_same_run(records: Records, run_id: str) -> None:
-    """Refuse an output that now holds a newer run. One that is merely absent may come back."""
-    try:
-        record = records.run()
-    except StoreError:
-        return
-    if record is not None and record.run_id != run_id:
-        raise StoreError(f"{records.store.location} now holds another run.", "Start the consumer again.")

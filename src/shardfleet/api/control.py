@@ -3,7 +3,8 @@
 from typing import Literal
 
 from shardfleet.api.publish import revise_run
-from shardfleet.output.records import Target, records_of
+from shardfleet.output.pipeline import published_steps, served_records
+from shardfleet.output.records import Records, Target, records_of
 from shardfleet.planning import changes
 from shardfleet.planning.identity import own_ledger
 from shardfleet.planning.reconcile import reconcile
@@ -28,10 +29,17 @@ def cancel(target: Target, reason: str | None = None) -> RunStatus:
 def _stop(
     target: Target, state: Literal[RunState.PAUSED, RunState.CANCELLED], reason: str | None
 ) -> RunStatus:
-    records = records_of(target)
+    for one in published_steps(target).values() or [target]:
+        _stop_one(records_of(one), state, reason)
+    return current_status(target)
+
+
+def _stop_one(
+    records: Records, state: Literal[RunState.PAUSED, RunState.CANCELLED], reason: str | None
+) -> None:
     records.require_run()
     if records.summary() is not None:
-        return current_status(target)
+        return
     stop = records.stop()
     if state == RunState.PAUSED and stop and stop.state != RunState.PAUSED:
         raise UsageError(
@@ -45,13 +53,12 @@ def _stop(
                 stores.ledger.set_state(state, reason)  # at once; a reconcile of a large run takes a while
                 with stores.locked() as token:
                     reconcile(stores, token)
-    return current_status(target)
 
 
 def resume(target: Target) -> RunStatus:
     """Undo a pause, a cancellation or a stop for a broken recipe, and lift quarantines."""
 
-    def reopen(stores: RunStores) -> int:
+    def reopen(stores: RunStores, _: Target) -> int:
         changes.unblock(stores)
         stores.records.clear_stop()
         stores.ledger.lift_quarantines()
@@ -59,6 +66,7 @@ def resume(target: Target) -> RunStatus:
 
     records = records_of(target)
     if ServerFinder(records).is_out_of_reach():  # its host watches the store
-        records.clear_stop()
+        for one in served_records(records):
+            one.clear_stop()
         return current_status(target)
     return revise_run(target, reopen)[1]

@@ -14,8 +14,10 @@ from shardfleet.consumer.handler_check import check_handler
 from shardfleet.fleet.providers.registry import open_provider
 from shardfleet.host.gpu.watch import survey_cards
 from shardfleet.host.machine import disk_free, free_cores, total_memory
+from shardfleet.output.pipeline import pipeline_record
 from shardfleet.output.records import Target, records_of
-from shardfleet.planning.plan import Plan
+from shardfleet.planning.choices import Choices
+from shardfleet.planning.plans import Plans
 from shardfleet.queue.broker.client import Broker
 from shardfleet.queue.ledger.client import Ledger
 from shardfleet.queue.urls import ServerUrls
@@ -57,19 +59,29 @@ def examine(target: Target | None) -> Iterator[Finding]:
     yield from examine_servers()
     yield _check("Scratch", lambda: _room(str(load_settings().scratch or tempfile.gettempdir())))
     yield Finding("Limits", f"{plural(free_cores(), 'free core')} and {show_size(total_memory())} of memory")
-    yield from _gpus(needed=not (isinstance(target, Run) and target.requires.gpus == 0))
+    runs = target.served_runs if isinstance(target, Run) else []
+    yield from _gpus(needed=not runs or any(run.requires.gpus != 0 for run in runs))
     yield from _surroundings()
     if target is not None:
         yield _check("Output", lambda: _output(target))
     if isinstance(target, Run):
         yield _check("Inputs", lambda: _inputs(target))
-        yield _check(
-            "Consumers",
-            lambda: plural(ConsumerAllocation.for_run(target, None).consumers, "consumer") + " here",
-        )
-        yield _check("Handler", lambda: _handler(target))
-        if target.fleet and target.fleet.paid:
-            yield from _fleet(target, target.fleet.provider)
+    for run in runs:
+        yield from _examine_run(run)
+
+
+def _examine_run(run: Run) -> Iterator[Finding]:
+    def of_the_step(finding: Finding) -> Finding:
+        return finding._replace(text=f"{run.step.name}: {finding.text}") if run.step else finding
+
+    yield of_the_step(_check("Consumers", lambda: _consumers(run)))
+    yield of_the_step(_check("Handler", lambda: _handler(run)))
+    if run.fleet and run.fleet.paid:
+        yield from map(of_the_step, _fleet(run, run.fleet.provider))
+
+
+def _consumers(run: Run) -> str:
+    return plural(ConsumerAllocation.for_run(run, None).consumers, "consumer") + " here"
 
 
 def examine_servers() -> Iterator[Finding]:
@@ -204,7 +216,7 @@ def _room(folder: str) -> str:
 
 def _output(target: Target) -> str:
     records = records_of(target)
-    record = records.run() if isinstance(target, Run) else records.require_run()
+    record = pipeline_record(records) or (records.run() if isinstance(target, Run) else records.require_run())
     if record is not None:
         records.store.prepare()
     where = records.store.location if records.store.remote else _room(records.store.location)
@@ -212,8 +224,9 @@ def _output(target: Target) -> str:
 
 
 def _inputs(run: Run) -> str:
-    with Plan(run, records_of(run)) as plan:
-        require_answered(plan)
+    with Plans(run, Choices()) as plans:
+        require_answered(plans)
+        plan = plans.first
         return f"{plural(len(plan.shards), 'shard')}, {plan.tasks.added:,} not published yet"
 
 

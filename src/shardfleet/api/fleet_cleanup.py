@@ -17,6 +17,7 @@ from shardfleet.fleet.providers.runpod_endpoints import Endpoint, Endpoints
 from shardfleet.fleet.report import last_report
 from shardfleet.fleet.state import FleetState
 from shardfleet.fleet.state_file import StateFile, is_held
+from shardfleet.output.pipeline import steps_of
 from shardfleet.output.records import Records, Target, records_of
 from shardfleet.planning.identity import own_run_id
 from shardfleet.queue.ledger.client import Ledger
@@ -55,6 +56,15 @@ def require_confirmed(teardown: Teardown, provider: str) -> None:
 
 def fleet_down(target: Target) -> FleetDown:
     """Destroy a run's machines and stop its controller. The run itself can be resumed."""
+    rented = []
+    with suppress(StoreError):  # which is met again below, with advice
+        rented = [step for step in steps_of(target).values() if StateFile(records_of(step).store).read()]
+    ended = [_fleet_down(one) for one in rented or [target]]
+    spent = [one.spend_dollars for one in ended if one.spend_dollars is not None]
+    return FleetDown(sum(one.destroyed for one in ended), sum(spent) if spent else None)
+
+
+def _fleet_down(target: Target) -> FleetDown:
     store = records_of(target).store
     file = StateFile(store)
     notes = Notes(store)

@@ -7,8 +7,9 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from typing import NamedTuple
 
+from shardfleet.api.checked_plans import checked_plans
 from shardfleet.api.fleet_cleanup import require_confirmed
-from shardfleet.api.publish import checked_plan, publish_plan
+from shardfleet.api.publish import publish_plan
 from shardfleet.api.question import require_possible
 from shardfleet.fleet import bundle, labels, preflight, spend
 from shardfleet.fleet.controller import Controller, Ending
@@ -42,7 +43,7 @@ from shardfleet.views.status import status_of, stored_status
 log = logging.getLogger(__name__)
 
 
-class Step(NamedTuple):
+class RampStep(NamedTuple):
     wanted: int
     available: int
     dollars_per_hour: float
@@ -56,7 +57,7 @@ class Quote(NamedTuple):
     offers: Sequence[Offer]
     search_problem: str | None
     search_terms: str
-    steps: Sequence[Step]
+    steps: Sequence[RampStep]
     spent: float
     machines_on_record: int
     code_files: int
@@ -102,7 +103,7 @@ def _quote(plan: Plan, provider: Provider, code: bundle.Bundle, *, strict: bool)
     steps = []
     for wanted in dict.fromkeys(min(size, math.ceil(left / rules.slots)) for size in rules.ramp if left > 0):
         chosen = choose(offers, wanted)
-        steps.append(Step(wanted, len(chosen), sum(offer.price or 0 for offer in chosen)))
+        steps.append(RampStep(wanted, len(chosen), sum(offer.price or 0 for offer in chosen)))
     return Quote(
         run=run,
         shards_left=max(left, 0),
@@ -128,10 +129,11 @@ def fleet_up(
     check_fleet(run)
     provider = open_provider(fleet.provider, run)
     with (
-        checked_plan(run, choices, import_handler=False) as plan,
+        checked_plans(run, choices, import_handler=False) as plans,
         use_servers(log.info) as urls,
         ExitStack() as hosting,
     ):
+        plan = plans.first
         theirs = public_urls() or urls
         preflight.check_servers(fleet, theirs)
         code = bundle.pack(run, theirs.ca_pem, preflight.secrets_at_hand(fleet, urls, theirs))
@@ -149,9 +151,9 @@ def fleet_up(
             _attach(run, records, state, run_id, provider, code)
             with Ledger(urls) as server:
                 ledger = RunLedger(server, run_id)
-                with Monitor(urls, run_id=run_id, on_end=tell_if_ended):
+                with Monitor(urls, run_ids=[run_id], on_end=tell_if_ended):
                     ending = _control(run, state, provider, theirs, LiveRun(records, ledger, file, on_status))
-                return Outcome(with_caveats(_final_status(records, ledger), plan), ending)
+                return Outcome(with_caveats(_final_status(records, ledger), plans), ending)
         finally:
             file.release(state)
 

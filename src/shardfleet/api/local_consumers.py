@@ -20,7 +20,7 @@ from shardfleet.queue.ledger.run_ledger import RunLedger
 from shardfleet.servers.shared.access import ServerAccess
 from shardfleet.spec.errors import HostError, LedgerError, ShardfleetError
 from shardfleet.spec.shard_spec import ShardSpec
-from shardfleet.spec.status import ENDED, UNFIT_STATES, ConsumerState, RunState, RunStatus
+from shardfleet.spec.status import ENDED, UNFIT_STATES, ConsumerState, ConsumerStatus, RunState, RunStatus
 from shardfleet.views.notifications import tell_if_ended
 
 log = logging.getLogger(__name__)
@@ -47,7 +47,6 @@ class LocalConsumers:
         self._echo = echo
         self._running = ExitStack()
         self._supervisor: Supervisor | None = None
-        self._fit_at = time.monotonic()
         if plan.record is None:
             self.ledger = RunLedger(server, access.run_id or new_run_id())
             return
@@ -129,8 +128,9 @@ class LocalConsumers:
         """Keep them and a monitor running until the run is over."""
         supervisor = self._supervisor or self._start()
         self._running.callback(self._access.stand_down)
-        status_due = self._fit_at = time.monotonic()
-        with Monitor(self._access.urls, run_id=self.ledger.run_id, on_end=tell_if_ended):
+        status_due = time.monotonic()
+        fitness = FitnessWatch()
+        with Monitor(self._access.urls, run_ids=[self.ledger.run_id], on_end=tell_if_ended):
             while not supervisor.poll():
                 self._access.check()
                 time.sleep(_TICK)
@@ -141,7 +141,7 @@ class LocalConsumers:
                     on_status(status)
                     if is_over(status, self._plan.choices):
                         return
-                    self._require_a_fit_consumer(status)
+                    fitness.require_a_fit_consumer(status.consumers)
 
     def _status(self) -> RunStatus | None:
         try:
@@ -149,11 +149,18 @@ class LocalConsumers:
         except LedgerError:
             return None
 
-    def _require_a_fit_consumer(self, status: RunStatus) -> None:
-        if not status.consumers or any(consumer.state not in UNFIT_STATES for consumer in status.consumers):
+
+class FitnessWatch:
+    """Ends a command whose consumers have all been unfit for a while."""
+
+    def __init__(self) -> None:
+        self._fit_at = time.monotonic()
+
+    def require_a_fit_consumer(self, consumers: Sequence[ConsumerStatus]) -> None:
+        if not consumers or any(consumer.state not in UNFIT_STATES for consumer in consumers):
             self._fit_at = time.monotonic()
         elif time.monotonic() - self._fit_at > _UNFIT_PATIENCE:
-            reasons = sorted({consumer.detail or consumer.state for consumer in status.consumers})
+            reasons = sorted({consumer.detail or consumer.state for consumer in consumers})
             raise HostError(
                 "No consumer is fit to work:\n  " + "\n  ".join(reasons),
                 "Mend the machine. Then lift any quarantine, and run again:\n  shardfleet resume RUN",

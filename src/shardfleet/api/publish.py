@@ -1,21 +1,22 @@
 """Publishing a run, and the commands that put shards back in its queue."""
 
 import logging
-import os
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from shardfleet.api import question
-from shardfleet.consumer.handler_check import check_handler
+from shardfleet.api.checked_plans import checked_plans
 from shardfleet.fleet.state_file import StateFile
-from shardfleet.inputs.listing import ListingWarnings
+from shardfleet.output.pipeline import conclude, published_steps, record_steps
 from shardfleet.output.records import Target, records_of
 from shardfleet.planning import apply, changes
 from shardfleet.planning.choices import Choices
-from shardfleet.planning.forecast import forecast_of
+from shardfleet.planning.code_check import CodeCheck
+from shardfleet.planning.follow import Follower
 from shardfleet.planning.identity import new_run_id, own_ledger
 from shardfleet.planning.plan import Plan
+from shardfleet.planning.plans import Plans
 from shardfleet.planning.recipe import differences, require_same_recipe
 from shardfleet.planning.reconcile import reconcile
 from shardfleet.planning.staleness import Staleness
@@ -23,123 +24,60 @@ from shardfleet.planning.stores import RunStores
 from shardfleet.planning.tally import Tally
 from shardfleet.queue.ledger.run_ledger import RunLedger
 from shardfleet.queue.urls import ServerUrls
-from shardfleet.servers.connections import connected, stores_of
+from shardfleet.servers.connections import connected
 from shardfleet.servers.finder import ServerFinder
 from shardfleet.servers.shared.access import ServerAccess
 from shardfleet.spec.errors import BrokerError, UsageError
-from shardfleet.spec.forecast import Forecast
 from shardfleet.spec.run import Run
-from shardfleet.spec.run_values import NOTEBOOK
 from shardfleet.spec.status import RunStatus
-from shardfleet.text import locations
+from shardfleet.spec.steps import naming_the_step
 from shardfleet.text.display import one_line, some_of
 from shardfleet.text.units import plural
-from shardfleet.usercode.imports import handler_file
-from shardfleet.views.status import status_of
+from shardfleet.views.status import pipeline_status, status_of, status_on
 
 log = logging.getLogger(__name__)
 
 _MANY_CONSUMERS = 64
-_REPLANS = 3
 AT_WORK = 3.0  # seconds since a heartbeat
 
 
 @dataclass(frozen=True)
 class Published:
     run_id: str
-    tally: Tally
+    queued: int  # shards, by this publish
     status: RunStatus
 
 
 @contextmanager
 def publishing(
     run: Run, choices: Choices, *, import_handler: bool = True
-) -> Iterator[tuple[Plan, Published, ServerAccess]]:
+) -> Iterator[tuple[Plans, Published, ServerAccess]]:
     """Publish the run, and keep its servers at hand."""
     with (
-        checked_plan(run, choices, import_handler=import_handler) as plan,
-        ServerFinder(plan.records, run.stale_after).claimed() as access,
+        checked_plans(run, choices, import_handler=import_handler) as plans,
+        ServerFinder(records_of(run), run.stale_after).claimed() as access,
     ):
-        yield plan, publish_plan(plan, access.urls), access
+        yield plans, publish_plans(plans, access.urls), access
 
 
-def checked_plan(run: Run, choices: Choices | None = None, *, import_handler: bool = True) -> Plan:
-    """Find everything that can be refused, and get any answer, without touching the output or the servers."""
-    _require_writable(run.output_location)
-    _require_handlers_file(run)
-    with ExitStack() as cleanup:
-        plan = cleanup.enter_context(_steady_plan(run, choices or Choices()))
-        question.require_possible(plan)
-        if plan.tasks.unanswered and question.is_on_a_terminal():
-            answered, is_yes = question.ask(plan)
-            if is_yes:
-                plan.agree(answered)
-            else:
-                plan.close()
-                plan = cleanup.enter_context(Plan(run, plan.records, answered))
-        question.require_answered(plan)
-        plan.records.store.remember_receipts()
-        _mention(plan.warnings)
-        # Code that does not even import must not displace finished work.
-        is_new_code_on_old_work = plan.tasks.stale_versions and plan.choices.command == "run"
-        if import_handler or is_new_code_on_old_work:
-            check_handler(run)
-        cleanup.pop_all()
-    return plan
-
-
-def _require_handlers_file(run: Run) -> None:
-    if run.handler and run.handler.startswith(f"{NOTEBOOK}:"):
-        raise UsageError(
-            "The handler is defined in a notebook, where other hosts' consumers cannot find it.",
-            "Use `execute`, or move the handler to a .py file.",
-        )
-    if run.handler:
-        handler_file(run.handler, run.base_dir)
-
-
-def _steady_plan(run: Run, choices: Choices) -> Plan:
-    """A plan that is made while another host publishes may find fault where there is none."""
-    for _ in range(_REPLANS):
-        plan = Plan(run, records_of(run), choices)
-        if not (plan.tasks.unanswered and plan.is_outdated()):
-            return plan
-        plan.close()
-    return Plan(run, records_of(run), choices)
-
-
-def forecast(run: Run, choices: Choices) -> Forecast:
-    """What `run` would do with these choices. It changes nothing, and needs no server."""
-    _require_handlers_file(run)
-    with _steady_plan(run, choices) as plan:
-        question.require_possible(plan)
-        return forecast_of(plan)
-
-
-def _mention(warnings: ListingWarnings) -> None:
-    if warnings.dead_ends:
-        log.warning(
-            "Skipping links that lead nowhere, and may be folders of inputs: %s.", some_of(warnings.dead_ends)
-        )
-    if warnings.other_runs:
-        log.warning(
-            "`input` takes in the outputs of another run, in %s. If that is not meant, narrow it.",
-            some_of(warnings.other_runs),
-        )
-
-
-def _require_writable(location: str) -> None:
-    if locations.is_remote(location):
-        return
-    existing = location
-    while not os.path.lexists(existing):
-        existing = os.path.dirname(existing)
-    if not os.path.isdir(existing) or not os.access(existing, os.W_OK | os.X_OK):
-        why = "is not writable" if os.path.isdir(existing) else "is not a folder"
-        raise UsageError(
-            f"Cannot write to the output {location}: {existing} {why}.",
-            "Choose an output folder that this user can write to.",
-        )
+def publish_plans(
+    plans: Plans, urls: ServerUrls, is_joining: Callable[[RunLedger], bool] = lambda ledger: False
+) -> Published:
+    """Publish each step after its source, or else the one run."""
+    run = plans.run
+    if not run.steps:
+        return publish_plan(plans.first, urls, is_joining=is_joining)
+    records = records_of(run)
+    record_steps(run)
+    if any(plan.changes_work for plan in plans):
+        records.mark_incomplete()
+    steps = {}
+    for name, plan in zip(run.step_runs, plans, strict=True):
+        with naming_the_step(plan.run.step):
+            steps[name] = publish_plan(plan, urls, is_joining=is_joining)
+    conclude(records)
+    status = pipeline_status(records, run.name, {name: step.status for name, step in steps.items()})
+    return Published(status.run_id or "", sum(step.queued for step in steps.values()), status)
 
 
 def publish_plan(
@@ -169,8 +107,10 @@ def publish_plan(
             stores.ledger.arrive()
             brand_new = records.shards_version() is None
             _apply(stores, plan, has_replaced=has_replaced, is_joining=is_joining(stores.ledger))
+            if plan.run.source_location:
+                Follower(plan.run, stores, source_goes_on=plan.choices.source_goes_on).follow()
             tally = _reconcile(stores, token, brand_new=brand_new)
-        return Published(stores.run_id, tally, status_of(records, stores.ledger))
+        return Published(stores.run_id, tally.published, status_of(records, stores.ledger))
 
 
 def _warn_of_uncut_files(plan: Plan, consumers: int) -> None:
@@ -257,19 +197,44 @@ def _reconcile(stores: RunStores, token: str, *, brand_new: bool = False) -> Tal
         ) from None
 
 
-def revise_run(target: Target, change: Callable[[RunStores], int]) -> tuple[int, RunStatus]:
-    """Make a change under the run's lock, then reconcile. Returns the change's count."""
+def revise_run(target: Target, change: Callable[[RunStores, Target], int]) -> tuple[int, RunStatus]:
+    """Make a change under the run's lock, then reconcile. Returns the change's count.
+
+    A pipeline has it made in each step, the last first, while the steps that it reads are still as they were.
+    """
     records = records_of(target)
-    with stores_of(records) as stores:
-        with stores.locked() as token:
-            records.confirm(stores.run_id)
-            if isinstance(target, Run) and not differences(records.require_run().recipe, target):
-                changes.set_limits(records, target)
-            count = change(stores)
-            changes.forget_breach(records)
+    steps = published_steps(target)
+    with ServerFinder(records).claimed() as access, connected(access.urls) as (server, broker):
+
+        def stores_of(one: Target) -> RunStores:
+            return RunStores(records_of(one), own_ledger(records_of(one), server), broker)
+
+        count = sum(_revise(stores_of(one), one, change) for one in reversed([*steps.values()] or [target]))
+        for step in steps.values():
+            if isinstance(step, Run) and step.source_location:
+                _follow(stores_of(step), step)
+        return count, status_on(server, target)
+
+
+def _revise(stores: RunStores, target: Target, change: Callable[[RunStores, Target], int]) -> int:
+    records = stores.records
+    with stores.locked() as token:
+        records.confirm(stores.run_id)
+        if isinstance(target, Run) and not differences(records.require_run().recipe, target):
+            changes.set_limits(records, target)
+        count = change(stores, target)
+        changes.forget_breach(records)
+        _reconcile(stores, token)
+    return count
+
+
+def _follow(stores: RunStores, step: Run) -> None:
+    """A step whose keys or code have been edited is left to the next publish."""
+    with stores.locked() as token:
+        if CodeCheck(step, stores.records, stores.records.run()).is_published:
+            Follower(step, stores, source_goes_on=True).follow()
             _reconcile(stores, token)
-        return count, status_of(records, stores.ledger)
 
 
 def retry(target: Target) -> tuple[int, RunStatus]:
-    return revise_run(target, changes.retry)
+    return revise_run(target, lambda stores, _: changes.retry(stores))

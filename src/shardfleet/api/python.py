@@ -5,7 +5,8 @@ import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 
-from shardfleet.api.publish import forecast, publishing
+from shardfleet.api.checked_plans import forecast
+from shardfleet.api.publish import publishing
 from shardfleet.api.result import PlanResult, RunResult
 from shardfleet.api.run import LocalRun, RunOptions
 from shardfleet.api.wait import OnStatus

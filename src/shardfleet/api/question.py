@@ -1,13 +1,14 @@
 """Asking before finished work is replaced: on a terminal, or else by an error that names the flags."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from shardfleet.output.receipts import SET_ASIDE
 from shardfleet.planning.choices import Choices
-from shardfleet.planning.forecast import forecast_of
+from shardfleet.planning.forecast import forecast_of, forecast_of_all
 from shardfleet.planning.plan import Plan
+from shardfleet.planning.plans import Plans
 from shardfleet.planning.retire import foreign_error
 from shardfleet.planning.staleness import CHANGES, KEEPABLE, Staleness
 from shardfleet.spec.errors import UsageError
@@ -16,9 +17,10 @@ from shardfleet.text.redaction import redact
 from shardfleet.views.plan_text import plan_lines
 
 
-def _plan_text(plan: Plan) -> str:
-    heading = f"Finished work in {one_line(plan.records.store.location)} is out of date."
-    return "\n".join([heading, *plan_lines(forecast_of(plan))])
+def _plan_text(plans: Plans | Plan) -> str:
+    forecast = forecast_of(plans) if isinstance(plans, Plan) else forecast_of_all(plans)
+    heading = f"Finished work in {one_line(forecast.output)} is out of date."
+    return "\n".join([heading, *plan_lines(forecast)])
 
 
 def require_possible(plan: Plan) -> None:
@@ -32,16 +34,18 @@ def require_possible(plan: Plan) -> None:
         raise foreign_error(plan.tasks.irreplaceable, plan.records.store.location)
 
 
-def require_answered(plan: Plan) -> None:
-    require_possible(plan)
-    if plan.tasks.unanswered:
-        raise UsageError(_plan_text(plan), "\n".join(_advice(plan)))
+def require_answered(plans: Plans | Plan) -> None:
+    each = [plans] if isinstance(plans, Plan) else list(plans)
+    for plan in each:
+        require_possible(plan)
+    if any(plan.tasks.unanswered for plan in each):
+        raise UsageError(_plan_text(plans), "\n".join(_advice(each)))
 
 
-def _advice(plan: Plan) -> Iterator[str]:
+def _advice(plans: Sequence[Plan]) -> Iterator[str]:
     """It ends with a command that says yes."""
-    tasks, choices = plan.tasks, plan.choices
-    unanswered = tasks.unanswered
+    tasks, choices = plans[0].tasks, plans[0].choices  # only the first step has orphans of its own
+    unanswered = frozenset().union(*(plan.tasks.unanswered for plan in plans))
     yield "Nothing was changed."
     if Staleness.RECIPE in unanswered:
         yield "To keep the old results, undo the change or choose a new output."
@@ -77,23 +81,23 @@ def is_on_a_terminal() -> bool:
     return all(stream is not None and stream.isatty() for stream in (sys.stdin, sys.stderr))
 
 
-def ask(plan: Plan) -> tuple[Choices, bool]:
+def ask(plans: Plans) -> tuple[Choices, bool]:
     """Returns the choices with the answer among them, and whether that was yes. Raises UsageError for a no."""
-    unanswered = plan.tasks.unanswered
+    unanswered = plans.unanswered
     can_keep = Staleness.RECIPE not in unanswered
-    print(printable(redact(_plan_text(plan))), file=sys.stderr)
+    print(printable(redact(_plan_text(plans))), file=sys.stderr)
     prompt = "Go ahead? [y]es, [k]eep the old results, or [N]o: " if can_keep else "Go ahead? [y]es or [N]o: "
     reply = _reply_to(prompt, ["yes", "keep", "no"] if can_keep else ["yes", "no"])
     if reply == "no":
         raise UsageError("Nothing was changed.")
-    given = plan.choices.given
+    given = plans.choices.given
     if Staleness.GONE in unanswered:
         given = given._replace(orphans="delete" if reply == "yes" else "keep")
     if reply == "yes":
         given = given._replace(remake=given.remake | (unanswered & CHANGES))
     kept = unanswered & ({Staleness.FOREIGN} if reply == "yes" else KEEPABLE)
     given = given._replace(keep=given.keep | kept)
-    return replace(plan.choices, given=given), reply == "yes"
+    return replace(plans.choices, given=given), reply == "yes"
 
 
 def _reply_to(prompt: str, replies: list[str]) -> str:

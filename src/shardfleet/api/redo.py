@@ -2,9 +2,9 @@
 
 import logging
 import os
-from collections.abc import Sequence, Set
+from collections.abc import Iterator, Sequence, Set
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from shardfleet.api import question
@@ -13,6 +13,7 @@ from shardfleet.consumer.handler_check import check_handler
 from shardfleet.host.machine import host_name
 from shardfleet.inputs.discovery import discover, sources_of
 from shardfleet.inputs.lookup import Lookup
+from shardfleet.output.pipeline import published_steps
 from shardfleet.output.receipts import examined
 from shardfleet.output.records import Records, Target, records_of, shard_line
 from shardfleet.planning import apply, changes
@@ -28,6 +29,7 @@ from shardfleet.spec.iterables import batched
 from shardfleet.spec.run import Run
 from shardfleet.spec.shard_spec import FORMAT, ShardSpec
 from shardfleet.spec.status import RunStatus
+from shardfleet.spec.steps import ids_by_step
 from shardfleet.storage.layout import InputLayout
 from shardfleet.storage.readers import Readers
 from shardfleet.storage.sources import Sources
@@ -63,25 +65,43 @@ def redo(target: Target, wanted: Selection) -> Redone:
             "Nothing was chosen to redo.",
             "Give shard ids, --all, --changed, --old-code, --orphans, --failed-rows, --consumer or --code-hash.",
         )
-    records = records_of(target)
-    run = target if isinstance(target, Run) else None
-    _require_run_file(run, records, wanted)
-    chosen = _remakeable(records, run, wanted)
+    selections = dict(_selections(target, wanted))
+    chosen = {}
+    for one, selection in selections.values():
+        _require_run_file(_keys_of(one), records_of(one), selection)
+        chosen[records_of(one).store.location] = _remakeable(records_of(one), _keys_of(one), selection)
     deleted = 0
 
-    def change(stores: RunStores) -> int:
+    def change(stores: RunStores, one: Target) -> int:
         nonlocal deleted
-        if run and wanted.orphans:
+        records, run = stores.records, _keys_of(one)
+        _, selection = selections[records.store.location]
+        shard_ids = chosen[records.store.location]
+        if run and selection.orphans and not run.source_location:  # the later steps follow the first
             deleted = _delete_orphans(run, records)
-        if run and (wanted.changed or wanted.old_code):
-            return _redo_with_a_plan(stores, run, chosen, wanted)
-        requeued = len(_retire(records, chosen, wanted))
-        if run and wanted.all:
+        if run and (selection.changed or selection.old_code):
+            return _redo_with_a_plan(stores, run, shard_ids, selection)
+        requeued = len(_retire(records, shard_ids, selection))
+        if run and selection.all:
             _publish_todays_code(run, records)
         return requeued
 
     requeued, status = revise_run(target, change)
     return Redone(requeued, deleted, status)
+
+
+def _keys_of(target: Target) -> Run | None:
+    return target if isinstance(target, Run) else None
+
+
+def _selections(target: Target, wanted: Selection) -> Iterator[tuple[str, tuple[Target, Selection]]]:
+    """By output, each step with what is wanted of it. Or else the one run."""
+    steps = published_steps(target)
+    ids = ids_by_step(wanted.ids, steps) if steps else {}
+    for name, one in steps.items():
+        yield records_of(one).store.location, (one, replace(wanted, ids=ids.get(name, ())))
+    if not steps:
+        yield records_of(target).store.location, (target, wanted)
 
 
 def _require_run_file(run: Run | None, records: Records, wanted: Selection) -> None:
@@ -102,7 +122,9 @@ def _redo_with_a_plan(stores: RunStores, run: Run, chosen: Set[str], wanted: Sel
         causes.add(Staleness.CODE)
         check_handler(run)
     answers = Answers(remake=frozenset(causes), take_back=frozenset(causes))
-    with Plan(run, stores.records, Choices(command="run", given=answers, leaves_orphans=True)) as plan:
+    with Plan(
+        run, stores.records, Choices(command="run", given=answers, leaves_orphans=True, with_its_source=True)
+    ) as plan:
         question.require_answered(plan)
         apply.apply(stores, plan)
         remade = {*plan.tasks.remade, *plan.tasks.removed}
@@ -191,7 +213,7 @@ def _without_inputs(
     outputs = records.outputs()
     shards = [shard for shard in shards if shard.output_name(naming) in outputs]
     lost = _without_rows_in_the_manifest(records, run, {shard.id for shard in shards})
-    if not any(shard.inputs for shard in shards):
+    if not any(shard.inputs for shard in shards) or _reads_a_step(records):
         return lost
     sources = sources_of(run) if run else _sources_from_here(records)
     if sources is None:
@@ -210,6 +232,12 @@ def _without_inputs(
         found = lookup.many([location for _, location in needs])
         lost |= {shard_id for shard_id, location in needs if location not in found}
     return lost
+
+
+def _reads_a_step(records: Records) -> bool:
+    """Then an output never outlives its input."""
+    place = records.require_run().step
+    return place is not None and place.reads is not None
 
 
 def _without_rows_in_the_manifest(records: Records, run: Run | None, shard_ids: set[str]) -> set[str]:

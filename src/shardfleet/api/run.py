@@ -1,4 +1,4 @@
-"""`run`: a whole run on this machine. `LocalRun._from_start_to_end` shows its steps."""
+"""`run`: a whole run on this machine. `LocalRun._from_start_to_end` shows the way."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -6,14 +6,19 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
+from shardfleet.api.checked_plans import checked_plans
 from shardfleet.api.local_consumers import LocalConsumers, is_over
-from shardfleet.api.publish import AT_WORK, Published, checked_plan, publish_plan
+from shardfleet.api.publish import AT_WORK, Published, publish_plan, publish_plans
+from shardfleet.api.step_work import StepWork, allocations_for
 from shardfleet.api.wait import OnStatus
 from shardfleet.consumer.allocation import ConsumerAllocation
+from shardfleet.output.pipeline import conclude, record_steps
 from shardfleet.output.records import records_of
 from shardfleet.planning.changes import breach_in_complete_run
 from shardfleet.planning.choices import Choices
 from shardfleet.planning.plan import Plan
+from shardfleet.planning.plans import Plans, choices_for
+from shardfleet.planning.staleness import Staleness
 from shardfleet.queue.ledger.client import Ledger
 from shardfleet.queue.ledger.run_ledger import RunLedger
 from shardfleet.servers.finder import ServerFinder
@@ -25,7 +30,7 @@ from shardfleet.spec.run import Run
 from shardfleet.spec.status import RunStatus
 from shardfleet.views.caveats import with_caveats
 from shardfleet.views.metrics.shared import serve_shared_metrics
-from shardfleet.views.status import status_of, stored_status
+from shardfleet.views.status import current_status, status_of, status_on
 
 _PUBLISH_AGAIN_AFTER = 0.25
 
@@ -72,18 +77,53 @@ class LocalRun:
             self._finder.await_turn(patient=True, outage_patience=self._run.outage_patience)
 
     def _from_start_to_end(self) -> RunStatus:
-        with checked_plan(self._run, self._choices, import_handler=False) as plan:
-            if is_already_complete(plan):
-                return with_caveats(stored_status(plan.records), plan)
-            allocation = ConsumerAllocation.for_run(self._run, self._options.gpus)
-            with self._servers() as (access, server):
-                with LocalConsumers(plan, allocation, access, server, self._options.echo) as consumers:
-                    consumers.start_early()
-                    published = self._publish(plan, access, consumers.ledger.run_id, allocation)
-                    consumers.turn_to(published.run_id)
-                    if not is_over(published.status, plan.choices):
-                        consumers.work(self._on_status)
-                return with_caveats(status_of(plan.records, consumers.ledger), plan)
+        with checked_plans(self._run, self._choices, import_handler=False) as plans:
+            if _are_already_complete(plans):
+                status = status_on(None, self._run)
+            elif self._run.steps and plans.choices.head is not None:
+                status = self._try_in_turn(plans)
+            elif self._run.steps or self._run.step:
+                status = self._do_steps(plans)
+            else:
+                status = self._do_one_run(plans.first)
+            return with_caveats(status, plans)
+
+    def _do_one_run(self, plan: Plan) -> RunStatus:
+        allocation = ConsumerAllocation.for_run(self._run, self._options.gpus)
+        with self._servers() as (access, server):
+            with LocalConsumers(plan, allocation, access, server, self._options.echo) as consumers:
+                consumers.start_early()
+                run_id = consumers.ledger.run_id
+                publish = partial(publish_plan, plan, run_id=run_id, consumers=allocation.consumers)
+                published = self._publish(publish, plan.choices, access)
+                consumers.turn_to(published.run_id)
+                if not is_over(published.status, plan.choices):
+                    consumers.work(self._on_status)
+            return status_of(plan.records, consumers.ledger)
+
+    def _do_steps(self, plans: Plans) -> RunStatus:
+        options = self._options
+        unfinished = [plan.run for plan in plans if not is_already_complete(plan)]
+        allocations = allocations_for(unfinished, options.gpus, is_alone=not options.share)
+        goes_on = plans.first.choices.source_goes_on
+        with self._servers() as (access, server):
+            self._publish(partial(publish_plans, plans), plans.choices, access)
+            work = StepWork(self._run, allocations, access, server, source_goes_on=goes_on, echo=options.echo)
+            work.work(self._on_status, is_in_charge=True)
+            return status_on(server, self._run)
+
+    def _try_in_turn(self, plans: Plans) -> RunStatus:
+        """Under --head, a step takes just what the first rows have made, and that is known only once they have."""
+        record_steps(self._run)
+        for plan in plans:
+            choices = choices_for(plan.run, self._run, plans.choices)
+            if plan.tasks.awaited:  # the yes to its source's plan holds for it too
+                given = choices.given._replace(remake=choices.given.remake | {Staleness.INPUT})
+                choices = replace(choices, given=given)
+            LocalRun(
+                plan.run, replace(self._options, choices=choices), self._keep_servers, self._on_status
+            ).execute()
+        return current_status(self._run)
 
     @contextmanager
     def _servers(self) -> Iterator[tuple[ServerAccess, Ledger]]:
@@ -97,23 +137,20 @@ class LocalRun:
             yield access, server
 
     def _publish(
-        self, plan: Plan, access: ServerAccess, run_id: str, allocation: ConsumerAllocation
+        self, publish: Callable[..., Published], choices: Choices, access: ServerAccess
     ) -> Published:
         deadline = time.monotonic() + self._run.outage_patience
-        is_joining = partial(self._is_joining, access)
         while True:
             access.claim()
             try:
-                published = publish_plan(
-                    plan, access.urls, run_id=run_id, consumers=allocation.consumers, is_joining=is_joining
-                )
+                published = publish(access.urls, is_joining=partial(self._is_joining, access))
                 break
             except (BrokerError, LedgerError):
                 if not access.moves or time.monotonic() > deadline:
                     raise
             time.sleep(_PUBLISH_AGAIN_AFTER)  # the serving host may have just gone
         self._has_published = True
-        self._choices = replace(plan.choices, overwrite=False)  # in case the run has to be begun again
+        self._choices = replace(choices, overwrite=False)  # in case the run has to be begun again
         self._on_status(published.status)
         return published
 
@@ -129,6 +166,15 @@ class LocalRun:
         if access.moves:  # shared servers know a run only once a host has published it
             return True
         return any(consumer.heartbeat_age < AT_WORK for consumer in status.consumers)
+
+
+def _are_already_complete(plans: Plans) -> bool:
+    if not all(map(is_already_complete, plans)):
+        return False
+    if plans.run.steps:
+        record_steps(plans.run)  # one may have been removed
+        conclude(records_of(plans.run))
+    return True
 
 
 def is_already_complete(plan: Plan) -> bool:

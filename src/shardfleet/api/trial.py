@@ -1,10 +1,12 @@
 """`try`: one shard in the foreground, with no servers and nothing committed."""
 
+import glob
 import logging
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -19,9 +21,9 @@ from shardfleet.inputs.rows.recut import as_one_shard
 from shardfleet.output.records import records_of
 from shardfleet.planning.choices import require_rows_for_head
 from shardfleet.planning.recipe import differences
-from shardfleet.planning.stages import require_earlier_stages
-from shardfleet.spec.errors import UsageError
-from shardfleet.spec.run import Run
+from shardfleet.planning.stages import require_earlier_stages, require_whole_source
+from shardfleet.spec.errors import StoppedError, UsageError
+from shardfleet.spec.run import Run, Step
 from shardfleet.spec.shard_spec import ShardSpec
 from shardfleet.text.display import one_line, some_of, suggestion
 from shardfleet.usercode.handler import Handler
@@ -29,13 +31,27 @@ from shardfleet.usercode.setup import RowSetup, setup_of
 
 log = logging.getLogger(__name__)
 
+_ALL_ROWS = 10**12
+
 if TYPE_CHECKING:
     from shardfleet.inputs.rows.sharder import RowSharder
 
 
+def _ready(run: Run, shards: Iterable[ShardSpec]) -> Iterator[ShardSpec]:
+    """Leave out those that wait for the step before."""
+    ready = (shard for shard in shards if not shard.is_awaited)
+    first = next(ready, None)
+    if first is None:
+        raise StoppedError(
+            f"The step before {one_line(run.name)} has made nothing yet.",
+            "Leave out --step, to try every step.",
+        )
+    return chain([first], ready)
+
+
 def _choose(run: Run, shard_id: str | None, sharder: "RowSharder | None") -> ShardSpec:
     seen: list[str] = []
-    for shard in discover(run, records_of(run).shards, sharder):
+    for shard in _ready(run, discover(run, records_of(run).shards, sharder)):
         if shard_id in (None, shard.id):
             return shard
         if len(seen) < 10_000:
@@ -48,7 +64,7 @@ def _choose(run: Run, shard_id: str | None, sharder: "RowSharder | None") -> Sha
 
 def _first_shards(run: Run, sharder: "RowSharder", rows: int) -> Iterator[ShardSpec]:
     """As many as hold that many rows."""
-    for shard in discover(run, list, sharder):
+    for shard in _ready(run, discover(run, list, sharder)):
         yield shard
         rows -= sharder.count(shard, rows)
         if not rows:
@@ -56,10 +72,16 @@ def _first_shards(run: Run, sharder: "RowSharder", rows: int) -> Iterator[ShardS
 
 
 def try_shard(
-    run: Run, shard_id: str | None, gpus: str | None, *, head: int | None = None, debug: bool = False
+    run: Run,
+    shard_id: str | None,
+    gpus: str | None,
+    *,
+    head: int | None = None,
+    debug: bool = False,
 ) -> ShardResult:
     """The handler's own exceptions reach the caller. The output stays in a temporary folder."""
     require_earlier_stages(run)
+    require_whole_source(run, may_be_partial=True)
     require_rows_for_head(run, head)
     record = records_of(run).run() if run.by_rows else None
     sharder = sharder_for(run, record.survey if record and not differences(record.recipe, run) else None)
@@ -67,7 +89,7 @@ def try_shard(
         shard = as_one_shard(_first_shards(run, sharder, head))
     else:
         shard = _choose(run, shard_id, sharder)
-    shard = shard.cut_short(head)
+    shard = shard.cut_short(head if sharder else None)
     rows = (
         RowSetup(run, sources_of(run).layout, free_cores(), first=shard, stands_alone=True, debug=debug)
         if sharder
@@ -104,3 +126,18 @@ def _try(run: Run, shard: ShardSpec, handler: Handler) -> ShardResult:
     finally:
         for part in ("inputs", "checkpoints"):
             shutil.rmtree(folder / part, ignore_errors=True)
+
+
+def step_on(step: Step, made: Path) -> Run:
+    """A run of one step, on the file or the folder that a trial of its source has `made`."""
+    keys = step.model_dump(exclude_unset=True, exclude={"place"}) | {"input": glob.escape(str(made))}
+    if made.is_dir() and not step.by_rows:
+        keys |= {"files_per_shard": "all", "split": None}
+    return Run.from_keys(keys)
+
+
+def head_in(step: Step, head: int | None) -> int | None:
+    """--head counts the rows of the first step that takes rows. The later ones get all that has come of those."""
+    if head is None or not step.by_rows:
+        return None
+    return _ALL_ROWS if step.place.row_steps_before else head

@@ -8,7 +8,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from shardfleet.cli.commands import control, fleet, init, inspection, monitor, page, services, work
+from shardfleet.cli.commands import control, fleet, init, inspection, monitor, page, services, trial, work
 from shardfleet.cli.signals import unwind_on_signals
 from shardfleet.cli.terminal import show, start_logging, tell
 from shardfleet.spec.errors import ExitStatus, ShardfleetError
@@ -47,7 +47,7 @@ def _overview(
 
 
 for _command in (
-    init.init, work.run, work.try_, work.plan, work.publish, work.consume, monitor.monitor,
+    init.init, work.run, trial.try_, work.plan, work.publish, work.consume, monitor.monitor,
     inspection.status, page.ui, page.report, inspection.failures, inspection.logs, inspection.verify, inspection.doctor,
     control.retry, control.redo, control.pause, control.resume, control.cancel,
 ):  # fmt: skip

@@ -46,6 +46,9 @@ def _parameters(hidden: bool) -> list[inspect.Parameter]:
         key: option(list[str], *names, metavar=shape, help=f"{text} Repeatable.")
         for key, (names, shape, text) in REPEATED.items()
     }
+    options["step"] = Annotated[
+        str | None, typer.Option("--step", metavar="NAME", help="Only this one of the run's steps.")
+    ]
     options["backups"] = option(bool, "--backups/--no-backups", help="Race stragglers. Default: on.")
     return [
         inspect.Parameter(f"key_{key}", inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
@@ -159,6 +162,8 @@ def load_run(path: str | None, keys: Keys) -> "Run":
     invocation.current.stage, invocation.current.has_handler = path, True
     if path is None and not keys:
         raise UsageError("No run was given.", "Give a run file, or --handler, --input and --output.")
+    if path is None and "step" in keys:
+        raise UsageError("--step names one of a run file's [steps].", "Give the run file.")
     if path is None:
         return Run.from_keys(keys)
     if "input" in keys and not path.endswith(".toml"):
@@ -175,8 +180,16 @@ def load_run(path: str | None, keys: Keys) -> "Run":
 def load_target(path: str | None, keys: Keys) -> "Run | str":
     """The run if it was described in full, else its output location."""
     if path is None and "output" in keys and not keys.keys() & {"handler", "command"}:
-        return str(keys["output"])
+        return _narrowed(str(keys["output"]), keys)
     if path is None or os.path.isfile(path) or path.endswith(".toml"):
         return load_run(path, keys)
     invocation.current.stage = path
-    return path
+    return _narrowed(path, keys)
+
+
+def _narrowed(output: str, keys: Keys) -> str:
+    if "step" not in keys:
+        return output
+    from shardfleet.output.pipeline import narrowed
+
+    return narrowed(output, keys["step"])

@@ -27,6 +27,11 @@ def _as_typed(word: str) -> str | None:
     return "".join(quoted) or "''"
 
 
+def _without_step(words: list[str]) -> list[str]:
+    at = words.index("--step") if "--step" in words else len(words)
+    return words[:at] + words[at + 2 :]
+
+
 @dataclass
 class Invocation:
     flags: Sequence[str] = ()
@@ -49,6 +54,8 @@ class Invocation:
             words += self.flags
         if rest.startswith((" --redo-changed", " --keep-changed", " --orphans delete")):
             words += self.trial_flags
+        if rest.startswith(" --step "):  # another step is meant
+            words = _without_step(words)
         typed = [_as_typed(word) for word in words]
         needs_handler = name in _NEEDS_HANDLER or rest.startswith(_NEEDS_HANDLER)
         if typed and None not in typed and (self.has_handler or not needs_handler):

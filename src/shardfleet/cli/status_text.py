@@ -97,8 +97,9 @@ def summary_lines(status: RunStatus, seconds: float | None = None) -> Iterator[s
     """How a run stands, without its consumers and events."""
     took = "" if seconds is None else f" in {show_duration(seconds)}"
     yield f"{one_line(status.name)}: {status.state}{took}, {tally_line(status)}"
+    width = max([7, *map(len, status.steps)])
     for name, text in summary_rows(status):
-        yield f"  {name:<8}{text}"
+        yield f"  {name:<{width}} {text}"
     if status.reason:
         yield from _indented(status.reason, 60)
     if status.failures:

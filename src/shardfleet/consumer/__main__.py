@@ -3,6 +3,7 @@
 import gc
 import json
 import logging
+import math
 import os
 import signal
 import sys
@@ -32,10 +33,14 @@ def _echo(text: str) -> None:
 
 
 def _obey_signals_and_parent(stop: Callable[[float], None], grace: float) -> None:
-    """SIGTERM or SIGUSR1 starts the grace period. The supervisor closing our stdin, or dying, ends it."""
+    """SIGTERM or SIGUSR1 starts the grace period. The supervisor closing our stdin, or dying, ends it.
+
+    A line from the supervisor asks us to finish the shards in hand, however long they take, and then to leave.
+    """
 
     def await_parent() -> None:
-        os.read(0, 1)
+        for _ in sys.stdin:
+            stop(math.inf)
         stop(0)
 
     for number in (signal.SIGTERM, signal.SIGUSR1):

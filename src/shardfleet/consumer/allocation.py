@@ -25,6 +25,8 @@ class ConsumerAllocation:
     gpus: list[str]
     gpus_each: int
     sharers: int  # consumers that may share a card
+    first_slot: int = 0  # the number of its first consumer, where several supervisors serve one run
+    others: int = 0  # consumers of other supervisors, with which it shares the cores and the memory
 
     @classmethod
     def for_run(cls, run: Run, gpus: str | None) -> Self:
@@ -32,6 +34,22 @@ class ConsumerAllocation:
         groups = len(cards) // each if each else 1
         count = run.consumers or groups
         return cls(count, [card.uuid for card in cards], each, math.ceil(count / groups))
+
+    @property
+    def seats(self) -> int:
+        """How many groups of cards it can use at once."""
+        return math.ceil(self.consumers / self.sharers)
+
+    def on(self, cards: Sequence[str]) -> "ConsumerAllocation":
+        """The share of it that has just one group of cards."""
+        return ConsumerAllocation(
+            consumers=self.sharers,
+            gpus=list(cards),
+            gpus_each=self.gpus_each,
+            sharers=self.sharers,
+            first_slot=self.gpus.index(cards[0]) * self.sharers,
+            others=(len(self.gpus) // self.gpus_each - 1) * self.sharers,
+        )
 
 
 def cards_here(run: Run, wanted: str | None) -> tuple[list[Gpu], int]:

@@ -65,6 +65,33 @@ def _close(pipe: IO[str] | None) -> None:
             pipe.close()
 
 
+def _tell(process: "subprocess.Popen[str]", line: str) -> None:
+    assert process.stdin is not None
+    with suppress(OSError, ValueError):
+        print(line, file=process.stdin, flush=True)
+
+
+def _scratch_folder() -> Path:
+    return Path(load_settings().scratch or tempfile.gettempdir()).absolute()
+
+
+def retire_dead_consumers(run: Run, ledger: RunLedger) -> None:
+    """Free at once what consumers killed on this machine still hold, instead of waiting for it to lapse."""
+    space = host.pid_space()
+    for consumer in ledger.consumers():
+        if space and consumer.pid_space == space and not is_running(consumer.pid):
+            ledger.retire(consumer.id)
+            _sweep(run, consumer.id)
+
+
+def _sweep(run: Run, consumer: str) -> None:
+    end_tree(owner=consumer)
+    shutil.rmtree(_scratch_folder() / f"shardfleet-{Path(consumer).name}", ignore_errors=True)
+    store = open_store(run.output_location)
+    if not store.remote:
+        store.tidy(lambda writer: writer == consumer)
+
+
 @dataclass
 class _Slot:
     name: str
@@ -75,10 +102,14 @@ class _Slot:
     quick_exits: int = 0
     error: ShardfleetError | None = None
     ordered: bool = False
+    unsent_spec: ConsumerSpec | None = None
 
 
 class Supervisor:
-    """Enter it, call `poll` until that returns True, and leave it to stop whatever still runs."""
+    """Enter it, call `poll` until that returns True, and leave it to stop whatever still runs.
+
+    While it `is_held`, its consumers do their imports and no more, since their cards are not free yet.
+    """
 
     def __init__(
         self,
@@ -88,19 +119,23 @@ class Supervisor:
         ledger: RunLedger,
         echo: Callable[[str], None] | None = None,
         first_shards: Sequence[ShardSpec] = (),
+        *,
+        is_held: bool = False,
     ) -> None:
+        self.is_held = is_held
+        self._is_draining = False
         self._first_shards = list(first_shards)
         self._run = run
         self._allocation = allocation
         self._urls = urls
         self._ledger = ledger
         self._echo = echo
-        self._slots = [
-            _Slot(f"{host.host_name()}/{os.getpid()}/{number}") for number in range(allocation.consumers)
-        ]
-        self._scratch = Path(load_settings().scratch or tempfile.gettempdir()).absolute()
+        numbers = range(allocation.first_slot, allocation.first_slot + allocation.consumers)
+        self._slots = [_Slot(f"{host.host_name()}/{os.getpid()}/{number}") for number in numbers]
+        self._on_the_host = allocation.consumers + allocation.others
+        self._scratch = _scratch_folder()
         self._cores = host.free_cores()
-        self._variables = host.thread_variables(self._cores, allocation.consumers, os.environ)
+        self._variables = host.thread_variables(self._cores, self._on_the_host, os.environ)
         self._ended = False
         self._polled = self._obey_after = self._next_orders = time.monotonic()
         self._readers: list[threading.Thread] = []
@@ -119,15 +154,14 @@ class Supervisor:
                 "Set SHARDFLEET_SCRATCH.",
             ) from None
         with suppress(LedgerError):
-            self._retire_dead_consumers()
+            retire_dead_consumers(self._run, self._ledger)
         self.poll()
         return self
 
     def __exit__(self, *_: object) -> None:
         running = [slot.process for slot in self._slots if slot.process]
         try:
-            for process in running:
-                process.terminate()
+            self.terminate()
             with suppress(LedgerError):
                 self._ended = self._ended or self._ledger.state() in ENDED
             patience = close_patience(self._run.grace) + 2 if self._ended else exit_patience(self._run)
@@ -143,17 +177,32 @@ class Supervisor:
                 for reader in self._readers:
                     reader.join(1)
 
+    def terminate(self) -> None:
+        """Begin the consumers' grace period. Leaving the `with` block waits for them."""
+        for slot in self._slots:
+            if slot.process:
+                slot.process.terminate()
+
+    def release(self) -> None:
+        """Let consumers that were held begin."""
+        self.is_held = False
+        for slot in self._slots:
+            if slot.process and slot.unsent_spec:
+                _tell(slot.process, slot.unsent_spec.as_line())
+                slot.unsent_spec = None
+
+    def drain(self) -> None:
+        """Have the consumers finish the shards in hand and leave. None is replaced."""
+        self._is_draining = True
+        for slot in self._slots:
+            if slot.process and slot.unsent_spec:
+                _close(slot.process.stdin)
+            elif slot.process:
+                _tell(slot.process, "drain")
+
     @staticmethod
     def _await(processes: "list[subprocess.Popen[str]]", patience: float) -> None:
         wait_until(lambda: all(process.poll() is not None for process in processes), patience)
-
-    def _retire_dead_consumers(self) -> None:
-        """Free at once what consumers killed on this machine still hold, instead of waiting for it to lapse."""
-        space = host.pid_space()
-        for consumer in self._ledger.consumers():
-            if space and consumer.pid_space == space and not is_running(consumer.pid):
-                self._ledger.retire(consumer.id)
-                self._sweep(consumer.id)
 
     def poll(self) -> bool:
         """True once the run has ended. Raises when no consumer here can work."""
@@ -163,11 +212,16 @@ class Supervisor:
                 self._on_exit(slot, slot.process)
             if slot.process is not None and now - slot.started > 60:
                 slot.error, slot.quick_exits = None, 0
-        if all(slot.error and slot.process is None for slot in self._slots):
+        if not self._is_draining and all(slot.error and slot.process is None for slot in self._slots):
             raise next(slot.error for slot in self._slots if slot.error)
         all_erred = all(slot.error for slot in self._slots)
         for slot in self._slots:
-            if slot.process is None and not self._ended and now >= slot.due and not all_erred:
+            if (
+                slot.process is None
+                and not (self._ended or self._is_draining)
+                and now >= slot.due
+                and not all_erred
+            ):
                 self._spawn(slot)
         if now >= self._next_orders:
             self._next_orders = now + 0.5
@@ -206,9 +260,9 @@ class Supervisor:
             gpus_each=self._allocation.gpus_each,
             sharers=self._allocation.sharers,
             variables=self._variables,
-            cores=max(self._cores // self._allocation.consumers, 1),
+            cores=max(self._cores // self._on_the_host, 1),
             first=self._first_shards.pop(0) if self._first_shards else None,
-            memory_share=host.total_memory() // self._allocation.consumers,
+            memory_share=host.total_memory() // self._on_the_host,
         )
         # The child inherits the mask, so Ctrl-C cannot hit it before it has chosen to ignore that.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
@@ -225,9 +279,9 @@ class Supervisor:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         slot.started = time.monotonic()
         slot.ordered = False
-        assert process.stdin is not None
-        with suppress(OSError):
-            print(spec.as_line(), file=process.stdin, flush=True)
+        slot.unsent_spec = spec
+        if not self.is_held:
+            self.release()
         if process.stderr is not None:
             self._readers = [reader for reader in self._readers if reader.is_alive()]
             self._readers.append(threading.Thread(target=self._relay, args=[process.stderr], daemon=True))
@@ -261,7 +315,8 @@ class Supervisor:
             slot.error = ShardfleetError(
                 f"The consumer {why} {slot.quick_exits} times in a row.", "See its log."
             )
-        restart = None if self._ended or slot.error else f"Replaced {slot.id}, which {why}."
+        is_replaced = not (self._ended or self._is_draining or slot.error)
+        restart = f"Replaced {slot.id}, which {why}." if is_replaced else None
         if restart:
             log.warning("%s", restart)
         self._clear_up(slot, restart)
@@ -278,11 +333,4 @@ class Supervisor:
         if restart or process.returncode not in (ExitStatus.OK, STOPPED):
             with suppress(ShardfleetError):
                 self._ledger.retire(slot.id, restart, blameless=restart is None)
-            self._sweep(slot.id)
-
-    def _sweep(self, consumer: str) -> None:
-        end_tree(owner=consumer)
-        shutil.rmtree(self._scratch / f"shardfleet-{Path(consumer).name}", ignore_errors=True)
-        store = open_store(self._run.output_location)
-        if not store.remote:
-            store.tidy(lambda writer: writer == consumer)
+            _sweep(self._run, slot.id)

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from shardfleet.fleet.state import FORMAT
 from shardfleet.output.records import FLEET_FOLDER
 from shardfleet.spec.errors import StoreError, UsageError, newer_format
-from shardfleet.spec.run import Run
+from shardfleet.spec.run import Run, run_or_step
 from shardfleet.spec.shard_spec import PRIVATE
 from shardfleet.storage.base import Store
 from shardfleet.text import locations
@@ -96,7 +96,7 @@ def fetch(store: Store, sha256: str, target: Path) -> Unpacked:
             if entry.filename != _MANIFEST:
                 os.chmod(archive.extract(entry, target), entry.external_attr >> _MODE_SHIFT)
     (target / _CODE).mkdir(parents=True, exist_ok=True)
-    return Unpacked(Run(**manifest["run"], base_dir=str(target / _CODE)), manifest["ca_pem"])
+    return Unpacked(run_or_step(manifest["run"] | {"base_dir": str(target / _CODE)}), manifest["ca_pem"])
 
 
 def _name(sha256: str) -> str:
@@ -129,7 +129,7 @@ def code_files(run: Run, max_size: int, leave_out: Collection[Path] = ()) -> lis
     folder, _, _ = _layout(run)
     if folder is None:
         return []
-    data = [run.output_location, *(locations.split_glob(run.locate(one))[0] for one in run.input_patterns)]
+    data = [run.outer_location, *(locations.split_glob(run.locate(one))[0] for one in run.input_patterns)]
     # Inputs that lie around the handler cannot be told from code.
     left_out = {Path(place) for place in data if not folder.is_relative_to(place)}
     left_out.update(leave_out)

@@ -29,6 +29,11 @@ _OPEN_SERVERS = (
 
 
 def fleet_of(run: Run) -> FleetKeys:
+    if run.steps:
+        raise UsageError(
+            "A fleet serves one step, once the step before it is whole.",
+            f"Give --step with one of {', '.join(run.step_runs)}. `run --step` does a step on this machine.",
+        )
     if run.fleet is None:
         raise UsageError(
             f"The run {one_line(run.name)} has no [fleet] table.",

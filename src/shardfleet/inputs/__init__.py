@@ -13,6 +13,7 @@ own_output   keeps a run's output out of its inputs
 pieces       `split`
 rows         a row handler's inputs
 scopes       the folders that `input` searches, and their files' names
+step_shards  a shard handler's shards, from the parts of the step before
 url_probes   asks web servers about their files
 versions     tells whether a file is still the one that was published
 """

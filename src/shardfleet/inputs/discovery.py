@@ -1,7 +1,7 @@
 """From a run's `input`, `manifest` or `num_shards` to its shards."""
 
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
@@ -11,7 +11,10 @@ from shardfleet.inputs.manifest.shards import manifest_shards
 from shardfleet.inputs.own_output import OwnOutput
 from shardfleet.inputs.pieces import pieces
 from shardfleet.inputs.scopes import layout_of, scopes_of
+from shardfleet.inputs.step_shards import shards_of_files
 from shardfleet.inputs.url_probes import EarlierInputs, probed
+from shardfleet.output.parts import Part, parts_of
+from shardfleet.output.records import records_of
 from shardfleet.spec.errors import DeadUrlError, StoreError, UsageError
 from shardfleet.spec.published import PublishedInputs
 from shardfleet.spec.row_keys import Survey
@@ -33,6 +36,8 @@ _RENAME = "Rename it (`convmv` does whole folders), or leave it out of `input`."
 
 def sources_of(run: Run, commits: Commits | None = None) -> Sources:
     readers = readers_for(run, commits)
+    if run.source_location:
+        return Sources(InputLayout(run.source_location), readers)
     if run.input is not None:
         return Sources(layout_of(scopes_of(run, readers))[0], readers)
     root = locations.split(run.locate(run.manifest))[0] if run.manifest else run.base_dir
@@ -59,14 +64,31 @@ def discover(
     sharder: "RowSharder | None" = None,
     warnings: ListingWarnings | None = None,
     commits: Commits | None = None,
+    parts: Sequence[Part] | None = None,
 ) -> Iterator[ShardSpec]:
-    """Stream every shard, in a repeatable order. `known` streams the shards of the previous publish."""
+    """Stream every shard, in a repeatable order. `known` streams the shards of the previous publish.
+
+    For a step that reads another, `parts` stand in for those that the source has stored.
+    """
+    if run.source_location:
+        parts = parts_of(records_of(run.source_location)) if parts is None else parts
+        with as_usage_errors():
+            yield from _from_parts(run, parts, known(), sharder)
+        return
     if run.num_shards is not None:
         for index in range(run.num_shards):
             yield ShardSpec(numbered_id(index), (), {"index": index, "num_shards": run.num_shards})
         return
     with as_usage_errors():
         yield from _from_files(run, known, sharder, warnings or ListingWarnings(), readers_for(run, commits))
+
+
+def _from_parts(
+    run: Run, parts: Sequence[Part], known: Iterable[ShardSpec], sharder: "RowSharder | None"
+) -> Iterator[ShardSpec]:
+    if sharder:
+        return sharder.shards_of_parts(parts, known)
+    return shards_of_files(run, parts, sources_of(run), known)
 
 
 @contextmanager
@@ -94,7 +116,7 @@ def _from_files(
     warnings: ListingWarnings,
     readers: Readers,
 ) -> Iterator[ShardSpec]:
-    output = OwnOutput(run.output_location)
+    output = OwnOutput(run.outer_location)
     earlier = EarlierInputs(known)
     if run.manifest is not None:
         location = run.locate(run.manifest)

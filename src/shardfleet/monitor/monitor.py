@@ -4,7 +4,7 @@ import logging
 import secrets
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 
 from typing_extensions import Self
@@ -43,7 +43,7 @@ class Monitor:
         self,
         urls: ServerUrls,
         restarters: Sequence[Restarter] = (),
-        run_id: str | None = None,
+        run_ids: Collection[str] | None = None,
         *,
         on_end: Callable[[RunLedger], None] = lambda ledger: None,
     ) -> None:
@@ -51,7 +51,7 @@ class Monitor:
         self._ledger = Ledger(urls)
         self._broker = Broker(urls)
         self._restarters = restarters
-        self._only = run_id
+        self._only = run_ids
         self._on_end = on_end  # called for a run that may have ended
         self._token = secrets.token_hex(8)
         self._led: dict[str, str | None] = {}  # run id -> output
@@ -79,8 +79,8 @@ class Monitor:
         if "Redis" not in self._down_since:
             for run_id in self._led:
                 self._ledger.release(f"{run_id}:lock:monitor", self._token)
-            if self._only:
-                self._on_end(RunLedger(self._ledger, self._only))
+            for run_id in self._only or ():
+                self._on_end(RunLedger(self._ledger, run_id))
         self._broker.close()
         self._ledger.close()
 
@@ -128,7 +128,9 @@ class Monitor:
         self.last_pass = now
         led = {}
         try:
-            run_ids = [run_id for run_id in self._ledger.run_ids(ended=False) if self._only in (None, run_id)]
+            run_ids = self._ledger.run_ids(ended=False)
+            if self._only is not None:
+                run_ids = [run_id for run_id in run_ids if run_id in self._only]
             self._tell_of_endings(set(run_ids))
             for run_id in run_ids:
                 ledger = RunLedger(self._ledger, run_id)

@@ -13,6 +13,8 @@ numbered_files   compare-and-swap on a store
 old_results      takes rows' results out of a previous part
 one_schema       widens a row handler's parts to one schema
 part_types       the types of each part
+parts            a step's outputs, as the next step sees them
+pipeline         the folder that holds a pipeline's steps
 previous         outputs that wait for their replacements
 receipts         whose each file is, and whether it is intact
 records          the files under _shardfleet/

@@ -42,6 +42,9 @@ class PreviousOutputs:
     def _indexes(self) -> list[str]:
         return sorted(entry.name for entry in self._records.store.list(_INDEX))
 
+    def exist(self) -> bool:
+        return bool(self._indexes())
+
     def entries(self) -> dict[str, Retired]:
         """By place, the oldest first."""
         found = {}

@@ -23,6 +23,7 @@ from shardfleet.spec.row_keys import Survey
 from shardfleet.spec.run import Run
 from shardfleet.spec.shard_spec import FORMAT, PRIVATE, SUCCESS, Naming, ShardSpec, Source
 from shardfleet.spec.status import RunState
+from shardfleet.spec.steps import StepPlace
 from shardfleet.spec.timeline import Timeline, joined
 from shardfleet.storage import open_store
 from shardfleet.storage.base import Entry, Store
@@ -58,6 +59,9 @@ class RunRecord(BaseModel):
     survey: Survey | None = None
     home: str | None = None  # where it was last published, which tells a copy of the folder from the run
     reuses_rows: bool = False
+    step: StepPlace | None = None
+    # Of a step that reads another: that one's state when the shard list was last made to agree with it.
+    source_state: RunState | None = None
     first_format: int | None = (
         None  # that it was begun in, if it has been upgraded. It decides the outputs' names
     )
@@ -66,15 +70,21 @@ class RunRecord(BaseModel):
     def naming(self) -> Naming:
         return Naming.of(self.recipe, self.first_format or self.format)
 
+    @property
+    def state_of_source(self) -> RunState:
+        """A run that reads no step has all of its input."""
+        if self.step is None or self.step.reads is None:
+            return RunState.COMPLETE
+        return self.source_state or RunState.RUNNING
+
     def allowed_failures(self, shards: int) -> int | None:
         if isinstance(self.max_failed, str):
             return allowed_by(self.max_failed, shards)
         return self.max_failed
 
     def as_json(self) -> bytes:
-        unset = {
-            key for key in ("survey", "max_failed", "limits", "first_format") if getattr(self, key) is None
-        }
+        optional = ("survey", "max_failed", "limits", "first_format", "step", "source_state")
+        unset = {key for key in optional if getattr(self, key) is None}
         return self.model_dump_json(indent=2, exclude=unset).encode()
 
 
@@ -90,6 +100,7 @@ class Summary(BaseModel):
     shards: int
     counts: dict[str, int | float]
     slot_seconds: dict[str, float] = {}
+    seats: int = 1  # as in its last status
     origins: Origins | None = None
 
 
@@ -103,8 +114,10 @@ def shard_line(shard: ShardSpec) -> bytes:
 
 
 class Records:
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, *, is_step: bool = False) -> None:
+        """`is_step` says so of a run that may have no record yet."""
         self._store = store
+        self._is_step = is_step
         self._confirmed: tuple[str, Entry] | None = None
         self._generations: tuple[Entry | None, dict[str, int]] = (None, {})
         self._latest: dict[str, tuple[Entry | None, Any]] = {}
@@ -112,6 +125,17 @@ class Records:
     @property
     def store(self) -> Store:
         return fenced(self._store)
+
+    def pipeline(self) -> "Records | None":
+        """The records of the pipeline's own folder, if this run is a step."""
+        record = None if self._is_step else self.run()
+        if not (self._is_step or (record and record.step)):
+            return None
+        return Records(open_store(locations.split(self._store.location)[0]))
+
+    def beside(self, step: str) -> "Records":
+        """The records of another step of the same pipeline."""
+        return Records(open_store(f"{locations.split(self._store.location)[0]}/{step}"), is_step=True)
 
     def _damaged(self, name: str) -> UsageError:
         return UsageError(
@@ -310,8 +334,14 @@ class Records:
         self.store.write(SUCCESS, b"")
 
     def mark_incomplete(self) -> None:
-        if self.store.stat(SUCCESS):
-            self.store.delete([SUCCESS])
+        if not self.store.stat(SUCCESS):
+            return
+        pipeline = self.pipeline()
+        if pipeline:
+            pipeline.mark_incomplete()
+        self.store.delete([SUCCESS])
+        if pipeline:  # again, in case another step has concluded it in between
+            pipeline.mark_incomplete()
 
     # Failures
 
@@ -355,6 +385,6 @@ Target = Run | str | os.PathLike[str]  # a run, or its output location
 
 def records_of(target: Target) -> Records:
     if isinstance(target, Run):
-        return Records(open_store(target.output_location))
+        return Records(open_store(target.output_location), is_step=target.step is not None)
     location = locations.resolve(os.path.expanduser(target), os.getcwd())
     return Records(open_store(location.rstrip("/") or "/"))

@@ -5,12 +5,14 @@ changes        changes that need no plan
 choices        what the user has decided about finished work
 code_check     compares today's code with the stored versions
 finished       what the output holds, by its receipts
+follow         lists a step's shards as the step before commits its parts
 forecast       a plan as the user sees it, with its price
 identity       which run a folder stands for, if it was copied
 input_check    compares today's inputs with those of an output
 judge          gathers the facts about one shard's output
 names          checks the names that outputs would take
 plan           what a publish would change; begin reading here
+plans          the plans of a pipeline's steps, and a trial's way through them
 recipe         compares a run's keys with the stored ones
 reconcile      queues what is missing, and finalises a complete run
 reconciler     decides when to reconcile

@@ -9,7 +9,6 @@ import os
 from shardfleet.output.previous import PreviousOutputs
 from shardfleet.output.receipts import outdated_outputs, ownership_of
 from shardfleet.output.records import RunRecord, key_of
-from shardfleet.output.reuse_maps import ReuseMaps
 from shardfleet.planning import changes, retire
 from shardfleet.planning.plan import Plan
 from shardfleet.planning.recipe import differences, stored_recipe
@@ -36,6 +35,7 @@ def _record_for(plan: Plan, run_id: str) -> RunRecord:
         recipe=stored_recipe(run),
         survey=plan.sharder.survey if plan.sharder else None,
         home=plan.records.store.location,
+        step=run.step,
     )
 
 
@@ -97,7 +97,8 @@ def apply(stores: RunStores, plan: Plan) -> None:
         records.mark_incomplete()
     _take_away_outputs(plan)
     retire.outdate(records, {*tasks.outdated, *tasks.dropped, *tasks.disowned, *tasks.restored})
-    _store_reuse_maps(plan)
+    needs_model = plan.salvage.needs_model(tasks.to_make.of_rows)
+    plan.salvage.store_maps(needs_model=needs_model, but={*tasks.remade, *tasks.removed})
     _update_record(plan)
     plan.code.publish(tasks.kept_versions)
     inputs = plan.inputs_to_record()
@@ -128,21 +129,6 @@ def _take_away_outputs(plan: Plan) -> None:
         records.committed().delete(outdated_outputs(records, plan.finished.outdated))
 
 
-def _store_reuse_maps(plan: Plan) -> None:
-    stored = ReuseMaps(plan.records)
-    maps = plan.salvage.maps
-    known = {key for _, key in stored.index().maps.values()}
-    new = [one for one in maps.values() if one.key not in known]
-    if scattered := [one for one in new if one.is_gathered]:
-        from shardfleet.output.old_results import gather  # pyarrow is slow to import
-
-        gather(plan.records, scattered)
-    for reuse_map in new:
-        stored.write(reuse_map)
-    keys = {shard_id: reuse_map.key for shard_id, reuse_map in maps.items()}
-    stored.assign(keys, needs_model=plan.salvage.needs_model(plan.tasks.to_make.of_rows))
-
-
 def _update_record(plan: Plan) -> None:
     records, run = plan.records, plan.run
     changes.set_limits(records, run)
@@ -153,6 +139,7 @@ def _update_record(plan: Plan) -> None:
     updated.max_failed = run.max_failed
     updated.reuses_rows = run.by_rows and run.rows.reuse
     updated.home = records.store.location
+    updated.step = run.step
     if differences(record.recipe, run):
         updated.recipe = stored_recipe(run)
     if record.format < FORMAT:

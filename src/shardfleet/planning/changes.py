@@ -58,9 +58,12 @@ def limit_to(stores: RunStores, count: int) -> None:
     unsettled = (
         shard.id
         for shard in records.shards()
-        if shard.output_name(naming) not in outputs and key_of(shard.id) not in failures
+        if shard.output_name(naming) not in outputs
+        and key_of(shard.id) not in failures
+        and not shard.is_awaited
     )
-    release_only(stores, list(islice(unsettled, count)))
+    awaited = [shard.id for shard in records.shards() if shard.is_awaited]  # their source has its own limit
+    release_only(stores, [*islice(unsettled, count), *awaited])
 
 
 def release_only(stores: RunStores, shard_ids: Collection[str]) -> None:

@@ -1,13 +1,18 @@
 """A plan as the user sees it: what would be kept, made, remade and removed, why, and at what price."""
 
+import math
+from collections import Counter
 from collections.abc import Iterator
 
 from shardfleet.planning import recipe
 from shardfleet.planning.finished import Measurements
 from shardfleet.planning.plan import Plan
+from shardfleet.planning.plans import Plans
 from shardfleet.planning.staleness import Staleness
 from shardfleet.planning.tasks import StaleOutputs
 from shardfleet.spec.forecast import Forecast, PlannedRows, PlannedShards
+from shardfleet.spec.receipt import Counts, add_counts
+from shardfleet.spec.run import Run
 from shardfleet.text.display import one_line, some_of
 from shardfleet.text.units import plural
 from shardfleet.usercode.project import NOTEBOOK_FILE
@@ -15,14 +20,53 @@ from shardfleet.usercode.project import NOTEBOOK_FILE
 _MOST_NAMED = 20
 
 
-def forecast_of(plan: Plan) -> Forecast:
-    """It reads any unfinished table whose rows are not stated, to count them."""
+def forecast_of_all(plans: Plans) -> Forecast:
+    """Of a pipeline, with one for each step. Or else of the one run."""
+    if not plans.run.steps:
+        return forecast_of(plans.first)
+    steps: dict[str, Forecast] = {}
+    for name, plan in zip(plans.run.step_runs, plans, strict=True):
+        source = plans.run.step_runs[name].place.reads
+        steps[name] = forecast_of(plan, steps.get(source or ""))
+    return _summed(plans.run, steps)
+
+
+def _summed(run: Run, steps: dict[str, Forecast]) -> Forecast:
+    shards: Counter[str] = Counter()
+    rows: Counter[str] = Counter()
+    counts: Counts = {}
+    for step in steps.values():
+        shards.update(step.shards.model_dump())
+        rows.update(step.rows.model_dump() if step.rows else {})
+        add_counts(counts, step.counts or {})
+    with_work = [step for step in steps.values() if step.shards.make or step.shards.remake]
+    is_measured = all(step.seconds is not None for step in with_work)
+    return Forecast(
+        name=run.name,
+        output=run.output_location,
+        shards=PlannedShards(**shards),
+        rows=PlannedRows(**rows) if rows else None,
+        reasons=[f"{name}: {reason}" for name, step in steps.items() for reason in step.reasons],
+        asks=any(step.asks for step in steps.values()),
+        seconds=round(sum(step.seconds or 0 for step in with_work), 3) if is_measured else None,
+        counts={name: _rounded(amount) for name, amount in counts.items()} if is_measured else None,
+        awaited=sum(step.awaited for step in steps.values()),
+        steps=steps,
+    )
+
+
+def forecast_of(plan: Plan, source: Forecast | None = None) -> Forecast:
+    """It reads any unfinished table whose rows are not stated, to count them. `source` is that of `plan.source`."""
     tasks = plan.tasks
+    awaited = len(tasks.awaited)
+    if source and plan.choices.head is not None:
+        awaited = min(awaited, source.shards.make + source.shards.remake)
+    to_make = tasks.to_make.shards + awaited
     remade = len(set(tasks.remade) - set(tasks.restored) - _held_back(plan))
-    remade = max(remade, min(tasks.replaced, tasks.to_make.shards))
+    remade = min(max(remade, tasks.replaced), to_make)
     shards = PlannedShards(
         keep=tasks.kept + len(tasks.restored),
-        make=tasks.to_make.shards - remade,
+        make=to_make - remade,
         remake=remade,
         remove=len(tasks.removed) + max(tasks.replaced - remade, 0),
     )
@@ -33,9 +77,27 @@ def forecast_of(plan: Plan) -> Forecast:
         rows=_rows(plan),
         reasons=list(_reasons(plan, shards)),
         asks=bool(tasks.unanswered),
+        awaited=awaited,
     )
-    _add_price(forecast, _measurements(plan), tasks.to_make.shards)
+    if forecast.rows and awaited:
+        _add_awaited_rows(forecast.rows, plan, source, awaited)
+    _add_price(forecast, _measurements(plan), to_make)
     return forecast
+
+
+def _add_awaited_rows(rows: PlannedRows, plan: Plan, source: Forecast | None, shards: int) -> None:
+    """Estimate them by what each of the source's rows has made so far. Those that it makes anew count as changed."""
+    if plan.source and source and source.rows:
+        measured = _measurements(plan.source)
+        made_by_a_row = measured.counts.get("rows_out", 0) / measured.rows if measured.rows else 1
+        changed = source.rows.to_run * made_by_a_row
+        to_come = changed + max(source.rows.reused - plan.source.tasks.kept_rows, 0) * made_by_a_row
+    else:
+        measured = _measurements(plan)
+        changed = to_come = shards * measured.rows / max(measured.shards, 1)
+    to_run = math.ceil(max(changed, to_come - plan.salvage.rows_on_offer))
+    rows.to_run += to_run
+    rows.reused += max(round(to_come) - to_run, 0)
 
 
 def _held_back(plan: Plan) -> set[str]:
@@ -50,7 +112,7 @@ def _rows(plan: Plan) -> PlannedRows | None:
         return None
     salvage = plan.salvage
     rows = PlannedRows(reused=plan.tasks.kept_rows, to_run=0)
-    rows.reused += sum(int(entry["receipt"]["counts"]["rows_in"]) for entry in salvage.to_put_back)
+    rows.reused += salvage.rows_put_back
     for shard in plan.tasks.to_make.of_rows:
         count = salvage.rows_in[shard.id] if shard.id in salvage.rows_in else plan.sharder.count(shard)
         rows.reused += salvage.rows_reused(shard)
@@ -124,6 +186,8 @@ def _reasons_for(cause: Staleness, finding: StaleOutputs, plan: Plan) -> Iterato
         case Staleness.INPUT:
             named = " That includes files that rows name." if plan.inputs.named_files_changed else ""
             yield f"The input of {outputs} has changed: {names}.{named}"
+        case Staleness.SOURCE:
+            yield f"The step before makes the input of {outputs} again. What comes out the same costs nothing."
         case Staleness.TRIAL:
             yield f"A trial took only the first rows of {names}."
         case Staleness.FAILED_ROWS:

@@ -8,7 +8,7 @@ from shardfleet.output import copies
 from shardfleet.output.records import FLEET_FOLDER, Records, RunRecord
 from shardfleet.queue.ledger.client import Ledger
 from shardfleet.queue.ledger.run_ledger import RunLedger
-from shardfleet.spec.errors import LedgerError, LedgerScriptError
+from shardfleet.spec.errors import LedgerError, LedgerScriptError, StoreError
 from shardfleet.text.display import one_line
 
 log = logging.getLogger(__name__)
@@ -48,3 +48,13 @@ def ledger_to_read(records: Records, server: Ledger | None) -> RunLedger | None:
 
 def new_run_id() -> str:
     return secrets.token_hex(8)
+
+
+def require_same_run(records: Records, run_id: str) -> None:
+    """Refuse an output that now holds a newer run. One that is merely absent may come back."""
+    try:
+        record = records.run()
+    except StoreError:
+        return
+    if record is not None and record.run_id != run_id:
+        raise StoreError(f"{records.store.location} now holds another run.", "Start the consumer again.")

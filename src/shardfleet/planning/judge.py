@@ -47,6 +47,7 @@ class Judge:
     dead_urls: Set[str]
     going: Set[str]  # the outputs that go with a run that is replaced
     reuses_rows: bool
+    is_following: bool = False  # it is an unfinished step, so a change to its source's parts is expected
 
     def discovered(self, name: str, today: ShardSpec, stored: ShardSpec | None) -> Judged:
         listing = self.inputs.listing_of(stored, today)
@@ -56,8 +57,16 @@ class Judge:
         elif self.dead_urls and self.dead_urls >= {source.path for source in today.inputs}:
             facts = self._facts(today, made, InputState.GONE)
         else:
-            facts = self._facts(today, made, self.inputs.state_of(stored, today, listing, made))
+            facts = self._facts(today, made, self._input_state(stored, today, listing, made))
         return Judged(name, today, stored, listing, made, facts, decide(facts, self.answers))
+
+    def _input_state(
+        self, stored: ShardSpec | None, today: ShardSpec, listing: Listing, made: MadeOutput
+    ) -> InputState:
+        if today.is_awaited:
+            return InputState.REMADE
+        state = self.inputs.state_of(stored, today, listing, made)
+        return InputState.REMADE if state is InputState.CHANGED and self.is_following else state
 
     def _output_of(self, name: str, shard: ShardSpec, listing: Listing) -> MadeOutput:
         if name in self.going:
@@ -89,9 +98,12 @@ class Judge:
 
 
 class TrialJudge:
-    """Under --head, the shard in which the rows run out is cut short, and those after it are held back."""
+    """Under --head, the shard in which the rows run out is cut short, and those after it are held back.
 
-    def __init__(self, judge: Judge, sharder: "RowSharder", rows: int) -> None:
+    For a step that takes whole shards there is no `sharder`, and each shard counts as one row.
+    """
+
+    def __init__(self, judge: Judge, sharder: "RowSharder | None", rows: int) -> None:
         self._judge = judge
         self._sharder = sharder
         self._rows_left = rows
@@ -101,7 +113,7 @@ class TrialJudge:
         wanted = self._rows_left
         if not wanted:
             return self._in_part(name, today, stored, 0)._replace(is_held_back=True)
-        rows = self._sharder.count(today, wanted + 1)
+        rows = self._sharder.count(today, wanted + 1) if self._sharder else int(not today.is_awaited)
         self._rows_left = max(wanted - rows, 0)
         if rows <= wanted:
             return self._judge.discovered(name, today, stored)
@@ -110,6 +122,8 @@ class TrialJudge:
     def _in_part(self, name: str, whole: ShardSpec, stored: ShardSpec | None, wanted: int) -> Judged:
         """An output that has those rows and more stays as it is, unless it is out of date."""
         today = whole.cut_short(wanted or None)
+        if whole.is_awaited:
+            return self._judge.discovered(name, whole, stored)
         if stored is None or (stored.head is not None and stored.head < wanted):
             return self._judge.discovered(name, today, stored)
         as_it_is = self._judge.discovered(name, whole.cut_short(stored.head), stored)

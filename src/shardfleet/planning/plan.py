@@ -16,6 +16,7 @@ from shardfleet.inputs.discovery import as_usage_errors, discover, sharder_for, 
 from shardfleet.inputs.listing import ListingWarnings, absent_error, dangling_error
 from shardfleet.inputs.versions import MOST_SAMPLES, take_samples
 from shardfleet.output.code_versions import CodeVersions
+from shardfleet.output.parts import Part, parts_among
 from shardfleet.output.receipts import ownership_of
 from shardfleet.output.records import Records, RunRecord, shard_line
 from shardfleet.output.row_records import RowRecords
@@ -28,9 +29,10 @@ from shardfleet.planning.judge import Judge, TrialJudge
 from shardfleet.planning.names import OutputNames
 from shardfleet.planning.salvage import Salvage
 from shardfleet.planning.shard_list import ShardList, StoredShards
-from shardfleet.planning.stages import require_earlier_stages, require_whole_inputs
+from shardfleet.planning.stages import require_earlier_stages, require_whole_inputs, require_whole_source
 from shardfleet.planning.staleness import (
     Action,
+    Answers,
     Decision,
     Staleness,
 )
@@ -50,13 +52,19 @@ _NONE_MADE = Choices()
 
 
 class Plan:
-    """`record` is the run's, unless it is to be `replaced`: by --overwrite, or for a recipe that cuts other shards."""
+    """`record` is the run's, unless it is to be `replaced`: by --overwrite, or for a recipe that cuts other shards.
 
-    def __init__(self, run: Run, records: Records, choices: Choices = _NONE_MADE) -> None:
+    For a step that reads another, `source` is that one's plan. Without it, the source is taken as it is stored.
+    """
+
+    def __init__(
+        self, run: Run, records: Records, choices: Choices = _NONE_MADE, source: "Plan | None" = None
+    ) -> None:
+        self.source = source
         self.run = run
         self.records = records
         self.choices = choices
-        self.answers = choices.answers(run.orphans)
+        self.answers = _answers_for(run, choices)
         self.tasks = Tasks(Work(run.by_rows))
         self.warnings = ListingWarnings()
         self.case_twins: tuple[str, str] | None = None
@@ -88,6 +96,8 @@ class Plan:
         run, records, choices = self.run, self.records, self.choices
         require_rows_for_head(run, choices.head)
         require_earlier_stages(run)
+        if self.source is None:
+            require_whole_source(run, may_be_partial=choices.with_its_source or choices.takes_what_is_there)
         self.based_on = self._marks()
         stored = records.run()
         is_recut = stored is not None and recipe.cuts_other_shards(recipe.differences(stored.recipe, run))
@@ -127,11 +137,21 @@ class Plan:
         survey = self.record.survey if self.record else None
         self.sharder = sharder_for(run, survey, self._commits, self._rows_read)
         self.inputs = self._closing.enter_context(closing(InputCheck(run, records, self._sources)))
+        parts = self.finished.parts()
+        settled_maps = {part["id"]: part["reuse"] for part in parts if "reuse" in part}
         self.salvage = Salvage(
-            run, records, self.code, self.inputs, self.answers, is_wanted=not self.choices.overwrite
+            run,
+            records,
+            self.code,
+            self.inputs,
+            self.answers,
+            settled_maps,
+            parts,
+            is_wanted=not self.choices.overwrite,
         )
-        # Rows go in their order, in which a large row group is decoded only once.
-        self.shards = self._closing.enter_context(closing(ShardList(largest_first=not run.by_rows)))
+        # Rows go in their order, in which a large row group is decoded only once. So do the parts of a step.
+        largest_first = not (run.by_rows or run.source_location)
+        self.shards = self._closing.enter_context(closing(ShardList(largest_first=largest_first)))
         names = OutputNames(self.naming, self.shards.shards, from_manifest=run.manifest is not None)
         with closing(StoredShards(self._known())) as stored:
             judge = self._judge(stored)
@@ -142,7 +162,7 @@ class Plan:
         if self.replaced and not self.choices.overwrite:
             self._take_replaced(self.replaced, judge, maker)
         self._check_surroundings(names)
-        self.salvage.share_out_rows(self.tasks, self.finished.parts(), self.shards.shards)
+        self.salvage.share_out_rows(self.tasks, self.shards.shards)
 
     def _judge(self, stored: StoredShards) -> Judge:
         return Judge(
@@ -155,6 +175,7 @@ class Plan:
             dead_urls=self.warnings.dead_urls,
             going=self._going,
             reuses_rows=self.run.rows.reuse,
+            is_following=self.run.source_location is not None and self.records.summary() is None,
         )
 
     def _known(self) -> Iterator[ShardSpec]:
@@ -172,9 +193,10 @@ class Plan:
     ) -> set[str]:
         """Returns the files that `split` has cut."""
         run, head = self.run, self.choices.head
-        judging = TrialJudge(judge, self.sharder, head) if self.sharder and head else judge
+        judging = judge if head is None else TrialJudge(judge, self.sharder, head)
         split_files = set()
-        for shard in discover(run, self._known, self.sharder, self.warnings, self._commits):
+        parts = self.source.parts() if self.source else None
+        for shard in discover(run, self._known, self.sharder, self.warnings, self._commits, parts):
             name = names.add(shard)
             if stored.was_taken(shard.id):
                 raise UsageError(
@@ -188,7 +210,7 @@ class Plan:
             judged = judging.discovered(name, shard, stored.take(shard, line))
             if self.sharder and self.record is None and judged.facts.output in NOT_OURS:
                 raise _part_of_unknown_rows(run, name)
-            if head and not judged.is_held_back:
+            if head is not None and not judged.is_held_back:
                 self.tasks.released.add(shard.id)
             listed = maker.add_discovered(judged)
             self._list(listed, line if listed is shard else None)
@@ -266,7 +288,7 @@ class Plan:
                 names.refuse_other_runs(self.records.store.location, self.finished.nested)
         except UsageError as error:  # `redo --orphans` must still be able to plan
             self.obstacle = self.obstacle or error
-        if not (self.choices.keep_changed or self.choices.is_partial):
+        if not (self.choices.takes_what_is_there or self.run.source_location):
             require_whole_inputs(self.run, self.shards, self._sources.layout, self.warnings.other_runs)
 
     def _require_listed_files(self, outputs: set[str]) -> None:
@@ -326,13 +348,23 @@ class Plan:
     def agree(self, choices: Choices) -> None:
         """Take in a yes to all that is unanswered. The tasks are already those that follow from it."""
         self.choices = choices
-        self.answers = choices.answers(self.run.orphans)
+        self.answers = _answers_for(self.run, choices)
         self.tasks.unanswered = frozenset()
+
+    def parts(self) -> list[Part]:
+        """What the next step will find, once this plan has been applied."""
+        remade = set(self.tasks.remade)
+        going = {shard.output_name(self.naming) for shard in self.shards.shards() if shard.id in remade}
+        committed = self.finished.names - self._going - going
+        return parts_among(self.records, self.shards.shards(), self.naming, committed)
 
     def is_outdated(self) -> bool:
         """Another command has changed the run since, or has finished a shard whose work we would throw away."""
         if self._marks() != self.based_on:
             return True
+        loses_work = self.tasks.awaited and (self.tasks.remade or self.tasks.outdated)
+        if self.source and loses_work and self.records.summary() is None:
+            return True  # the source may have got further since its own plan was made
         unwanted = {*self.tasks.dropped, *self.tasks.outdated}
         if not unwanted:
             return False
@@ -381,3 +413,9 @@ def _part_of_unknown_rows(run: Run, name: str) -> UsageError:
         f"{one_line(run.output_location)} already holds {one_line(name)}, and no record of its rows.",
         "Choose a new output, or remove those files.",
     )
+
+
+def _answers_for(run: Run, choices: Choices) -> Answers:
+    """What becomes of an orphan is decided in the first step. The others follow it."""
+    answers = choices.answers(run.orphans)
+    return answers._replace(orphans="delete") if run.source_location else answers

@@ -15,7 +15,7 @@ from shardfleet.text.redaction import keep_secret, redact, secrets_among, withou
 
 _OWN_WORDS = ("each", "writes", "suffix", "data_dir", "shards_from", "files_per_shard")  # which are read back
 _OF_THE_SHARDS = frozenset({*_OWN_WORDS, "num_shards", "split", "rows.per_shard", "rows.format"})
-_BESIDE_THE_HANDLER = frozenset({"data_dir", "rows.keep", "rows.per_shard"})
+_BESIDE_THE_HANDLER = frozenset({"data_dir", "shards_from", "rows.keep", "rows.per_shard"})
 
 
 @cache

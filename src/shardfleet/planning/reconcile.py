@@ -9,6 +9,7 @@ from typing import TypeVar
 from shardfleet.output.checkpoints import Checkpoints
 from shardfleet.output.code_versions import CodeVersion, CodeVersions
 from shardfleet.output.fence import LockLostError
+from shardfleet.output.pipeline import conclude
 from shardfleet.output.previous import PreviousOutputs
 from shardfleet.output.receipts import with_adopted
 from shardfleet.output.records import Summary, key_of
@@ -62,6 +63,7 @@ class _Pass:
         if records.shards_version() is None:
             raise StoreError(f"{records.store.location} has no shard list yet.", "Run `shardfleet publish`.")
         self._run = records.require_run()
+        self.tally.source_state = self._run.state_of_source
         self._naming = self._run.naming
         self._committed = records.committed(self._naming)
         self._stop = records.stop()
@@ -82,7 +84,7 @@ class _Pass:
         records = self._records
         started = time.monotonic()
         refunded = stores.ledger.open(
-            self._run.name, records.store.location, self._run.stale_after, brand_new=brand_new
+            self._run.name, records.store.location, self._run.stale_after, self._run.step, brand_new=brand_new
         )
         records.clear_failures(map(key_of, refunded))
         stores.ledger.forget(refunded)
@@ -120,7 +122,8 @@ class _Pass:
             state=state,
             reason=reason_for(self.tally, stop),
             total=self.tally.total,
-            held=self.tally.held,
+            held=self.tally.held + self.tally.awaited,
+            is_open=self.tally.source_state == RunState.RUNNING,
             allowed=self.tally.allowed,
             allowed_rows=self._allowed_rows,
             counts=summary.counts if summary else None,
@@ -167,8 +170,12 @@ class _Pass:
             if mark != Mark.DONE:
                 self._uncounted.add(name)
             return False
-        if self._run.survey:
+        will_never_come = shard.is_awaited and self.tally.source_state in ENDED
+        if self._run.survey and not will_never_come:
             self._rows_to_come += most_rows_in(shard)
+        if shard.is_awaited:
+            self.tally.awaited += 1
+            return False
         if (failures or mark == Mark.FAILED) and self._has_failed(shard, mark, failures):
             self.tally.failed += 1
             return False
@@ -336,9 +343,13 @@ class _Pass:
         records.release_only(None)
         self._committed.tidy(lambda writer: True)
         live = self._stores.ledger.status(failures=0, events=1)
-        summary.slot_seconds = live.slot_seconds if live else {}
+        if live:
+            summary.slot_seconds = live.slot_seconds
+            summary.seats = live.seats
         records.extend_timeline(self._stores.ledger.timeline())
         records.mark_complete(summary)
+        if pipeline := records.pipeline():
+            conclude(pipeline)
         return summary
 
     def _remove_queues(self) -> None:

@@ -43,10 +43,10 @@ class _OfferedRows(NamedTuple):
     size: int  # of the part, in input rows
 
 
-def spent_rows(records: Records, receipts: Iterable[Receipt]) -> "dict[str, list[array[int]]]":
-    """By place, the rows of previous parts that these parts have taken over."""
+def spent_rows(records: Records, map_keys: Iterable[str]) -> "dict[str, list[array[int]]]":
+    """By place, the rows of previous parts that these maps have given away."""
     spent = defaultdict(list)
-    for reuse_map in map(ReuseMaps(records).read, {receipt.get("reuse") for receipt in receipts}):
+    for reuse_map in map(ReuseMaps(records).read, map_keys):
         for part in reuse_map.parts if reuse_map else ():
             spent[part.place].append(part.rows)
     return spent

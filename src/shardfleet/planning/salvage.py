@@ -1,9 +1,11 @@
 """Finding results that need not be made again: whole outputs that were replaced, and the rows of parts that go."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from functools import cached_property
 from typing import TYPE_CHECKING
 
+from shardfleet.output.old_results import gather
 from shardfleet.output.previous import PreviousOutputs, Retired, place_of
 from shardfleet.output.records import Records
 from shardfleet.output.reuse_maps import ReuseMap, ReuseMaps
@@ -11,7 +13,7 @@ from shardfleet.output.row_records import HASH_BYTES
 from shardfleet.planning import recipe
 from shardfleet.planning.code_check import CodeCheck
 from shardfleet.planning.input_check import InputCheck, stamp_of_shard
-from shardfleet.planning.row_reuse import OfferedPart
+from shardfleet.planning.row_reuse import OfferedPart, RowOffers, spent_rows
 from shardfleet.planning.staleness import Answers, CodeState, Staleness
 from shardfleet.planning.tasks import Tasks
 from shardfleet.spec.receipt import Receipt, versions_behind
@@ -19,10 +21,12 @@ from shardfleet.spec.run import Run
 from shardfleet.spec.shard_spec import ShardSpec
 
 if TYPE_CHECKING:
-    pass
+    from array import array
 
 
 class Salvage:
+    """`settled_maps` are the keys of the maps that stand, by shard id. Their rows are on offer to no other shard."""
+
     def __init__(
         self,
         run: Run,
@@ -30,6 +34,8 @@ class Salvage:
         code: CodeCheck,
         inputs: InputCheck,
         answers: Answers,
+        settled_maps: Mapping[str, str],
+        in_the_output: Iterable[Receipt],
         *,
         is_wanted: bool,
     ) -> None:
@@ -37,12 +43,15 @@ class Salvage:
         self.to_put_back: list[Retired] = []
         self.maps: dict[str, ReuseMap] = {}  # by shard id
         self.rows_in: dict[str, int] = {}  # of the shards that were read
+        self.rows_on_offer = 0  # to the shards that wait for the step before
         self.previous = PreviousOutputs(records).entries() if is_wanted else {}
         self._run = run
         self._records = records
         self._code = code
         self._inputs = inputs
         self._answers = answers
+        self._settled_maps = settled_maps
+        self._in_the_output = set(map(place_of, in_the_output))  # a kill may leave a part in both places
         self._reuses_rows = run.by_rows and run.rows.reuse and is_wanted
         self._index = ReuseMaps(records).index()
         self._may_reuse: set[str] = set()
@@ -67,9 +76,7 @@ class Salvage:
 
     def _is_right(self, entry: Retired, shard: ShardSpec, name: str) -> bool:
         receipt = entry["receipt"]
-        if receipt["output"] != name or (
-            self._reuses_rows and "rows" in receipt
-        ):  # then it serves row by row
+        if receipt["output"] != name or ("rows" in receipt and place_of(receipt) in self._spent):
             return False
         if receipt["counts"].get("rows_failed") and self._run.by_rows:
             return False
@@ -79,21 +86,26 @@ class Salvage:
             return receipt["input_hash"] == self._inputs.input_hash(shard)
         return entry["stamp"] == stamp_of_shard(shard)
 
-    def share_out_rows(
-        self, tasks: Tasks, parts: list[Receipt], shards: Callable[[], Iterable[ShardSpec]]
-    ) -> None:
-        """Join today's rows with those on offer. `parts` are all that the output has now."""
-        offers = list(self._offers(parts)) if self._may_reuse and (self.going or self.previous) else []
-        if offers:
-            from shardfleet.planning.row_reuse import RowOffers, spent_rows  # pyarrow is slow to import
+    @cached_property
+    def _spent(self) -> "dict[str, list[array[int]]]":
+        of_previous = (entry["receipt"].get("reuse", "") for entry in self.previous.values())
+        return spent_rows(self._records, {*self._settled_maps.values(), *of_previous})
 
-            receipts = [*parts, *(entry["receipt"] for entry in self.previous.values())]
-            rows = RowOffers(self._run, self._records, offers, spent_rows(self._records, receipts))
+    def share_out_rows(self, tasks: Tasks, shards: Callable[[], Iterable[ShardSpec]]) -> None:
+        """Join today's rows with those on offer."""
+        offers = list(self._offers()) if self._may_reuse or (self._reuses_rows and tasks.awaited) else []
+        if offers and self._may_reuse:
+            rows = RowOffers(self._run, self._records, offers, self._spent)
             if rows:
                 self.maps = rows.share_out(self._hashes(shards()))
         self._inputs.row_hashes.clear()
         for reuse_map in self.maps.values():
             tasks.kept_versions.update(reuse_map.kept_code)
+        if tasks.awaited:
+            tasks.kept_versions.update(key for offer in offers for key in offer.kept_code)
+            offered = sum(int(offer.receipt["counts"].get("rows_in", 0)) for offer in offers)
+            self.rows_on_offer = max(offered - sum(one.rows for one in self.maps.values()), 0)
+
         # A checkpoint, or an attempt under way, may hold rows that now serve another shard.
         generations = self._records.generations()
         raised = {*tasks.remade, *tasks.outdated}
@@ -102,14 +114,25 @@ class Salvage:
             if before and before != getattr(self.maps.get(shard_id), "key", None):
                 tasks.outdated.append(shard_id)
 
-    def _offers(self, parts: list[Receipt]) -> Iterator["OfferedPart"]:
-        from shardfleet.planning.row_reuse import OfferedPart
+    def store_maps(self, *, needs_model: bool, but: Collection[str] = ()) -> None:
+        """Give each shard its map. Those that stood stay, apart from those of the shards in `but`."""
+        stored = ReuseMaps(self._records)
+        known = {key for _, key in stored.index().maps.values()}
+        new = [one for one in self.maps.values() if one.key not in known]
+        if scattered := [one for one in new if one.is_gathered]:
+            gather(self._records, scattered)
+        for reuse_map in new:
+            stored.write(reuse_map)
+        keys = {shard_id: key for shard_id, key in self._settled_maps.items() if shard_id not in but}
+        keys |= {shard_id: reuse_map.key for shard_id, reuse_map in self.maps.items()}
+        stored.assign(keys if self.previous or self.going else {}, needs_model=needs_model)
 
-        in_the_output = set(map(place_of, parts))  # a kill may leave a part in both places
+    def _offers(self) -> Iterator[OfferedPart]:
+        taken = {place_of(entry["receipt"]) for entry in self.to_put_back}
         previous = [
             entry["receipt"]
             for place, entry in self.previous.items()
-            if entry["is_reusable"] and place not in in_the_output
+            if entry["is_reusable"] and place not in taken and place not in self._in_the_output
         ]
         for receipt in (*self.going, *previous):
             differences = {key: self._code.differences(key) for key in versions_behind(receipt)}
@@ -141,6 +164,11 @@ class Salvage:
         if not self._reuses_rows:
             return True
         return any(self.rows_in.get(shard.id) != self.rows_reused(shard) for shard in to_make)
+
+    @property
+    def rows_put_back(self) -> int:
+        counts = (entry["receipt"]["counts"] for entry in self.to_put_back if self._run.by_rows)
+        return sum(int(one["rows_in"]) for one in counts)
 
     def rows_reused(self, shard: ShardSpec) -> int:
         return self.maps[shard.id].rows if shard.id in self.maps else 0

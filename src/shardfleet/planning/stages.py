@@ -1,10 +1,14 @@
-"""Runs that read other runs' outputs. Those must be whole first."""
+"""Runs that follow other runs, which must be whole first: by `after`, by their `input`, or as a step on its own.
+
+Only a command for a whole pipeline goes ahead without that, since it makes the source too.
+"""
 
 import shlex
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
-from shardfleet.output.records import Records
+from shardfleet.output.pipeline import agrees_with_its_source, has_success, served_records
+from shardfleet.output.records import Records, records_of
 from shardfleet.planning.names import folders_above
 from shardfleet.planning.shard_list import ShardList
 from shardfleet.planning.tally import stored_tally
@@ -21,19 +25,43 @@ _MOST_FOLDERS = 200  # in a bucket, a look at each is a request
 
 
 def _is_whole(records: Records) -> bool:
+    if has_success(records):
+        return True
+    return all(map(_has_ended_well, served_records(records))) and _steps_agree(records)
+
+
+def _has_ended_well(records: Records) -> bool:
     if records.summary() is not None:
         return True
     return records.run() is not None and stored_tally(records).state == RunState.COMPLETE_WITH_FAILURES
 
 
+def _steps_agree(records: Records) -> bool:
+    return all(agrees_with_its_source(step) for step in served_records(records) if step is not records)
+
+
+def _unfinished(run: Run, earlier: str, location: str, command: str) -> StoppedError:
+    return StoppedError(
+        f"{one_line(run.name)} comes after {earlier}, and {location} has no _SUCCESS.",
+        f"Finish that stage first:\n  shardfleet run {command}",
+    )
+
+
 def require_earlier_stages(run: Run) -> None:
     for path in run.after:
         stage = Run.load(run.locate(path))
-        if not _is_whole(Records(open_store(stage.output_location))):
-            raise StoppedError(
-                f"{one_line(run.name)} comes after {path}, and {stage.output_location} has no _SUCCESS.",
-                f"Finish that stage first:\n  shardfleet run {shlex.quote(run.locate(path))}",
-            )
+        if not _is_whole(records_of(stage)):
+            raise _unfinished(run, path, stage.output_location, shlex.quote(run.locate(path)))
+
+
+def require_whole_source(run: Run, *, may_be_partial: bool) -> None:
+    if run.step is None or run.source_location is None:
+        return
+    source = records_of(run.source_location)
+    if source.shards_version() is None or not (may_be_partial or _is_whole(source)):
+        raise _unfinished(
+            run, f"the step `{run.step.reads}`", run.source_location, f"RUN --step {run.step.reads}"
+        )
 
 
 def require_whole_inputs(run: Run, shards: ShardList, layout: InputLayout, other_runs: Iterable[str]) -> None:

@@ -23,6 +23,7 @@ class InputState(Enum):
     SAME = auto()
     LONGER = auto()  # a trial took only the first rows
     CHANGED = auto()
+    REMADE = auto()  # by the step before, which has been agreed to
     KEPT = auto()  # changed, and the user has kept the output
     FEWER = auto()  # some of the shard's files are gone, and the others are the same
     GONE = auto()
@@ -53,6 +54,7 @@ class Staleness(Enum):
     RECIPE = auto()
     CODE = auto()
     INPUT = auto()
+    SOURCE = auto()
     TRIAL = auto()
     FAILED_ROWS = auto()
 
@@ -116,6 +118,10 @@ def _has_other_inputs(facts: Facts, answers: Answers) -> bool:
     return facts.inputs in (InputState.CHANGED, InputState.PAST_THE_END)
 
 
+def _follows_its_source(facts: Facts, answers: Answers) -> bool:
+    return facts.inputs is InputState.REMADE
+
+
 def _is_a_trial(facts: Facts, answers: Answers) -> bool:
     return facts.inputs is InputState.LONGER
 
@@ -132,6 +138,7 @@ _RULES: dict[Staleness, Callable[[Facts, Answers], bool]] = {
     Staleness.RECIPE: _has_other_recipe,
     Staleness.CODE: _has_other_code,
     Staleness.INPUT: _has_other_inputs,
+    Staleness.SOURCE: _follows_its_source,
     Staleness.TRIAL: _is_a_trial,
     Staleness.FAILED_ROWS: _has_rows_to_retry,
 }
@@ -156,6 +163,8 @@ def decide(facts: Facts, answers: Answers) -> Decision:
 
 def _reply(cause: Staleness, facts: Facts, answers: Answers) -> Literal["replace", "keep"] | None:
     if cause in (Staleness.TRIAL, Staleness.FAILED_ROWS):  # no finished result is lost
+        return "replace"
+    if cause is Staleness.SOURCE:  # the question was asked of the step before
         return "replace"
     if cause is Staleness.GONE:
         if answers.orphans is not None:

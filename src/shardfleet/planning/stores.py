@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 
 from shardfleet.output.fence import Fence, LockLostError, fenced_by
 from shardfleet.output.fence_disk import DiskFence
@@ -75,6 +75,10 @@ class RunStores:
     def _require_current_servers(self) -> None:
         """For a moment a run may have two sets of servers, and so two locks. The newest record says which counts."""
         server = self.ledger.ledger
-        record = HostRecords(self.records.store).newest() if server.by_record else None
+        record = self._host_records.newest() if server.by_record else None
         if record is not None and server.servers_name() not in (None, record.servers):
             raise LockLostError
+
+    @cached_property
+    def _host_records(self) -> HostRecords:
+        return HostRecords((self.records.pipeline() or self.records).store)

@@ -1,9 +1,10 @@
 """How many of a run's shards have ended in each way, and the state that this amounts to."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from shardfleet.output.records import Records, StopRecord, key_of
 from shardfleet.spec.status import RunState
+from shardfleet.text.units import plural
 
 
 @dataclass
@@ -12,6 +13,8 @@ class Tally:
     done: int = 0
     failed: int = 0
     held: int = 0
+    awaited: int = 0  # the step before has not made their inputs
+    source_state: RunState = RunState.COMPLETE  # of that step, if there is one
     published: int = 0
     is_trial: bool = False  # a shard has been cut short by --head
     allowed: int | None = None  # failures, by `max_failed`
@@ -23,6 +26,21 @@ class Tally:
 
 
 def state_of(tally: Tally, stop: StopRecord | None) -> RunState:
+    if tally.source_state == RunState.COMPLETE and not tally.awaited:
+        return _own_state(tally, stop)
+    if stop is not None:
+        return stop.state
+    own = _own_state(replace(tally, total=tally.total - tally.awaited), None)
+    if own == RunState.RUNNING or tally.is_over_the_limit:
+        return own
+    if tally.source_state in (RunState.RUNNING, RunState.PARTIAL):
+        return tally.source_state
+    if tally.source_state == RunState.COMPLETE_WITH_FAILURES:
+        return tally.source_state if own == RunState.COMPLETE else own
+    return RunState.FAILED
+
+
+def _own_state(tally: Tally, stop: StopRecord | None) -> RunState:
     is_settled = tally.done + tally.failed == tally.total
     is_objected_to = stop is not None and stop.state == RunState.FAILED
     if tally.done == tally.total and not is_objected_to:
@@ -41,6 +59,9 @@ def state_of(tally: Tally, stop: StopRecord | None) -> RunState:
 def reason_for(tally: Tally, stop: StopRecord | None) -> str | None:
     if tally.state == RunState.FAILED and tally.is_over_the_limit:
         return f"More shards have failed than the {tally.allowed:,} that `max_failed` allows, so the run has stopped."
+    if tally.state == RunState.FAILED and stop is None and tally.source_state != RunState.COMPLETE:
+        held = f", which holds back {plural(tally.awaited, 'shard')} here" if tally.awaited else ""
+        return f"The step before has ended as {tally.source_state}{held}."
     return stop.reason if stop and stop.state == tally.state else None
 
 
@@ -57,7 +78,7 @@ def stored_tally(records: Records) -> StoredTally:
     released = records.released()
     listed = records.outputs()
     failure_keys = records.failure_keys()
-    tally = StoredTally()
+    tally = StoredTally(source_state=record.state_of_source)
     for shard in records.shards():
         tally.total += 1
         tally.is_trial |= record.survey is not None and shard.head is not None
@@ -65,6 +86,8 @@ def stored_tally(records: Records) -> StoredTally:
         if name in listed:
             listed.remove(name)
             tally.outputs.add(name)
+        elif shard.is_awaited:
+            tally.awaited += 1
         elif failure_keys and key_of(shard.id) in failure_keys:
             tally.failure_keys.append(key_of(shard.id))
         elif released is not None and shard.id not in released:

@@ -75,7 +75,9 @@ class TaskMaker:
 
     def _add_to_make(self, judged: Judged, *, is_changed: bool) -> None:
         shard = judged.today
-        if self.salvage.consider(shard, judged.name, is_changed=is_changed):
+        if shard.is_awaited:
+            self.tasks.awaited.append(shard.id)
+        elif self.salvage.consider(shard, judged.name, is_changed=is_changed):
             self.tasks.restored.append(shard.id)
         elif self.failure_keys and not is_changed and key_of(shard.id) in self.failure_keys:
             self.tasks.failed.add(shard.id)

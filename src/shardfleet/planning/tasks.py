@@ -67,6 +67,7 @@ class Tasks:
     outdated: list[str] = field(default_factory=list)  # any work on them so far is of other inputs or code
     resigned: list[str] = field(default_factory=list)  # the same inputs, under URLs with a new signature
     dropped: list[str] = field(default_factory=list)  # their inputs are gone
+    awaited: list[str] = field(default_factory=list)  # the step before has yet to make their inputs
     failed: set[str] = field(default_factory=set)  # and not to be tried again
 
     restored: list[str] = field(default_factory=list)  # an earlier output is right again

@@ -4,8 +4,9 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
+from shardfleet.output.pipeline import published_steps
 from shardfleet.output.receipts import with_adopted
-from shardfleet.output.records import Records
+from shardfleet.output.records import Records, Target, records_of
 from shardfleet.spec.iterables import batched
 from shardfleet.spec.receipt import Content, FolderFile, Receipt, is_outdated
 
@@ -38,6 +39,22 @@ def _differences(name: str, found: Content, noted: Content) -> Iterator[str | No
         )
     yield from (f"{name}/{extra} {_NOT_IN_RECEIPT}" for extra in files)
     yield _difference(name, found, noted)
+
+
+def verify_all(target: Target) -> Verification:
+    """A pipeline's shards are named with their step, as in `embed/part-00000003`."""
+    steps = published_steps(target)
+    if not steps:
+        return verify(records_of(target))
+    whole = Verification()
+    for name, step in steps.items():
+        found = verify(records_of(step))
+        whole.sound += found.sound
+        whole.adopted += found.adopted
+        whole.unfinished += found.unfinished
+        whole.problems |= {f"{name}/{shard_id}": problem for shard_id, problem in found.problems.items()}
+        whole.others_files |= {f"{name}/{shard_id}" for shard_id in found.others_files}
+    return whole
 
 
 def verify(records: Records) -> Verification:

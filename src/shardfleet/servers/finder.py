@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from shardfleet.host.processes import wait_until
 from shardfleet.output.host_record import HostRecord
+from shardfleet.output.pipeline import pipeline_record
 from shardfleet.output.records import Records
 from shardfleet.queue.ledger.client import Ledger
 from shardfleet.queue.urls import ServerUrls
@@ -49,7 +50,9 @@ class ServerFinder:
         self._serve_metrics = serve_metrics
         self._shares = serve_metrics is not None and not self._settings.urls
         secret = load_secret(create=True) if self._shares else None
-        self._watch = HostWatch(records, stale_after or records.require_run().stale_after, secret)
+        stale_after = stale_after or (pipeline_record(records) or records.require_run()).stale_after
+        # All the steps of a pipeline use one set of servers, so they share one record.
+        self._watch = HostWatch(records.pipeline() or records, stale_after, secret)
 
     @cached_property
     def _local(self) -> LocalServers:

@@ -26,5 +26,6 @@ run_values     values that people write in several ways
 shard          Shard, which a handler is given
 shard_spec     a shard as it is listed and queued
 status         a run at one moment
+steps          [steps]: their order, and the keys of each
 timeline       what each consumer did over time
 """

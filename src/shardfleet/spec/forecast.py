@@ -27,3 +27,7 @@ class Forecast(BaseModel):
     # The price, from the receipts so far. None until there is one.
     seconds: float | None = None  # of one consumer
     counts: Amounts | None = None
+
+    # Among those to make and remake: the step before has yet to make their inputs, so their rows are estimated.
+    awaited: int = 0
+    steps: dict[str, "Forecast"] = {}  # of a pipeline, whose own figures are the sums of these

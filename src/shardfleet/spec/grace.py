@@ -13,4 +13,5 @@ _EXIT_PATIENCE = 10.0  # past the grace period, for a consumer to commit and say
 
 def exit_patience(run: Run) -> float:
     """How long a consumer may take after SIGTERM: for its shards, then for the handler's `close()`."""
-    return run.grace + close_patience(run.grace) + _EXIT_PATIENCE
+    grace = max(one.grace for one in run.served_runs)
+    return grace + close_patience(grace) + _EXIT_PATIENCE

@@ -12,6 +12,7 @@ from shardfleet.spec.shard_spec import ShardSpec
 from shardfleet.text.display import one_line
 from shardfleet.text.units import plural
 
+_ANY_NUMBER = 10**9
 _ESTIMATE_SLACK = 10  # a file that was not cut may hold this many times the rows that its size suggests
 
 
@@ -38,6 +39,8 @@ class LimitBreach(NamedTuple):
 
 def most_rows_in(shard: ShardSpec) -> int:
     """The most rows that a shard may turn out to have."""
+    if shard.is_awaited:
+        return _ANY_NUMBER
     about: int = shard.fields.get("about", 0)
     *_, counted_rows = shard.fields.get("span", [None])
     if shard.head is not None:

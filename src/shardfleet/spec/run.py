@@ -16,14 +16,23 @@ from shardfleet.spec.errors import UsageError
 from shardfleet.spec.fleet_keys import FleetKeys
 from shardfleet.spec.key_table import Duration, KeyTable, Size, Tolerance, Whole, written_as
 from shardfleet.spec.limits import Limits
-from shardfleet.spec.python_terms import without_run_file
+from shardfleet.spec.python_terms import TABLES, without_run_file
 from shardfleet.spec.row_keys import FetchKeys, RowKeys, TableKeys
 from shardfleet.spec.run_file import explain, read_run_file
 from shardfleet.spec.run_values import Location, group_size, handler_name, one_or_more_locations
 from shardfleet.spec.shard_spec import MAX_SHARDS, Naming, name_problem
+from shardfleet.spec.steps import (
+    SOURCE_KEYS,
+    Keys,
+    StepPlace,
+    keys_of_step,
+    overridden,
+    overridden_in_steps,
+    require_step,
+    require_tables,
+    sources_in_order,
+)
 from shardfleet.text import locations
-
-_SOURCES = ("input", "manifest", "num_shards")
 
 
 class RequiresKeys(KeyTable):
@@ -101,6 +110,7 @@ class Run(KeyTable):
         default=None, coerce_numbers_to_str=True
     )
 
+    steps: dict[str, Keys] | None = None
     base_dir: Location = Field(default_factory=os.getcwd)
 
     def __init__(self, **keys: Any) -> None:
@@ -111,10 +121,13 @@ class Run(KeyTable):
             raise
 
     def _take(self, keys: Mapping[str, Any]) -> None:
+        if keys.get("steps") is not None:
+            require_tables(keys["steps"])
         try:
             super().__init__(**keys)
         except ValidationError as error:
-            raise explain(error, type(self)) from None
+            raise explain(error, Run) from None
+        self.step_runs  # noqa: B018 (so that a step's fault is raised here)
 
     @classmethod
     def from_keys(cls, keys: Mapping[str, Any]) -> Self:
@@ -123,21 +136,57 @@ class Run(KeyTable):
         run._take(keys)
         return run
 
-    @classmethod
-    def load(cls, path: str | os.PathLike[str], **overrides: Any) -> Self:
-        """Read a run file. `overrides` replace its keys, and add to its tables."""
+    @staticmethod
+    def load(path: str | os.PathLike[str], *, step: str | None = None, **overrides: Any) -> "Run":
+        """Read a run file, or one `step` of it. `overrides` replace its keys, and add to its tables."""
         file = Path(os.path.abspath(path))
         keys = {"name": file.stem, "base_dir": str(file.parent)} | read_run_file(file)
-        for rivals in (("handler", "command"), _SOURCES):
-            if any(key in overrides for key in rivals):
-                keys = {key: value for key, value in keys.items() if key not in rivals}
-        for key, value in overrides.items():
-            both_tables = isinstance(value, Mapping) and isinstance(keys.get(key), dict)
-            keys[key] = keys[key] | value if both_tables else value
         try:
-            return cls.from_keys(keys)
+            if "steps" in keys:
+                run = Run.from_keys(overridden_in_steps(keys, overrides, step))
+            else:
+                run = run_or_step(overridden(keys, overrides))
+            return run if step is None else run.narrowed(step)
         except UsageError as error:
             raise UsageError(f"{path}: {error.cause}", error.fix) from None
+
+    def narrowed(self, step: str) -> "Step":
+        if not self.steps:
+            raise UsageError("The run has no [steps].", "Leave out --step.")
+        require_step(step, self.step_runs)
+        return self.step_runs[step]
+
+    @cached_property
+    def step_runs(self) -> "dict[str, Step]":
+        """The steps by name, each after the one that it reads. Empty for a run that has none."""
+        if not self.steps:
+            return {}
+        top = self.model_dump(exclude_unset=True)
+        steps: dict[str, Step] = {}
+        for name, source in sources_in_order(self.steps).items():
+            try:
+                steps[name] = self._step(top, name, steps.get(source or ""), len(steps))
+            except UsageError as error:
+                fix = re.sub(rf"\[({TABLES})\]", rf"[steps.{name}.\1]", error.fix)
+                fix = re.sub(r"above the first \[table\]( line)?", f"to [steps.{name}]", fix)
+                raise UsageError(f"In the step `{name}`: {error.cause}", fix) from None
+        return steps
+
+    def _step(self, top: Mapping[str, Any], name: str, source: "Step | None", position: int) -> "Step":
+        keys = keys_of_step(top, top["steps"][name], is_first=source is None)
+        keys.setdefault("name", f"{self.name[:135]}/{name}")
+        keys["base_dir"] = self.base_dir
+        keys["output"] = f"{self.output_location}/{name}"
+        keys["place"] = StepPlace(name=name, position=position)
+        if source:
+            keys["input"] = source.output
+            keys["place"] = StepPlace(
+                name=name,
+                position=position,
+                reads=source.place.name,
+                row_steps_before=source.place.row_steps_before + source.by_rows,
+            )
+        return Step.from_keys(keys)
 
     @field_validator("handler")
     @classmethod
@@ -187,6 +236,14 @@ class Run(KeyTable):
                 "only text, finite numbers, booleans, lists and tables fit; quote a date"
             ) from None
 
+    @field_validator("steps")
+    @classmethod
+    def _handlers_by_name(cls, steps: dict[str, Keys] | None) -> dict[str, Keys] | None:
+        return steps and {
+            name: keys | {"handler": handler_name(keys["handler"])} if "handler" in keys else keys
+            for name, keys in steps.items()
+        }
+
     @field_validator("checks")
     @classmethod
     def _bounds_in_order(cls, checks: dict[str, tuple[float, float]]) -> dict[str, tuple[float, float]]:
@@ -198,6 +255,14 @@ class Run(KeyTable):
 
     @model_validator(mode="after")
     def _keys_agree(self) -> Self:
+        if not self.steps:  # or else they are defaults, and each step is checked
+            self._require_agreement()
+        # Derived once here; the model is frozen to everyone else.
+        self.__dict__["base_dir"] = os.path.abspath(self.base_dir)
+        self.__dict__["name"] = self.name or locations.split(self.output_location)[1] or "run"
+        return self
+
+    def _require_agreement(self) -> None:
         if (self.handler is None) == (self.command is None):
             raise ValueError('Give exactly one of `handler` (such as "embed.py:Embed") and `command`')
         if [self.input, self.manifest, self.num_shards].count(None) != 2:
@@ -213,10 +278,6 @@ class Run(KeyTable):
         problem = self._row_problem() if self.by_rows else self._shard_problem()
         if problem:
             raise ValueError(problem)
-        # Derived once here; the model is frozen to everyone else.
-        self.__dict__["base_dir"] = os.path.abspath(self.base_dir)
-        self.__dict__["name"] = self.name or locations.split(self.output_location)[1] or "run"
-        return self
 
     def _shard_problem(self) -> str | None:
         if not self.fetch.is_default and self.num_shards:
@@ -247,6 +308,26 @@ class Run(KeyTable):
         if rows.batch_as == "arrow" and (self.each == "row" or self.table.file):
             return 'batch_as = "arrow" needs each = "batch", and no `table.file`'
         return None
+
+    @property
+    def step(self) -> StepPlace | None:
+        """Its place, if it is a step of a pipeline."""
+        return None
+
+    @property
+    def source_location(self) -> str | None:
+        """The output of the step that it reads, if it does."""
+        return None
+
+    @property
+    def outer_location(self) -> str:
+        """The output that the user has named. For a step, that is its pipeline's."""
+        return self.output_location
+
+    @property
+    def served_runs(self) -> "list[Run]":
+        """The runs that consumers serve: its steps, or else itself."""
+        return [*self.step_runs.values()] or [self]
 
     @property
     def by_rows(self) -> bool:
@@ -300,12 +381,13 @@ class Run(KeyTable):
     @property
     def recipe(self) -> dict[str, Any]:
         """Whatever decides the outputs. It holds no path, since hosts mount things in different places."""
+        shards_from = next(key for key in SOURCE_KEYS if getattr(self, key))
         recipe = {
             "handler": self.handler and os.path.basename(self.handler),
             "command": self.command,
             "params": self.params,
             "suffix": None if self.by_rows and self.suffix == ".parquet" else self.suffix,
-            "shards_from": next(key for key in _SOURCES if getattr(self, key)),
+            "shards_from": "step" if self.source_location else shards_from,
             "num_shards": self.num_shards,
             "files_per_shard": self.files_per_shard,
             "split": self.split,
@@ -325,3 +407,26 @@ class Run(KeyTable):
         if self.table.file:
             keys["table.file"] = locations.unsigned(self.table.file)
         return keys
+
+
+class Step(Run):
+    """One step of a pipeline. It is a run, whose output lies in a folder of the pipeline's."""
+
+    place: StepPlace
+
+    @property
+    def step(self) -> StepPlace:
+        return self.place
+
+    @property
+    def source_location(self) -> str | None:
+        return self.place.reads and f"{self.outer_location}/{self.place.reads}"
+
+    @property
+    def outer_location(self) -> str:
+        return self.output_location.rpartition("/")[0]
+
+
+def run_or_step(keys: Mapping[str, Any]) -> Run:
+    """A step that was sent to another machine on its own has its `place` among its keys."""
+    return (Step if isinstance(keys.get("place"), dict) else Run).from_keys(keys)

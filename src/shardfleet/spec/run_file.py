@@ -78,6 +78,8 @@ def explain(error: ValidationError, model: type[BaseModel]) -> UsageError:
 
 def _advice_on_unknown(path: list[str], model: type[BaseModel]) -> str:
     *tables, name = path
+    if name == "reads":
+        return "`reads` belongs in a step, as in [steps.label]."
     if tables and name in model.model_fields:
         return f"Move `{name}` above the first [table] line."
     for key in model.model_fields:

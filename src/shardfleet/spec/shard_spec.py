@@ -18,6 +18,7 @@ MAX_FILES_PER_FOLDER = 100_000
 MAX_FIELDS = 1_000
 MAX_FIELDS_BYTES = 256 * 1024
 MAX_ID_BYTES = 900
+AWAITED = "awaited"  # in place of the version of an input that a step has yet to make
 
 # Stored runs are named by this list, so it can change only with the format.
 _FILE_SUFFIXES = frozenset(
@@ -77,6 +78,11 @@ class ShardSpec(NamedTuple):
     @property
     def size(self) -> int:
         return sum(source.size for source in self.inputs)
+
+    @property
+    def is_awaited(self) -> bool:
+        """Whether it only holds a place in the list, until the step before has made its input."""
+        return any(source.version == AWAITED for source in self.inputs)
 
     @property
     def head(self) -> int | None:

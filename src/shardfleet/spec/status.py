@@ -9,6 +9,7 @@ from shardfleet.spec.errors import ExitStatus
 from shardfleet.spec.failure import Failure
 from shardfleet.spec.fleet_report import FleetReport
 from shardfleet.spec.gpu import Gpu
+from shardfleet.spec.steps import StepPlace
 
 
 class RunState(StrEnum):
@@ -56,7 +57,7 @@ class ShardTally(BaseModel):
     running: int = 0
     queued: int = 0
     failed: int = 0
-    held: int = 0  # kept back by `publish --limit`
+    held: int = 0  # kept back by `publish --limit`, or until the step before has made their inputs
 
 
 class ConsumerStatus(BaseModel):
@@ -109,6 +110,7 @@ class Caveats(BaseModel):
     skipped_lines: int = 0  # titles, blank lines and repeated headers
     kept_changed: int = 0
     old_code: int | None = None  # outputs that other code made. None if that is not known
+    former_steps: list[str] = []  # whose folders are still in a pipeline's output
     # Only the command that published the run knows the rest.
     dropped: int = 0
     rows_reused: int = 0  # from outputs that it replaced
@@ -129,7 +131,7 @@ class RunStatus(BaseModel):
     eta_seconds: float | None = None
     median_shard_seconds: float | None = None
     busy: float | None = None  # the share of time inside the handler's call: recent, or overall once ended
-    bottleneck: str | None = None
+    bottleneck: str | None = None  # an activity; for a pipeline, the name of a step
     consumers: list[ConsumerStatus] = []
     failures: list[Failure] = []  # at most MAX_FAILURES_SHOWN
     events: list[RunEvent] = []  # oldest first
@@ -141,6 +143,14 @@ class RunStatus(BaseModel):
     backups: int = 0
     backup_seconds: float = 0
     phase_seconds: dict[str, float] = {}
+    steps: dict[str, "RunStatus"] = {}  # of a pipeline, whose own figures are the sums of these
+    step: StepPlace | None = Field(default=None, exclude=True)
+    is_list_open: bool = Field(default=False, exclude=True)  # the step before is still at work
+    lease_holders: set[str] = Field(
+        default=set(), exclude=True
+    )  # unlike a heartbeat, this is never out of date
+    lent: dict[str, int] = Field(default={}, exclude=True)  # the seats that each host gives it
+    seats: int = Field(default=1, exclude=True)  # that it could have, on all hosts
     # Committed shards by the upper bound of their handler time (not cumulative), and that time's sum.
     duration_buckets: dict[float, int] = Field(default={}, exclude=True)
     duration_sum: float = Field(default=0, exclude=True)

@@ -17,8 +17,9 @@ from shardfleet.text import locations
 
 
 def readers_for(run: Run, commits: Commits | None = None) -> Readers:
-    """Return a run's readers. A run that comes `after` another reads its own bucket with the output's credentials."""
-    own_bucket = locations.origin_of(run.output_location) if run.after else ""
+    """Return a run's readers. A run that follows another reads its own bucket with the output's credentials."""
+    follows = run.after or run.source_location
+    own_bucket = locations.origin_of(run.output_location) if follows else ""
     return Readers(run.fetch, own_bucket, commits)
 
 

@@ -7,7 +7,7 @@ import os
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from types import CodeType
 from typing import Any
@@ -37,9 +37,23 @@ _cell_hash = "{cell_hash}"
 @contextmanager
 def in_a_file(run: Run) -> Iterator[Run]:
     """The same run, with such a handler saved as it is defined now."""
-    where, _, name = (run.handler or "").rpartition(":")
+    if not run.steps:
+        with _saved(run.handler) as handler:
+            yield run.model_copy(update={"handler": handler})
+        return
+    with ExitStack() as files:
+        steps = {}
+        for name, step in run.step_runs.items():
+            handler = files.enter_context(_saved(step.handler))
+            steps[name] = run.steps[name] | ({"handler": handler} if handler else {})
+        yield Run.from_keys(run.model_dump(exclude_unset=True) | {"steps": steps, "base_dir": run.base_dir})
+
+
+@contextmanager
+def _saved(handler: str | None) -> Iterator[str | None]:
+    where, _, name = (handler or "").rpartition(":")
     if where != NOTEBOOK:
-        yield run
+        yield handler
         return
     target = getattr(sys.modules["__main__"], name, None)
     if target is None:
@@ -59,7 +73,7 @@ def in_a_file(run: Run) -> Iterator[Run]:
         source = _SOURCE.format(name=name, cell_hash=walk.hasher.hexdigest(), old_hash=old_cell_hash(target))
         file.write_text(source, "utf-8")
         Path(f"{file}.pickle").write_bytes(_pickled(([*map(os.path.abspath, sys.path)], cells)) + saved)
-        yield run.model_copy(update={"handler": f"{file}:{name}"})
+        yield f"{file}:{name}"
 
 
 def _pickled(value: object) -> bytes:

@@ -55,7 +55,7 @@ def places_of(run: "Run") -> CodePlaces:
     words = [*(run.command or ()), *(run.sidecar.command if run.sidecar else ())]
     data = [locations.split_glob(location)[0] for _, location in run.data_locations[1:]]
     texts = list(_texts_in(run.params))
-    return CodePlaces(run.handler, run.base_dir, words, texts, [run.output_location, *data], host_name())
+    return CodePlaces(run.handler, run.base_dir, words, texts, [run.outer_location, *data], host_name())
 
 
 def _texts_in(value: Any) -> Iterator[str]:

@@ -9,6 +9,7 @@ notebook        a progress bar in a cell
 notifications   a message when a run ends
 overview        gathers all that the page shows
 page            the web page
+pipeline        a pipeline's status, from those of its steps
 plan_text       a plan in words
 preview         the first rows of an output
 progress        a progress bar on a terminal

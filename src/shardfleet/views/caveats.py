@@ -5,6 +5,7 @@ from shardfleet.output.receipts import with_adopted
 from shardfleet.output.records import Records
 from shardfleet.planning.code_check import CodeCheck
 from shardfleet.planning.plan import Plan
+from shardfleet.planning.plans import Plans
 from shardfleet.spec.receipt import Origins
 from shardfleet.spec.status import MOST_NAMED, Caveats, RunStatus
 
@@ -28,17 +29,22 @@ def stored_caveats(records: Records, origins: Origins | None) -> Caveats:
     )
 
 
-def with_caveats(status: RunStatus, plan: Plan) -> RunStatus:
-    """Add what the plan shows, and what the code does as it is now, since it may have been edited meanwhile."""
+def with_caveats(status: RunStatus, plans: Plans) -> RunStatus:
+    """Add what the plans show, and what the code does as it is now, since it may have been edited meanwhile."""
+    for one, plan in zip(status.steps.values() or [status], plans, strict=True):
+        _add_caveats(one, plan)
+    return status
+
+
+def _add_caveats(status: RunStatus, plan: Plan) -> None:
     origins = _origins(plan, status)
     status.caveats = caveats = stored_caveats(plan.records, origins)
     caveats.dropped = len(plan.tasks.dropped)
-    caveats.rows_reused = sum(reuse_map.rows for reuse_map in plan.salvage.maps.values())
+    caveats.rows_reused = plan.salvage.rows_put_back + sum(one.rows for one in plan.salvage.maps.values())
     caveats.second_names = plan.warnings.second_names
     caveats.skipped_lines += plan.warnings.skipped_lines
     code = CodeCheck(plan.run, plan.records, plan.records.run())
     caveats.old_code = sum(count for key, count in origins.by_code.items() if code.differences(key))
-    return status
 
 
 def _origins(plan: Plan, status: RunStatus) -> Origins:

@@ -5,8 +5,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from shardfleet.output.pipeline import published_steps
 from shardfleet.output.receipts import examined
-from shardfleet.output.records import Records
+from shardfleet.output.records import Records, Target, records_of
 from shardfleet.spec.receipt import Receipt
 
 _EXAMPLES = 10
@@ -36,7 +37,16 @@ def receipts_with_failed_rows(records: Records) -> Iterator[Receipt]:
     return (receipt for receipt, _ in examined(records, outputs) if receipt.get("failed_rows"))
 
 
-def failures_of(records: Records) -> Iterator[FailedItem]:
+def failures_of(target: Target) -> Iterator[FailedItem]:
+    """A pipeline's shards are named with their step, as in `embed/part-00000003`."""
+    steps = published_steps(target)
+    if not steps:
+        yield from _failures_in(records_of(target))
+    for name, step in steps.items():
+        yield from (one._replace(shard=f"{name}/{one.shard}") for one in _failures_in(records_of(step)))
+
+
+def _failures_in(records: Records) -> Iterator[FailedItem]:
     naming = records.require_run().naming
     stored = filter(None, map(records.failure, records.failure_keys()))
     failures = {failure.shard: failure for failure in stored}

@@ -1,5 +1,6 @@
 """`logs`: the last output of a shard or a consumer."""
 
+from shardfleet.output.pipeline import published_steps
 from shardfleet.output.records import Target, key_of, records_of
 from shardfleet.planning.identity import ledger_to_read
 from shardfleet.servers.finder import ServerFinder
@@ -11,6 +12,25 @@ from shardfleet.views.status import ledger_if_up
 
 def logs(target: Target, name: str | None) -> dict[str, str]:
     """The last output of the shard or consumer with this id, or of every consumer, by heading."""
+    steps = published_steps(target)
+    if not steps:
+        return _logs_of_one(target, name)
+    step, _, shard_id = (name or "").partition("/")
+    if step in steps and shard_id:
+        steps, name = {step: steps[step]}, shard_id
+    found: dict[str, str] = {}
+    refusals = []
+    for step, one in steps.items():
+        try:
+            found |= {f"{step}/{heading}": text for heading, text in _logs_of_one(one, name).items()}
+        except UsageError as error:
+            refusals.append(error)
+    if len(refusals) == len(steps):
+        raise refusals[0]
+    return found
+
+
+def _logs_of_one(target: Target, name: str | None) -> dict[str, str]:
     records = records_of(target)
     consumers: list[str] = []
     with ledger_if_up(ServerFinder(records)) as server:

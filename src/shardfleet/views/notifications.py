@@ -17,6 +17,7 @@ from shardfleet.spec.status import RunStatus
 from shardfleet.text.display import one_line
 from shardfleet.text.redaction import redact
 from shardfleet.text.units import plural
+from shardfleet.views.pipeline import with_steps_together
 from shardfleet.views.summary import table_rows
 
 VARIABLE = "SHARDFLEET_NOTIFY"
@@ -30,7 +31,7 @@ def tell_if_ended(ledger: RunLedger) -> None:
     if not os.environ.get(VARIABLE, "").strip():
         return
     with suppress(ShardfleetError, OSError):
-        status = ledger.status() if ledger.claim_news() else None
+        status = _news_of(ledger)
         if status is None:
             return
         sender = subprocess.Popen(
@@ -44,6 +45,22 @@ def tell_if_ended(ledger: RunLedger) -> None:
         reaper.start()
         if ends_with_its_command(os.environ):
             reaper.join(_LAST_CHANCE)
+
+
+def _news_of(ledger: RunLedger) -> RunStatus | None:
+    """The status to send, if this caller is to. A pipeline has one message, once all of its steps have ended."""
+    status = ledger.status()
+    if status is None or status.step is None:
+        return status if status and status.ended and ledger.claim_news() else None
+    server = ledger.ledger
+    known = (RunLedger(server, run_id).status() for run_id in server.run_ids())
+    for whole in with_steps_together(one for one in known if one and one.step):
+        run_ids = [step.run_id or "" for step in whole.steps.values()]
+        if ledger.run_id in run_ids and whole.ended:
+            with server.lock(f"{run_ids[0]}:lock:news", wait=1):
+                claims = [RunLedger(server, run_id).claim_news() for run_id in run_ids]
+            return whole if any(claims) else None
+    return None
 
 
 def message_for(status: RunStatus) -> tuple[str, str]:

@@ -2,12 +2,16 @@
 
 import heapq
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from itertools import islice
+from types import MappingProxyType
 from typing import Generic, NamedTuple, TypeVar
 
+from shardfleet.output.pipeline import steps_of
 from shardfleet.output.records import Target, records_of
+from shardfleet.planning.identity import ledger_to_read
+from shardfleet.queue.ledger.client import Ledger
 from shardfleet.spec.errors import LedgerError, LedgerScriptError
 from shardfleet.spec.failure import Failure, Fault
 from shardfleet.spec.status import RunState, RunStatus
@@ -28,6 +32,7 @@ class Overview(NamedTuple):
     groups: list[FailureGroup]
     faults: dict[tuple[str, str | None], Fault]  # by shard and row
     preview: Preview | None
+    steps: "Mapping[str, Overview]" = MappingProxyType({})  # of a pipeline
 
 
 class RestingCache(Generic[T]):
@@ -54,19 +59,30 @@ class OverviewReader:
     def __init__(self, target: Target) -> None:
         self._target = target
         self._records = records_of(target)
+        self._steps: dict[str, OverviewReader] = {}
         self._stored: RestingCache[Timeline] = RestingCache()
         self._failures: RestingCache[list[Failure]] = RestingCache()
         self._failed_rows: RestingCache[list[tuple[FailedItem, Fault | None]]] = RestingCache()
         self._preview: RestingCache[Preview | None] = RestingCache()
 
     def look(self) -> Overview:
+        with looking_at(self._target) as (status, server):
+            if not status.steps:
+                return self._overview(status, server)
+            for name, step in steps_of(self._target).items():
+                self._steps.setdefault(name, OverviewReader(step))
+            steps = {name: self._steps[name]._overview(step, server) for name, step in status.steps.items()}
+        return Overview(time.time(), status, Timeline(), [], {}, None, steps)
+
+    def _overview(self, status: RunStatus, server: Ledger | None) -> Overview:
         at = time.time()
         live = Timeline()
-        with looking_at(self._target) as (status, ledger), suppress(LedgerError, LedgerScriptError):
-            if ledger:
-                live = ledger.timeline()
         if status.state == RunState.UNPUBLISHED:
             return Overview(at, status, live, [], {}, None)
+        with suppress(LedgerError, LedgerScriptError):
+            if ledger := ledger_to_read(self._records, server):
+                live = ledger.timeline()
+
         phase = (status.run_id, status.state)
         stored = self._stored.get(phase, lambda: self._stored_timeline(status), urgent=status.ended)
         # Past a hundred, the status holds another sample each time.

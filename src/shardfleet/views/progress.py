@@ -14,7 +14,7 @@ from rich.text import Text
 
 from shardfleet.spec.status import RunStatus
 from shardfleet.text.display import one_line
-from shardfleet.views.summary import pace_line, tally_line
+from shardfleet.views.summary import pace_line, step_line, tally_line
 
 log = logging.getLogger(__name__)
 
@@ -42,15 +42,22 @@ class Progress:
         if now - self._told >= min(max(5, (now - self._started) / 10), 60):
             self._told = now
             log.info("%s: %s; %s", one_line(status.name), tally_line(status), pace_line(status))
+            for name, step in status.steps.items():
+                log.info("  %s: %s", name, step_line(step, is_bottleneck=name == status.bottleneck))
 
     def _draw(self, status: RunStatus) -> None:
         if self._live is None:
             console = Console(stderr=True, markup=False, highlight=False, emoji=False)
             self._live = Live(console=console, transient=True, auto_refresh=False, redirect_stdout=False)
             self._live.start()
-        shards = status.shards
-        under_way = sum(sum(consumer.shard_progress.values()) for consumer in status.consumers)
-        row = Table.grid(padding=(0, 1))
-        bar = ProgressBar(shards.total, shards.done + shards.failed + under_way, width=28)
-        row.add_row(Text(one_line(status.name)[:24], style="bold"), bar, Text(tally_line(status)))
-        self._live.update(Group(row, Text(pace_line(status), style="dim")), refresh=True)
+        rows = Table.grid(padding=(0, 1))
+        for name, one in (status.steps or {status.name: status}).items():
+            text = step_line(one, is_bottleneck=False) if status.steps else tally_line(one)
+            rows.add_row(Text(one_line(name)[:24], style="bold"), _bar_of(one), Text(text))
+        self._live.update(Group(rows, Text(pace_line(status), style="dim")), refresh=True)
+
+
+def _bar_of(status: RunStatus) -> ProgressBar:
+    shards = status.shards
+    under_way = sum(sum(consumer.shard_progress.values()) for consumer in status.consumers)
+    return ProgressBar(shards.total, shards.done + shards.failed + under_way, width=28)

@@ -1,10 +1,19 @@
 """Looking at runs without changing them."""
 
 import logging
-from collections.abc import Iterator
+import posixpath
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 from shardfleet.fleet.state_file import stored_report
+from shardfleet.output.pipeline import (
+    agrees_with_its_source,
+    former_steps,
+    has_success,
+    pipeline_record,
+    step_records,
+    steps_of,
+)
 from shardfleet.output.records import Records, Summary, Target, records_of
 from shardfleet.planning.identity import ledger_to_read
 from shardfleet.planning.tally import reason_for, stored_tally
@@ -13,11 +22,12 @@ from shardfleet.queue.ledger.run_ledger import RunLedger
 from shardfleet.servers.finder import ServerFinder
 from shardfleet.servers.services import running_servers
 from shardfleet.spec.busy import verdict
-from shardfleet.spec.errors import LedgerError, LedgerScriptError
+from shardfleet.spec.errors import ExitStatus, LedgerError, LedgerScriptError
 from shardfleet.spec.receipt import add_counts
 from shardfleet.spec.run import Run
 from shardfleet.spec.status import MAX_FAILURES_SHOWN, RunState, RunStatus, ShardTally
 from shardfleet.views.caveats import stored_caveats
+from shardfleet.views.pipeline import status_of_steps, with_steps_together
 
 log = logging.getLogger(__name__)
 
@@ -39,31 +49,65 @@ def current_status(run: Target) -> RunStatus:
 
 
 @contextmanager
-def looking_at(run: Target) -> Iterator[tuple[RunStatus, RunLedger | None]]:
-    """The run's status, and its ledger if its servers are up."""
+def looking_at(run: Target) -> Iterator[tuple[RunStatus, Ledger | None]]:
+    """The run's status, and its servers' ledger if they are up."""
     records = records_of(run)
-    if isinstance(run, Run) and records.run() is None:
-        yield RunStatus(name=run.name, output=run.output_location, state=RunState.UNPUBLISHED), None
+    if isinstance(run, Run) and not any(records_of(one).run() for one in run.served_runs):
+        yield status_on(None, run), None
         return
-    finder = ServerFinder(records)
+    finder = ServerFinder(records, run.stale_after if isinstance(run, Run) and run.steps else None)
     with ledger_if_up(finder) as server:
-        ledger = ledger_to_read(records, server)
-        status = status_of(records, ledger)
+        status = status_on(server, run)
         may_run_elsewhere = server is None and status.state == RunState.INCOMPLETE
         host = finder.host_at_work() if may_run_elsewhere else None
         if host:
-            status.state = RunState.RUNNING
+            for one in (status, *status.steps.values()):
+                one.state = RunState.RUNNING if one.state == RunState.INCOMPLETE else one.state
             status.reason = (
                 f"{host.who} is working on it. Its servers are out of reach, so this is read from the output."
             )
-        yield status, ledger
+        yield status, server
+
+
+def status_on(server: Ledger | None, run: Target) -> RunStatus:
+    """Of a run or a pipeline. With no `server`, from its output alone."""
+    records = records_of(run)
+    if steps := steps_of(run):
+        record = pipeline_record(records)
+        name = record.name if record else ""
+        if isinstance(run, Run):
+            name = run.name
+        return pipeline_status(
+            records, name, {one: _status_if_published(server, step) for one, step in steps.items()}
+        )
+    if isinstance(run, Run):
+        return _status_if_published(server, run)
+    return status_of(records, ledger_to_read(records, server))
+
+
+def _status_if_published(server: Ledger | None, step: Target) -> RunStatus:
+    records = records_of(step)
+    if records.run() is None:
+        name = step.name if isinstance(step, Run) else posixpath.basename(step)
+        return RunStatus(name=name, output=records.store.location, state=RunState.UNPUBLISHED)
+    return status_of(records, ledger_to_read(records, server))
+
+
+def pipeline_status(records: Records, name: str, steps: Mapping[str, RunStatus]) -> RunStatus:
+    status = status_of_steps(name, records.store.location, steps)
+    status.caveats.former_steps = former_steps(records, list(steps))
+    is_in_doubt = status.exit_status == ExitStatus.OK and status.ended and not has_success(records)
+    if is_in_doubt and not all(agrees_with_its_source(step_records(records, one)) for one in steps):
+        status.state = RunState.INCOMPLETE
+        status.reason = "A step has been made again since the next one read it."
+    return status
 
 
 def all_statuses() -> list[RunStatus]:
     """Every run that the servers know."""
     with ledger_if_up() as ledger:
         found = [RunLedger(ledger, run_id).status() for run_id in ledger.run_ids()] if ledger else []
-    return [one for one in found if one is not None]
+    return with_steps_together(one for one in found if one is not None)
 
 
 def status_of(records: Records, ledger: RunLedger | None) -> RunStatus:
@@ -78,6 +122,8 @@ def status_of(records: Records, ledger: RunLedger | None) -> RunStatus:
         return stored_status(records)
     if summary is not None and live.state != RunState.COMPLETE:
         _show_as_complete(live, summary)
+    if summary is not None:
+        live.seats = summary.seats
     live.output = records.store.location
     live.caveats = stored_caveats(records, summary.origins if summary else None)
     return live
@@ -100,6 +146,7 @@ def stored_status(records: Records) -> RunStatus:
         name=record.name,
         output=records.store.location,
         state=RunState.INCOMPLETE,
+        step=record.step,
         fleet=stored_report(records.store),
         caveats=stored_caveats(records, summary.origins if summary else None),
     )
@@ -107,14 +154,16 @@ def stored_status(records: Records) -> RunStatus:
         _show_as_complete(status, summary)
         status.busy, status.bottleneck = verdict(summary.slot_seconds)
         status.slot_seconds = summary.slot_seconds
+        status.seats = summary.seats
         return status
     tally = stored_tally(records)
     if tally.state not in (RunState.RUNNING, RunState.COMPLETE):
         status.state = tally.state
     status.reason = reason_for(tally, records.stop())
-    queued = tally.total - tally.done - tally.failed - tally.held
+    held = tally.held + tally.awaited
+    queued = tally.total - tally.done - tally.failed - held
     status.shards = ShardTally(
-        total=tally.total, done=tally.done, queued=queued, failed=tally.failed, held=tally.held
+        total=tally.total, done=tally.done, queued=queued, failed=tally.failed, held=held
     )
     for receipt in records.committed().receipts(tally.outputs):
         add_counts(status.counts, receipt["counts"])

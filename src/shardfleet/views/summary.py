@@ -41,12 +41,17 @@ WAITS = {
 }
 
 
+def _is_fed(status: RunStatus) -> bool:
+    """Whether it, or one of its steps, waits for a step that is at work."""
+    return any(one.is_list_open for one in (status, *status.steps.values()))
+
+
 def tally_line(status: RunStatus) -> str:
     shards = status.shards
     others = {
         "running": shards.running,
         "queued": shards.queued,
-        "held back": shards.held,
+        "to come" if _is_fed(status) else "held back": shards.held,
         "failed": shards.failed,
     }
     parts = [f"{shards.done:,}/{shards.total:,} shards done"]
@@ -70,7 +75,9 @@ def pace_text(per_second: float) -> str:
 def pace_line(status: RunStatus) -> str:
     parts = [pace_text(status.shards_per_second)] if status.shards_per_second else []
     parts += rate_texts(status.rates)[:3]
-    if status.eta_seconds:
+    if status.steps and status.bottleneck:
+        parts.append(f"bottleneck: {status.bottleneck}")
+    if status.eta_seconds and not status.is_list_open:
         parts.append(f"ETA {show_duration(max(status.eta_seconds, 1))}")
     return ", ".join(parts) or _why_still(status)
 
@@ -78,6 +85,8 @@ def pace_line(status: RunStatus) -> str:
 def _why_still(status: RunStatus) -> str:
     if status.state != RunState.RUNNING:
         return status.state
+    if status.step and not status.consumers:
+        return "waiting for its turn" if status.shards.queued else "waiting for the step before"
     states = Counter(consumer.state for consumer in status.consumers)
     details = [consumer.detail for consumer in status.consumers if consumer.detail]
     if details and not states[ConsumerState.BUSY]:
@@ -120,6 +129,20 @@ def gpu_line(gpu: Gpu, *, in_full: bool = False) -> str:
 
 def remarks(status: RunStatus) -> Iterator[str]:
     """What the tally leaves unsaid, and what to do next."""
+    for name, step in status.steps.items():
+        for line in _remarks_on_the_output(step):
+            yield line if line.startswith(COMMAND) else f"{name}: {line}"
+    if former := status.caveats.former_steps:
+        yield f"The output still has the folders of steps that are gone: {some_of(former)}. Nothing updates them."
+    if not status.steps:
+        yield from _remarks_on_the_output(status)
+    if status.state in _NEXT_STEPS:
+        advice, command = _NEXT_STEPS[status.state]
+        yield f"{advice}:"
+        yield COMMAND + command
+
+
+def _remarks_on_the_output(status: RunStatus) -> Iterator[str]:
     if status.ended and status.counts.get("rows_in") and status.counts.get("rows_out") == 0:
         yield "No row came out. A result of None drops its row, so check that the handler returns one."
     left_out = int(status.counts.get("rows_failed", 0))
@@ -127,10 +150,6 @@ def remarks(status: RunStatus) -> Iterator[str]:
         yield f"Left out {plural(left_out, 'failed row')}. `shardfleet failures` lists them. To try those rows again:"
         yield COMMAND + "run RUN --retry-failed"
     yield from _caveat_lines(status.caveats)
-    if status.state in _NEXT_STEPS:
-        advice, command = _NEXT_STEPS[status.state]
-        yield f"{advice}:"
-        yield COMMAND + command
 
 
 def _caveat_lines(caveats: Caveats) -> Iterator[str]:
@@ -162,15 +181,32 @@ def _caveat_lines(caveats: Caveats) -> Iterator[str]:
     yield COMMAND + "redo RUN --old-code"
 
 
+def _counts_line(counts: Mapping[str, float]) -> str:
+    return ", ".join(f"{one_line(name)} {show_amount(amount)}" for name, amount in counts.items())
+
+
+def step_line(step: RunStatus, *, is_bottleneck: bool) -> str:
+    if step.state == RunState.RUNNING:
+        parts = [tally_line(step), step_pace(step)]
+    else:
+        parts = [f"{step.state}, {tally_line(step)}", _counts_line(step.counts)]
+    return "; ".join(filter(None, [*parts, "the bottleneck" if is_bottleneck else ""]))
+
+
+def step_pace(step: RunStatus) -> str:
+    """With what it runs on, since that changes."""
+    cards = {gpu.uuid for consumer in step.consumers for gpu in consumer.gpus}
+    return f"{pace_line(step)}, on {plural(len(cards), 'GPU')}" if cards else pace_line(step)
+
+
 def summary_rows(status: RunStatus) -> Iterator[tuple[str, str]]:
     """How a run stands, as names and texts, apart from its name, state and shards."""
     if status.state == RunState.RUNNING and not status.reason:
         yield "pace", pace_line(status)
-    if status.counts:
-        yield (
-            "counts",
-            ", ".join(f"{one_line(name)} {show_amount(amount)}" for name, amount in status.counts.items()),
-        )
+    for name, step in status.steps.items():
+        yield name, step_line(step, is_bottleneck=name == status.bottleneck)
+    if status.counts and not status.steps:
+        yield "counts", _counts_line(status.counts)
     if _is_busy_share_telling(status):
         yield "busy", f"{status.busy:.0%} of the time in the handler's call; bottleneck: {status.bottleneck}"
         if status.bottleneck in WAITS:

@@ -7,5 +7,6 @@ inspection   status, failures, logs, verify, doctor
 monitor      monitor
 page         ui, report
 services     services install, up, down, env, configure
-work         run, try, publish, consume
+trial        try
+work         run, plan, publish, consume
 """

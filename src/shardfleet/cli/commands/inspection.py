@@ -69,10 +69,9 @@ def failures(
       shardfleet failures labels --json
     """
     from shardfleet.cli.status_text import failure_group_lines
-    from shardfleet.output.records import records_of
     from shardfleet.views.failures import failures_of, grouped_by_error
 
-    found = failures_of(records_of(load_target(target, keys)))
+    found = failures_of(load_target(target, keys))
     show(
         (json.dumps(one._asdict()) for one in found)
         if as_json
@@ -114,10 +113,9 @@ def verify(keys: Keys, target: TargetArgument = None) -> None:
     Example:
       shardfleet verify vectors
     """
-    from shardfleet.output.records import records_of
-    from shardfleet.planning import verification as verification
+    from shardfleet.planning.verification import verify_all
 
-    result = verification.verify(records_of(load_target(target, keys)))
+    result = verify_all(load_target(target, keys))
     parts = [f"{plural(result.sound, 'output')} verified"]
     if result.adopted:
         parts.append(f"{result.adopted:,} of them of unknown origin")

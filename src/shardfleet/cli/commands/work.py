@@ -15,15 +15,14 @@ from shardfleet.cli.flags import GpusOption, Keys, RunArgument, load_run, takes_
 from shardfleet.cli.signals import TerminatedError
 from shardfleet.cli.terminal import show, tell
 from shardfleet.planning.choices import Choices
-from shardfleet.spec.errors import ExitStatus, ShardfleetError
-from shardfleet.text.units import plural, show_amount, show_duration, show_size
+from shardfleet.spec.errors import ExitStatus
+from shardfleet.text.units import plural
 
 if TYPE_CHECKING:
     from shardfleet.api.run import RunOptions
     from shardfleet.spec.run import Run
     from shardfleet.views.page.server import LivePage
 
-_MOST_ROWS_SHOWN = 50
 
 KeepChanged = Annotated[
     bool, typer.Option("--keep-changed", help="Keep the old results of changed inputs or code.")
@@ -44,12 +43,6 @@ def _shared_token() -> str | None:
 
     secret = load_secret(create=True)
     return secret.token if secret else None
-
-
-def _debug(error: BaseException) -> None:
-    import pdb
-
-    pdb.post_mortem(error.__traceback__)
 
 
 @takes_run_keys()
@@ -146,52 +139,6 @@ def _run_in_order(
 
 
 @takes_run_keys()
-def try_(
-    keys: Keys,
-    file: RunArgument = None,
-    shard: Annotated[str | None, typer.Option(metavar="ID", help="Default: the first.")] = None,
-    head: Head = None,
-    gpus: GpusOption = None,
-    debug: Annotated[bool, typer.Option("--pdb", help="Open the debugger on an exception.")] = False,
-) -> None:
-    """Run one shard in the foreground. It needs no servers, and commits nothing.
-
-    \b
-    Examples:
-      shardfleet try embed.toml --head 20
-      shardfleet try embed.toml --shard en/part-007.jsonl --pdb
-    """
-    from shardfleet.api.trial import try_shard
-    from shardfleet.cli.status_text import row_lines
-    from shardfleet.spec.errors import CallError
-    from shardfleet.usercode.command import size_of
-    from shardfleet.usercode.tracebacks import users_traceback
-    from shardfleet.views.preview import first_rows
-
-    loaded = load_run(file, keys)
-    started = time.monotonic()
-    try:
-        result = try_shard(loaded, shard, gpus, head=head, debug=debug)
-    except ShardfleetError as error:
-        if debug and isinstance(error, CallError) and error.__cause__:
-            tell(str(error))
-            _debug(error.__cause__)
-        raise
-    except (Exception, SystemExit) as error:
-        tell(users_traceback(error))
-        if debug:
-            _debug(error)
-        raise typer.Exit(ExitStatus.FAILED) from None
-    size = show_size(size_of(result.output))
-    took = show_duration(time.monotonic() - started)
-    counts = (f"  {name} {show_amount(amount)}" for name, amount in result.counts.items())
-    show([f"Wrote {size} in {took}, uncommitted: {result.output}", *counts])
-    if loaded.by_rows:
-        with result.output.open("rb") as output:
-            show(row_lines(first_rows(output, result.output.name, min(head or 5, _MOST_ROWS_SHOWN))))
-
-
-@takes_run_keys()
 def plan(
     keys: Keys,
     file: RunArgument = None,
@@ -210,7 +157,7 @@ def plan(
     """
     run = load_run(file, keys)
 
-    from shardfleet.api.publish import forecast
+    from shardfleet.api.checked_plans import forecast
     from shardfleet.views.plan_text import plan_heading, plan_lines
 
     choices = Choices(
@@ -250,11 +197,11 @@ def publish(
 
     invocation.current.trial_flags = _trial_flags(limit, None)
     choices = Choices(limit=limit, keep_changed=keep_changed, redo_changed=redo_changed)
-    with publishing(run, choices, import_handler=import_handler) as (plan, published, access):
+    with publishing(run, choices, import_handler=import_handler) as (plans, published, access):
         status = published.status
         show(
             [
-                f"Queued {plural(published.tally.published, 'shard')} on {access.urls}",
+                f"Queued {plural(published.queued, 'shard')} on {access.urls}",
                 f"  {tally_line(status)}",
             ]
         )
@@ -263,9 +210,9 @@ def publish(
             from shardfleet.views.progress import Progress
 
             with Progress() as on_status:
-                status = wait_for_end(plan.records, published.run_id, access, run.outage_patience, on_status)
+                status = wait_for_end(run, access, on_status)
     if wait or status.state != RunState.RUNNING:
-        show(summary_lines(with_caveats(status, plan)))
+        show(summary_lines(with_caveats(status, plans)))
     if wait or status.ended:
         raise typer.Exit(status.exit_status)
 

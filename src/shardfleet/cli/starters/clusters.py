@@ -34,7 +34,7 @@ def label_of(run: Run) -> str:
 
 
 def _gpus(run: Run) -> int:
-    return 1 if run.requires.gpus is None else run.requires.gpus
+    return max(1 if one.requires.gpus is None else one.requires.gpus for one in run.served_runs)
 
 
 def slurm_files(run: Run, file: Path) -> Files:
@@ -70,7 +70,7 @@ def compose_files() -> Files:
 
 def config_map_data(run: Run, file: Path) -> dict[str, str] | None:
     """Return the run file and the handler's code by file name, or None if pods need a volume for them."""
-    if run.handler is None or "/" in run.handler.removeprefix("./"):
+    if run.steps or run.handler is None or "/" in run.handler.removeprefix("./"):
         return None
     if run.after or not all(locations.is_remote(place) for _, place in run.data_locations):
         return None
@@ -110,7 +110,8 @@ def kubernetes_files(run: Run, file: Path) -> Files:
     command = ["shardfleet", "run", f"./{file.name}".replace("$", "$$"), "--share"]
     limits: dict[str, str | int] = {"cpu": "4"}
     if gpus := _gpus(run):
-        command += ["--requires", f"gpus={gpus}"]  # a pod that cannot see its card must not use the CPU
+        # A pod that cannot see its card must not use the CPU. --requires would replace each step's own.
+        command += ["--gpus", f"0-{gpus - 1}"] if run.steps else ["--requires", f"gpus={gpus}"]
         limits["nvidia.com/gpu"] = gpus
     job = template(
         "job.yaml",

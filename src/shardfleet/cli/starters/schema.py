@@ -45,5 +45,18 @@ def schema_files() -> Files:
     del keys["base_dir"]
     for key, (*_, text) in (KEYS | REPEATED).items():
         keys[key]["description"] = text.removesuffix(" Quote it. Repeatable.")
+    keys["steps"] = _steps_schema(keys)
     about = {"$schema": "http://json-schema.org/draft-07/schema#", "description": "A shardfleet run file."}
     return {FILE: json.dumps(schema | about, indent=1).encode() + b"\n"}
+
+
+def _steps_schema(keys: dict[str, Any]) -> dict[str, Any]:
+    own: dict[str, Any] = {
+        key: {"$ref": f"#/properties/{key}"} for key in keys if key not in ("input", "output", "steps")
+    }
+    own["reads"] = {"type": "string", "description": "The step that it reads. Default: the one above it."}
+    return {
+        "type": "object",
+        "description": "Several steps in one run. The keys above are defaults for each.",
+        "additionalProperties": {"type": "object", "properties": own, "additionalProperties": False},
+    }

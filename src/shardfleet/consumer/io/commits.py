@@ -84,7 +84,9 @@ def _with_changed_inputs(
         lambda one: context.inputs.change_in(one[0].shard, one[0].inputs.seen), calls, threads
     )
     return {
-        attempt: Failed(Fault(cause="input", error=str(change)), History(), call.request.attempt, None)
+        attempt: _LATER
+        if context.inputs.will_be_relisted(change)
+        else Failed(Fault(cause="input", error=str(change)), History(), call.request.attempt, None)
         for (attempt, call), change in zip(calls, changes, strict=True)
         if change
     }

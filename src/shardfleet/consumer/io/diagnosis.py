@@ -65,6 +65,8 @@ class Diagnoser:
                 if not attempt.inputs.copied:
                     self._fetcher.inputs.fetch(attempt.shard, None)
             except InputError as error:
+                if self._fetcher.inputs.will_be_relisted(error):
+                    return "handed_back"
                 self._fetcher.outage_check.rule_out_outage(error)
                 return "input"
         except StoreError:
@@ -137,6 +139,7 @@ class Diagnoser:
         released = records.released()
         outputs = records.outputs()
         shards = (shard for shard in records.shards() if released is None or shard.id in released)
+        shards = (shard for shard in shards if not shard.is_awaited)
         sample = spread(shard for shard in shards if shard.output_name(self._context.naming) not in outputs)
         sample.reverse()
         return sample[:: max(math.ceil(len(sample) / _PROBES), 1)]

@@ -103,6 +103,8 @@ class Fetcher:
             try:
                 held = self._copy(shard, folder)
             except InputError as error:
+                if self.inputs.will_be_relisted(error):
+                    return Deferred(DEFER_DELAY)
                 if error.certain:
                     raise
                 self.outage_check.rule_out_outage(error)

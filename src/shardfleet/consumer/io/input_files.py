@@ -30,10 +30,18 @@ class InputError(StoreError):
     """One input cannot be had. Unless it is `certain` to be its own fault, that may be an outage."""
 
     def __init__(
-        self, location: str, cause: str, fix: str = "", *, missing: bool = False, certain: bool = False
+        self,
+        location: str,
+        cause: str,
+        fix: str = "",
+        *,
+        missing: bool = False,
+        certain: bool = False,
+        changed: bool = False,
     ) -> None:
         super().__init__(cause, fix)
         self.location, self.missing, self.certain = location, missing, certain
+        self.changed = changed
 
 
 class NoRoomError(StoreError):
@@ -66,6 +74,7 @@ def _changed(location: str) -> InputError:
         f"The input {shown(location)} has changed since it was published.",
         "Once it has stopped changing, `shardfleet run` or `publish` takes it as it then is.",
         certain=True,
+        changed=True,
     )
 
 
@@ -75,11 +84,16 @@ class InputFiles:
         self.location = self.sources.layout.location
         self._in_place = run.by_rows  # whose handler process reads only what it needs
         self.copied = (self.sources.remote or run.split is not None) and not self._in_place
+        self._is_a_steps = run.source_location is not None
         self._parallel = run.fetch.parallel
         self._versions = Versions(self.sources, published)
 
     def allows(self, shard: ShardSpec) -> bool:
         return all(self.sources.layout.allows(source.path) for source in shard.inputs)
+
+    def will_be_relisted(self, error: InputError) -> bool:
+        """Whether the step before has replaced its part. That is no fault: the shard is about to be listed anew."""
+        return self._is_a_steps and (error.missing or error.changed)
 
     def needs_copy(self, shard: ShardSpec) -> bool:
         if not self.sources.layout.is_open:

@@ -12,9 +12,11 @@ from typing import NamedTuple
 from shardfleet.host.stamps import is_same_version, portable
 from shardfleet.inputs.groups import grouped, moves, number_of
 from shardfleet.inputs.rows.hidden_tables import are_tables, may_hide_a_table, refuse_hidden_tables
+from shardfleet.inputs.rows.part_shards import part_id, shards_of_rows
 from shardfleet.inputs.rows.reader import RowReader
 from shardfleet.inputs.rows.recut import NO_ROWS, Cut, Fields, RowRange, ranges_for, stated_rows, window_of
 from shardfleet.inputs.rows.survey import SHARDS_WANTED, per_shard_for, survey_tables, unpacked_size
+from shardfleet.output.parts import Part
 from shardfleet.spec.errors import DeadUrlError, StoreError, UsageError
 from shardfleet.spec.row_keys import Survey
 from shardfleet.spec.run import Run
@@ -29,10 +31,6 @@ from shardfleet.text.display import one_line
 _FILES_COUNTED = SHARDS_WANTED * 1000
 _WHOLE: Fields = {"windows": [None]}
 _Known = Callable[[], Iterable[ShardSpec]]
-
-
-def part_id(number: int) -> str:
-    return f"part-{number:08}"
 
 
 class _Piece(NamedTuple):
@@ -102,6 +100,8 @@ class RowSharder:
 
     def count(self, shard: ShardSpec, enough: float = math.inf) -> int:
         """A shard's rows, or `enough` if it has more. It reads them unless that is stated somewhere."""
+        if shard.is_awaited:
+            return 0
         if not self._reader.reads_tables(shard.inputs[0], shard.fields):
             return int(min(len(shard.inputs), enough, shard.head or math.inf))
         enough = min(enough, shard.head or math.inf)
@@ -142,6 +142,11 @@ class RowSharder:
                 f"A file in {self._reader.sources.location} vanished while it was being read.",
                 "Publish again once the inputs have stopped changing.",
             ) from None
+
+    def shards_of_parts(self, parts: Sequence[Part], known: Iterable[ShardSpec]) -> Iterator[ShardSpec]:
+        """For a step that reads another. Each part is cut by its own size, so there is nothing to survey."""
+        self.survey = self.survey or Survey(per_shard=per_shard_for(self._run, 0))
+        return shards_of_rows(self._run, self._reader, parts, known)
 
     def _reads_tables(self, head: Sequence[Entry], earlier: ShardSpec | None) -> bool:
         """Where the names leave it open, a run stays as it began."""

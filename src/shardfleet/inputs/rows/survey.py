@@ -25,7 +25,8 @@ def per_shard_for(run: Run, rows: float) -> int:
     """A few hundred shards; with few rows, fewer shards of at least four rounds of calls."""
     items = run.rows.batch_size if run.each == "batch" else 1
     least = items * max(4, run.concurrency)
-    wanted = max(least, min(16 * items, rows / 32), rows / SHARDS_WANTED)
+    fewest = 64 if run.step else 32  # a pipeline takes one shard of each step to fill, and again to drain
+    wanted = max(least, min(16 * items, rows / fewest), rows / SHARDS_WANTED)
     return run.rows.per_shard or math.ceil(wanted / items) * items
 
 

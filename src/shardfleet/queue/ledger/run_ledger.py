@@ -13,6 +13,7 @@ from shardfleet.spec.failure import Failure
 from shardfleet.spec.fleet_report import FleetReport
 from shardfleet.spec.shard_spec import ShardSpec
 from shardfleet.spec.status import DURATION_BUCKETS, MAX_FAILURES_SHOWN, ConsumerStatus, RunState, RunStatus
+from shardfleet.spec.steps import StepPlace
 from shardfleet.spec.timeline import SLOWEST_KEPT, Lane, Timeline
 from shardfleet.text.redaction import redact
 
@@ -43,6 +44,12 @@ class Outlook(NamedTuple):
     reconcile: bool
     quiet: bool  # shards remain, yet no consumer holds or runs one
     done: int
+
+
+class Followed(NamedTuple):
+    mark: str  # of the source, at the last pass
+    is_resting: bool
+    is_old: bool
 
 
 class Order(NamedTuple):
@@ -164,6 +171,23 @@ class RunLedger:
     def clear_histories(self) -> None:
         self.ledger.command("UNLINK", self.key("history"), self.key("losses"), self.key("suspects"))
 
+    # Steps and cards
+
+    def mark(self) -> str:
+        """Return a text that differs whenever the run's outputs or its state may have."""
+        return str(self.script("mark"))
+
+    def followed(self) -> Followed:
+        return Followed(**self.script("followed"))
+
+    def note_followed(self, mark: str, rest: float) -> None:
+        """Record the source's mark as the step's list now has it. The next pass waits `rest` seconds."""
+        self.script("followed", mark=mark, rest_ms=round(rest * 1000))
+
+    def note_lent(self, host: str, seats: int, most: int, life: float) -> None:
+        """Record how many seats a host gives the run, and how many it could, for the next `life` seconds."""
+        self.script("lend", host=host, seats=seats, most=most, life_ms=round(life * 1000))
+
     # Reconcile
 
     def outlook(self) -> Outlook:
@@ -172,9 +196,13 @@ class RunLedger:
     def request_reconcile(self) -> None:
         self.script("request_reconcile")
 
-    def open(self, name: str, output: str, stale_after: float, *, brand_new: bool) -> list[str]:
+    def open(
+        self, name: str, output: str, stale_after: float, step: StepPlace | None = None, *, brand_new: bool
+    ) -> list[str]:
         """Start a reconcile. Returns the parked shards that a quarantine has refunded."""
         meta = {"name": name, "output": output, "stale_ms": round(stale_after * 1000)}
+        if step:
+            meta["step"] = step.model_dump_json()
         return list(self.script("open", meta=meta, brand_new=brand_new)["refunded"])
 
     def register(self, shards: Sequence[ShardSpec]) -> str:
@@ -227,15 +255,17 @@ class RunLedger:
         rest: float,
         allowed: int | None = None,
         allowed_rows: int | None = None,
+        is_open: bool = False,
     ) -> Literal["closed", "again", "lost"]:
         """End a reconcile; the next unforced one waits `rest` seconds.
 
-        Past `allowed` failed shards, or `allowed_rows` failed rows, no shard starts.
+        Past `allowed` failed shards, or `allowed_rows` failed rows, no shard starts. While the list `is_open`,
+        running out of shards is no end.
         """
         exact = None if counts is None else {name: repr(amount) for name, amount in counts.items()}
         outcome: Literal["closed", "again", "lost"] = self.script(
             "close", token=token, state=state, reason=reason, total=total, held=held, counts=exact,
-            rest_ms=round(rest * 1000), allowed=allowed, allowed_rows=allowed_rows,
+            rest_ms=round(rest * 1000), allowed=allowed, allowed_rows=allowed_rows, is_open=is_open,
         )  # fmt: skip
         return outcome
 

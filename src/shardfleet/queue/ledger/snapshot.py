@@ -1,5 +1,6 @@
 """From the ledger's raw snapshot to a RunStatus."""
 
+import json
 import statistics
 from collections.abc import Iterable
 from typing import Any
@@ -18,6 +19,7 @@ from shardfleet.spec.status import (
     RunStatus,
     ShardTally,
 )
+from shardfleet.spec.steps import StepPlace
 
 
 def samples_from(rows: Iterable[str]) -> list[tuple[float, int]]:
@@ -55,6 +57,8 @@ def status_from(run_id: str, raw: dict[str, Any]) -> RunStatus | None:
     slot_seconds = _with_prefix("phase:slot:", stats)
     phases = {name: seconds for name, seconds in _with_prefix("phase:", stats).items() if ":" not in name}
     busy, bottleneck = verdict(recent or slot_seconds)
+    lent = {host: json.loads(row) for host, row in raw["lent"].items()}
+    lent_at = int(meta.get("state_at", now)) if ended else now
     is_abandoned = "left" in meta and meta["state"] == RunState.RUNNING and not live
     return RunStatus(
         run_id=run_id,
@@ -86,6 +90,11 @@ def status_from(run_id: str, raw: dict[str, Any]) -> RunStatus | None:
             float(bound): int(count) for bound, count in _with_prefix("duration:", stats).items()
         },
         duration_sum=stats.get("duration_sum", 0),
+        step=StepPlace.model_validate_json(meta["step"]) if "step" in meta else None,
+        is_list_open="list_open" in meta,
+        lease_holders={lease.rpartition(" ")[0] for lease in raw["leases"]},
+        lent={host: seats for host, (seats, _, until) in lent.items() if until > now},
+        seats=max(sum(most for _, most, until in lent.values() if until > lent_at), 1),
     )
 
 

@@ -134,13 +134,15 @@ def _run_and_folders(folder: Path, choices: StackOptions, values: Mapping[str, s
             "The data folder cannot be the root.", "Give --data the folder with the run's files."
         )
     run = Run.load(file)
-    _require_visible(run, file, folder, data)
+    for one in run.served_runs:
+        _require_visible(one, file, folder, data)
+    grace = max(one.grace for one in run.served_runs)
     return {
         "SHARDFLEET_RUN": str(file),
         "SHARDFLEET_DATA": str(data),
         # Two mounts cannot have one target, and a read-only one must not hide part of the data folder.
         "SHARDFLEET_CODE": str(folder / "broker_setup" if folder.is_relative_to(data) else folder),
-        "SHARDFLEET_STOP_SECONDS": str(math.ceil(run.grace + close_patience(run.grace)) + _STOP_MARGIN),
+        "SHARDFLEET_STOP_SECONDS": str(math.ceil(grace + close_patience(grace)) + _STOP_MARGIN),
     }
 
 

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
+from shardfleet.output.pipeline import served_records
 from shardfleet.output.records import StopRecord
 from shardfleet.queue.ledger.client import Ledger
 from shardfleet.queue.ledger.run_ledger import RunLedger
@@ -86,12 +87,13 @@ class StopForwarder:
     def __init__(self, watch: HostWatch, server: Ledger) -> None:
         self._records = watch.records
         self._server = server
-        self._seen: StopRecord | None = None
+        self._seen: dict[str, StopRecord | None] = {}  # by output
 
     def forward(self) -> None:
-        stop = self._records.stop()
-        if stop == self._seen:
-            return
-        if record := self._records.run():
-            RunLedger(self._server, record.run_id).request_reconcile()
-            self._seen = stop
+        for records in served_records(self._records):
+            stop = records.stop()
+            if stop == self._seen.get(records.store.location):
+                continue
+            if record := records.run():
+                RunLedger(self._server, record.run_id).request_reconcile()
+                self._seen[records.store.location] = stop

@@ -9,6 +9,7 @@ from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import NamedTuple
 
+from shardfleet.output.pipeline import has_success
 from shardfleet.queue.ledger.client import Ledger
 from shardfleet.servers import probes
 from shardfleet.servers.settings import load_settings
@@ -155,7 +156,7 @@ class SharedAccess(ServerAccess):
             is_ours=watch.is_held,
             has_beaten=watch.has_beaten,
             shares_secret=record is not None and watch.shares_secret(record),
-            is_run_complete=may_have_ended and watch.records.summary() is not None,
+            is_run_complete=may_have_ended and has_success(watch.records),
             have_servers_booted=own_servers is not None and own_servers.endpoint.ready,
         )
         self._step(look)

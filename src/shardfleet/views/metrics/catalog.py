@@ -13,6 +13,7 @@ class Definition(NamedTuple):
 
 _RUN = ("run", "run_id")  # two runs may share a name, and never share an id
 _CONSUMER = (*_RUN, "consumer", "host")
+_STEP = (*_RUN, "pipeline", "step")
 _GPU = ("gpu", "host")
 
 
@@ -43,6 +44,9 @@ CATALOG = {
     "bottleneck": _gauge(
         "1, under handler, or what it waits for: prepare, fetch, commit or queue.", *_RUN, "activity"
     ),
+    "step_info": _gauge("1, for a run that is a step of a pipeline.", *_STEP, "reads"),
+    "step_bottleneck": _gauge("1 for the step that a pipeline takes longest over, else 0.", *_STEP),
+    "step_served": _gauge("1 while some host would give the step a consumer in its turn.", *_STEP),
     "slot_seconds_total": _counter(
         "Time of each consumer's average slot, by those activities.", *_RUN, "activity"
     ),

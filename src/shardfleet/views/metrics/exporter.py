@@ -14,6 +14,7 @@ from shardfleet.spec.gpu import Gpu
 from shardfleet.spec.status import DURATION_BUCKETS, ConsumerState, ConsumerStatus, RunStatus
 from shardfleet.text.display import one_line
 from shardfleet.views.metrics.catalog import CATALOG, PREFIX
+from shardfleet.views.pipeline import with_steps_together
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 MAX_COUNT_NAMES = 64
@@ -46,6 +47,8 @@ def exposition(reading: Reading, *, monitor_healthy: bool) -> bytes:
     ]
     for run in reading.runs:
         samples += _of_run(run, reading.depths.get(run.run_id or "", {}))
+    for whole in with_steps_together(run for run in reversed(reading.runs) if run.step):
+        samples += _of_steps(whole)
     samples += _of_cards(consumer for run in reading.runs for consumer in run.consumers)
     registry = CollectorRegistry()
     registry.register(_Families(samples))
@@ -84,8 +87,19 @@ def _several(labels: Labels, **values: float | None) -> Iterator[MetricSample]:
     return (MetricSample(metric, value, labels) for metric, value in values.items())
 
 
+def _labels_of(run: RunStatus) -> Labels:
+    return {"run": label_value(run.name), "run_id": run.run_id or ""}
+
+
+def _of_steps(pipeline: RunStatus) -> Iterator[MetricSample]:
+    for name, step in pipeline.steps.items():
+        labels = _labels_of(step) | {"pipeline": label_value(pipeline.name), "step": name}
+        yield MetricSample("step_info", 1, labels | {"reads": (step.step and step.step.reads) or ""})
+        yield from _several(labels, step_bottleneck=name == pipeline.bottleneck, step_served=bool(step.lent))
+
+
 def _of_run(run: RunStatus, depths: Mapping[str, int]) -> Iterator[MetricSample]:
-    labels = {"run": label_value(run.name), "run_id": run.run_id or ""}
+    labels = _labels_of(run)
     states: dict[str, int] = dict.fromkeys(ConsumerState, 0)
     states |= Counter(consumer.state for consumer in run.consumers)
     # A finished run's totals are summed afresh. A last digit that fell would look like a counter's reset.

@@ -6,5 +6,6 @@ documents   assembles whole pages
 history     throughput, and a row for each consumer
 progress    how far the run is, its pace and its cost
 server      serves the live page
+steps       a pipeline's steps
 text        masks passwords in the page's text, and shortens it
 """

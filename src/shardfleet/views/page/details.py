@@ -41,28 +41,42 @@ def slowest(view: Overview) -> h.Element:
     return h.section(".card", id="slowest")[h.h2["Slowest shards"], body]
 
 
-def failures(view: Overview, spell: Callable[[str], str]) -> h.Element:
+def _id(name: str, step: str | None) -> str:
+    """A pipeline's page has such a section for each step."""
+    return f"{name}-{step}" if step else name
+
+
+def _title(text: str, step: str | None) -> h.Element:
+    return h.h2[f"{step}: {text.lower()}" if step else text]
+
+
+def failures(view: Overview, spell: Callable[[str], str], step: str | None = None) -> h.Element:
     groups = view.groups[:_MOST_GROUPS]
     status = view.status
     failed_rows = int(status.counts.get("rows_failed", 0)) if "rows_in" in status.counts else 0
     unlisted = status.shards.failed + failed_rows - sum(group.shards + group.rows for group in groups)
-    body = [_group(group, view, spell) for group in groups]
+    body = [_group(group, view, spell, step) for group in groups]
     if unlisted > 0:
         rest = f"{unlisted:,} more are not shown here; `shardfleet failures` lists them all."
         body.append(h.p(".quiet")[with_code(rest)])
     if not body:
         body.append(h.p(".quiet")["No shard or row has failed."])
+    if step:
+        return h.section(".card.wide", id=_id("failures", step), hidden=not groups)[
+            _title("Failures", step), body
+        ]
     return h.section(".card", id="failures")[h.h2["Failures"], body]
 
 
-def _group(group: FailureGroup, view: Overview, spell: Callable[[str], str]) -> h.Element:
+def _group(group: FailureGroup, view: Overview, spell: Callable[[str], str], step: str | None) -> h.Element:
     with_details = [one for one in group.examples if (one.shard, one.row) in view.faults]
     first = with_details[0] if with_details else group.examples[0]
     amounts = {"shard": group.shards, "row": group.rows}
     counts = " and ".join(plural(amount, unit) for unit, amount in amounts.items() if amount)
     places = [one.shard if one.row is None else f"{one.row} in {one.shard}" for one in group.examples]
     more = group.shards + group.rows - len(places)
-    name = f"failure-{key_of(group.kind)}"
+    name = _id(f"failure-{key_of(group.kind)}", step)
+    shard_id = f"{step}/{first.shard}" if step else first.shard
     texts = []
     if failure := view.faults.get((first.shard, first.row)):
         for title, text in (("Traceback", failure.error), ("Log", failure.log)):
@@ -76,7 +90,7 @@ def _group(group: FailureGroup, view: Overview, spell: Callable[[str], str]) -> 
         ],
         texts,
         h.h3["To repeat it"],
-        h.pre(".command")[f"{spell('shardfleet try RUN')} --shard {shlex.quote(first.shard)}"],
+        h.pre(".command")[f"{spell('shardfleet try RUN')} --shard {shlex.quote(shard_id)}"],
     ]
 
 
@@ -93,7 +107,7 @@ def _cell(value: object) -> str:
     return shortened(brief.repr(value), 240)
 
 
-def first_rows(view: Overview) -> h.Element:
+def first_rows(view: Overview, step: str | None = None) -> h.Element:
     body = [h.p(".quiet")["There is no output to show yet."]]
     if preview := view.preview:
         remark = "" if preview.rows else " is empty, or is not text or a table."
@@ -107,8 +121,8 @@ def first_rows(view: Overview) -> h.Element:
                 cells = [h.td[_cell(row.get(name, ""))] for name in columns]
                 rows.append(h.tr[cells])
             table = h.table(".rows")[h.thead[head], h.tbody[rows]]
-            body.append(h.div(".scroll", tabindex=0, id="rows-box")[table])
-    return h.section(".card.wide", id="rows")[h.h2["First rows of output"], body]
+            body.append(h.div(".scroll", tabindex=0, id=_id("rows-box", step))[table])
+    return h.section(".card.wide", id=_id("rows", step))[_title("First rows of output", step), body]
 
 
 def events(view: Overview) -> h.Element:

@@ -10,11 +10,12 @@ import htpy as h
 from markupsafe import Markup
 
 from shardfleet.spec.errors import ShardfleetError
-from shardfleet.spec.status import RunState, RunStatus
+from shardfleet.spec.status import RunStatus
 from shardfleet.spec.timeline import since_last_break
 from shardfleet.views.overview import Overview
 from shardfleet.views.page import charts, details, progress
 from shardfleet.views.page.history import ActivityHistory
+from shardfleet.views.page.steps import Link, steps_table
 from shardfleet.views.page.text import render_masked
 from shardfleet.views.summary import tally_line
 
@@ -29,12 +30,6 @@ POLICY = (
     f"default-src 'none'; style-src '{_policy_hash(_STYLE)}'; script-src '{_policy_hash(_SCRIPT)}'; "
     "connect-src 'self'; img-src data:; base-uri 'none'; form-action 'none'"
 )
-_STATE_CLASSES: dict[str, str] = {
-    RunState.RUNNING: "running",
-    RunState.COMPLETE: "done",
-    RunState.FAILED: "failed",
-    RunState.BLOCKED: "failed",
-}
 
 
 def _document(title: str, sections: h.Node, *, live: bool, ended: bool = False) -> bytes:
@@ -55,11 +50,6 @@ def _document(title: str, sections: h.Node, *, live: bool, ended: bool = False) 
     return render_masked(h.html(lang="en")[head, body]).encode()
 
 
-def _state(status: RunStatus, id: str | None = None) -> h.Element:
-    colour = _STATE_CLASSES.get(status.state, "held")
-    return h.span(class_=["state", colour], id=id)[status.state.replace("_", " ")]
-
-
 def _header(*title: h.Node, note: str = "", aside: str = "") -> h.Element:
     return h.header(".wide", id="header")[
         h.div[h.p(".brand")["shardfleet"], h.h1[title], h.p(".quiet")[note]],
@@ -67,18 +57,28 @@ def _header(*title: h.Node, note: str = "", aside: str = "") -> h.Element:
     ]
 
 
-def run_page(view: Overview, spell: Callable[[str], str], *, live: bool) -> bytes:
+def run_page(view: Overview, spell: Callable[[str], str], *, live: bool, link: Link | None = None) -> bytes:
     """Render one run's page. `spell` replaces RUN in a command with the words that the user named it by."""
     status = view.status
-    lanes = since_last_break(view.timeline.lanes)
-    history = ActivityHistory(lanes, view.at)
     local_time = time.localtime(view.at)
     if live:
         as_of = time.strftime("As of %H:%M:%S %Z", local_time)
     else:
         as_of = time.strftime("Saved %Y-%m-%d %H:%M:%S %Z. This copy does not update.", local_time)
     sections = [
-        _header(status.name, _state(status, id="state"), note=status.output, aside=as_of),
+        _header(status.name, progress.state_label(status, id="state"), note=status.output, aside=as_of),
+        *(_of_a_pipeline(view, spell, link) if view.steps else _of_one_run(view, spell)),
+        details.events(view),
+    ]
+    title = f"{status.shards.done:,}/{status.shards.total:,} {status.name}"
+    return _document(title, sections, live=live, ended=status.ended)
+
+
+def _of_one_run(view: Overview, spell: Callable[[str], str]) -> list[h.Element]:
+    status = view.status
+    lanes = since_last_break(view.timeline.lanes)
+    history = ActivityHistory(lanes, view.at)
+    return [
         progress.how_far(status, lanes, view.at),
         progress.notices(status, spell),
         progress.waits(status),
@@ -87,17 +87,25 @@ def run_page(view: Overview, spell: Callable[[str], str], *, live: bool) -> byte
         details.slowest(view),
         details.failures(view, spell),
         details.first_rows(view),
-        details.events(view),
     ]
-    title = f"{status.shards.done:,}/{status.shards.total:,} {status.name}"
-    return _document(title, sections, live=live, ended=status.ended)
+
+
+def _of_a_pipeline(view: Overview, spell: Callable[[str], str], link: Link | None) -> list[h.Element]:
+    lanes = since_last_break([lane for step in view.steps.values() for lane in step.timeline.lanes])
+    return [
+        progress.how_far(view.status.model_copy(update={"counts": {}}), lanes, view.at),
+        progress.notices(view.status, spell),
+        steps_table(view.status, link),
+        *(details.failures(step, spell, name) for name, step in view.steps.items()),
+        *(details.first_rows(step, name) for name, step in view.steps.items()),
+    ]
 
 
 def runs_page(statuses: Sequence[RunStatus], link: Callable[[RunStatus], str]) -> bytes:
     rows = [
         h.tr[
             h.td[h.a(href=link(one), id=f"run-{one.run_id}")[one.name]],
-            h.td[_state(one)],
+            h.td[progress.state_label(one)],
             h.td(".share")[charts.bar({"done": one.shards.done}, one.shards.total, tally_line(one))],
             h.td[tally_line(one)],
         ]

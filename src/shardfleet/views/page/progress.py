@@ -25,6 +25,14 @@ ACTIVITY_NAMES = {
 _KEPT_BUSY = "The model is the limit. To go faster, add GPUs, try larger batches, or make the model cheaper."
 
 
+_STATE_CLASSES: dict[str, str] = {
+    RunState.RUNNING: "running",
+    RunState.COMPLETE: "done",
+    RunState.FAILED: "failed",
+    RunState.BLOCKED: "failed",
+}
+
+
 class _Tile(NamedTuple):
     title: str
     value: str
@@ -35,6 +43,11 @@ def clock(at: float, now: float) -> str:
     """Format a time of day, with the date unless it is today."""
     same_day = time.localtime(at)[:3] == time.localtime(now)[:3]
     return time.strftime("%H:%M:%S" if same_day else "%b %d, %H:%M", time.localtime(at))
+
+
+def state_label(status: RunStatus, id: str | None = None) -> h.Element:
+    colour = _STATE_CLASSES.get(status.state, "held")
+    return h.span(class_=["state", colour], id=id)[status.state.replace("_", " ")]
 
 
 def legend_item(colour: str, *text: h.Node) -> h.Element:
@@ -127,7 +140,9 @@ def with_code(advice: str) -> list[h.Node]:
 
 
 def waits(status: RunStatus) -> h.Element:
-    if status.state == RunState.RUNNING and not status.consumers and not status.reason:
+    if status.state == RunState.RUNNING and not status.consumers and status.lent:
+        body = [h.p(".verdict")[f"It is {pace_line(status)}."]]
+    elif status.state == RunState.RUNNING and not status.consumers and not status.reason:
         body = [h.p(".verdict")["No consumer is at work."], h.p[with_code("Start `shardfleet consume`.")]]
     elif status.busy is not None and status.bottleneck:
         body = _bottleneck(status, status.busy, status.bottleneck)

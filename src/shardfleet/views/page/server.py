@@ -88,15 +88,18 @@ class LivePage:
         if request.path != "/":
             return Response(HTTPStatus.NOT_FOUND, b"There is only one page.\n")
         run_id = asked.get("run", [""])[0]
+        step = asked.get("step", [""])[0]
         _drawing.now = True
         with self._lock:
-            drawn = self._drawn.setdefault(run_id, RestingCache())
-            at, body = drawn.get(time.monotonic() // _FRESH, lambda: (time.monotonic(), self._draw(run_id)))
+            drawn = self._drawn.setdefault(f"{run_id}/{step}", RestingCache())
+            at, body = drawn.get(
+                time.monotonic() // _FRESH, lambda: (time.monotonic(), self._draw(run_id, step))
+            )
         self._seen_at = at
         age = {"Age": str(int(time.monotonic() - at))}
         return Response(HTTPStatus.OK, body, "text/html; charset=utf-8", _HEADERS | age)
 
-    def _draw(self, run_id: str) -> bytes:
+    def _draw(self, run_id: str, step: str) -> bytes:
         try:
             if self.target is None and not run_id:
                 return documents.runs_page(
@@ -105,9 +108,18 @@ class LivePage:
             name = str(self.target or run_id)
             if name not in self._readers:
                 self._readers[name] = OverviewReader(self.target or _output_of(run_id))
-            return documents.run_page(self._readers[name].look(), self._spell, live=True)
+            view = self._readers[name].look()
+            if step in view.steps:
+                return documents.run_page(view.steps[step], partial(self._spell_for, step), live=True)
+            asked = {"token": self._token} | ({"run": run_id} if run_id else {})
+            return documents.run_page(
+                view, self._spell, live=True, link=lambda one: "/?" + urlencode(asked | {"step": one})
+            )
         except ShardfleetError as error:
             return documents.error_page(error)
+
+    def _spell_for(self, step: str, text: str) -> str:
+        return self._spell(text.replace(" RUN", f" RUN --step {step}"))
 
 
 def _output_of(run_id: str) -> str:

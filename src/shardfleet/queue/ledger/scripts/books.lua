@@ -4,6 +4,7 @@
 notice_amnesia()
 if A.brand_new then drop_meta('grants_after') drop_meta('amnesia') end
 set_meta('format', FORMAT)
+drop_meta('step')
 for field, value in pairs(A.meta) do set_meta(field, value) end
 drop_meta('dirty')
 set_meta('reconciling', now) -- stays if the reconcile dies, so that another follows
@@ -81,6 +82,7 @@ if not OPEN[A.state] then
 end
 set_meta('total', A.total)
 set_meta('held', A.held)
+if A.is_open then set_meta('list_open', 1) else drop_meta('list_open') end
 if A.allowed then set_meta('allowed', A.allowed) else drop_meta('allowed') end
 if A.allowed_rows then set_meta('allowed_rows', A.allowed_rows) else drop_meta('allowed_rows') end
 set_meta('synced', now)
@@ -90,7 +92,9 @@ return '"closed"'
 
 --# outlook
 -- Whether a reconcile is called for: by a change, or because nobody holds or runs anything.
-local quiet = meta.state == 'running'
+local settled = call('HLEN', P .. 'done') + call('HLEN', P .. 'failed') + tonumber(meta.held or 0)
+local only_waits = meta.list_open and settled >= tonumber(meta.total)
+local quiet = meta.state == 'running' and not only_waits
 for _, consumer in ipairs(quiet and call('ZRANGEBYSCORE', P .. 'beats', meta.clock or 0, 'inf') or {}) do
   local record = cjson.decode(call('HGET', P .. 'consumers', consumer))
   if record.holding > 0 or record.shard then quiet = false break end
@@ -103,6 +107,30 @@ return cjson.encode({
 
 --# request_reconcile
 if meta.state ~= 'complete' then set_meta('dirty', now) end
+age_keys()
+return 'null'
+
+--# mark
+-- It differs whenever the run's outputs or its state may have.
+return cjson.encode(table.concat({meta.state or '', meta.synced or '', call('HLEN', P .. 'done')}, ' '))
+
+--# followed
+-- Notes how far a step has followed its source, if it is told. Outputs that change unseen are found in the end.
+if A.mark then
+  set_meta('followed', A.mark)
+  set_meta('followed_at', now)
+  set_meta('next_follow', now + A.rest_ms)
+  age_keys()
+end
+return cjson.encode({
+  mark = meta.followed or '',
+  is_resting = now < tonumber(meta.next_follow or 0),
+  is_old = OPEN[meta.state] and now - tonumber(meta.followed_at or 0) > 15000 or false,
+})
+
+--# lend
+-- What a host has lent to the run, and what it could. It lapses unless it is repeated.
+call('HSET', P .. 'lent', A.host, cjson.encode({A.seats, A.most, now + A.life_ms}))
 age_keys()
 return 'null'
 
@@ -155,7 +183,7 @@ for i = 2, #failures, 2 do records[#records + 1] = failures[i] end
 return cjson.encode({
   now = now, meta = meta, done = call('HLEN', P .. 'done'), failed = call('HLEN', P .. 'failed'),
   listed = call('HLEN', P .. 'shards'), leases = call('HVALS', P .. 'leases'),
-  counts = hash('counts'), stats = hash('stats'), machines = hash('machines'),
+  counts = hash('counts'), stats = hash('stats'), machines = hash('machines'), lent = hash('lent'),
   consumers = hash('consumers'), beat_times = hash('beat_times'), failures = records, stale = stale_at(clock),
   events = call('LRANGE', P .. 'events', -A.events, -1), samples = call('LRANGE', P .. 'samples', 0, -1),
   pace = call('LINDEX', P .. 'pace', 0) or nil,

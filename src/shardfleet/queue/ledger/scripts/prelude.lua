@@ -142,8 +142,9 @@ end
 local function reconcile_wanted()
   if not meta.synced then return true end
   local settled = call('HLEN', P .. 'done') + call('HLEN', P .. 'failed')
-  local ending = OPEN[meta.state] and (settled >= tonumber(meta.total) or too_many_failed())
-    or meta.state == 'running' and settled >= tonumber(meta.total) - tonumber(meta.held)
+  local is_listed = not meta.list_open -- or else the step before may yet add to it
+  local ending = OPEN[meta.state] and (is_listed and settled >= tonumber(meta.total) or too_many_failed())
+    or meta.state == 'running' and is_listed and settled >= tonumber(meta.total) - tonumber(meta.held)
   if ending then return now - tonumber(meta.synced) > 50 end
   return (meta.dirty or meta.reconciling) ~= nil and now >= tonumber(meta.next_reconcile)
 end
@@ -156,7 +157,7 @@ local KEYS_OF_A_RUN = {
   'meta', 'shards', 'done', 'queued', 'failed', 'leases', 'history', 'losses', 'counts', 'stats', 'samples',
   'pace', 'consumers', 'beats', 'beat_times', 'spent', 'orders', 'restarts', 'waiting', 'stragglers', 'raced',
   'offers', 'claims', 'suspects', 'quarantine', 'refunds', 'refunded', 'events', 'logs', 'log_ages', 'machines',
-  'lanes', 'lane_times', 'slowest',
+  'lanes', 'lane_times', 'slowest', 'lent',
 }
 
 local RUNS = 'shardfleet:runs'

@@ -1,0 +1,232 @@
+"""Working on a pipeline's steps from this machine, for `run` and `consume` alike."""
+
+import logging
+import math
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+
+from shardfleet.api.local_consumers import FitnessWatch
+from shardfleet.api.wait import STATUS_INTERVAL, OnStatus
+from shardfleet.consumer.allocation import ConsumerAllocation
+from shardfleet.consumer.lender import Borrower, Lender
+from shardfleet.monitor.monitor import Monitor
+from shardfleet.output.pipeline import conclude, has_success
+from shardfleet.output.previous import PreviousOutputs
+from shardfleet.output.records import records_of
+from shardfleet.planning.follow import Follower
+from shardfleet.planning.identity import own_ledger, require_same_run
+from shardfleet.planning.reconciler import Reconciler
+from shardfleet.planning.stores import RunStores
+from shardfleet.queue.broker.client import Broker
+from shardfleet.queue.ledger.client import Ledger
+from shardfleet.servers.shared.access import ServerAccess
+from shardfleet.spec.errors import HostError, LedgerError, StoreError, UnreachableError
+from shardfleet.spec.run import Run
+from shardfleet.spec.status import ConsumerStatus, RunState, RunStatus
+from shardfleet.spec.steps import naming_the_step
+from shardfleet.views.notifications import tell_if_ended
+from shardfleet.views.pipeline import as_one_status
+
+log = logging.getLogger(__name__)
+
+_TICK = 0.05
+_RECONCILE_EVERY = 0.5
+_SHARE_FOR_LOOKING = 0.05  # of the time. A look at the ledger costs more, the more consumers there are
+
+
+def allocations_for(
+    steps: Sequence[Run], gpus: str | None, *, is_alone: bool
+) -> dict[str, ConsumerAllocation]:
+    """By output. Unless this host `is_alone`, it leaves to others the steps that it cannot serve."""
+    found = {}
+    refusals = []
+    for step in steps:
+        try:
+            with naming_the_step(step.step):
+                found[step.output_location] = ConsumerAllocation.for_run(step, gpus)
+        except HostError as error:
+            refusals.append(error)
+    if refusals and (is_alone or not found):
+        raise refusals[0]
+    for refusal in refusals:
+        log.warning("%s Leaving that step to other hosts.", refusal.cause)
+    return found
+
+
+class StepWork:
+    """`run` is a pipeline whose steps are published, or one such step."""
+
+    def __init__(
+        self,
+        run: Run,
+        allocations: dict[str, ConsumerAllocation],
+        access: ServerAccess,
+        server: Ledger,
+        *,
+        source_goes_on: bool,
+        echo: Callable[[str], None] | None = None,
+    ) -> None:
+        self._run = run
+        self._steps = run.served_runs
+        self._allocations = allocations
+        self._access = access
+        self._source_goes_on = source_goes_on
+        self._echo = echo
+        self._ledgers = [own_ledger(records_of(step), server) for step in self._steps]
+        self._followers: list[Follower] = []
+        self._error: Exception | None = None
+        self._reached_at = time.monotonic()
+        self._states_told: set[tuple[str, RunState]] = set()
+
+    def work(self, on_status: OnStatus, *, is_in_charge: bool) -> RunState:
+        """Returns once every step has ended. `run` `is_in_charge`: it monitors, and ends with a --limit too."""
+        try:
+            with ExitStack() as stack:
+                stack.enter_context(self._upkeep())
+                lender = stack.enter_context(Lender(list(self._borrowers()), self._access.urls, self._echo))
+                stack.callback(self._access.stand_down)
+                if is_in_charge:
+                    run_ids = [ledger.run_id for ledger in self._ledgers]
+                    stack.enter_context(Monitor(self._access.urls, run_ids=run_ids, on_end=tell_if_ended))
+                state = self._until_over(lender, on_status, is_in_charge)
+        except BaseException:
+            for ledger in self._ledgers if is_in_charge else ():
+                with suppress(UnreachableError):
+                    ledger.leave()
+            raise
+        conclude(records_of(self._run.outer_location))
+        tell_if_ended(self._ledgers[-1])
+        return state
+
+    def _borrowers(self) -> Iterator[Borrower]:
+        for step, ledger in zip(self._steps, self._ledgers, strict=True):
+            if allocation := self._allocations.get(step.output_location):
+                has_old_results = PreviousOutputs(records_of(step)).exist()
+                yield Borrower(step, ledger, allocation, needs_model=not has_old_results)
+
+    def _until_over(self, lender: Lender, on_status: OnStatus, is_in_charge: bool) -> RunState:
+        fitness = FitnessWatch()
+        status_due = 0.0
+        while True:
+            if self._error:
+                raise self._error
+            started = time.monotonic()
+            statuses = self._look()
+            seconds = time.monotonic() - started
+            if self._has_success_unseen(statuses):
+                return RunState.COMPLETE
+            self._access.check()
+            lender.poll({status.run_id or "": status for status in statuses})
+            if len(statuses) == len(self._steps):
+                whole = as_one_status(self._run, statuses)
+                if self._is_over(statuses, is_in_charge):
+                    return whole.state
+                if started >= status_due:
+                    status_due = started + STATUS_INTERVAL
+                    on_status(whole)
+                    self._tell_of_stops(statuses)
+                if is_in_charge:
+                    fitness.require_a_fit_consumer(_on_cards(whole.consumers) or whole.consumers)
+            time.sleep(min(max(_TICK, seconds / _SHARE_FOR_LOOKING), 1))
+
+    def _look(self) -> list[RunStatus]:
+        """The statuses of the steps that the ledger knows."""
+        try:
+            found = [ledger.status(failures=0, events=1) for ledger in self._ledgers]
+        except LedgerError:
+            if time.monotonic() - self._reached_at > self._steps[0].outage_patience:
+                raise
+            return []
+        self._reached_at = time.monotonic()
+        return [status for status in found if status]
+
+    def _has_success_unseen(self, statuses: Sequence[RunStatus]) -> bool:
+        """Shared servers go with the run's end, perhaps before this host has heard of it."""
+        with suppress(UnreachableError):
+            return not statuses and has_success(records_of(self._run))
+        return False
+
+    def _is_over(self, statuses: Sequence[RunStatus], is_in_charge: bool) -> bool:
+        """A step that has ended opens again if its source has changed since, so that must be ruled out."""
+
+        def have_all_ended(found: Sequence[RunStatus]) -> bool:
+            ended = [one for one in found if one.ended or (is_in_charge and one.state == RunState.PARTIAL)]
+            return len(ended) == len(self._steps)
+
+        with suppress(LedgerError):
+            if have_all_ended(statuses) and not any(follower.is_behind() for follower in self._followers):
+                return have_all_ended(self._look())
+        return False
+
+    def _tell_of_stops(self, statuses: Sequence[RunStatus]) -> None:
+        """The other steps go on, so it would be long before the summary said so."""
+        for status in statuses:
+            news = (status.name, status.state)
+            if (
+                status.state in (RunState.BLOCKED, RunState.FAILED)
+                and status.reason
+                and news not in self._states_told
+            ):
+                self._states_told.add(news)
+                log.warning("%s is %s: %s", *news, status.reason.splitlines()[0])
+
+    # Upkeep. A step may have no consumer to see to it, so each has a thread here.
+
+    @contextmanager
+    def _upkeep(self) -> Iterator[None]:
+        finished = threading.Event()
+        with ExitStack() as stack:
+            for step, ledger in zip(self._steps, self._ledgers, strict=True):
+                stores = RunStores(records_of(step), ledger, stack.enter_context(Broker(self._access.urls)))
+                follower = None
+                if step.source_location:
+                    follower = Follower(step, stores, source_goes_on=self._source_goes_on)
+                    self._followers.append(follower)
+                thread = threading.Thread(
+                    target=self._keep_up, args=[step, stores, follower, finished], name="step", daemon=True
+                )
+                thread.start()
+                stack.callback(thread.join, 10)
+            try:
+                yield
+            finally:
+                finished.set()
+
+    def _keep_up(
+        self, step: Run, stores: RunStores, follower: Follower | None, finished: threading.Event
+    ) -> None:
+        reconciler = Reconciler(stores)
+        reconciled_at = -math.inf
+        well_at = time.monotonic()
+        while not finished.wait(_TICK):
+            try:
+                with naming_the_step(step.step):
+                    if time.monotonic() - reconciled_at > _RECONCILE_EVERY:
+                        reconciled_at = time.monotonic()
+                        self._notice_a_newer_run(stores)
+                        reconciler.poll()
+                    if follower:
+                        follower.poll()
+                well_at = time.monotonic()
+            except UnreachableError as error:
+                log.debug("Could not keep up %s: %s", step.name, error.cause)
+                if time.monotonic() - well_at > step.outage_patience:
+                    self._error = error
+                finished.wait(1)
+            except Exception as error:
+                self._error = error
+                return
+
+    def _notice_a_newer_run(self, stores: RunStores) -> None:
+        try:
+            if not stores.records.store.remote:
+                require_same_run(stores.records, stores.run_id)
+        except StoreError as error:  # which no wait would mend
+            self._error = error
+
+
+def _on_cards(consumers: Sequence[ConsumerStatus]) -> list[ConsumerStatus]:
+    """Those on the cores cannot stand in for them."""
+    return [consumer for consumer in consumers if consumer.gpus]

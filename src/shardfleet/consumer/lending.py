@@ -1,0 +1,154 @@
+"""Which of a host's cards serves which run. No I/O, and no clock.
+
+A card does not idle while any run has work for it, and it changes model rarely, since a load may take minutes:
+
+- A card stays while its run has work.
+- It is spare once its run has nothing left, or once it has idled for longer than two loads take.
+- A spare card goes to a run that has no card, and else to the one with the most work left for each of its cards. It
+  moves only if the work that waits there outweighs the load.
+- A run with no card takes one from a run that has several, once enough of its work waits.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from enum import Enum, auto
+from typing import NamedTuple
+
+_SHORTEST_PATIENCE = 1.0  # seconds
+_PATIENCE_BEFORE_A_FIRST_SHARD = 5.0
+# Waiting work, in loads, for which a run that has no card gets an idle one, and a busy one.
+_WORTH_AN_IDLE_CARD = 4
+_WORTH_A_BUSY_CARD = 10
+
+
+class Demand(NamedTuple):
+    """What one run has for this host to do."""
+
+    run: str
+    cards: Sequence[str]  # those of the host that it can use
+    waiting: int = 0  # shards that could begin now
+    to_come: int = 0  # shards that will be able to later
+    shard_seconds: float | None = None  # None until it has been measured, like the next
+    load_seconds: float | None = None
+    cards_each: int = 1  # in a seat
+    most_seats: float = math.inf  # on this host
+    seats_elsewhere: int = 0
+    needs_model: bool = True  # False if what is to come may turn out to be made already
+
+
+class Doing(Enum):
+    LOADING = auto()
+    WORK = auto()
+    NOTHING = auto()
+    UNFIT = auto()  # its card is lost or quarantined, so it stays as it is and counts for nothing
+
+
+class Loan(NamedTuple):
+    """One seat: a group of cards that serves one run."""
+
+    run: str
+    cards: tuple[str, ...]
+    doing: Doing = Doing.LOADING
+    idle_seconds: float = 0  # in all, since its run last had more work than its seats could take
+
+
+def lend(demands: Sequence[Demand], loans: Sequence[Loan]) -> list[Loan]:
+    """The loans as they should be now. Those that stand are given back as they came. Earlier runs win ties."""
+    lending = _Lending(demands, loans)
+    while lending.make_one_move():
+        pass
+    return lending.loans
+
+
+class _Lending:
+    def __init__(self, demands: Sequence[Demand], loans: Sequence[Loan]) -> None:
+        self._demands = {demand.run: demand for demand in demands}
+        self.loans = [loan for loan in loans if loan.run in self._demands]
+        self._new: list[Loan] = []  # none moves twice
+
+    def make_one_move(self) -> bool:
+        takers = [demand for demand in self._demands.values() if self._seats_here(demand) < demand.most_seats]
+        for taker in sorted(takers, key=self._urgency, reverse=True):
+            cards = [card for card in self._cards_for(taker) if card in taker.cards][: taker.cards_each]
+            if len(cards) == taker.cards_each:
+                self._new.append(Loan(taker.run, tuple(cards)))
+                self.loans = [loan for loan in self.loans if set(cards).isdisjoint(loan.cards)]
+                self.loans.append(self._new[-1])
+                return True
+        return False
+
+    def _seats_here(self, demand: Demand) -> int:
+        return sum(loan.run == demand.run and loan.doing is not Doing.UNFIT for loan in self.loans)
+
+    def _seats(self, demand: Demand) -> int:
+        return self._seats_here(demand) + demand.seats_elsewhere
+
+    def _load_seconds(self, demand: Demand) -> float:
+        """A model that has not been loaded yet is taken to be like the slowest that has."""
+        slowest = max(other.load_seconds or 0 for other in self._demands.values())
+        return demand.load_seconds or slowest
+
+    def _work_left(self, demand: Demand) -> float:
+        slowest = max(other.shard_seconds or 0 for other in self._demands.values())
+        return (demand.waiting + demand.to_come) * (demand.shard_seconds or slowest or 1)
+
+    def _urgency(self, demand: Demand) -> tuple[int, float]:
+        if seats := self._seats(demand):
+            return 0, self._work_left(demand) / seats
+        return (2 if demand.waiting else 1), 0
+
+    def _outweighs(self, demand: Demand, loads: float) -> bool:
+        """Whether its waiting shards are more work than so many loads. They may be, until one has been measured."""
+        if demand.shard_seconds is None:
+            return demand.waiting > 0
+        return demand.waiting * demand.shard_seconds > loads * self._load_seconds(demand)
+
+    def _cards_for(self, taker: Demand) -> Iterator[str]:
+        """The cards that it may have, the cheapest first."""
+        seats = self._seats(taker)
+        if seats:
+            loading = sum(loan.run == taker.run and loan.doing is Doing.LOADING for loan in self.loans)
+            gets_spare = gets_free = taker.waiting > loading and self._outweighs(taker, seats)
+        else:
+            is_all_there = taker.waiting > 0 and not taker.to_come
+            gets_spare = is_all_there or self._outweighs(taker, _WORTH_AN_IDLE_CARD)
+            gets_free = taker.waiting > 0 or self._loads_ahead(taker)
+        others = [loan for loan in self.loans if loan.run != taker.run and loan not in self._new]
+
+        lent = {card for loan in self.loans for card in loan.cards}
+        if gets_free:
+            yield from (card for card in taker.cards if card not in lent)
+        for loan in sorted(others, key=lambda loan: loan.doing is Doing.WORK):
+            if (gets_free and self._is_finished(loan)) or (gets_spare and self._has_idled(loan)):
+                yield from loan.cards
+        if not seats and self._outweighs(taker, _WORTH_A_BUSY_CARD):
+            yield from self._cards_to_take(others)
+
+    def _loads_ahead(self, demand: Demand) -> bool:
+        """Whether its model should be loaded before its first shard comes."""
+        return demand.to_come > 0 and demand.needs_model and demand.load_seconds is None
+
+    def _is_finished(self, loan: Loan) -> bool:
+        """Any shard that it has in hand is its last."""
+        demand = self._demands[loan.run]
+        return loan.doing is not Doing.UNFIT and not (demand.waiting or demand.to_come)
+
+    def _has_idled(self, loan: Loan) -> bool:
+        demand = self._demands[loan.run]
+        shortest = _PATIENCE_BEFORE_A_FIRST_SHARD if demand.shard_seconds is None else _SHORTEST_PATIENCE
+        return loan.doing is Doing.NOTHING and loan.idle_seconds > max(
+            2 * self._load_seconds(demand), shortest
+        )
+
+    def _cards_to_take(self, loans: Sequence[Loan]) -> Iterator[str]:
+        """Those of runs that have several seats, and keep one. The run with the least work for each gives first."""
+        givers = [demand for demand in self._demands.values() if self._seats(demand) > 1]
+        for giver in sorted(givers, key=self._urgency):
+            its_own = [loan for loan in loans if loan.run == giver.run and not self._is_spare(loan)]
+            at_work = [loan for loan in its_own if loan.doing in (Doing.WORK, Doing.NOTHING)]
+            at_work.sort(key=lambda loan: loan.doing is Doing.WORK)
+            for loan in at_work[: self._seats(giver) - 1]:
+                yield from loan.cards
+
+    def _is_spare(self, loan: Loan) -> bool:
+        return self._is_finished(loan) or self._has_idled(loan)
