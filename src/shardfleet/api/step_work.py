@@ -26,6 +26,7 @@ from shardfleet.spec.errors import HostError, LedgerError, StoreError, Unreachab
 from shardfleet.spec.run import Run
 from shardfleet.spec.status import ConsumerStatus, RunState, RunStatus
 from shardfleet.spec.steps import naming_the_step
+from shardfleet.text.display import one_line
 from shardfleet.views.notifications import tell_if_ended
 from shardfleet.views.pipeline import as_one_status
 
@@ -78,7 +79,7 @@ class StepWork:
         self._followers: list[Follower] = []
         self._error: Exception | None = None
         self._reached_at = time.monotonic()
-        self._states_told: set[tuple[str, RunState]] = set()
+        self._told_of: set[str] = set()
 
     def work(self, on_status: OnStatus, *, is_in_charge: bool) -> RunState:
         """Returns once every step has ended. `run` `is_in_charge`: it monitors, and ends with a --limit too."""
@@ -161,16 +162,14 @@ class StepWork:
         return False
 
     def _tell_of_stops(self, statuses: Sequence[RunStatus]) -> None:
-        """The other steps go on, so it would be long before the summary said so."""
+        """The steps before it go on, so it would be long before the summary said so."""
         for status in statuses:
-            news = (status.name, status.state)
-            if (
-                status.state in (RunState.BLOCKED, RunState.FAILED)
-                and status.reason
-                and news not in self._states_told
-            ):
-                self._states_told.add(news)
-                log.warning("%s is %s: %s", *news, status.reason.splitlines()[0])
+            has_stopped = status.state in (RunState.BLOCKED, RunState.FAILED) and status.is_list_open
+            if has_stopped and status.reason and status.name not in self._told_of:
+                self._told_of.add(status.name)
+                log.warning(
+                    "%s is %s: %s", one_line(status.name), status.state, status.reason.splitlines()[0]
+                )
 
     # Upkeep. A step may have no consumer to see to it, so each has a thread here.
 

@@ -37,7 +37,7 @@ def state_of(tally: Tally, stop: StopRecord | None) -> RunState:
         return tally.source_state
     if tally.source_state == RunState.COMPLETE_WITH_FAILURES:
         return tally.source_state if own == RunState.COMPLETE else own
-    return RunState.FAILED
+    return RunState.FAILED  # whatever stopped its source, it cannot be whole
 
 
 def _own_state(tally: Tally, stop: StopRecord | None) -> RunState:

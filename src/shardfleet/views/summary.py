@@ -85,7 +85,7 @@ def pace_line(status: RunStatus) -> str:
 def _why_still(status: RunStatus) -> str:
     if status.state != RunState.RUNNING:
         return status.state
-    if status.step and not status.consumers:
+    if status.step and not status.consumers and (status.lent or not status.shards.queued):
         return "waiting for its turn" if status.shards.queued else "waiting for the step before"
     states = Counter(consumer.state for consumer in status.consumers)
     details = [consumer.detail for consumer in status.consumers if consumer.detail]
