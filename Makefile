@@ -37,7 +37,8 @@ test-slow: .venv/.dev
 
 # Of the examples, only those that need torch run here, since the main environment lacks it.
 TESTS_BUT_EXAMPLES := $(filter-out tests/examples/,$(wildcard tests/*/ tests/test_*.py))
-EXAMPLES_ON_newest := tests/examples/test_classify_images.py tests/examples/test_transcribe.py
+EXAMPLES_ON_newest := tests/examples/test_classify_images.py tests/examples/test_transcribe.py \
+  tests/examples/test_label_documents.py
 test-versions: test-on-oldest test-on-newest
 test-on-%: build/%/floors.txt
 	build/$*/bin/pytest -n 4 --dist worksteal -m 'not slow' $(TESTS_BUT_EXAMPLES) $(EXAMPLES_ON_$*) $(ARGS)

@@ -33,6 +33,7 @@ from benchmarks.cases import (
     scale,
     scheduling,
     slots,
+    steps,
     takeover,
     throughput,
 )
@@ -54,6 +55,9 @@ ROW_CASES: dict[str, Callable[[Bench], results.Result]] = {
 }
 CASES: dict[str, Callable[[Bench], results.Result]] = {
     **ROW_CASES,
+    "steps": steps.measure,
+    "steps-slow-loads": steps.measure_slow_loads,
+    "steps-kill": steps.measure_kill,
     "edits": edits.measure,
     "changes": changes.measure,
     "s3": s3.measure,

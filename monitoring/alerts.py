@@ -36,6 +36,7 @@ RUNNING = f'shardfleet_run_state{{state="{RunState.RUNNING}"}}'
 OPEN = f'shardfleet_run_state{{state=~"{RunState.RUNNING}|{RunState.PAUSED}|{RunState.PARTIAL}"}}'
 STOPPED = f'shardfleet_run_state{{state=~"{RunState.FAILED}|{RunState.CANCELLED}|{RunState.BLOCKED}"}}'
 HAS_WORK = f'(shardfleet_shards{{state="queued"}} > 0 and on (run_id) {RUNNING})'
+NOTHING_TO_DO = 'sum by (run_id) (shardfleet_shards{state=~"queued|running"}) == 0'
 ABLE_CONSUMERS = '(shardfleet_consumers{state!~"stale|quarantined|down"} > 0)'
 FIVE_MEDIANS = "on (instance, run_id) group_left () 5 * shardfleet_median_shard_seconds"
 
@@ -63,6 +64,7 @@ ALERTS = [
         "{run} has queued shards and no consumer that can take them.",
         f"""
         {HAS_WORK} unless on (run_id) {ABLE_CONSUMERS}
+        unless on (run_id) shardfleet_step_served == 1
         unless on (run_id) (
           shardfleet_fleet_machines{{state="booting"}} > 0
           and on (run_id) time() - shardfleet_fleet_report_timestamp_seconds < 300
@@ -76,6 +78,7 @@ ALERTS = [
         f"""
         changes(shardfleet_shards{{state="done"}}[5m]) == 0
         and on (run_id) {RUNNING} and on (run_id) {ABLE_CONSUMERS}
+        unless on (run_id) (shardfleet_step_info and on (run_id) {NOTHING_TO_DO})
         unless on (run_id) changes(shardfleet_consumer_shard_progress_ratio[5m]) > 0
         unless on (run_id) (shardfleet_consumer_shard_seconds < {FIVE_MEDIANS})
         unless on (run_id) (

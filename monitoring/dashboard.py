@@ -14,6 +14,7 @@ _SOURCE = kinds.DataSourceRef(type_val="prometheus", uid=DATASOURCE_UID)
 _CHOSEN = 'run_id=~"$run"'
 _ON_CHOSEN_CARDS = "and on (gpu) shardfleet_gpu_consumers{RUN}"
 _RUN, _CARD = "{{run}}", "{{host}} {{gpu}}"
+_STEP = "{{pipeline}}: {{step}}"
 _UNWELL = "|".join([ConsumerState.STALE, *UNFIT_STATES])
 _Panel = TypeVar("_Panel", stat.Panel, timeseries.Panel)
 
@@ -50,6 +51,12 @@ def _per_run(series: str) -> str:
     return f"sum by (run, run_id) ({series})"
 
 
+def _by_step(series: str) -> str:
+    """A series for each run becomes one for each step."""
+    steps = "max by (run_id, pipeline, step) (shardfleet_step_info{RUN})"
+    return f"({series}) * on (run_id) group_left (pipeline, step) {steps}"
+
+
 def _rate(counter: str) -> str:
     return f"rate(shardfleet_{counter}{{RUN}}[$__rate_interval])"
 
@@ -65,16 +72,26 @@ def _cards(title: str, unit: str, reading: str) -> timeseries.Panel:
 
 def _rows() -> dict[str, list[stat.Panel | timeseries.Panel]]:
     done = _per_run('shardfleet_shards{RUN, state="done"}')
+    total = _per_run("shardfleet_shards{RUN}")
     return {
         "Is it done?": [
             _number("State", "none", "shardfleet_run_state{RUN}", "{{run}}: {{state}}")
             .text_mode(kinds.BigValueTextMode.NAME),
-            _number("Done", "percentunit", f"{done} / {_per_run('shardfleet_shards{RUN}')}"),
+            _number("Done", "percentunit", f"{done} / {total}"),
             _number("Time left", "s", "shardfleet_eta_seconds{RUN}"),
             _number("Totals", "short", "shardfleet_counted_total{RUN}", "{{run}} {{name}}"),
             _graph("Shards", "short", {"{{state}}": "sum by (state) (shardfleet_shards{RUN})"}),
             _graph("Shards a minute", "short", {_RUN: "60 * shardfleet_shards_per_second{RUN}"}),
             _graph("Counts a second", "short", {"{{run}} {{name}}": "shardfleet_counted_per_second{RUN}"}),
+        ],
+        "Which step is slow?": [
+            _number("Bottleneck", "none", "shardfleet_step_bottleneck{RUN} == 1", "{{pipeline}}: {{step}}")
+            .text_mode(kinds.BigValueTextMode.NAME).height(8),
+            _graph("Done, by step", "percentunit", {_STEP: _by_step(f"{done} / {total}")}, 6),
+            _graph("Shards queued, by step", "short", {
+                _STEP: _by_step(_per_run('shardfleet_shards{RUN, state="queued"}')),
+            }, 6),
+            _graph("Consumers, by step", "short", {_STEP: _by_step(_per_run("shardfleet_consumers{RUN}"))}, 6),
         ],
         "Is it healthy?": [
             _number("Servers down", "none", "1 - shardfleet_dependency_up", "{{dependency}}", alarm=1),

@@ -201,13 +201,14 @@ def test_one_step_is_steered_alone_and_the_others_then_follow(project):
 def test_hosts_share_a_pipeline(project_on):
     project = project_on(None)
     job = Job(project, 40)
-    hold = job.marker("hold", "label", "word0")
+    hold = job.marker("hold", "keep", "word0")
     hold.touch()
     hosts = [Host(project, number, "--share") for number in range(2)]
     try:
         wait_for(
             lambda: len({row["pid"] for row in project.notes("load") if row["step"] == "label"}) == 2, "both"
         )
+        wait_for(job.records("chunk").summary, "the first step to end, and so to widen its parts")
         assert job.json("status", "--step", "label")["state"] == "running"
         hold.unlink()
         for host in hosts:

@@ -9,5 +9,6 @@ lending         decides which card serves which run
 loop            the one thread that joins the state machine to its I/O
 machine         the state machine, which decides and does no I/O
 spec            what a supervisor tells each consumer
+starter         starts consumer processes, some ahead of need
 supervisor      starts consumers, and replaces those that end
 """

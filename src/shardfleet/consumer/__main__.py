@@ -12,7 +12,9 @@ import traceback
 from collections.abc import Callable
 from contextlib import suppress
 
+from shardfleet.consumer.io.handler_start import StartedHandler, start_handler
 from shardfleet.consumer.io.log_tail import LogTail
+from shardfleet.consumer.starter import STANDBY, Standby
 from shardfleet.spec.errors import ExitStatus, ShardfleetError
 
 
@@ -48,9 +50,18 @@ def _obey_signals_and_parent(stop: Callable[[float], None], grace: float) -> Non
     threading.Thread(target=await_parent, name="parent", daemon=True).start()
 
 
+def _start_handler_ahead() -> StartedHandler | None:
+    line = sys.stdin.readline()
+    if not line:
+        return None
+    standby = Standby(*json.loads(line))
+    return start_handler(standby.id, standby.variables, sys.argv[1], for_rows=standby.for_rows)
+
+
 def main() -> int:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the supervisor
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
+    first_handler = _start_handler_ahead() if STANDBY in sys.argv[2:] else None
     gc.disable()  # importing makes no garbage, and searching for it would take a fifth of the start
     from shardfleet.consumer.loop import Consumer
     from shardfleet.consumer.machine.events import Stop
@@ -68,7 +79,7 @@ def main() -> int:
     logger.addHandler(_ToTail(tail, spec.id))
     logger.setLevel(logging.INFO)
     try:
-        consumer = Consumer(spec, tail)
+        consumer = Consumer(spec, tail, first_handler)
         pauses.tell(lambda reason, seconds: consumer.post(Paused(reason, seconds)))
         _obey_signals_and_parent(lambda grace: consumer.post(Stop(grace)), spec.run.grace)
         gc.freeze()

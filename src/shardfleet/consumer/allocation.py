@@ -36,6 +36,10 @@ class ConsumerAllocation:
         return cls(count, [card.uuid for card in cards], each, math.ceil(count / groups))
 
     @property
+    def on_the_host(self) -> int:
+        return self.consumers + self.others
+
+    @property
     def seats(self) -> int:
         """How many groups of cards it can use at once."""
         return math.ceil(self.consumers / self.sharers)

@@ -9,15 +9,17 @@ from dataclasses import dataclass, field
 from typing_extensions import Self
 
 from shardfleet.consumer.allocation import ConsumerAllocation
-from shardfleet.consumer.lending import Demand, Doing, Loan, lend
+from shardfleet.consumer.lending import Demand, Doing, Loan, aged, lend
+from shardfleet.consumer.starter import Standbys
 from shardfleet.consumer.supervisor import Supervisor, retire_dead_consumers
-from shardfleet.host.machine import host_name
+from shardfleet.host.machine import free_cores, host_name, thread_variables
 from shardfleet.queue.ledger.run_ledger import RunLedger
 from shardfleet.queue.urls import ServerUrls
 from shardfleet.spec.errors import LedgerError
 from shardfleet.spec.run import Run
 from shardfleet.spec.status import UNFIT_STATES, ConsumerState, RunState, RunStatus
 from shardfleet.spec.steps import naming_the_step
+from shardfleet.text.display import one_line
 
 _NOTE_EVERY = 1.0  # seconds
 _NOTES_LIFE = 5.0
@@ -61,6 +63,8 @@ class Lender:
         self._urls = urls
         self._echo = echo
         self._name = f"{host_name()}/{os.getpid()}/{os.urandom(2).hex()}"  # containers share names and pids
+        self._on_cards = [borrower for borrower in borrowers if not borrower.is_on_the_cores]
+        self._standbys = _standbys_for(self._on_cards, pipes_stderr=bool(echo))
         self._seats: list[_Seat] = []
         self._looked_at = time.monotonic()
         self._noted_at = 0.0
@@ -73,6 +77,8 @@ class Lender:
 
     def __exit__(self, *_: object) -> None:
         with ExitStack() as closing:
+            if self._standbys:
+                closing.callback(self._standbys.close)
             for seat in self._seats:
                 closing.push(seat.closing)
                 seat.supervisor.terminate()
@@ -88,8 +94,9 @@ class Lender:
         self._observe(statuses)
         self._serve_on_the_cores(statuses)
         with suppress(LedgerError):
-            if self._wanted_loans(statuses) != self._loans():
+            if lend(self._demands(statuses), self._loans()) != self._loans():
                 self._move_cards()
+            self._keep_standbys(statuses)
             if time.monotonic() - self._noted_at > _NOTE_EVERY:
                 self._note_loans()
 
@@ -112,8 +119,9 @@ class Lender:
 
     def _open_seat(self, borrower: Borrower, loan: Loan) -> None:
         allocation = borrower.allocation.on(loan.cards) if loan.cards else borrower.allocation
+        standbys = self._standbys if loan.cards else None
         supervisor = Supervisor(
-            borrower.run, allocation, self._urls, borrower.ledger, self._echo, is_held=True
+            borrower.run, allocation, self._urls, borrower.ledger, self._echo, is_held=True, standbys=standbys
         )
         seat = _Seat(borrower, loan, supervisor)
         seat.closing.enter_context(supervisor)
@@ -129,17 +137,17 @@ class Lender:
 
     def _observe(self, statuses: Mapping[str, RunStatus]) -> None:
         now = time.monotonic()
-        seconds, self._looked_at = now - self._looked_at, now
         for seat in self._staying():
-            status = statuses[seat.loan.run]
-            doing = _doing(seat.supervisor.consumer_ids, status)
+            doing = _doing(seat.supervisor.consumer_ids, statuses[seat.loan.run])
+            seat.loan = seat.loan._replace(doing=doing)
             if doing is not Doing.LOADING and seat.loading_since:
                 seat.borrower.load_seconds = now - seat.loading_since
                 seat.loading_since = None
-            idle_seconds = seat.loan.idle_seconds + seconds * (doing is Doing.NOTHING)
-            if doing is Doing.WORK and status.shards.queued > len(status.consumers):
-                idle_seconds = 0
-            seat.loan = seat.loan._replace(doing=doing, idle_seconds=idle_seconds)
+        on_cards = [seat for seat in self._staying() if seat.loan.cards]
+        loans = aged(self._loans(), self._demands(statuses), now - self._looked_at)
+        for seat, loan in zip(on_cards, loans, strict=True):
+            seat.loan = loan
+        self._looked_at = now
 
     # The cores
 
@@ -157,13 +165,8 @@ class Lender:
     def _loans(self) -> list[Loan]:
         return [seat.loan for seat in self._staying() if seat.loan.cards]
 
-    def _wanted_loans(self, statuses: Mapping[str, RunStatus]) -> list[Loan]:
-        demands = [
-            self._demand_of(borrower, statuses[run_id])
-            for run_id, borrower in self._borrowers.items()
-            if not borrower.is_on_the_cores
-        ]
-        return lend(demands, self._loans())
+    def _demands(self, statuses: Mapping[str, RunStatus]) -> list[Demand]:
+        return [self._demand_of(borrower, statuses[borrower.ledger.run_id]) for borrower in self._on_cards]
 
     def _demand_of(self, borrower: Borrower, status: RunStatus) -> Demand:
         is_working = status.state in _WORKING
@@ -182,8 +185,9 @@ class Lender:
 
     def _move_cards(self) -> None:
         """Hosts take turns, and each looks again first. Otherwise all would answer the same need."""
-        ledgers = [borrower.ledger for borrower in self._borrowers.values()]
-        with ledgers[0].ledger.lock(f"lock:lend:{self._group()}") as token:
+        ledgers = [borrower.ledger for borrower in self._on_cards]
+        name = min(ledger.run_id for ledger in ledgers)  # which hosts that serve the same runs agree on
+        with ledgers[0].ledger.lock(f"lock:lend:{name}") as token:
             statuses = (
                 {ledger.run_id: ledger.status(failures=0, events=1) for ledger in ledgers} if token else {}
             )
@@ -191,7 +195,7 @@ class Lender:
             if len(known) < len(ledgers):
                 return
             before = self._loans()
-            wanted = self._wanted_loans(known)
+            wanted = lend(self._demands(known), before)
             for seat in list(self._staying()):
                 if seat.loan.cards and seat.loan not in wanted:
                     self._dismiss(seat)
@@ -201,9 +205,12 @@ class Lender:
             self._note_loans()
         self._tend_seats()
 
-    def _group(self) -> str:
-        """A name that hosts which serve the same runs agree on."""
-        return min(run_id for run_id, borrower in self._borrowers.items() if not borrower.is_on_the_cores)
+    def _keep_standbys(self, statuses: Mapping[str, RunStatus]) -> None:
+        """One for each card that may have to move. They are started when no load needs the cores."""
+        loans = self._loans()
+        with_work = [demand for demand in self._demands(statuses) if demand.waiting or demand.to_come]
+        if self._standbys and len(with_work) > 1 and all(loan.doing is not Doing.LOADING for loan in loans):
+            self._standbys.fill(sum(loan.run != with_work[-1].run for loan in loans))
 
     def _note_loans(self) -> None:
         self._noted_at = time.monotonic()
@@ -223,3 +230,14 @@ def _doing(consumer_ids: set[str], status: RunStatus) -> Doing:
     if not states or ConsumerState.LOADING in states or ConsumerState.WAITING in states:
         return Doing.LOADING
     return Doing.NOTHING
+
+
+def _standbys_for(borrowers: Sequence[Borrower], *, pipes_stderr: bool) -> Standbys | None:
+    if not borrowers:
+        return None
+    allocation = borrowers[0].allocation
+    one_seat = allocation.on(allocation.gpus[: allocation.gpus_each])
+    variables = thread_variables(free_cores(), one_seat.on_the_host, os.environ)
+    for_rows = all(borrower.run.by_rows for borrower in borrowers)
+    title = one_line(borrowers[0].run.outer_location)
+    return Standbys(title, variables, for_rows=for_rows, pipes_stderr=pipes_stderr)

@@ -5,11 +5,12 @@ A card does not idle while any run has work for it, and it changes model rarely,
 - A card stays while its run has work.
 - It is spare once its run has nothing left, or once it has idled for longer than two loads take.
 - A spare card goes to a run that has no card, and else to the one with the most work left for each of its cards. It
-  moves only if the work that waits there outweighs the load.
+  moves only if the work there outweighs the load.
 - A run with no card takes one from a run that has several, once enough of its work waits.
 """
 
 import math
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from enum import Enum, auto
 from typing import NamedTuple
@@ -49,7 +50,21 @@ class Loan(NamedTuple):
     run: str
     cards: tuple[str, ...]
     doing: Doing = Doing.LOADING
-    idle_seconds: float = 0  # in all, since its run last had more work than its seats could take
+    idle_seconds: float = 0  # as `aged` counts them
+
+
+def aged(loans: Sequence[Loan], demands: Sequence[Demand], seconds: float) -> list[Loan]:
+    """The loans after so much time. Idling does not count while a model loads, which will change the flow of work."""
+    is_settling = any(loan.doing is Doing.LOADING for loan in loans)
+    waiting = {demand.run: demand.waiting for demand in demands}
+    seats = Counter(loan.run for loan in loans)
+
+    def idle_seconds(loan: Loan) -> float:
+        if is_settling or waiting[loan.run] > seats[loan.run]:
+            return 0
+        return loan.idle_seconds + (seconds if loan.doing is Doing.NOTHING else 0)
+
+    return [loan._replace(idle_seconds=idle_seconds(loan)) for loan in loans]
 
 
 def lend(demands: Sequence[Demand], loans: Sequence[Loan]) -> list[Loan]:
@@ -94,7 +109,7 @@ class _Lending:
 
     def _urgency(self, demand: Demand) -> tuple[int, float]:
         if seats := self._seats(demand):
-            return 0, self._work_left(demand) / seats
+            return 0, self._work_left(demand) / (seats + 1)
         return (2 if demand.waiting else 1), 0
 
     def _outweighs(self, demand: Demand, loads: float) -> bool:
@@ -108,11 +123,12 @@ class _Lending:
         seats = self._seats(taker)
         if seats:
             loading = sum(loan.run == taker.run and loan.doing is Doing.LOADING for loan in self.loans)
-            gets_spare = gets_free = taker.waiting > loading and self._outweighs(taker, seats)
+            gets_spare = taker.waiting > loading and self._outweighs(taker, seats)
+            gets_free = gets_spare or self._will_fall_behind(taker)
         else:
             is_all_there = taker.waiting > 0 and not taker.to_come
             gets_spare = is_all_there or self._outweighs(taker, _WORTH_AN_IDLE_CARD)
-            gets_free = taker.waiting > 0 or self._loads_ahead(taker)
+            gets_free = taker.waiting > 0 or self._loads_ahead(taker) or self._will_fall_behind(taker)
         others = [loan for loan in self.loans if loan.run != taker.run and loan not in self._new]
 
         lent = {card for loan in self.loans for card in loan.cards}
@@ -127,6 +143,17 @@ class _Lending:
     def _loads_ahead(self, demand: Demand) -> bool:
         """Whether its model should be loaded before its first shard comes."""
         return demand.to_come > 0 and demand.needs_model and demand.load_seconds is None
+
+    def _will_fall_behind(self, demand: Demand) -> bool:
+        """Whether a card that is about to move should come here, though the work is still to come.
+
+        If it went to the work that waits now, it would have to move a second time.
+        """
+        if demand.shard_seconds is None or not demand.to_come or not demand.needs_model:
+            return False
+        seconds_left = self._work_left(demand) / max(self._seats(demand), 1)
+        is_moving = any(other.waiting > self._seats(other) for other in self._demands.values())
+        return is_moving and seconds_left > _WORTH_AN_IDLE_CARD * self._load_seconds(demand)
 
     def _is_finished(self, loan: Loan) -> bool:
         """Any shard that it has in hand is its last."""

@@ -14,6 +14,7 @@ from shardfleet.consumer.io.diagnosis import Diagnoser
 from shardfleet.consumer.io.fetcher import Fetcher
 from shardfleet.consumer.io.gpu_claims import GpuClaimer
 from shardfleet.consumer.io.handler_process import HandlerProcess
+from shardfleet.consumer.io.handler_start import StartedHandler
 from shardfleet.consumer.io.leases import Leaser
 from shardfleet.consumer.io.log_tail import LogTail
 from shardfleet.consumer.machine import instructions as do
@@ -35,7 +36,10 @@ log = logging.getLogger(__name__)
 
 
 class Consumer:
-    def __init__(self, spec: ConsumerSpec, tail: LogTail) -> None:
+    def __init__(
+        self, spec: ConsumerSpec, tail: LogTail, first_handler: StartedHandler | None = None
+    ) -> None:
+        self._first_handler = first_handler
         self._events: SimpleQueue[Event] = SimpleQueue()
         self.post = self._events.put  # from any thread, or a signal's handler
         self._state = State(spec, os.getpid(), time.monotonic())
@@ -137,8 +141,9 @@ class Consumer:
     def _load(self, load: do.Load) -> None:
         spec = self._context.spec
         on_code = partial(self._hear_of_code, load.process)
+        started, self._first_handler = self._first_handler, None
         self._process = HandlerProcess(
-            spec.run, spec.id, load.variables, self._tail.add, self.post, load.process, on_code
+            spec.run, spec.id, load.variables, self._tail.add, self.post, load.process, on_code, started
         )
         rows = RowSetup(spec.run, self._fetcher.inputs.sources.layout, spec.cores, str(spec.scratch))
         if load.process == 1 and spec.run.by_rows:
@@ -150,7 +155,7 @@ class Consumer:
             thread_variables=spec.variables,
             scratch=str(spec.scratch),
         )
-        self._process.send(setup)
+        self._process.send(setup._replace(variables=list(load.variables.items())) if started else setup)
 
     def _needs_model(self) -> bool:
         with suppress(ShardfleetError):

@@ -3,7 +3,6 @@
 import json
 import logging
 import os
-import secrets
 import shutil
 import signal
 import subprocess
@@ -20,13 +19,13 @@ from typing_extensions import Self
 
 from shardfleet.consumer.allocation import ConsumerAllocation
 from shardfleet.consumer.spec import STOPPED, ConsumerSpec
+from shardfleet.consumer.starter import Standbys, StartedConsumer, close_pipe, start_consumer
 from shardfleet.host import machine as host
 from shardfleet.host.processes import end_tree, ending_of, is_running, wait_until
 from shardfleet.queue.ledger.run_ledger import RunLedger
 from shardfleet.queue.urls import ServerUrls
 from shardfleet.servers.settings import load_settings
 from shardfleet.spec import backoff
-from shardfleet.spec.compat import module_command
 from shardfleet.spec.errors import (
     ExitStatus,
     HostError,
@@ -57,18 +56,6 @@ _MAX_QUICK_CRASHES = 8
 
 def respawn_delay(quick_exits: int) -> float:
     return 0 if quick_exits <= 1 else backoff.delay(quick_exits, 0.1, 30)
-
-
-def _close(pipe: IO[str] | None) -> None:
-    if pipe is not None:
-        with suppress(OSError):
-            pipe.close()
-
-
-def _tell(process: "subprocess.Popen[str]", line: str) -> None:
-    assert process.stdin is not None
-    with suppress(OSError, ValueError):
-        print(line, file=process.stdin, flush=True)
 
 
 def _scratch_folder() -> Path:
@@ -121,6 +108,7 @@ class Supervisor:
         first_shards: Sequence[ShardSpec] = (),
         *,
         is_held: bool = False,
+        standbys: Standbys | None = None,
     ) -> None:
         self.is_held = is_held
         self._is_draining = False
@@ -132,10 +120,10 @@ class Supervisor:
         self._echo = echo
         numbers = range(allocation.first_slot, allocation.first_slot + allocation.consumers)
         self._slots = [_Slot(f"{host.host_name()}/{os.getpid()}/{number}") for number in numbers]
-        self._on_the_host = allocation.consumers + allocation.others
         self._scratch = _scratch_folder()
         self._cores = host.free_cores()
-        self._variables = host.thread_variables(self._cores, self._on_the_host, os.environ)
+        self._variables = host.thread_variables(self._cores, allocation.on_the_host, os.environ)
+        self._standbys = standbys if standbys and standbys.variables == self._variables else None
         self._ended = False
         self._polled = self._obey_after = self._next_orders = time.monotonic()
         self._readers: list[threading.Thread] = []
@@ -168,7 +156,7 @@ class Supervisor:
             self._await(running, patience)
         finally:  # a second Ctrl-C lands here: hand shards back at once
             for process in running:
-                _close(process.stdin)
+                close_pipe(process.stdin)
             try:
                 self._await(running, 0 if self._ended else 3)
             finally:
@@ -188,7 +176,7 @@ class Supervisor:
         self.is_held = False
         for slot in self._slots:
             if slot.process and slot.unsent_spec:
-                _tell(slot.process, slot.unsent_spec.as_line())
+                StartedConsumer(slot.id, slot.process).tell(slot.unsent_spec.as_line())
                 slot.unsent_spec = None
 
     def drain(self) -> None:
@@ -196,9 +184,9 @@ class Supervisor:
         self._is_draining = True
         for slot in self._slots:
             if slot.process and slot.unsent_spec:
-                _close(slot.process.stdin)
+                close_pipe(slot.process.stdin)
             elif slot.process:
-                _tell(slot.process, "drain")
+                StartedConsumer(slot.id, slot.process).tell("drain")
 
     @staticmethod
     def _await(processes: "list[subprocess.Popen[str]]", patience: float) -> None:
@@ -245,7 +233,11 @@ class Supervisor:
                 end_tree(slot.process.pid)
 
     def _spawn(self, slot: _Slot) -> None:
-        slot.id = f"{host.host_name()}-{secrets.token_hex(4)}"
+        if self._standbys:
+            slot.id, process = self._standbys.take()
+        else:
+            slot.id, process = start_consumer(one_line(self._run.name), pipes_stderr=bool(self._echo))
+        slot.process = process
         spec = ConsumerSpec(
             id=slot.id,
             slot=slot.name,
@@ -260,23 +252,10 @@ class Supervisor:
             gpus_each=self._allocation.gpus_each,
             sharers=self._allocation.sharers,
             variables=self._variables,
-            cores=max(self._cores // self._on_the_host, 1),
+            cores=max(self._cores // self._allocation.on_the_host, 1),
             first=self._first_shards.pop(0) if self._first_shards else None,
-            memory_share=host.total_memory() // self._on_the_host,
+            memory_share=host.total_memory() // self._allocation.on_the_host,
         )
-        # The child inherits the mask, so Ctrl-C cannot hit it before it has chosen to ignore that.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
-        try:
-            slot.process = process = subprocess.Popen(
-                [*module_command("shardfleet.consumer"), one_line(self._run.name)],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.PIPE if self._echo else None,
-                encoding="utf-8",
-                errors="replace",
-            )
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         slot.started = time.monotonic()
         slot.ordered = False
         slot.unsent_spec = spec
@@ -328,8 +307,8 @@ class Supervisor:
         if process.poll() is None:
             end_tree(process.pid)
             process.poll()
-        _close(process.stdin)
-        _close(process.stdout)
+        close_pipe(process.stdin)
+        close_pipe(process.stdout)
         if restart or process.returncode not in (ExitStatus.OK, STOPPED):
             with suppress(ShardfleetError):
                 self._ledger.retire(slot.id, restart, blameless=restart is None)

@@ -47,14 +47,33 @@ def _outlast_sigterm(tell: int) -> None:
     )
 
 
+def _choose_arrows_allocator() -> None:
+    """Its own keeps tens of megabytes for each thread that has used it."""
+    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
+
+
+def _import_for_rows() -> None:
+    _choose_arrows_allocator()
+    import pyarrow as pa
+    import pyarrow.compute as pc
+
+    import shardfleet.rows.pipeline  # noqa: F401
+
+    pc.sum(pa.array([1]).take([0]))  # its first use imports more
+
+
 def _work(link: Link, setup: HandlerSetup) -> None:
     os.chdir(setup.base_dir)
+    for name, value in setup.variables:
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
     if setup.rows:
         from shardfleet.storage import pauses
 
         pauses.tell(lambda reason, seconds: link.send(wire.Paused(reason, seconds)))
-        # Arrow's own allocator keeps tens of megabytes for each thread that has used it.
-        os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
+        _choose_arrows_allocator()
     with ExitStack() as stack:
         try:
             if setup.import_only:
@@ -81,6 +100,8 @@ def _work(link: Link, setup: HandlerSetup) -> None:
 def main() -> None:
     link = Link(int(sys.argv[1]))
     _outlast_sigterm(int(sys.argv[2]))
+    if sys.argv[4:] == ["rows"]:
+        _import_for_rows()
     del sys.argv[1:]  # some libraries parse it when they are imported
     signal.signal(signal.SIGINT, signal.default_int_handler)
     faulthandler.enable()

@@ -5,13 +5,14 @@ is still right for it. If the part goes or changes, the shard's output is retire
 """
 
 import time
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from contextlib import closing
 from dataclasses import dataclass, field
 
 from shardfleet.inputs.discovery import discover, sharder_for, sources_of
 from shardfleet.output.code_versions import CodeVersions
 from shardfleet.output.previous import PreviousOutputs
+from shardfleet.output.receipts import own_receipts
 from shardfleet.output.records import Records, records_of, shard_line
 from shardfleet.output.reuse_maps import ReuseMaps
 from shardfleet.planning.code_check import CodeCheck, require_published_code
@@ -32,6 +33,7 @@ from shardfleet.spec.shard_spec import ShardSpec
 from shardfleet.spec.status import RunState
 from shardfleet.usercode.project import Project, places_of
 
+_WAIT_FOR_A_SHARD = 0.5  # seconds
 _REST = 2  # times as long as a pass took
 
 
@@ -40,22 +42,34 @@ class Relisting:
     listed: list[ShardSpec] = field(default_factory=list)  # the whole new list
     arrived: list[ShardSpec] = field(
         default_factory=list
-    )  # among those: their inputs are new, and are all there
+    )  # among those: to be made, from inputs that are all there
     going: list[ShardSpec] = field(default_factory=list)  # stored ones, whose inputs have changed or gone
     is_news: bool = False
+    is_settled: bool = True  # False if a shard has been left as it was for now
 
 
-def relisting(stored: Sequence[ShardSpec], today: Sequence[ShardSpec]) -> Relisting:
-    """Compare a step's list with the one that its source's parts give now. No I/O."""
+def relisting(
+    stored: Sequence[ShardSpec], today: Sequence[ShardSpec], running: Set[str], still_right: Set[str]
+) -> Relisting:
+    """Compare a step's list with the one that its source's parts give now. No I/O.
+
+    A part may be rewritten with the same rows, as when its types are widened. So an output that is `still_right` for
+    the new part stays, and a shard that is `running` is left to finish, to be judged in the same way.
+    """
     left = {shard.id: shard for shard in stored}
     found = Relisting()
     for shard in today:
-        if shard.id in left and left[shard.id].inputs == shard.inputs:
+        is_same = shard.id in left and left[shard.id].inputs == shard.inputs
+        is_put_off = not is_same and shard.id in left and shard.id in running and not shard.is_awaited
+        if is_same or is_put_off:
             found.listed.append(left.pop(shard.id))
+            found.is_settled &= is_same
             continue
         found.is_news = True
         found.listed.append(shard)
-        if not shard.is_awaited:
+        if shard.id in still_right:
+            del left[shard.id]
+        elif not shard.is_awaited:
             found.arrived.append(shard)
     found.is_news |= bool(left)
     found.going = [shard for shard in left.values() if not shard.is_awaited]
@@ -72,6 +86,7 @@ class Follower:
         self._source = records_of(run.source_location)
         self._source_ledger = RunLedger(stores.ledger.ledger, self._source.require_run().run_id)
         self._source_goes_on = source_goes_on
+        self._is_settled = True  # after the last pass
 
     def is_behind(self) -> bool:
         """Whether the source has changed since anyone last followed it."""
@@ -88,7 +103,10 @@ class Follower:
             mark = self._source_ledger.mark()
             if self.follow():
                 reconcile(self._stores, token)
-            self._stores.ledger.note_followed(mark, rest=_REST * (time.monotonic() - started))
+            rest = _REST * (time.monotonic() - started)
+            if not self._is_settled:
+                mark, rest = "", max(rest, _WAIT_FOR_A_SHARD)
+            self._stores.ledger.note_followed(mark, rest)
 
     def _is_due(self) -> bool:
         followed = self._stores.ledger.followed()
@@ -104,7 +122,11 @@ class Follower:
         state = self._state_of_source()  # first, so that an end is never recorded with a list from before it
         stored = list(records.shards())
         today = list(discover(self._run, lambda: stored, sharder_for(self._run, record.survey)))
-        found = relisting(stored, today)
+        running = self._stores.ledger.leased()  # before the outputs, or one might finish unseen in between
+        found = relisting(stored, today, running, _still_right(self._run, records, stored, today))
+        self._is_settled = found.is_settled
+        if not found.is_settled:
+            state = RunState.RUNNING
         if not found.is_news and state == record.source_state:
             return False
 
@@ -141,6 +163,29 @@ class Follower:
         records.write_shards(map(shard_line, found.listed))
         if salvage:
             PreviousOutputs(records).put_back(salvage.to_put_back, records.generations())
+
+
+def _still_right(
+    run: Run, records: Records, stored: Sequence[ShardSpec], today: Sequence[ShardSpec]
+) -> set[str]:
+    """The shards whose parts have been rewritten, and whose outputs were made from the same content."""
+    naming = records.require_run().naming
+    inputs_before = {shard.id: shard.inputs for shard in stored if not shard.is_awaited}
+    rewritten = {
+        shard.output_name(naming): shard
+        for shard in today
+        if not shard.is_awaited and inputs_before.get(shard.id, shard.inputs) != shard.inputs
+    }
+    if not rewritten:
+        return set()
+    generations = records.generations()
+    with closing(InputCheck(run, records, sources_of(run))) as inputs:
+        return {
+            receipt["id"]
+            for receipt in own_receipts(records, records.outputs() & rewritten.keys())
+            if not is_outdated(receipt, generations)
+            and receipt.get("input_hash", "") == inputs.input_hash(rewritten[receipt["output"]])
+        }
 
 
 def _release_pieces(records: Records, arrived: Sequence[ShardSpec]) -> None:

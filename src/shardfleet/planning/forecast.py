@@ -138,7 +138,7 @@ def _add_price(forecast: Forecast, measured: Measurements, shards: int) -> None:
 
 
 def _rounded(amount: float) -> int | float:
-    amount = round(amount, 3)
+    amount = round(float(amount), 3)
     return round(amount) if amount >= 100 or amount.is_integer() else amount
 
 

@@ -167,8 +167,8 @@ class Run(KeyTable):
             try:
                 steps[name] = self._step(top, name, steps.get(source or ""), len(steps))
             except UsageError as error:
-                fix = re.sub(rf"\[({TABLES})\]", rf"[steps.{name}.\1]", error.fix)
-                fix = re.sub(r"above the first \[table\]( line)?", f"to [steps.{name}]", fix)
+                fix = re.sub(r"above the first \[table\]( line)?", f"to [steps.{name}]", error.fix)
+                fix = re.sub(rf"\[({TABLES})\]", rf"[steps.{name}.\1]", fix)
                 raise UsageError(f"In the step `{name}`: {error.cause}", fix) from None
         return steps
 

@@ -45,6 +45,9 @@ class HandlerSetup(NamedTuple):
     places: CodePlaces
     rows: RowSetup | None = None
     writes: str = "file"
+    variables: Sequence[
+        tuple[str, str | None]
+    ] = ()  # to set or unset, if it was started before they were known
 
 
 def setup_of(

@@ -3,6 +3,7 @@
 from shardfleet.spec.fleet_report import FleetReport
 from shardfleet.spec.gpu import Gpu
 from shardfleet.spec.status import ConsumerStatus, RunStatus, ShardTally
+from shardfleet.spec.steps import StepPlace
 
 GIB = 1024**3
 HOSTILE = 'a"b\\n\nup 1\r\x1b[2J\x1b]0;x\x07\x9b\u202e[/bold]<b>{{ x }}é'
@@ -74,6 +75,7 @@ def run(done=10, **changes):
         "fleet": fleet(),
         "retries": {"crash": 1},
         "phase_seconds": {"handle": 60.0 * done},
+        "step": StepPlace(name="encode", position=0),
         "busy": 0.9,
         "bottleneck": "handler",
         "slot_seconds": {"handler": 54.0 * done, "fetch": 6.0 * done},

@@ -70,6 +70,10 @@ SILENT = {
     "machines that boot": lambda m: healthy(
         0, consumers=[], fleet=fleet(updated_at=60 * m, machines_booting=1)
     ),
+    "a step that waits for a card": lambda m: healthy(0, consumers=[], lent={"a host": 0}),
+    "a step that waits for the one before": lambda m: healthy(
+        0, shards=ShardTally(total=9, held=9), consumers=resting_allocation()
+    ),
     "a long first shard": lambda m: long_shards(m, median_shard_seconds=None),
     "shards of an hour": lambda m: long_shards(m, median_shard_seconds=3600),
     "idle cards at the tail": lambda m: healthy(

@@ -14,6 +14,7 @@ import pytest
 
 from shardfleet.spec.compat import module_command
 from shardfleet.views.page.server import is_own_name
+from tests.steps.job import Job
 from tests.support.cards import GIB, Cards
 from tests.support.waiting import wait_for
 
@@ -200,3 +201,20 @@ def test_a_report_opens_the_releases_output_and_overwrites_nothing_of_the_users(
         assert hint in project.cli("report", output, *words, expect=2).stderr
     assert (project.folder / "notes.txt").read_text() == "mine"
     assert "No run has been published" in project.cli("ui", "nowhere", expect=2).stderr
+
+
+def test_a_pipelines_page_shows_each_step_and_the_bottleneck_and_leads_to_a_steps_own(project, tab):
+    job = Job(project, 8)
+    job.steps = {name: job.steps[name] for name in ("chunk", "keep")}
+    job.steps["chunk"]["tuning"] = {"seconds": 0.05}
+    job.configure()
+    job.run()
+    _, address = serve(project, "out")
+    tab.goto(address)
+    shows(tab, "#state", "complete")
+    assert "bottleneck" in tab.inner_text("#step-chunk")
+    assert "2/2 shards done" in tab.inner_text("#step-keep")
+    assert "word0" in tab.inner_text("#rows-keep")
+    tab.click("#link-keep")
+    shows(tab, "#total", "2")
+    assert "run/keep" in tab.inner_text("#header")

@@ -100,8 +100,9 @@ groups:
       model:
         refId: A
         expr: count by (run, run_id) ((shardfleet_shards{state="queued"} > 0 and on (run_id) shardfleet_run_state{state="running"})
-          unless on (run_id) (shardfleet_consumers{state!~"stale|quarantined|down"} > 0) unless on (run_id) ( shardfleet_fleet_machines{state="booting"}
-          > 0 and on (run_id) time() - shardfleet_fleet_report_timestamp_seconds < 300 ))
+          unless on (run_id) (shardfleet_consumers{state!~"stale|quarantined|down"} > 0) unless on (run_id) shardfleet_step_served
+          == 1 unless on (run_id) ( shardfleet_fleet_machines{state="booting"} > 0 and on (run_id) time() - shardfleet_fleet_report_timestamp_seconds
+          < 300 ))
         instant: true
         range: false
     - refId: B
@@ -138,10 +139,11 @@ groups:
       model:
         refId: A
         expr: count by (run, run_id) (changes(shardfleet_shards{state="done"}[5m]) == 0 and on (run_id) shardfleet_run_state{state="running"}
-          and on (run_id) (shardfleet_consumers{state!~"stale|quarantined|down"} > 0) unless on (run_id) changes(shardfleet_consumer_shard_progress_ratio[5m])
-          > 0 unless on (run_id) (shardfleet_consumer_shard_seconds < on (instance, run_id) group_left () 5 * shardfleet_median_shard_seconds)
-          unless on (run_id) ( shardfleet_consumer_shard_seconds < 7200 unless on (run_id) shardfleet_median_shard_seconds
-          ))
+          and on (run_id) (shardfleet_consumers{state!~"stale|quarantined|down"} > 0) unless on (run_id) (shardfleet_step_info
+          and on (run_id) sum by (run_id) (shardfleet_shards{state=~"queued|running"}) == 0) unless on (run_id)
+          changes(shardfleet_consumer_shard_progress_ratio[5m]) > 0 unless on (run_id) (shardfleet_consumer_shard_seconds
+          < on (instance, run_id) group_left () 5 * shardfleet_median_shard_seconds) unless on (run_id) ( shardfleet_consumer_shard_seconds
+          < 7200 unless on (run_id) shardfleet_median_shard_seconds ))
         instant: true
         range: false
     - refId: B

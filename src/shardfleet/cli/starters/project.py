@@ -33,6 +33,16 @@ def _reviews() -> Files:
     }
 
 
+def _documents() -> Files:
+    """Make 40 documents, each of a heading, three reviews and a line of figures."""
+    reviews = [json.loads(line)["text"] for file in _reviews().values() for line in file.splitlines()]
+    lines = []
+    for number in range(40):
+        paragraphs = [f"Week {number + 1}", *reviews[number::41][:3], f"{number} 12 / 40 = 30 % + 7"]
+        lines.append(json.dumps({"id": number, "text": "\n\n".join(paragraphs)}) + "\n")
+    return {f"data/documents-{part}.jsonl": "".join(lines[part * 10 :][:10]).encode() for part in range(4)}
+
+
 def _images() -> Files:
     """Make eight colour gradients, as 64 by 64 BMP files."""
     header = struct.pack("<2sI4xIIiiHH24x", b"BM", 54 + 64 * 64 * 3, 54, 40, 64, 64, 1, 24)
@@ -88,6 +98,7 @@ EXAMPLES = {
         "neucodec soundfile soxr torch==2.11.* torchao==0.17.0 torchaudio==2.11.0",
     ),
     "generate": Example("data/*.jsonl", _requests, "vllm"),
+    "label_documents": Example("data/*.jsonl", _documents, "torch transformers"),
     "transcribe": Example("data/*.tar", _tones, "soundfile soxr torch transformers"),
 }
 

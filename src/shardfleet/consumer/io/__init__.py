@@ -8,6 +8,7 @@ failure_log       logs each kind of failure once
 fetcher           decodes deliveries, and skips what is done
 gpu_claims        claims cards, and reads them
 handler_process   starts the handler process, and talks to it
+handler_start     starts a handler process
 input_files       gets a shard's inputs as local files
 leases            asks the ledger whether a shard may start here
 log_tail          keeps the last output

@@ -13,6 +13,7 @@ from contextlib import suppress
 
 import psutil
 
+from shardfleet.consumer.io.handler_start import StartedHandler, start_handler
 from shardfleet.consumer.io.log_tail import LogTail, PipeReader
 from shardfleet.consumer.io.redraws import as_last_drawn
 from shardfleet.consumer.machine import pacing
@@ -48,6 +49,7 @@ class HandlerProcess:
         post: Callable[[Event], None],
         number: int = 0,
         on_code: Callable[[Code], None] = lambda code: None,
+        started: StartedHandler | None = None,
     ) -> None:
         self._on_code = on_code
         self.heard_until = time.monotonic()
@@ -63,25 +65,10 @@ class HandlerProcess:
         self._measure_after = 0.0
         self._batch_left = 0
         self._answers_trace = False
-        merged = {**os.environ, **variables, processes.OWNER_VARIABLE: owner, "PYTHONUNBUFFERED": "1"}
-        self._socket, theirs = socket.socketpair()
-        self._signals = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-        log_in, log_out = os.pipe()
-        passed = [theirs.fileno(), self._signals[1]]
-        with theirs:
-            self._process = subprocess.Popen(
-                [*module_command("shardfleet.handler"), *map(str, passed), one_line(run.name)],
-                stdin=subprocess.DEVNULL,
-                stdout=log_out,
-                stderr=log_out,
-                pass_fds=passed,
-                env={name: value for name, value in merged.items() if value is not None},
-                start_new_session=True,
-            )
-        processes.mark(self._process.pid, owner)  # it starts nothing before it has its recipe
+        started = started or start_handler(owner, variables, one_line(run.name))
+        self._process, self._socket, self._signals, log_in = started
         self._tree: set[psutil.Process] = set()
         self._search_after = 0.0
-        os.close(log_out)
         self._watchdog = subprocess.Popen(
             [*_WATCHDOG, *module_command(processes.__name__), owner],
             stdin=subprocess.PIPE,

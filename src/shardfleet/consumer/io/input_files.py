@@ -155,6 +155,8 @@ class InputFiles:
 
     def change_in(self, shard: ShardSpec, seen: Sequence[Seen]) -> InputError | None:
         """Since it was fetched. An input that has gone was still the right one."""
+        if self._is_a_steps and self._in_place:  # the hashes of the rows that were read will tell
+            return None
         threads = min(_THREADS, len(seen)) if self.sources.remote else 1
         has_changed = ordered_map(lambda one: self._has_changed(shard, *one), seen, threads)
         for (source, _), changed in zip(seen, has_changed, strict=True):

@@ -117,7 +117,10 @@ class RowReader:
             count += len(block.places)
             yield file, _with_columns(block, partition)
         self.skipped_lines += table.skipped_lines - skipped_before
-        self._require_unchanged(file, source)
+        if (
+            not self._run.source_location
+        ):  # a step's part is replaced whole, so what was read is of one version
+            self._require_unchanged(file, source)
         if span.rows not in (None, count):
             raise _changed(file)
 

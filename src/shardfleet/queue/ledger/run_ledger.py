@@ -180,6 +180,9 @@ class RunLedger:
     def followed(self) -> Followed:
         return Followed(**self.script("followed"))
 
+    def leased(self) -> set[str]:
+        return set(self.ledger.command("HKEYS", self.key("leases")))
+
     def note_followed(self, mark: str, rest: float) -> None:
         """Record the source's mark as the step's list now has it. The next pass waits `rest` seconds."""
         self.script("followed", mark=mark, rest_ms=round(rest * 1000))
