@@ -6,7 +6,7 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-ROWS_IN_A_FILE = 4
+ROWS_IN_A_FILE = 2
 
 
 class StepCost(NamedTuple):

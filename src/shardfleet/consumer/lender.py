@@ -206,10 +206,12 @@ class Lender:
         self._tend_seats()
 
     def _keep_standbys(self, statuses: Mapping[str, RunStatus]) -> None:
-        """One for each card that may have to move. They are started when no load needs the cores."""
+        """One for each card that may have to move. Their imports must not slow the load of a card that has moved."""
         loans = self._loans()
         with_work = [demand for demand in self._demands(statuses) if demand.waiting or demand.to_come]
-        if self._standbys and len(with_work) > 1 and all(loan.doing is not Doing.LOADING for loan in loans):
+        has_begun = any(borrower.load_seconds for borrower in self._on_cards)
+        is_moving = has_begun and any(loan.doing is Doing.LOADING for loan in loans)
+        if self._standbys and len(with_work) > 1 and not is_moving:
             self._standbys.fill(sum(loan.run != with_work[-1].run for loan in loans))
 
     def _note_loans(self) -> None:

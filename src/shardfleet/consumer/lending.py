@@ -3,7 +3,7 @@
 A card does not idle while any run has work for it, and it changes model rarely, since a load may take minutes:
 
 - A card stays while its run has work.
-- It is spare once its run has nothing left, or once it has idled for longer than two loads take.
+- It is spare once its run has nothing left, or once it has idled for as long as two to four loads take.
 - A spare card goes to a run that has no card, and else to the one with the most work left for each of its cards. It
   moves only if the work there outweighs the load.
 - A run with no card takes one from a run that has several, once enough of its work waits.
@@ -161,11 +161,13 @@ class _Lending:
         return loan.doing is not Doing.UNFIT and not (demand.waiting or demand.to_come)
 
     def _has_idled(self, loan: Loan) -> bool:
+        """For as long as it would take to leave and come back, and for a shard of another run to reach it."""
         demand = self._demands[loan.run]
+        there_and_back = 2 * self._load_seconds(demand)
+        slowest_shard = max(other.shard_seconds or 0 for other in self._demands.values())
         shortest = _PATIENCE_BEFORE_A_FIRST_SHARD if demand.shard_seconds is None else _SHORTEST_PATIENCE
-        return loan.doing is Doing.NOTHING and loan.idle_seconds > max(
-            2 * self._load_seconds(demand), shortest
-        )
+        patience = max(there_and_back + min(slowest_shard, there_and_back), shortest)
+        return loan.doing is Doing.NOTHING and loan.idle_seconds > patience
 
     def _cards_to_take(self, loans: Sequence[Loan]) -> Iterator[str]:
         """Those of runs that have several seats, and keep one. The run with the least work for each gives first."""

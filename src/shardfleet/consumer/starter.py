@@ -1,4 +1,4 @@
-"""Starting consumer processes. One does its imports and waits for its spec, so it can be started before it is needed."""
+"""Starting consumer processes. One does its imports and waits for its spec, so it can be started ahead of need."""
 
 import json
 import secrets

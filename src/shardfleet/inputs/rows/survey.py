@@ -22,11 +22,14 @@ _EXPANSION = 4  # a guess at what compressed text grows by
 
 
 def per_shard_for(run: Run, rows: float) -> int:
-    """A few hundred shards; with few rows, fewer shards of at least four rounds of calls."""
+    """A few hundred shards; with few rows, fewer shards of at least four rounds of calls.
+
+    A step's may be smaller, since a pipeline takes one shard of each step to fill, and again to drain.
+    """
     items = run.rows.batch_size if run.each == "batch" else 1
-    least = items * max(4, run.concurrency)
-    fewest = 64 if run.step else 32  # a pipeline takes one shard of each step to fill, and again to drain
-    wanted = max(least, min(16 * items, rows / fewest), rows / SHARDS_WANTED)
+    rounds, fewest_shards = (2, 128) if run.step else (4, 32)
+    least = items * max(rounds, run.concurrency)
+    wanted = max(least, min(16 * items, rows / fewest_shards), rows / SHARDS_WANTED)
     return run.rows.per_shard or math.ceil(wanted / items) * items
 
 
