@@ -60,6 +60,7 @@ format: .venv/.dev
 chaos: .venv/.dev
 	$(BIN)/python -m tests.chaos $(ARGS)
 	$(if $(ARGS),,$(BIN)/python -m tests.chaos --shared --schedules 100 --lanes 3)
+	$(if $(ARGS),,$(BIN)/python -m tests.chaos --pipelines --schedules 30 --lanes 2)
 
 bench: .venv-bench/.installed .venv-edits/.installed
 	.venv-bench/bin/python -m benchmarks $(ARGS)

@@ -34,6 +34,8 @@ def main(job: StepsJob) -> None:
         store = daft.CheckpointStore(f"file://{job.folder}/checkpoints")
         checkpoint = daft.CheckpointConfig(store, on="id", settings=daft.KeyFilteringSettings(num_workers=1))
         daft.set_execution_config(enable_scan_task_split_and_merge=False)  # a task is what gets a checkpoint
+    else:
+        daft.set_runner_native(num_threads=16)  # each worker takes one while it waits
     rows = daft.read_parquet(f"{job.folder}/in/*.parquet", checkpoint=checkpoint).with_column(
         "score", col("id")
     )

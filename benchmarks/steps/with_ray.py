@@ -26,6 +26,7 @@ def main(job: StepsJob) -> None:
         context.checkpoint_config = CheckpointConfig("id", f"{job.folder}/checkpoints")
     files = sorted(map(str, Path(job.folder).glob("in/*.parquet")))
     rows = ray.data.read_parquet(files, override_num_blocks=len(files))
+    rows = rows.repartition(target_num_rows_per_block=ROWS_IN_A_FILE)  # or it would join them into one
     for number, step in enumerate(job.steps):
         size = {"size": job.workers[number]} if job.workers else {"min_size": 1, "max_size": job.cards}
         rows = rows.map_batches(

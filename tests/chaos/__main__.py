@@ -14,6 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 
+from tests.chaos.pipelines import PipelineSchedule, pipeline_schedule_for, play_pipeline
 from tests.chaos.play import play
 from tests.chaos.schedule import schedule_for
 from tests.chaos.shared import play_shared, shared_schedule_for
@@ -29,6 +30,7 @@ def parse_options():
     parser.add_argument(
         "--shared", action="store_true", help="play `run --share`, with faults on the serving host"
     )
+    parser.add_argument("--pipelines", action="store_true", help="play runs with [steps], and edit them")
     return parser.parse_args()
 
 
@@ -60,7 +62,9 @@ def play_on(rabbit, redis, schedule, folder):
     rabbit.start()
     redis.start()
     redis.flush()
-    return play(schedule, folder, rabbit, redis)
+    return (play_pipeline if isinstance(schedule, PipelineSchedule) else play)(
+        schedule, folder, rabbit, redis
+    )
 
 
 def report(schedule, outcome, folder):
@@ -90,7 +94,8 @@ def main():
     options, started = parse_options(), time.monotonic()
     logging.getLogger("shardfleet").setLevel(logging.ERROR)
     seeds = options.seed or range(options.first_seed, options.first_seed + options.schedules)
-    waiting = deque(enumerate(map(shared_schedule_for if options.shared else schedule_for, seeds)))
+    draw = pipeline_schedule_for if options.pipelines else schedule_for
+    waiting = deque(enumerate(map(shared_schedule_for if options.shared else draw, seeds)))
     root = Path(tempfile.mkdtemp(prefix="shardfleet-chaos-"))
     with ThreadPoolExecutor(options.lanes) as pool:
         count = min(options.lanes, len(waiting))

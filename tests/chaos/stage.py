@@ -22,7 +22,8 @@ from tests.support.proxy import Proxy
 class Host:
     """A command with links of its own to both servers, which can be started again as a container would be."""
 
-    def __init__(self, project, words, amqp, redis):
+    def __init__(self, project, words, amqp, redis, env=None):
+        self._env = env or {}
         self.amqp = amqp
         self.redis = redis
         self.command = None
@@ -32,7 +33,7 @@ class Host:
 
     def start(self):
         urls = ServerUrls(self.amqp.url, self.redis.url)
-        self.command = self._project.start(*self._words, env=variables_for(urls))
+        self.command = self._project.start(*self._words, env=variables_for(urls) | self._env)
         self.commands.append(self.command)
 
     def running(self, module):

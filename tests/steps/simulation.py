@@ -5,8 +5,6 @@ from dataclasses import dataclass, field
 
 from shardfleet.consumer.lending import Demand, Doing, Loan, aged, lend
 
-TICK = 0.05
-
 
 @dataclass
 class Work:
@@ -36,7 +34,8 @@ class Host:
 
 
 class Simulation:
-    def __init__(self, works, shards, cards, hosts=1):
+    def __init__(self, works, shards, cards, hosts=1, tick=0.05):
+        self.tick = tick
         self.works = {work.name: work for work in works}
         self.shards = shards
         self.hosts = [Host([f"{host}.{card}" for card in range(cards)]) for host in range(hosts)]
@@ -69,7 +68,7 @@ class Simulation:
             for host in self.hosts:
                 self._work(host)
                 self._lend(host)
-            self.now += TICK
+            self.now += self.tick
         return self
 
     def _finish_shards(self):
@@ -117,7 +116,9 @@ class Simulation:
             for work in self.works.values()
             if not work.on_the_cores
         ]
-        for seat, loan in zip(host.seats, aged([one.loan for one in host.seats], demands, TICK), strict=True):
+        for seat, loan in zip(
+            host.seats, aged([one.loan for one in host.seats], demands, self.tick), strict=True
+        ):
             seat.loan = loan
         before = {seat.loan: seat for seat in host.seats}
         loans = lend(demands, list(before))

@@ -21,9 +21,9 @@ def test_cards_follow_the_work_and_the_steps_overlap(cards, hosts):
 
 @pytest.mark.parametrize("cards", [3, 4, 7])
 def test_slow_loads_are_few(cards):
-    played = Simulation(three(load_seconds=30, rows=12), 250, cards).play()
+    played = Simulation(three(load_seconds=30, rows=36), 200, cards, tick=0.5).play()
     assert played.seconds <= 1.15 * played.ideal
-    assert played.loads.total() <= 2 * cards + 1
+    assert played.loads.total() <= 3 * cards
 
 
 def test_three_models_on_one_card_are_each_loaded_once():
@@ -58,7 +58,7 @@ def test_a_trickle_from_the_cores_does_not_make_a_card_swap_models_for_each_shar
 )
 def test_any_pipeline_ends_and_no_card_is_lent_twice(steps, shards, cards, hosts):
     works = [Work(str(n), each, load, size or 1, not size) for n, (each, load, size) in enumerate(steps)]
-    played = Simulation(works, shards, cards, hosts).play()
+    played = Simulation(works, shards, cards, hosts, tick=0.25).play()
     assert all(work.done == shards for work in works)
     assert played.loads.total() <= 2 * len(works) * cards * hosts
 

@@ -34,7 +34,7 @@ log = logging.getLogger(__name__)
 
 _TICK = 0.05
 _RECONCILE_EVERY = 0.5
-_SHARE_FOR_LOOKING = 0.05  # of the time. A look at the ledger costs more, the more consumers there are
+_SHARE_FOR_LOOKING = 0.05  # of a core. A look at the ledger costs more, the more consumers there are
 
 
 def allocations_for(
@@ -114,8 +114,9 @@ class StepWork:
             if self._error:
                 raise self._error
             started = time.monotonic()
+            spent_before = time.thread_time()
             statuses = self._look()
-            seconds = time.monotonic() - started
+            next_look = started + min(max(_TICK, (time.thread_time() - spent_before) / _SHARE_FOR_LOOKING), 1)
             if self._has_success_unseen(statuses):
                 return RunState.COMPLETE
             self._access.check()
@@ -130,7 +131,9 @@ class StepWork:
                     self._tell_of_stops(statuses)
                 if is_in_charge:
                     fitness.require_a_fit_consumer(_on_cards(whole.consumers) or whole.consumers)
-            time.sleep(min(max(_TICK, seconds / _SHARE_FOR_LOOKING), 1))
+            while time.monotonic() < next_look:
+                time.sleep(_TICK / 2)
+                lender.tend_seats()
 
     def _look(self) -> list[RunStatus]:
         """The statuses of the steps that the ledger knows."""

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
+from statistics import median
 
 from typing_extensions import Self
 
@@ -23,6 +24,7 @@ from shardfleet.text.display import one_line
 
 _NOTE_EVERY = 1.0  # seconds
 _NOTES_LIFE = 5.0
+_HANDOVER = 0.5  # beside the load: one consumer leaves, and the next joins
 _WORKING = (RunState.RUNNING, RunState.PARTIAL)
 
 
@@ -49,7 +51,6 @@ class _Seat:
     loan: Loan
     supervisor: Supervisor
     closing: ExitStack = field(default_factory=ExitStack)
-    loading_since: float | None = None
     is_leaving: bool = False
 
 
@@ -88,7 +89,7 @@ class Lender:
 
     def poll(self, statuses: Mapping[str, RunStatus]) -> None:
         """`statuses` are by run id. While any is missing, the loans stay as they are."""
-        self._tend_seats()
+        self.tend_seats()
         if not self._borrowers.keys() <= statuses.keys():
             return
         self._observe(statuses)
@@ -102,7 +103,8 @@ class Lender:
 
     # Seats
 
-    def _tend_seats(self) -> None:
+    def tend_seats(self) -> None:
+        """Hand on each card whose last consumer has left. It asks the servers next to nothing."""
         for seat in list(self._seats):
             with naming_the_step(seat.borrower.run.step):
                 has_ended = seat.supervisor.poll()
@@ -115,7 +117,6 @@ class Lender:
         for seat in self._seats:
             if seat.supervisor.is_held and not seat.is_leaving and in_use.isdisjoint(seat.loan.cards):
                 seat.supervisor.release()
-                seat.loading_since = time.monotonic()
 
     def _open_seat(self, borrower: Borrower, loan: Loan) -> None:
         allocation = borrower.allocation.on(loan.cards) if loan.cards else borrower.allocation
@@ -140,9 +141,11 @@ class Lender:
         for seat in self._staying():
             doing = _doing(seat.supervisor.consumer_ids, statuses[seat.loan.run])
             seat.loan = seat.loan._replace(doing=doing)
-            if doing is not Doing.LOADING and seat.loading_since:
-                seat.borrower.load_seconds = now - seat.loading_since
-                seat.loading_since = None
+        for run_id, borrower in self._borrowers.items():
+            if loads := [
+                one.load_seconds for one in statuses[run_id].consumers if one.load_seconds is not None
+            ]:
+                borrower.load_seconds = median(loads) + _HANDOVER
         on_cards = [seat for seat in self._staying() if seat.loan.cards]
         loans = aged(self._loans(), self._demands(statuses), now - self._looked_at)
         for seat, loan in zip(on_cards, loans, strict=True):
@@ -175,7 +178,7 @@ class Lender:
             cards=borrower.allocation.gpus,
             waiting=status.shards.queued if is_working else 0,
             to_come=max(status.shards.held, 1) if is_working and status.is_list_open else 0,
-            shard_seconds=status.median_shard_seconds,
+            shard_seconds=status.seconds_a_shard,
             load_seconds=borrower.load_seconds,
             cards_each=borrower.allocation.gpus_each,
             most_seats=borrower.allocation.seats,
@@ -203,7 +206,7 @@ class Lender:
                 if loan not in before:
                     self._open_seat(self._borrowers[loan.run], loan)
             self._note_loans()
-        self._tend_seats()
+        self.tend_seats()
 
     def _keep_standbys(self, statuses: Mapping[str, RunStatus]) -> None:
         """One for each card that may have to move. Their imports must not slow the load of a card that has moved."""

@@ -5,6 +5,7 @@ import gc
 import os
 import signal
 import sys
+import time
 from contextlib import ExitStack, suppress
 
 from shardfleet.handler import loader, wire
@@ -74,6 +75,7 @@ def _work(link: Link, setup: HandlerSetup) -> None:
 
         pauses.tell(lambda reason, seconds: link.send(wire.Paused(reason, seconds)))
         _choose_arrows_allocator()
+    started = time.monotonic()
     with ExitStack() as stack:
         try:
             if setup.import_only:
@@ -91,7 +93,7 @@ def _work(link: Link, setup: HandlerSetup) -> None:
             return
         if setup.rows:
             gc.freeze()  # rows bring on many collections, and searching the model's objects would stop the calls
-        link.send(wire.Loaded(handler.is_cancellable, handler.is_async))
+        link.send(wire.Loaded(handler.is_cancellable, handler.is_async, time.monotonic() - started))
         if handler.sidecar:
             handler.sidecar.watch(lambda reason: link.send(wire.SidecarDied(reason)))
         CallServer(link, handler, setup, watcher).serve()

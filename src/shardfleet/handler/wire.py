@@ -59,6 +59,7 @@ class Used(NamedTuple):
 class Loaded(NamedTuple):
     cancellable: bool
     answers_trace: bool = False
+    seconds: float | None = None  # to import the user's code and build the handler
 
 
 class LoadFailed(NamedTuple):

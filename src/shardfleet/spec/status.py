@@ -75,6 +75,7 @@ class ConsumerStatus(BaseModel):
     rates: dict[str, float] = {}  # the handler's counts, per second
     slot_shares: dict[str, float] = {}  # of its recent time: in the handler's call, and by what it waited for
     disk_free: int | None = None  # bytes, where outputs are built
+    load_seconds: float | None = None  # that its handler took to load
     heartbeat_age: float = 0
     stale_after: float = 30
     seat: str | None = None
@@ -159,6 +160,13 @@ class RunStatus(BaseModel):
     @property
     def ended(self) -> bool:
         return self.state in ENDED
+
+    @property
+    def seconds_a_shard(self) -> float | None:
+        """Of a consumer's time, without its waits for work. Shards of rows overlap, so their own times say less."""
+        seconds = sum(amount for activity, amount in self.slot_seconds.items() if activity != "queue")
+        measured = sum(self.duration_buckets.values()) or self.shards.done
+        return seconds / measured if seconds and measured else self.median_shard_seconds
 
     @property
     def exit_status(self) -> int:

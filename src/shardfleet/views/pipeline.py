@@ -68,20 +68,13 @@ def _state_of(steps: Sequence[RunStatus]) -> RunState:
     return next(state for state in _STATES if state in states)
 
 
-def _seconds_a_shard(step: RunStatus) -> float | None:
-    """Of a consumer's time, without its waits for work."""
-    seconds = sum(amount for activity, amount in step.slot_seconds.items() if activity != "queue")
-    measured = sum(step.duration_buckets.values()) or step.shards.done
-    return seconds / measured if seconds and measured else step.median_shard_seconds
-
-
 def bottleneck_among(steps: Mapping[str, RunStatus]) -> str | None:
     """The step that takes longest, on all the cards or the consumers that it could have."""
     unfinished = {name: step for name, step in steps.items() if not step.ended}
     seconds = {
         name: each * step.shards.total / step.seats
         for name, step in (unfinished or steps).items()
-        if (each := _seconds_a_shard(step))
+        if (each := step.seconds_a_shard)
     }
     return max(seconds, key=seconds.__getitem__, default=None)
 
@@ -92,7 +85,7 @@ def _eta_of(whole: RunStatus) -> float | None:
         return 0 if whole.state == RunState.COMPLETE else None
     on_cards = on_cores = 0.0
     for step in (step for step in whole.steps.values() if not step.ended):
-        each = _seconds_a_shard(step)
+        each = step.seconds_a_shard
         if each is None:
             return None
         seconds = each * (step.shards.total - step.shards.done - step.shards.failed) / step.seats

@@ -112,6 +112,7 @@ def reported(
             process.cancellable = report.cancellable
             process.stage = Stage.DRAINING if state.loads.signalled == process.number else Stage.SERVING
             process.since = state.pace.changed_at = state.now
+            state.loads.seconds = report.seconds
             state.loads.first_loaded = state.loads.first_loaded or state.now
             state.hasten(SendBeat)
         case wire.LoadFailed():

@@ -317,6 +317,7 @@ def _record(state: State, calls: list[tuple[Attempt, Call]]) -> ConsumerStatus:
         rates=readings.rates.update(state.now, totals, bool(calls)),
         slot_shares=readings.slot_time.recent_shares(state.now),
         disk_free=readings.disk_free,
+        load_seconds=state.loads.seconds,
         stale_after=state.run.stale_after,
         seat=state.seat.name if state.seat else None,
         slot=spec.slot,

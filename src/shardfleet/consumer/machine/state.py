@@ -67,6 +67,7 @@ class Loads:
     room: tuple[int, float] | None = None  # free GPU memory to wait for, and until when
     room_patience: float = 1
     first_loaded: float | None = None
+    seconds: float | None = None  # that the last one took to load
 
 
 @dataclass
