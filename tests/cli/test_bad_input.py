@@ -172,7 +172,7 @@ def test_try_runs_one_shard_with_no_servers_and_commits_nothing(offline):
 
 
 def test_every_key_is_a_flag():
-    assert {*flags.KEYS, *flags.REPEATED, "backups", "base_dir"} == set(Run.model_fields)
+    assert {*flags.KEYS, *flags.REPEATED, "backups", "base_dir", "steps"} == set(Run.model_fields)
 
 
 @pytest.mark.parametrize(

@@ -66,7 +66,8 @@ def test_a_stale_output_stays_only_by_choice():
 
 
 def test_a_finished_result_goes_only_by_choice():
-    costs_nothing = {Staleness.TRIAL, Staleness.FAILED_ROWS}
+    # A part that is remade in the step before was agreed to there.
+    needs_no_yes = {Staleness.TRIAL, Staleness.FAILED_ROWS, Staleness.SOURCE}
     for facts, answers in EVERY_CASE:
         decision = decide(facts, answers)
         if (
@@ -75,7 +76,7 @@ def test_a_finished_result_goes_only_by_choice():
             or facts.output is OutputState.ABSENT
         ):
             continue
-        assert answers.remake or answers.orphans == "delete" or decision.causes & costs_nothing, (
+        assert answers.remake or answers.orphans == "delete" or decision.causes & needs_no_yes, (
             facts,
             answers,
         )

@@ -1,6 +1,7 @@
 """Pipelines from start to end, with real commands."""
 
 import json
+import re
 from collections import Counter
 
 import pytest
@@ -78,7 +79,7 @@ def test_a_trial_takes_its_rows_through_every_step_and_the_whole_run_reuses_them
     assert [line for line in shown.splitlines() if line.startswith("Step")] == [
         f"Step {one}" for one in STEPS
     ]
-    assert "word: 'word1', label: 'short'" in shown
+    assert re.search(r"word: 'word0'.*label: 'short'", shown.partition("Step label")[2]), shown
     assert job.calls() == {"chunk": 6, "keep": 6, "embed": 4, "label": 4}
     assert not project.out.exists()
 
@@ -248,7 +249,7 @@ def test_row_and_shard_handlers_mix_and_a_large_part_is_cut(project):
         """,
     )
     assert (
-        "complete unpack=2 shout=16 merge=1 copy=2"
+        "complete unpack=2 shout=30 merge=1 copy=2"
         in project.script("import runpy, os; sys.path.append(os.getcwd()); runpy.run_path('job.py')").finish()
     )
     [merged] = project.out.glob("merge/*.jsonl")

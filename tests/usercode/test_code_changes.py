@@ -10,6 +10,7 @@ import pytest
 from shardfleet import Run
 from shardfleet.spec.code import Code, changed_definitions, changed_files
 from shardfleet.usercode.project import Project, places_of
+from shardfleet.usercode.reachable import reachable_code
 from shardfleet.usercode.syntax import hash_of_source
 
 FILES = {
@@ -119,6 +120,40 @@ def test_an_edit(changes_after, old, new, changed):
 )
 def test_where_names_may_be_made_at_run_time_everything_counts(changes_after, way):
     assert changes_after("'spare'", "1", first=("late(shard)", way)) == ["helpers.py:imported_and_unused"]
+
+
+BASES = """
+class Plain: pass
+class Child(Plain): pass
+class Listening:
+    def __init_subclass__(cls): known.append(cls)
+class Grandchild(Listening): pass
+class WithMeta(metaclass=Meta): pass
+def cache(function): return known.append(function)
+"""
+
+
+@pytest.mark.parametrize(
+    ("source", "counts"),
+    [
+        ("class Base: pass\nclass Other(Base): pass", False),
+        ("from bases import Child as C\nclass Other(C): pass", False),
+        ("from torch import nn\nclass Other(nn.Module): pass", False),
+        ("class Other:\n    @torch.inference_mode()\n    def __call__(self): pass", False),
+        ("from functools import cache\n@cache\ndef Other(): pass", False),
+        ("from bases import cache\n@cache\ndef Other(): pass", True),
+        ("from bases import Grandchild\nclass Other(Grandchild): pass", True),
+        ("from bases import WithMeta\nclass Other(WithMeta): pass", True),
+        ("from a_library import Model\nclass Other(Model): pass", True),
+        ("class Base: pass\nBase = wrapped(Base)\nclass Other(Base): pass", True),
+        ("class Base(Base): pass\nclass Other(Base): pass", True),
+    ],
+)
+def test_a_definition_that_nothing_names_counts_only_if_it_may_be_registered(tmp_path, source, counts):
+    (tmp_path / "bases.py").write_text(BASES)
+    (tmp_path / "h.py").write_text(f"{source}\ndef f(row): pass\n")
+    reached = reachable_code([("h.py", str(tmp_path / "h.py"))], ["f"], [str(tmp_path)])
+    assert ("Other" in reached[0].hashes) == counts
 
 
 @pytest.mark.parametrize(

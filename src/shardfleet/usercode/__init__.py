@@ -2,6 +2,7 @@
 
 cell_hash       the hash of a notebook's handler
 command         a program in place of a handler
+definitions     whether a definition acts though nothing names it
 handler         a handler that has been imported or built
 imports         from a handler's name to its function or class
 modules         finds the user's own modules

@@ -5,10 +5,12 @@ import importlib.util
 import os
 import sys
 import sysconfig
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
 from importlib.machinery import ModuleSpec, PathFinder
-from typing import NamedTuple
 
 from shardfleet.usercode.syntax import parsed
 
@@ -24,11 +26,26 @@ def is_users_own(file: str) -> bool:
     return os.path.isabs(file) and not is_installed and not file.startswith(_LIBRARIES)
 
 
-class Module(NamedTuple):
+@dataclass
+class Module:
     name: str  # as a path below the folder that it is imported from, such as `tools/text.py`
     path: str
     source: bytes
     tree: ast.Module | None  # None if it is not valid Python
+
+    @cached_property
+    def bindings(self) -> dict[str, list[ast.AST]]:
+        """By name: the definitions, assignments and `from` statements that give it a value, at any depth."""
+        found: dict[str, list[ast.AST]] = defaultdict(list)
+        for node in ast.walk(self.tree) if self.tree else ():
+            if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+                found[node.name].append(node)
+            elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+                found[node.id].append(node)
+            elif isinstance(node, ast.ImportFrom):
+                for alias in node.names:
+                    found[alias.asname or alias.name].append(node)
+        return dict(found)
 
 
 def read_module(name: str, path: str) -> Module:
@@ -101,6 +118,6 @@ def with_imports(
         name, path = waiting.pop()
         if path not in found:
             module = read_module(name, path)
-            found[path] = module._replace(tree=None)  # there may be thousands
+            found[path] = replace(module, tree=None)  # there may be thousands
             waiting += imported_by(module, walk(module.tree) if module.tree else (), search_path)
     return list(found.values())

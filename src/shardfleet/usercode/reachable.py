@@ -14,10 +14,9 @@ from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+from shardfleet.usercode.definitions import Definition, acts_when_defined
 from shardfleet.usercode.modules import Module, imported_by, read_module
 from shardfleet.usercode.syntax import hash_of_nodes, hash_of_source
-
-Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
 
 # With these, code can get at a definition that it does not name.
 _DOUBTFUL_CALLS = frozenset({"globals", "locals", "vars", "dir", "eval", "exec", "__import__"})
@@ -39,6 +38,7 @@ class _Search:
         self.reached: dict[str, list[ast.stmt]] = defaultdict(list)  # by the module's path
         self.texts: dict[str, set[str]] = defaultdict(set)  # the same
         self._search_path = search_path
+        self._origins: dict[str, Module] = {}  # by path: those that bases and decorators come from
         self._names: set[str] = set()
         self._unreached: dict[str, list[tuple[Module, ast.stmt]]] = defaultdict(list)  # by name
         self._waiting: deque[tuple[Module, ast.stmt]] = deque()
@@ -54,10 +54,19 @@ class _Search:
             if _runs_only_as_a_script(statement):
                 continue
             own_name = statement.name if isinstance(statement, Definition) else ""
-            if _acts_when_defined(statement) or self._names & {own_name, _DOUBT}:
+            if self._names & {own_name, _DOUBT} or acts_when_defined(module, statement, self._origin_of):
                 self._waiting.append((module, statement))
             else:
                 self._unreached[own_name].append((module, statement))
+
+    def _origin_of(self, module: Module, statement: ast.ImportFrom) -> Module | None:
+        along = list(imported_by(module, [statement], self._search_path))
+        if not along:
+            return None
+        name, path = along[-1]
+        if path not in self._origins:
+            self._origins[path] = self.modules.get(path) or read_module(name, path)
+        return self._origins[path]
 
     def mention(self, names: Iterable[str]) -> None:
         for name in sorted(set(names) - self._names):
@@ -81,29 +90,6 @@ def _runs_only_as_a_script(statement: ast.stmt) -> bool:
     if not isinstance(statement, ast.If) or statement.orelse:
         return False
     return ast.unparse(statement.test) in ("__name__ == '__main__'", "'__main__' == __name__")
-
-
-def _acts_when_defined(statement: ast.stmt) -> bool:
-    """Whether it may have an effect though nothing names it, as a function does that a decorator registers."""
-    if not isinstance(statement, Definition):
-        return True
-    if statement.decorator_list or statement.name.startswith("__"):
-        return True
-    if isinstance(statement, ast.ClassDef):
-        # A base or a metaclass may register it.
-        return bool(statement.bases or statement.keywords) or any(map(_acts_in_a_class, statement.body))
-    return _has_a_call(statement.args)
-
-
-def _acts_in_a_class(statement: ast.stmt) -> bool:
-    if isinstance(statement, ast.FunctionDef | ast.AsyncFunctionDef):
-        decorators = {ast.unparse(decorator) for decorator in statement.decorator_list}
-        return bool(decorators - {"staticmethod", "classmethod", "property"}) or _has_a_call(statement.args)
-    return _has_a_call(statement)
-
-
-def _has_a_call(node: ast.AST) -> bool:
-    return any(isinstance(inner, ast.Call) for inner in ast.walk(node))
 
 
 def _names_in(node: ast.AST) -> Iterator[str]:

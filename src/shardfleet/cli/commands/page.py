@@ -44,10 +44,11 @@ def ui(
       shardfleet ui embed.toml
       shardfleet ui s3://bucket/vectors --port 8080
     """
+    from shardfleet.output.pipeline import published_steps
     from shardfleet.output.records import records_of
 
     named = load_target(target, keys) if target or keys else None
-    if isinstance(named, str):
+    if isinstance(named, str) and not published_steps(named):
         records_of(named).require_run()
     with live_page(named).served(bind, port) as address:
         try:
