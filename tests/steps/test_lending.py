@@ -78,3 +78,10 @@ def test_an_unfit_card_stays_out_and_its_run_gets_another():
     loans = [Loan("a", ("0",), Doing.UNFIT), Loan("b", ("1",), Doing.NOTHING)]
     demands = [Demand("a", ["0", "1"], waiting=1), Demand("b", ["0", "1"])]
     assert lend(demands, loans) == [loans[0], Loan("a", ("1",))]
+
+
+def test_a_little_work_behind_a_source_that_is_stuck_gets_an_idle_card_in_the_end():
+    timed = {"cards": ["0"], "to_come": 1, "shard_seconds": 0.01, "load_seconds": 1}
+    demands = [Demand("little", waiting=2, **timed), Demand("starved", **timed)]
+    served = [lend(demands, [Loan("starved", ("0",), Doing.NOTHING, idle)])[0].run for idle in (3, 10)]
+    assert served == ["starved", "little"]

@@ -40,7 +40,7 @@ FILES = {
         def inner(text): return 'inner'
         def imported_and_unused(): return 'spare'
         def chosen_by_param(): return 'param'
-        @functools.cache
+        @functools.singledispatch
         def decorated(): return 'decorated'
     """,
     "job/only_for_other.py": "X = 'module'",

@@ -7,6 +7,7 @@ A card does not idle while any run has work for it, and it changes model rarely,
 - A spare card goes to a run that has no card, and else to the one with the most work left for each of its cards. It
   moves only if the work there outweighs the load.
 - A run with no card takes one from a run that has several, once enough of its work waits.
+- However little work a run has, it gets a card in the end: one that has idled for several times as long.
 """
 
 import math
@@ -20,6 +21,7 @@ _PATIENCE_BEFORE_A_FIRST_SHARD = 5.0
 # Waiting work, in loads, for which a run that has no card gets an idle one, and a busy one.
 _WORTH_AN_IDLE_CARD = 4
 _WORTH_A_BUSY_CARD = 10
+_PATIENCES_FOR_ANY_WORK = 4
 
 
 class Demand(NamedTuple):
@@ -84,7 +86,8 @@ class _Lending:
     def make_one_move(self) -> bool:
         takers = [demand for demand in self._demands.values() if self._seats_here(demand) < demand.most_seats]
         for taker in sorted(takers, key=self._urgency, reverse=True):
-            cards = [card for card in self._cards_for(taker) if card in taker.cards][: taker.cards_each]
+            offered = dict.fromkeys(self._cards_for(taker))
+            cards = [card for card in offered if card in taker.cards][: taker.cards_each]
             if len(cards) == taker.cards_each:
                 self._new.append(Loan(taker.run, tuple(cards)))
                 self.loans = [loan for loan in self.loans if set(cards).isdisjoint(loan.cards)]
@@ -137,6 +140,10 @@ class _Lending:
         for loan in sorted(others, key=lambda loan: loan.doing is Doing.WORK):
             if (gets_free and self._is_finished(loan)) or (gets_spare and self._has_idled(loan)):
                 yield from loan.cards
+        if taker.waiting and not seats:
+            for loan in others:
+                if self._has_idled(loan, _PATIENCES_FOR_ANY_WORK):
+                    yield from loan.cards
         if not seats and self._outweighs(taker, _WORTH_A_BUSY_CARD):
             yield from self._cards_to_take(others)
 
@@ -160,14 +167,14 @@ class _Lending:
         demand = self._demands[loan.run]
         return loan.doing is not Doing.UNFIT and not (demand.waiting or demand.to_come)
 
-    def _has_idled(self, loan: Loan) -> bool:
+    def _has_idled(self, loan: Loan, times: float = 1) -> bool:
         """For as long as it would take to leave and come back, and for a shard of another run to reach it."""
         demand = self._demands[loan.run]
         there_and_back = 2 * self._load_seconds(demand)
         slowest_shard = max(other.shard_seconds or 0 for other in self._demands.values())
         shortest = _PATIENCE_BEFORE_A_FIRST_SHARD if demand.shard_seconds is None else _SHORTEST_PATIENCE
         patience = max(there_and_back + min(slowest_shard, there_and_back), shortest)
-        return loan.doing is Doing.NOTHING and loan.idle_seconds > patience
+        return loan.doing is Doing.NOTHING and loan.idle_seconds > times * patience
 
     def _cards_to_take(self, loans: Sequence[Loan]) -> Iterator[str]:
         """Those of runs that have several seats, and keep one. The run with the least work for each gives first."""
