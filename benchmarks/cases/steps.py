@@ -123,7 +123,7 @@ def measure(bench: Bench) -> Result:
 
 
 def measure_slow_loads(bench: Bench) -> Result:
-    job = _three_steps(bench.scaled(2400, 48), 4, bench.scaled(30, 3))
+    job = _three_steps(bench.scaled(1200, 48), 4, bench.scaled(30, 3))
     figures = _figures(bench, _ratio, job, "shardfleet", "ray", "ray, autoscaling", "daft")
     return Result(
         f"As `steps`, with {job.rows:,} rows and loads of {job.load_seconds:g} s.",
