@@ -44,13 +44,13 @@ def keep_prose(row: Row, min_words: int = 5) -> Row | None:
 class TextModel:
     """What the two models have in common. torch is imported late, so that the steps above need not wait for it."""
 
-    def __init__(self, name: str, kind: str) -> None:
+    def __init__(self, name: str, model_class: Any) -> None:
         import torch
         import transformers
 
         self.device = "cuda" if torch.cuda.is_available() else "cpu"
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-        self.model = getattr(transformers, kind).from_pretrained(name).eval().to(self.device)
+        self.model = model_class.from_pretrained(name).eval().to(self.device)
         self.model.requires_grad_(False)
 
     def size(self, row: Row) -> int:
@@ -65,7 +65,9 @@ class Embed(TextModel):
     """`model` should use mean pooling."""
 
     def __init__(self, model: str = "sentence-transformers/all-MiniLM-L6-v2") -> None:
-        super().__init__(model, "AutoModel")
+        from transformers import AutoModel
+
+        super().__init__(model, AutoModel)
 
     def __call__(self, rows: list[Row]) -> Row:
         tokens = self.tokens_of(rows)
@@ -76,7 +78,9 @@ class Embed(TextModel):
 
 class Classify(TextModel):
     def __init__(self, model: str = "distilbert/distilbert-base-uncased-finetuned-sst-2-english") -> None:
-        super().__init__(model, "AutoModelForSequenceClassification")
+        from transformers import AutoModelForSequenceClassification
+
+        super().__init__(model, AutoModelForSequenceClassification)
 
     def __call__(self, rows: list[Row]) -> Row:
         scores, classes = self.model(**self.tokens_of(rows)).logits.softmax(dim=1).max(dim=1)

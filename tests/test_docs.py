@@ -1,10 +1,13 @@
 """The docs: their commands work as written, and their links lead somewhere."""
 
+import json
 import os
 import re
 import shutil
 import subprocess
+import sys
 
+import pyarrow.parquet as pq
 import pytest
 
 from tests.support.installing import ROOT, empty_environment
@@ -61,6 +64,22 @@ def test_the_tutorial(project_on):
     ]
     assert len(set(rows)) == len(rows) == 201
     assert (project.folder / "tutorial/report.html").exists()
+
+
+def follow_here(page, project):
+    """In the project's folder, with the tests' own servers and Python."""
+    path = f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}"
+    return project.start_program(["bash", "-ec", script_of(page)], {"PATH": path}).finish()
+
+
+@pytest.mark.slow
+def test_the_guide_to_steps(project):
+    said = follow_here(ROOT / "docs/guides/steps.md", project)
+    assert "Step embed" in said
+    rows = pq.read_table(project.folder / "words/embed/data").to_pylist()
+    assert min(len(row["word"]) for row in rows) == 5
+    receipts = (project.folder / "words/embed/_shardfleet/receipts.jsonl").read_text().splitlines()
+    assert sum(json.loads(line)["rows_reused"] for line in receipts) == len(rows)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))

@@ -1,3 +1,5 @@
+import json
+
 import pyarrow.parquet as pq
 import pytest
 
@@ -17,3 +19,8 @@ def test_the_example_labels_the_prose_of_its_documents_with_real_models(project,
     assert {row["label"] for row in rows if "great, and I love it" in row["text"]} == {"POSITIVE"}
     assert {row["label"] for row in rows if "poor, and I want a refund" in row["text"]} == {"NEGATIVE"}
     assert all(sum(number**2 for number in row["vector"]) == pytest.approx(1, abs=1e-4) for row in rows)
+
+    [steps] = project.folder.glob("*.py")
+    steps.write_text(steps.read_text().replace('"label": labels', '"mood": labels'))
+    plan = json.loads(project.cli("plan", "run.toml", "--json").stdout)
+    assert [name for name, step in plan["steps"].items() if step["shards"]["remake"]] == ["classify"]
