@@ -27,7 +27,7 @@ if kind == "newest":
     # torch needs conda's C++ library, and a wheel that is imported first would load the system's.
     [packages] = folder.glob("lib/python*/site-packages")
     (packages / "libstdcxx.pth").write_text(f"import ctypes; ctypes.CDLL('{prefix}/lib/libstdc++.so.6')\n")
-declared = "\n".join([*project["dependencies"], *extras["s3"], *extras["docker"]])
+declared = "\n".join([*project["dependencies"], *extras["s3"], *extras["docker"], *extras["llm"]])
 floors = re.findall(r"^([\w.-]+)>=([\d.]+)", declared, re.MULTILINE) if kind == "oldest" else []
 (folder / "floors.txt").write_text("".join(f"{name}=={floor}\n" for name, floor in floors))
 pip = [folder / "bin/pip", "install", "--quiet", "--prefer-binary", "--constraint", folder / "floors.txt"]

@@ -6,10 +6,12 @@ import re
 import shutil
 import subprocess
 import sys
+import tarfile
 
 import pyarrow.parquet as pq
 import pytest
 
+from tests.llm import stand_in
 from tests.support.installing import ROOT, empty_environment
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]
@@ -66,10 +68,40 @@ def test_the_tutorial(project_on):
     assert (project.folder / "tutorial/report.html").exists()
 
 
-def follow_here(page, project):
+def follow_here(page, project, edit=str):
     """In the project's folder, with the tests' own servers and Python."""
     path = f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}"
-    return project.start_program(["bash", "-ec", script_of(page)], {"PATH": path}).finish()
+    return project.start_program(["bash", "-ec", edit(script_of(page))], {"PATH": path}).finish()
+
+
+@pytest.mark.slow
+def test_the_guide_to_prompts(project):
+    project.env["OPENAI_API_KEY"] = stand_in.KEY
+    with stand_in.StandIn() as server:
+        said = follow_here(
+            ROOT / "docs/guides/llm.md",
+            project,
+            lambda script: script.replace("https://api.openai.com/v1", server.url).replace(
+                "gpt-4o-mini", stand_in.MODEL
+            ),
+        )
+    assert re.search(r"price .*180 calls, .* tokens, .* dollars", said)
+    assert pq.read_table(project.folder / "labels/data")["positive"].to_pylist().count(True) == 40
+    assert len(server.bill) == 200
+
+
+@pytest.mark.slow
+def test_the_guide_to_frames(project):
+    said = follow_here(ROOT / "docs/guides/frames.md", project)
+    assert re.search(r"b +Good +5 +4\na +Not so good +2 +11", said)
+
+
+@pytest.mark.slow
+def test_the_guide_to_media(project):
+    follow_here(ROOT / "docs/guides/media.md", project)
+    assert b'"Image"' in pq.read_table(project.folder / "pictures/data").schema.metadata[b"huggingface"]
+    with tarfile.open(min(project.folder.glob("tars/data/*.tar"))) as archive:
+        assert archive.getnames()[:2] == ["0.png", "0.txt"]
 
 
 @pytest.mark.slow

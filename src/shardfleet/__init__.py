@@ -4,19 +4,33 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from shardfleet.api.frames import apply
     from shardfleet.api.python import execute, plan, publish, status
-    from shardfleet.spec.errors import PermanentError, ShardfleetError
+    from shardfleet.spec.errors import PermanentError, RetryLater, ShardfleetError
     from shardfleet.spec.run import Run
     from shardfleet.spec.shard import Shard
 
-__all__ = ["PermanentError", "Run", "Shard", "ShardfleetError", "execute", "plan", "publish", "status"]
+__all__ = [
+    "PermanentError",
+    "RetryLater",
+    "Run",
+    "Shard",
+    "ShardfleetError",
+    "apply",
+    "execute",
+    "plan",
+    "publish",
+    "status",
+]
 
 # Loaded on first use, so that a handler which imports `Shard` does not pay for pika, redis and pydantic.
 _HOMES = {
     "PermanentError": "spec.errors",
+    "RetryLater": "spec.errors",
     "Run": "spec.run",
     "Shard": "spec.shard",
     "ShardfleetError": "spec.errors",
+    "apply": "api.frames",
     "execute": "api.python",
     "plan": "api.python",
     "publish": "api.python",

@@ -13,7 +13,7 @@ from shardfleet.handler import loader
 from shardfleet.handler.foreground import SavedCheckpoint, ShardResult, run_in_foreground
 from shardfleet.spec.shard_spec import Naming, ShardSpec, Source
 from shardfleet.usercode.imports import resolve
-from shardfleet.usercode.setup import RowSetup
+from shardfleet.usercode.setup import QuotaSetup, RowSetup, quota_setup_of
 
 __all__ = ["SavedCheckpoint", "ShardResult", "run_shard"]
 
@@ -54,9 +54,10 @@ def run_shard(
         spec = ShardSpec(shard_id, tuple(Source(path, 0, "") for path in paths), dict(fields or {}))
     target = resolve(handler, os.getcwd()) if isinstance(handler, str) else handler
     found = loader.examine(target, dict(params or {}), rows)
+    quota = quota_setup_of(rows.run) if rows else QuotaSetup()
     folder = tempfile.mkdtemp(prefix="shardfleet-test-")
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    with loader.builder(found, rows) as build, closing(build(None)) as built:
+    with loader.builder(found, rows, quota) as build, closing(build(None)) as built:
         return run_in_foreground(
             built,
             Path(folder),

@@ -217,6 +217,9 @@ class Project:
         with Ledger(self.urls) as ledger:
             return status_of(self.records, RunLedger(ledger, self.run_id))
 
+    def stored_counts(self):
+        return status_of(self.records, None).counts
+
     def wait_status(self, condition, what):
         def met():
             status = self.status() if self.records.run() else None

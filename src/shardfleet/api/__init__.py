@@ -6,8 +6,11 @@ control           `pause`, `resume` and `cancel`
 doctor            `doctor`: checks each thing that a run depends on
 fleet_cleanup     `fleet down` and `fleet gc`
 fleet_up          `fleet plan` and `fleet up`
+frame_kinds       takes each kind of frame to Arrow, and joins results to it
+frames            `apply`: a handler over a frame
 local_consumers   the consumers that `run` starts
 monitor           `monitor`: the passes over every run, with metrics
+output_table      a run's output as a pyarrow dataset
 publish           `publish`, and the commands that queue shards again
 python            `execute`, `publish` and `status` for scripts and notebooks
 question          asks before finished work is replaced

@@ -37,12 +37,7 @@ def execute(
     Failed shards raise no exception: look at the result's `state` and `failures`.
     """
     _require_a_run(run)
-    with (
-        _errors_in_python_terms(run),
-        in_a_file(run) as run,
-        ExitStack() as servers,
-        _progress() as on_status,
-    ):
+    with _errors_in_python_terms(run):
         choices = Choices(
             command="run",
             limit=limit,
@@ -52,8 +47,18 @@ def execute(
             retry_failed=retry_failed,
             overwrite=overwrite,
         )
-        status = LocalRun(run, RunOptions(choices, gpus, share), servers, on_status).execute()
-    return RunResult.of(status)
+        options = RunOptions(choices, gpus, share)
+    return execute_with(run, options)
+
+
+def execute_with(run: Run, options: RunOptions) -> RunResult:
+    with (
+        _errors_in_python_terms(run),
+        in_a_file(run) as run,
+        ExitStack() as servers,
+        _progress() as on_status,
+    ):
+        return RunResult.of(LocalRun(run, options, servers, on_status).execute())
 
 
 def _is_in_a_kernel() -> bool:
@@ -81,10 +86,15 @@ def plan(
 ) -> PlanResult:
     """What `execute` would keep, make, remake and remove, why, and at what price. It changes nothing."""
     _require_a_run(run)
-    with _errors_in_python_terms(run), in_a_file(run) as run:
+    with _errors_in_python_terms(run):
         choices = Choices(
             head=head, keep_changed=keep_changed, redo_changed=redo_changed, retry_failed=retry_failed
         )
+    return plan_with(run, choices)
+
+
+def plan_with(run: Run, choices: Choices) -> PlanResult:
+    with _errors_in_python_terms(run), in_a_file(run) as run:
         return PlanResult.of(forecast(run, choices))
 
 

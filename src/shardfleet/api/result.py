@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from html import escape
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 from pydantic import BaseModel
 from typing_extensions import Self
@@ -12,6 +12,9 @@ from shardfleet.spec.python_terms import without_flags
 from shardfleet.spec.status import RunStatus
 from shardfleet.views.plan_text import plan_heading, plan_rows
 from shardfleet.views.summary import remarks, table_rows
+
+if TYPE_CHECKING:
+    import pyarrow.dataset
 
 
 class _Result(BaseModel):
@@ -40,6 +43,18 @@ class _Result(BaseModel):
 
 
 class RunResult(_Result, RunStatus):
+    def table(self) -> "pyarrow.dataset.Dataset":
+        """The output, to be read as it is needed. A pipeline's is that of its last step."""
+        from shardfleet.api.output_table import table_of  # pyarrow is slow to import
+
+        return table_of(self.output)
+
+    @classmethod
+    def of(cls, fields: BaseModel) -> Self:
+        result = super().of(fields)
+        result.steps = {name: cls.of(step) for name, step in result.steps.items()}
+        return result
+
     def _rows(self) -> list[tuple[str, str]]:
         notes = [("", without_flags(line, self.output)) for line in remarks(self)]
         return [*table_rows(self), *notes]

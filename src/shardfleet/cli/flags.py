@@ -153,6 +153,8 @@ def _from_here(keys: Keys) -> Keys:
     keys |= {key: list(map(absolute, keys[key])) for key in ("input", "after") if key in keys}
     if keys.get("handler", "").rpartition(":")[0].endswith(".py"):
         keys["handler"] = absolute(keys["handler"])
+    if isinstance(keys.get("llm", {}).get("schema"), str):
+        keys["llm"] = keys["llm"] | {"schema": absolute(keys["llm"]["schema"])}
     return keys
 
 
@@ -179,7 +181,7 @@ def load_run(path: str | None, keys: Keys) -> "Run":
 
 def load_target(path: str | None, keys: Keys) -> "Run | str":
     """The run if it was described in full, else its output location."""
-    if path is None and "output" in keys and not keys.keys() & {"handler", "command"}:
+    if path is None and "output" in keys and not keys.keys() & {"handler", "command", "llm"}:
         return _narrowed(str(keys["output"]), keys)
     if path is None or os.path.isfile(path) or path.endswith(".toml"):
         return load_run(path, keys)

@@ -57,6 +57,10 @@ REPEATED = {
     "sidecar": RepeatedFlag(
         ["--sidecar"], "NAME=VALUE", "command=TEXT or ready=PATH, for a server beside the handler."
     ),
+    "llm": RepeatedFlag(
+        ["--llm"], "NAME=VALUE", "A prompt in place of a handler: url, model, prompt and so on."
+    ),
+    "quota": RepeatedFlag(["--quota"], "NAME=VALUE", "A rate or a cap, such as calls=600/min or dollars=25."),
     "fleet": RepeatedFlag(["--fleet"], "NAME=VALUE", "A key of the fleet table."),
     "after": RepeatedFlag(["--after"], "RUN", "A run file that must be complete first."),
 }

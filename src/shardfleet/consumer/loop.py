@@ -155,6 +155,7 @@ class Consumer:
             thread_variables=spec.variables,
             scratch=str(spec.scratch),
         )
+        setup = setup._replace(quota=setup.quota._replace(run_id=spec.run_id, urls=spec.urls))
         self._process.send(setup._replace(variables=list(load.variables.items())) if started else setup)
 
     def _needs_model(self) -> bool:

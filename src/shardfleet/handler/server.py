@@ -75,8 +75,7 @@ class CallServer:
     async def _await(self, start: wire.Start) -> None:
         for call in self._calls(start):
             with call as shard, self._watcher.calling(shard.inputs):
-                await self._handler.target(shard)
-                self._handler.after_call()
+                await self._handler.awaited(shard)
 
     async def _serve_tasks(self) -> None:
         import asyncio  # slow to import, and most handlers have no use for it

@@ -20,4 +20,5 @@ receipts         whose each file is, and whether it is intact
 records          the files under _shardfleet/
 reuse_maps       which old rows serve each shard
 row_records      the hashes of each part's input rows
+spend            what the calls have cost
 """

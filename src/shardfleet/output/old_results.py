@@ -18,9 +18,11 @@ from shardfleet.output.reuse_maps import PartRows, ReuseMap
 from shardfleet.output.row_records import RowRecord, RowRecords, pack, unpack
 from shardfleet.spec.iterables import batched
 from shardfleet.storage.base import digest_of
+from shardfleet.tables.tar_writing import ID, samples_in
 
 LINE = "line"  # the one column of a part that is JSON Lines
 
+_SAMPLES_AT_ONCE = 16
 _ABOUT = b"shardfleet:rows"
 
 
@@ -39,6 +41,11 @@ def _batches_of(path: Path, columns: list[str]) -> Iterator[pa.RecordBatch]:
         with path.open("rb") as file:
             for lines in batched(file):
                 yield pa.record_batch({LINE: pa.array(lines, pa.large_binary())})
+        return
+    if path.suffix == ".tar":
+        schema = pa.schema({name: pa.string() if name == ID else pa.large_binary() for name in columns})
+        for samples in batched(samples_in(path), _SAMPLES_AT_ONCE) if columns else ():
+            yield pa.RecordBatch.from_pylist(samples, schema)
         return
     with pq.ParquetFile(path) as part:
         for number in range(part.num_row_groups if columns else 0):

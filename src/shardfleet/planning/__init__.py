@@ -13,6 +13,7 @@ judge          gathers the facts about one shard's output
 names          checks the names that outputs would take
 plan           what a publish would change; begin reading here
 plans          the plans of a pipeline's steps, and a trial's way through them
+prompt_price   prices the rows that [llm] has still to do
 recipe         compares a run's keys with the stored ones
 reconcile      queues what is missing, and finalises a complete run
 reconciler     decides when to reconcile

@@ -9,6 +9,7 @@ import os
 from shardfleet.output.previous import PreviousOutputs
 from shardfleet.output.receipts import outdated_outputs, ownership_of
 from shardfleet.output.records import RunRecord, key_of
+from shardfleet.output.spend import SpendFiles
 from shardfleet.planning import changes, retire
 from shardfleet.planning.plan import Plan
 from shardfleet.planning.recipe import differences, stored_recipe
@@ -70,6 +71,7 @@ def replace_run(stores: RunStores, plan: Plan, run_id: str) -> None:
         retire.set_aside_altered(records, found.altered)
     if plan.choices.overwrite:
         PreviousOutputs(records).drop_all()
+        SpendFiles(records).drop_all()
     else:
         plan.code.upgrade()
         retire.keep_as_previous(records, records.shards(), found.ours, is_reusable=True)

@@ -6,7 +6,7 @@ from itertools import islice
 
 from shardfleet.output.receipts import examined
 from shardfleet.output.records import Records, key_of
-from shardfleet.planning.retire import retire
+from shardfleet.planning.retire import retire, reuse_own_rows
 from shardfleet.planning.stores import RunStores
 from shardfleet.spec.errors import UsageError
 from shardfleet.spec.limits import LimitBreach, breach_of, most_rows_in
@@ -83,7 +83,7 @@ def unblock(stores: RunStores) -> None:
 
 def retry(stores: RunStores) -> int:
     """Give failed shards a fresh set of attempts. Returns how many there were."""
-    over_the_limits = retire(stores.records, _over_the_limits(stores.records), is_reusable=False)
+    over_the_limits = _retire_over_the_limits(stores.records)
     keys = stores.records.failure_keys()
     stores.records.clear_failures(keys)
     stores.broker.purge(stores.queues.dead)
@@ -92,8 +92,11 @@ def retry(stores: RunStores) -> int:
     return len(keys) + len(over_the_limits)
 
 
-def _over_the_limits(records: Records) -> list[ShardSpec]:
-    """The finished shards that have made the run fail, if their inputs are still there."""
+def _retire_over_the_limits(records: Records) -> list[ShardSpec]:
+    """The finished shards that have made the run fail, if their inputs are still there.
+
+    One that only lacks its failed rows keeps the others.
+    """
     limits, inputs = records.require_run().limits, records.published_inputs()
     if limits is None or records.summary() is not None:
         return []
@@ -103,7 +106,14 @@ def _over_the_limits(records: Records) -> list[ShardSpec]:
     )
     breach = breach_of((receipt for receipt, _ in examined(records, outputs)), limits, rows_to_come)
     shard_ids = set(breach.shards if breach else ()) - set(inputs.orphans if inputs else ())
-    return [shard for shard in records.shards() if shard.id in shard_ids] if shard_ids else []
+    if breach is None or not shard_ids:
+        return []
+    shards = [shard for shard in records.shards() if shard.id in shard_ids]
+    unsound = set(breach.failed_checks)
+    retired = retire(records, [shard for shard in shards if shard.id in unsound], is_reusable=False)
+    mended = retire(records, [shard for shard in shards if shard.id not in unsound], is_reusable=True)
+    reuse_own_rows(records, {shard.id for shard in mended})
+    return retired + mended
 
 
 def select(records: Records, shard_ids: Sequence[str]) -> list[ShardSpec]:

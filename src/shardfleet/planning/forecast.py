@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Iterator
 
+from shardfleet.output.spend import SpendFiles
 from shardfleet.planning import recipe
 from shardfleet.planning.finished import Measurements
 from shardfleet.planning.plan import Plan
@@ -82,6 +83,12 @@ def forecast_of(plan: Plan, source: Forecast | None = None) -> Forecast:
     if forecast.rows and awaited:
         _add_awaited_rows(forecast.rows, plan, source, awaited)
     _add_price(forecast, _measurements(plan), to_make)
+    if plan.run.llm and forecast.rows and forecast.counts is not None:
+        from shardfleet.planning.prompt_price import price_of_rows  # its imports are optional
+
+        spent = SpendFiles(plan.records).totals()
+        price = price_of_rows(plan.run, spent, plan.tasks.to_make.of_rows, forecast.rows.to_run)
+        forecast.counts |= {name: _rounded(amount) for name, amount in price.items()}
     return forecast
 
 
@@ -138,7 +145,7 @@ def _add_price(forecast: Forecast, measured: Measurements, shards: int) -> None:
 
 
 def _rounded(amount: float) -> int | float:
-    amount = round(float(amount), 3)
+    amount = round(float(amount), 3) if abs(amount) >= 1 else float(f"{amount:.3g}")
     return round(amount) if amount >= 100 or amount.is_integer() else amount
 
 

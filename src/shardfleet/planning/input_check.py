@@ -91,7 +91,10 @@ class InputCheck:
     def listing_of(self, stored: ShardSpec | None, today: ShardSpec) -> Listing:
         if stored is None or self._has_other_query(today):
             return Listing.OTHER
-        return compare(stored, today)
+        has_moved = [one.path for one in stored.inputs] != [one.path for one in today.inputs]
+        listing = compare(stored, today)
+        keeps_paths = "_file" in (self._run.rows.keep or ())
+        return Listing.OTHER if keeps_paths and has_moved and listing is Listing.RESIGNED else listing
 
     def state_of(
         self, stored: ShardSpec | None, today: ShardSpec, listing: Listing, made: MadeOutput

@@ -13,6 +13,7 @@ user_code         the handler's `prepare` and `size`
 worker            runs `prepare` in another process
 copies            copies rows, so that user code may change them
 caller            calls the handler with each batch
+call_cost         what a call has cost, for the quota
 results           turns what a call returned into columns
 outcomes          each row's results or fault, until they are written
 faults            failed rows, and who is to blame

@@ -90,6 +90,9 @@ class Batcher:
 
     def retry(self, batch: Batch, fault: RowFault) -> bool:
         """Queue a failed batch again, whole or in halves. Return False if its items have failed for good."""
+        if fault.is_a_wait:
+            self.queue([batch], first=True)
+            return True
         may_pass_later = fault.cause == "exception" and not fault.missing_key
         if may_pass_later and batch.tries < self._options.retries:
             self.queue([batch._replace(tries=batch.tries + 1)], first=True)

@@ -6,25 +6,34 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from functools import partial
 from itertools import chain
 from typing import Any
+from weakref import WeakSet
 
 import async_timeout
 import pyarrow as pa
 
+from shardfleet.quota.handler_quota import HandlerQuota
+from shardfleet.rows.call_cost import cost_of_call
 from shardfleet.rows.faults import RowFault, fault_from
 from shardfleet.rows.flow import Flow
 from shardfleet.rows.items import Batch, Items, copies_of, item_at
 from shardfleet.rows.results import Results, results_of, seconds_waited_for_cards, weight_of
 from shardfleet.rows.stages import start_thread
 from shardfleet.spec.backoff import delay, jittered
-from shardfleet.spec.errors import CallError
+from shardfleet.spec.errors import CallError, RetryLater
+from shardfleet.spec.receipt import Counts
 from shardfleet.spec.run import Run
 from shardfleet.tables.casts import concatenated
 from shardfleet.tables.from_python import to_array
+from shardfleet.tables.media import with_files_read
+from shardfleet.tables.tar_writing import is_named_like_media
 from shardfleet.usercode.torch_threads import TorchModes
 
 _MOST_NOTICES = 20
+# A call that the quota has stopped stays in its slot, until its shard has saved its rows and ended.
+_LOOK_AGAIN = 0.1
 
 
 def backoff(tries: int) -> float:
@@ -62,14 +71,22 @@ def _items_of(parts: Sequence[Items]) -> list[Any]:
 
 class Caller:
     def __init__(
-        self, flow: Flow, target: Callable[[Any], Any], run: Run, after_call: Callable[[], None]
+        self,
+        flow: Flow,
+        target: Callable[[Any], Any],
+        run: Run,
+        after_call: Callable[[], None],
+        quota: HandlerQuota,
     ) -> None:
+        self._quota = quota
+        self._media = run.rows.media
+        self._writes_tars = run.suffix == ".tar"
         self._flow = flow
         self._target = target
         self._after_call = after_call
         self._each = run.each
         self._slots = run.concurrency
-        self._timeout = run.rows.timeout
+        self._timeout = None if run.llm else run.rows.timeout  # which times each request itself
         self._as_arrow = run.rows.batch_as == "arrow"
         self._modes = TorchModes(self._slots)
         self._reported: set[str] = set()
@@ -80,7 +97,7 @@ class Caller:
         values = _items_of(batch.parts)
         return values if self._each == "batch" else values[0]
 
-    def _returned(self, batch: Batch, returned: Any, began: float) -> None:
+    def _returned(self, batch: Batch, returned: Any, began: float) -> Results:
         ended = time.monotonic()
         if inspect.iscoroutine(returned):
             returned.close()
@@ -91,14 +108,26 @@ class Caller:
         waited = seconds_waited_for_cards()
         results = results_of(returned, batch.items, self._each)
         ended += seconds_waited_for_cards() - waited  # a call only queues its kernels
+        if self._media or self._writes_tars:
+            self._read_files(results)
         faults = self._faults_among(results, batch) if results.exceptions else {}
         self._flow.succeeded(batch, results, faults, weight_of(results.columns), began, ended)
+        return results
+
+    def _read_files(self, results: Results) -> None:
+        """Now, since the next call may write to the same path."""
+        for name, column in results.columns.items():
+            if name in self._media or (self._writes_tars and is_named_like_media(name)):
+                results.columns[name] = with_files_read(column)
 
     def _faults_among(self, results: Results, batch: Batch) -> dict[int, RowFault]:
         """Return a fault for each exception that the handler returned in place of a result, by position."""
         errors = {position: error for position, error in results.exceptions.items() if error is not None}
         if not errors:
             return {}
+        waits = [error.seconds or 1 for error in errors.values() if isinstance(error, RetryLater)]
+        if waits:
+            self._quota.gate.pause(max(waits))
         items = _items_of(batch.parts)
         detail = self._flow.options.fault_detail
         return {
@@ -142,14 +171,29 @@ class Caller:
             try:
                 if batch.tries:
                     time.sleep(backoff(batch.tries))
-                began = time.monotonic()
-                given = self._argument_for(batch)
-                call = self._call_with_timeout if self._timeout else self._target
-                self._returned(batch, call(given), began)
+                self._call_in_its_turn(batch)
             except KeyboardInterrupt:
                 raise
             except BaseException as error:
+                while error is self._quota.error and not self._is_unwanted(batch):
+                    time.sleep(_LOOK_AGAIN)
                 self._raised(batch, error)
+
+    def _call_in_its_turn(self, batch: Batch) -> None:
+        call = partial(self._call, batch)
+        self._quota.call(call, partial(self._cost_of, batch), batch.items, partial(self._is_unwanted, batch))
+
+    def _call(self, batch: Batch) -> Results:
+        began = time.monotonic()
+        given = self._argument_for(batch)
+        call = self._call_with_timeout if self._timeout else self._target
+        return self._returned(batch, call(given), began)
+
+    def _cost_of(self, batch: Batch, results: Results) -> Counts:
+        return cost_of_call(self._quota.limits.names, batch, results)
+
+    def _is_unwanted(self, batch: Batch) -> bool:
+        return batch.shard_rows.dropped or not self._flow.serving
 
     def _call_with_timeout(self, given: Any) -> Any:
         """Call on a new thread. A thread cannot be stopped, so one that is late is abandoned."""
@@ -174,6 +218,7 @@ class Caller:
         loop = asyncio.get_running_loop()
         news = asyncio.Event()
         tasks: dict[asyncio.Task[None], Batch] = {}
+        cancelled: WeakSet[asyncio.Task[None]] = WeakSet()
 
         def fill_slots() -> None:
             while len(tasks) < self._slots:
@@ -202,7 +247,8 @@ class Caller:
                 if flow.drops != drops_seen:
                     drops_seen = flow.drops
                     for task, batch in list(tasks.items()):
-                        if batch.shard_rows.dropped:
+                        if batch.shard_rows.dropped and task not in cancelled:
+                            cancelled.add(task)  # only once, since it may go on to wait for its bill
                             task.cancel()
                 await news.wait()
                 news.clear()
@@ -212,17 +258,27 @@ class Caller:
                 task.cancel()
 
     async def _await(self, batch: Batch) -> None:
-        deadline = None
         try:
             if batch.tries:
                 await asyncio.sleep(backoff(batch.tries))
-            began = time.monotonic()
+            call = partial(self._await_call, batch)
+            await self._quota.awaited(call, partial(self._cost_of, batch), batch.items)
+        except (Exception, SystemExit, asyncio.CancelledError) as error:
+            if isinstance(error, asyncio.CancelledError) and self._is_unwanted(batch):
+                raise
+            while error is self._quota.error and not self._is_unwanted(batch):
+                await asyncio.sleep(_LOOK_AGAIN)
+            self._raised(batch, error)
+
+    async def _await_call(self, batch: Batch) -> Results:
+        began = time.monotonic()
+        deadline = None
+        try:
             async with async_timeout.timeout(self._timeout) as deadline:
                 returned = await self._target(self._argument_for(batch))
-            self._returned(batch, returned, began)
-        except (Exception, SystemExit, asyncio.CancelledError) as error:
-            is_unwanted = batch.shard_rows.dropped or not self._flow.serving
-            if isinstance(error, asyncio.CancelledError) and is_unwanted:
-                raise
+        except (Exception, asyncio.CancelledError):
             timed_out = deadline is not None and deadline.expired
-            self._raised(batch, self._timeout_error() if timed_out else error)
+            if timed_out:
+                raise self._timeout_error() from None
+            raise
+        return self._returned(batch, returned, began)

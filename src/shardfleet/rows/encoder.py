@@ -1,4 +1,4 @@
-"""Finished rows as an Arrow table: the kept columns, then the results. JSON Lines are one column of text."""
+"""Finished rows as an Arrow table: the kept columns, then the results. Lines and tar samples are one column."""
 
 import json
 import math
@@ -13,11 +13,11 @@ import pyarrow.compute as pc
 from shardfleet.rows.results import ABSENT, Absent, ColumnSlice
 from shardfleet.spec.errors import CallError
 from shardfleet.spec.run import Run
-from shardfleet.tables import casts
+from shardfleet.tables import casts, media, tar_writing
 from shardfleet.tables.arrays import ARROW_ERRORS
 from shardfleet.tables.declared import parse_types
 from shardfleet.tables.from_python import to_array
-from shardfleet.tables.parts import Labels
+from shardfleet.tables.parts import Labels, labels_for
 from shardfleet.tables.to_python import as_json, values_of
 from shardfleet.tables.value_types import MisfitError
 from shardfleet.text.display import one_line
@@ -140,10 +140,27 @@ def _shared_labels(name: str, labels: Sequence[Mapping[str, Labels]]) -> dict[by
     return dict(found.pop()) if len(found) == 1 else None
 
 
+def _as_rows(inputs: Mapping[str, Pieces], outputs: Mapping[str, Pieces], count: int) -> list[dict[str, Any]]:
+    rows: list[dict[str, Any]] = [{} for _ in range(count)]
+    for name, pieces in chain(inputs.items(), outputs.items()):
+        with _naming_column(name):
+            for row, value in zip(rows, _as_list(pieces), strict=True):
+                if value is not ABSENT:
+                    row[name] = value
+    return rows
+
+
 class Encoder:
     def __init__(self, run: Run) -> None:
         self.types = parse_types(run.rows.types)
+        if run.llm:
+            from shardfleet.llm.answers import column_types
+
+            self.types = column_types(run.llm) | self.types
         self.as_lines = run.naming.suffix == ".jsonl"
+        self.as_samples = run.naming.suffix == ".tar"
+        self._media = run.rows.media
+        self.labels = {name: labels_for(media.FEATURES[kind]) for name, kind in self._media.items()}
         self._counted = run.rows.count
 
     def encode(
@@ -161,12 +178,16 @@ class Encoder:
         outputs = _gathered(results)
         if self.as_lines:
             return self._as_lines(inputs, outputs, sum(count for _, _, count in results))
+        if self.as_samples:
+            return self._as_samples(_as_rows(inputs, outputs, sum(count for _, _, count in results)))
         fields, columns = [], []
         for name in inputs | outputs:
             with _naming_column(name):
                 column, is_kept = self._column(name, inputs.get(name), outputs.get(name))
                 _require_small_values(column)
-            metadata = _shared_labels(name, labels) if is_kept and name not in self.types else None
+            metadata = dict(self.labels.get(name, ())) or None
+            if is_kept and name not in self.types:
+                metadata = _shared_labels(name, labels)
             fields.append(pa.field(name, column.type, metadata=metadata))
             columns.append(column)
         table = pa.RecordBatch.from_arrays(columns, schema=pa.schema(fields))
@@ -175,6 +196,9 @@ class Encoder:
     def _column(self, name: str, kept: Pieces | None, results: Pieces | None) -> tuple[pa.Array, bool]:
         """Return an output column, and whether it is just the input's. A row with no result in it keeps its value."""
         declared = self.types.get(name)
+        if name in self._media:
+            kept = kept and self._as_files(name, kept, _is_given(results) if results else None)
+            results = results and self._as_files(name, results, None)
         if kept is None or results is None:
             return _as_array(kept or results or [], declared), results is None
         is_given = _is_given(results)
@@ -188,15 +212,48 @@ class Encoder:
         changed = _as_array(results, declared)
         return casts.interleaved([(_positions(stays), unchanged), (_positions(is_given), changed)]), False
 
+    def _as_files(self, name: str, pieces: Pieces, is_replaced: Sequence[bool] | None) -> Pieces:
+        values = _as_list(pieces)
+        for position, value in enumerate(values):
+            if is_replaced and is_replaced[position]:
+                values[position] = None
+            elif value is not None and value is not ABSENT:
+                values[position] = media.as_a_file(value, self._media[name])
+        return [values]
+
+    def _as_samples(self, rows: list[dict[str, Any]]) -> tuple[pa.RecordBatch, dict[str, float]]:
+        keys, samples = [], []
+        for row in rows:
+            if tar_writing.ID not in row:
+                raise CallError(
+                    "recipe",
+                    "A tar's samples are named by `id`, and a row has none.",
+                    "Return one, or `keep` it.",
+                )
+            keys.append(tar_writing.key_of_sample(row[tar_writing.ID]))
+            members = {}
+            for name, value in row.items():
+                if name != tar_writing.ID and value is not None:
+                    with _naming_column(name):
+                        members[name] = tar_writing.member_of(name, value, self._media.get(name))
+            samples.append(tar_writing.sample_of(keys[-1], members))
+        counts = {}
+        for name in self._counted:
+            with _naming_column(name):  # a result that is reused is its member's bytes
+                values = [row.get(name) for row in rows]
+                counts[name] = _sum(
+                    name, to_array([json.loads(one) if type(one) is bytes else one for one in values])
+                )
+        columns = {
+            tar_writing.ID: pa.array(keys, pa.string()),
+            tar_writing.SAMPLE: pa.array(samples, pa.large_binary()),
+        }
+        return pa.record_batch(columns), counts
+
     def _as_lines(
         self, inputs: Mapping[str, Pieces], outputs: Mapping[str, Pieces], count: int
     ) -> tuple[pa.RecordBatch, dict[str, float]]:
-        rows: list[dict[str, Any]] = [{} for _ in range(count)]
-        for name, pieces in chain(inputs.items(), outputs.items()):
-            with _naming_column(name):
-                for row, value in zip(rows, _as_list(pieces), strict=True):
-                    if value is not ABSENT:
-                        row[name] = value
+        rows = _as_rows(inputs, outputs, count)
         counts = {}
         for name in (inputs.keys() | outputs.keys()) & {*self.types, *self._counted}:
             with _naming_column(name):

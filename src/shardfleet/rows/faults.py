@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from shardfleet.host.gpu.faults import chain_of
 from shardfleet.spec.blame_rule import is_confirmed
-from shardfleet.spec.errors import CallError, Cause
+from shardfleet.spec.errors import CallError, Cause, QuotaError, RetryLater
 from shardfleet.spec.failure import summary_of
 from shardfleet.tables.base import advice_on
 from shardfleet.text.display import one_line, some_of
@@ -32,6 +32,7 @@ class RowFault:
     exception: BaseException | None = None
     row: str = ""
     has_failed_before: bool = False  # in an earlier run, so it needs no proof that it is to blame
+    is_a_wait: bool = False  # the handler returned RetryLater for it
     at: float = field(default_factory=time.monotonic)
 
     def __post_init__(self) -> None:
@@ -66,6 +67,7 @@ def fault_from(error: BaseException, stage: Stage, given: Any, detail: FaultDeta
         stage=None if cause == "permanent" else stage,
         missing_key=_missing_column(error, given),
         exception=None if detail == "text" else error,
+        is_a_wait=isinstance(error, RetryLater),
     )
 
 
@@ -93,7 +95,7 @@ def _release_frames(error: BaseException) -> None:
 
 def fails_any_row(fault: RowFault) -> bool:
     """Whether the fault lies with the card, the disk or the run file, and so would fail any row."""
-    return fault.cause in ("gpu_error", "host", "cpu_build", "storage", "recipe", "handed_back")
+    return fault.cause in ("gpu_error", "host", "cpu_build", "storage", "recipe", "handed_back", "quota")
 
 
 def unconfirmed_among(faults: Sequence[RowFault], last_success: Mapping[Stage, float]) -> list[RowFault]:
@@ -141,5 +143,12 @@ def too_many(faults: Sequence[RowFault], count: int, most: int | str) -> CallErr
     return faults[0].raised(
         cause,
         f"{plural(count, 'row')} failed, and max_failed_rows is {most}. {faults[0].in_full}",
+        "Mend that, or set `max_failed_rows` in [rows] to leave such rows out.",
+    )
+
+
+def most_fail(fault: RowFault, failed: int, finished: int) -> QuotaError:
+    return QuotaError(
+        f"{failed:,} of {finished:,} rows have failed, so no more are paid for. {fault.in_full}",
         "Mend that, or set `max_failed_rows` in [rows] to leave such rows out.",
     )

@@ -48,6 +48,7 @@ class Flow:
         self.outcomes = Outcomes(self._lock, self._batcher, self.abort, discard)
         self._meter = pace.Meter(options.slots)
         self._calls = 0
+        self._held_calls = 0  # of those, the ones that wait for their turn in the quota
         self._quiet_until = 0.0
         self._writing_is_behind = False
         self._closed = False
@@ -394,6 +395,15 @@ class Flow:
                 self.outcomes.retry_or_fail(batch, fault)
             self.outcomes.note_progress(batch.shard_rows)
 
+    def note_held_calls(self, change: int) -> None:
+        with self._lock:
+            self._measure()
+            self._held_calls += change
+
+    @property
+    def waits_for_the_quota(self) -> bool:
+        return 0 < self._held_calls == self._calls
+
     def _end_call(self, shard_rows: ShardRows) -> None:
         self._measure()
         self._calls -= 1
@@ -404,7 +414,7 @@ class Flow:
     def _measure(self) -> None:
         """Account for the time that has passed, before a change to what the slots are waiting for."""
         waiting_for = self._waiting_for() if self._shards else None
-        self._meter.advance(time.monotonic(), self._calls, waiting_for)
+        self._meter.advance(time.monotonic(), self._calls, waiting_for, self._held_calls)
 
     def _waiting_for(self) -> str:
         """Return what an idle slot is waiting for."""

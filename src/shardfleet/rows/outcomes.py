@@ -30,7 +30,9 @@ class Outcomes:
         self.passed_row: PassedRow | None = None
         # When each stage's latest successful piece of work began.
         self.last_success: dict[Stage, float] = {"fetch": -math.inf, "prepare": -math.inf, "call": -math.inf}
-        self.steps = 0  # of all shards
+        self.steps = 0  # of all shards, like the next two
+        self.finished_rows = 0
+        self.newly_failed_rows = 0  # that had not failed in an earlier run
         self.has_reused = False  # then every stage has worked, in an earlier run
 
     # For a shard's own thread
@@ -128,6 +130,7 @@ class Outcomes:
             self.passed_row = row_slice.first_passed_row() or self.passed_row
         row_slice.values = None
         shard_rows.unfinished -= row_slice.count
+        self.finished_rows += 0 if shard_rows.dropped else row_slice.count
         if row_slice.file and row_slice.download:
             self._discard(row_slice.file)
 
@@ -138,6 +141,7 @@ class Outcomes:
         fault.row = fault.row or row_slice.name(row)
         fault.has_failed_before = shard_rows.has_failed_before(row_slice.position + row)
         row_slice.faults[row] = fault
+        self.newly_failed_rows += not (fault.has_failed_before or shard_rows.dropped)
         if fails_any_row(fault):
             self._abort(shard_rows, fault.raised(fault.cause, fault.error))
         shard_rows.faults.append(fault)

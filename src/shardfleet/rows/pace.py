@@ -59,12 +59,16 @@ class Meter:
     since: float = 0
     seconds: dict[str, float] = field(default_factory=dict)
 
-    def advance(self, now: float, busy: int, waiting_for: str | None) -> None:
+    def advance(self, now: float, busy: int, waiting_for: str | None, held: int = 0) -> None:
+        """`held` of the `busy` slots wait for their turn in the quota."""
         passed = now - self.since
         self.since = now
 
         if waiting_for:
-            self.add("handler", passed * busy)
+            self.add("handler", passed * (busy - held))
+            if held:  # more work would not help the idle ones either
+                self.add("quota", passed * held)
+                waiting_for = "quota"
             self.add(waiting_for, passed * (self.slots - busy))
 
     def add(self, what: str, slot_seconds: float) -> None:

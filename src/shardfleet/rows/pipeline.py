@@ -18,6 +18,7 @@ from shardfleet.output.old_results import old_results
 from shardfleet.output.records import Records
 from shardfleet.output.reuse_maps import ReuseMaps
 from shardfleet.output.row_records import RowRecord, RowRecords
+from shardfleet.quota.handler_quota import HandlerQuota
 from shardfleet.rows import stages
 from shardfleet.rows.caller import Caller
 from shardfleet.rows.committed_types import CommittedTypes, decide_types
@@ -34,6 +35,7 @@ from shardfleet.rows.user_code import RowCode
 from shardfleet.rows.worker import Worker
 from shardfleet.rows.writer import ShardWriter
 from shardfleet.spec.errors import CallError, StoreError
+from shardfleet.spec.quota_keys import CALLS
 from shardfleet.spec.receipt import CallReport
 from shardfleet.spec.shard import Shard
 from shardfleet.spec.shard_spec import ShardSpec
@@ -41,6 +43,7 @@ from shardfleet.storage import open_store
 from shardfleet.storage.sources import Sources, readers_for
 from shardfleet.tables.base import ColumnError, require_columns
 from shardfleet.tables.parts import write_part
+from shardfleet.tables.tar_writing import write_tar
 from shardfleet.tables.value_types import ValueType
 from shardfleet.usercode.handler import Handler, ImportedHandler
 from shardfleet.usercode.project import places_of
@@ -88,7 +91,7 @@ class Pipeline:
             slots=run.concurrency,
             preparers=preparers,
             sorts=self.code.has_size and run.each == "batch",
-            retries=rows.retries,
+            retries=0 if run.llm else rows.retries,  # which tries each request again itself
             fault_detail=_fault_detail(setup),
         )
         self.flow = flow = Flow(options, self._files.discard)
@@ -155,8 +158,15 @@ class Pipeline:
 
 class RowHandler(Handler):
     def __init__(
-        self, found: ImportedHandler, sidecar: "SidecarProcess | None", setup: RowSetup, pipeline: Pipeline
+        self,
+        found: ImportedHandler,
+        sidecar: "SidecarProcess | None",
+        setup: RowSetup,
+        pipeline: Pipeline,
+        quota: HandlerQuota,
     ) -> None:
+        self._quota = quota
+        quota.on_wait = pipeline.flow.note_held_calls
         self._setup = setup
         self._pipeline = pipeline
         self._encoder = Encoder(setup.run)
@@ -165,9 +175,12 @@ class RowHandler(Handler):
         # Arrow's first use imports much, and would hold up the first calls.
         warming = start_thread("warm", lambda: pc.sum(pa.array([1]).take([0])))
         try:
-            super().__init__(found, sidecar)
+            with quota.building():
+                super().__init__(found, sidecar)
         finally:
             warming.join()
+        if setup.needs_model and not quota.is_kept_by_a_client:
+            quota.require_counted([CALLS, "rows_in", "rows_out", *setup.run.rows.count])
         pipeline.code.built(self.target)
         # Whatever the user's calls are, a shard is handled by plain blocking code.
         self._calls_are_async = self.is_async
@@ -186,7 +199,7 @@ class RowHandler(Handler):
                 outcome.set_exception(error)
             flow.serve(False)
 
-        caller = Caller(flow, self.target, self._setup.run, self.after_call)
+        caller = Caller(flow, self.target, self._setup.run, self.after_call, self._quota)
         try:
             flow.serve(True)
             start_thread("shards", act)
@@ -206,13 +219,15 @@ class RowHandler(Handler):
         spool = Spool(shard.scratch / "rows.spool", shard.checkpoint)
         shard_rows = self._pipeline.begin(spec, spool.rows_in)
         try:
-            writer = ShardWriter(flow, shard_rows, shard, spool, self._encoder, rows)
+            writer = ShardWriter(flow, shard_rows, shard, spool, self._encoder, self._setup, self._quota)
             writer.run()
             if spool.rows_out:
                 _require_counted(rows.count, [*spool.results, *shard_rows.columns, *rows.types])
             left_out: Collection[str] = ()
             if self._encoder.as_lines:
                 spool.write_lines(shard.output)
+            elif self._encoder.as_samples:
+                write_tar(shard.output, (segment.table for segment in spool.segments()))
             else:
                 left_out = self._write_part(shard, shard_rows, spool, writer)
             if not self._setup.stands_alone:
@@ -223,9 +238,12 @@ class RowHandler(Handler):
             shard._listener.spent(flow.seconds_spent, at_once=True)
             flow.leave(shard_rows)
             # Code that never returns must keep its shard from ending, so that the process is replaced.
-            while shard._listener.cancelled and shard_rows.in_user_code and flow.serving:
+            # A paid call is waited for too, so that the bill has its cost.
+            must_wait = shard._listener.cancelled or self._setup.run.is_paid
+            while must_wait and shard_rows.in_user_code and flow.serving:
                 shard_rows.wake.wait(0.05)
                 shard_rows.wake.clear()
+            self._quota.settle()
         if spool.failed:
             shard._report["failed_rows"] = spool.failed
         if shard_rows.skipped_lines:
@@ -277,7 +295,7 @@ class RowHandler(Handler):
             types = {name: ValueType(arrow) for name, arrow in shard_rows.kept_types.items()}
         for name, arrow in self._encoder.types.items():
             if name not in types or not spool.rows_out:
-                types[name] = ValueType(arrow)
+                types[name] = ValueType(arrow, labels=self._encoder.labels.get(name, ()))
         tables = (segment.without(misfits) for segment in spool.segments())
         written = write_part(shard.output, tables, types)
         if committed:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from shardfleet.rows.copies import IMMUTABLE
+from shardfleet.rows.copies import IMMUTABLE, copied
 from shardfleet.spec.errors import CallError
 from shardfleet.tables.arrays import ARROW_ERRORS
 from shardfleet.tables.base import doubled
@@ -141,6 +141,8 @@ def _snapshot(value: Any) -> Any:
         return None
     if isinstance(value, bytearray | memoryview):
         return bytes(value)
+    if hasattr(value, "getbands"):  # a Pillow image
+        return copied(value)
     if _is_frame(value):
         columns = {name: _snapshot(list(_from_series(series))) for name, series in _columns_of_frame(value)}
         return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]

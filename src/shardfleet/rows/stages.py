@@ -94,15 +94,15 @@ def _chunk_of(
     if isinstance(block.rows, list):
         values, names = _only_wanted(block.rows, reader.wanted)
         kept = _kept_of_dicts(values, names, rows, file)
-        if reader.seen != reader.wanted:
-            values, _ = _only_wanted(values, reader.seen)
+        if reader.hides_columns:
+            values = [_only_keys(row, reader.seen_among(row)) if type(row) is dict else row for row in values]
         labels = {}
         unreadable = {at: value for at, value in enumerate(values) if type(value) is Unreadable}
     else:
         names = block.rows.schema.names
         kept = _kept_of_batch(block.rows, rows)
         labels = labels_in(block.rows.schema)
-        values, unreadable = seen_columns(block.rows, reader.seen), {}
+        values, unreadable = seen_columns(block.rows, reader), {}
         if rows.batch_as != "arrow":
             values, unreadable = _rows_of_batch(values)
     shard_rows.columns |= dict.fromkeys(names)

@@ -2,10 +2,12 @@
 
 import math
 import sys
+import threading
 import time
 from collections.abc import Mapping, Sequence
 
 from shardfleet.output.row_records import FAILED
+from shardfleet.quota.handler_quota import HandlerQuota
 from shardfleet.rows import faults
 from shardfleet.rows.encoder import Encoder, column_names
 from shardfleet.rows.faults import RowFault
@@ -16,12 +18,13 @@ from shardfleet.rows.results import ColumnSlice
 from shardfleet.rows.spool import Origin, Segment, Spool
 from shardfleet.spec.errors import CallError
 from shardfleet.spec.key_table import allowed_by
-from shardfleet.spec.row_keys import ALWAYS_COUNTED, RowKeys
+from shardfleet.spec.row_keys import ALWAYS_COUNTED
 from shardfleet.spec.shard import Shard
 from shardfleet.tables.base import for_width
 from shardfleet.tables.value_types import MisfitError
 from shardfleet.text.display import one_line
 from shardfleet.text.redaction import fit_for_a_log
+from shardfleet.usercode.setup import RowSetup
 
 _TICK = 0.25
 _PAUSE_PER_COLUMN = 0.002  # between writes that nothing urges, since each costs time by the column
@@ -57,9 +60,20 @@ def _uneven(pieces: Sequence[FinishedRows]) -> list[tuple[int, int]]:
 
 class ShardWriter:
     def __init__(
-        self, flow: Flow, shard_rows: ShardRows, shard: Shard, spool: Spool, encoder: Encoder, rows: RowKeys
+        self,
+        flow: Flow,
+        shard_rows: ShardRows,
+        shard: Shard,
+        spool: Spool,
+        encoder: Encoder,
+        setup: RowSetup,
+        quota: HandlerQuota,
     ) -> None:
+        run = setup.run
+        rows = run.rows
         self._flow = flow
+        self._quota = quota
+        self._is_saved = threading.Event()
         self._shard_rows = shard_rows
         self._shard = shard
         self._spool = spool
@@ -69,7 +83,9 @@ class ShardWriter:
         self._failed = len(spool.failed)
         self._first_faults = [RowFault(error, "exception", row=row) for row, error in spool.failed[:1]]
         self._unconfirmed: list[RowFault] = []
-        self._checkpoint_at = time.monotonic() + rows.checkpoint_every
+        self._checkpoint_every = run.checkpoint_every
+        self._checkpoint_at = time.monotonic() + run.checkpoint_every
+        self._keeps_good_rows = run.is_paid and not setup.stands_alone
         self._checkpointed = spool.rows_in
         self._steps: int | None = None
         self._asked_for_next_shard = False
@@ -78,8 +94,13 @@ class ShardWriter:
 
     def run(self) -> None:
         """Write rows as they finish, until every row of the shard is in the spool."""
-        shard_rows = self._shard_rows
         self._shard.count(**dict.fromkeys([*ALWAYS_COUNTED, *self._rows.count], 0))
+        with self._quota.saver(self._is_saved):
+            self._write_all()
+        self._report()
+
+    def _write_all(self) -> None:
+        shard_rows = self._shard_rows
         is_finished = False
         while not is_finished:
             is_woken = self._await(shard_rows)
@@ -94,7 +115,19 @@ class ShardWriter:
             self._check_failures(is_finished, wants_checkpoint)
             if wants_checkpoint and not is_finished and not self._unconfirmed:
                 self._checkpoint()
-        self._report()
+
+    def _obey_the_quota(self, awaited: ShardRows) -> None:
+        """Before it stops the run, it has every shard save the rows that have been paid for."""
+        shard_rows = self._shard_rows
+        if not self._is_saved.is_set():
+            self._write_finished()
+            self._collect_faults()
+            if self._spool.rows_in > self._checkpointed and not shard_rows.error:
+                self._checkpoint()
+            self._is_saved.set()
+        error = self._quota.error
+        if error and not awaited.is_finished:
+            raise error.with_traceback(None)
 
     def _await(self, shard_rows: ShardRows) -> bool:
         """Wait for news of `shard_rows`, for one tick at most. Return whether any came."""
@@ -103,6 +136,7 @@ class ShardWriter:
         shard_rows.wake.clear()
         if self._listener.cancelled:
             raise CallError("handed_back", "The shard is no longer wanted here.")
+        self._obey_the_quota(shard_rows)
         if self._shard_rows.wants_next_shard and not self._asked_for_next_shard:
             self._asked_for_next_shard = True
             self._listener.make_way()
@@ -111,7 +145,7 @@ class ShardWriter:
     def _report(self) -> None:
         shard_rows = self._shard_rows
         steps = self._flow.steps_for(shard_rows)
-        if steps != self._steps:
+        if steps != self._steps or self._flow.waits_for_the_quota:  # which is no stall
             self._steps = steps
             read = shard_rows.skip + shard_rows.rows
             total = max(self._estimated_rows, read)
@@ -123,7 +157,7 @@ class ShardWriter:
         self._shard.save_checkpoint(self._spool.path)
         now = time.monotonic()
         # Each one copies all rows so far, which must not come to hold up the card.
-        self._checkpoint_at = now + max(self._rows.checkpoint_every, 4 * (now - began))
+        self._checkpoint_at = now + max(self._checkpoint_every, 4 * (now - began))
         self._checkpointed = self._spool.rows_in
 
     def _write_finished(self) -> None:
@@ -200,7 +234,7 @@ class ShardWriter:
         found = [RowFault(reason, row=row) for row, reason in misfits.items()]
         self._spool.failed += [(fault.row, fault.summary) for fault in found]
         self._failed += len(found)
-        if self._failed > self._rows.failures_allowed_in_a_shard:
+        if self._is_over_limit():
             raise faults.too_many([*self._first_faults, *found], self._failed, self._rows.max_failed_rows)
         _print_left_out(found)
 
@@ -210,7 +244,7 @@ class ShardWriter:
         if not self._first_faults:
             return
         last_success = self._flow.outcomes.last_success
-        is_over_limit = self._failed > self._rows.failures_allowed_in_a_shard
+        is_over_limit = self._is_over_limit()
         self._unconfirmed = faults.unconfirmed_among(self._unconfirmed, last_success)
         if self._unconfirmed:
             stage_never_worked = not self._flow.outcomes.has_reused and any(
@@ -223,11 +257,27 @@ class ShardWriter:
             if must_know_now or len(self._unconfirmed) >= faults.UNCONFIRMED_UNTIL_PROBE:
                 self._probe()
                 self._unconfirmed = []
+        self._stop_paying_if_most_fail()
         if is_over_limit:
             raise faults.too_many(self._first_faults, self._failed, self._rows.max_failed_rows)
         if is_finished:
             self._report_first_traceback()
             _print_left_out(self._first_faults)
+
+    def _is_over_limit(self) -> bool:
+        """Paid rows are not thrown away for a few that failed. The part is committed, and the run fails at its end."""
+        return self._failed > self._rows.failures_allowed_in_a_shard and not self._keeps_good_rows
+
+    def _stop_paying_if_most_fail(self) -> None:
+        outcomes = self._flow.outcomes
+        failed, finished = outcomes.newly_failed_rows, outcomes.finished_rows
+        is_over_limit = self._failed > self._rows.failures_allowed_in_a_shard
+        if (
+            self._keeps_good_rows
+            and is_over_limit
+            and failed >= max(finished / 2, faults.FAILURES_UNTIL_GIVING_UP)
+        ):
+            self._quota.gate.halt(faults.most_fail(self._first_faults[0], failed, finished))
 
     def _collect_faults(self) -> None:
         for fault in self._flow.outcomes.take_faults(self._shard_rows):

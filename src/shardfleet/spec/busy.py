@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from shardfleet.spec.receipt import add_counts
 
-ACTIVITIES = ("handler", "prepare", "fetch", "commit", "queue")
+ACTIVITIES = ("handler", "prepare", "fetch", "commit", "queue", "quota")  # stored lanes are in this order
 _BUSY_ENOUGH = 0.85
 _RECENT = 30.0
 _END_OF_RUN = 2.0  # a wait this short, with no shard after it, is only the run's end being noticed

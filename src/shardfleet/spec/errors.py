@@ -8,8 +8,11 @@ from typing import Literal
 Cause = Literal[
     "exception", "permanent", "check", "no_output", "crash", "timeout", "stall", "input",
     "oom", "gpu_error", "gpu_lost", "storage", "lost", "handed_back", "terminated", "sidecar",
-    "recipe", "rows", "unclosed", "host", "cpu_build",
+    "recipe", "rows", "unclosed", "host", "cpu_build", "quota",
 ]  # fmt: skip
+
+
+BLOCKS_THE_RUN = ("recipe", "quota")
 
 
 class ExitStatus(IntEnum):
@@ -25,6 +28,14 @@ class ExitStatus(IntEnum):
 
 class PermanentError(Exception):
     """Raise this in a handler to fail the shard with no retry."""
+
+
+class RetryLater(Exception):
+    """Raise this in a handler's call when a service asks for a wait. It is no failure, and the calls slow down."""
+
+    def __init__(self, seconds: float | None = None) -> None:
+        self.seconds = None if seconds is None else max(float(seconds), 0)
+        super().__init__(self.seconds)
 
 
 class ShardfleetError(Exception):
@@ -112,6 +123,15 @@ class CallError(ShardfleetError):
     def __init__(self, kind: Cause, cause: str, fix: str = "") -> None:
         super().__init__(cause, fix)
         self.kind: Cause = kind
+
+
+class QuotaError(CallError):
+    """No more calls may be made until someone acts: a cap is reached, or the server will take none."""
+
+    exit_status = ExitStatus.STOPPED
+
+    def __init__(self, cause: str, fix: str = "") -> None:
+        super().__init__("quota", cause, fix)
 
 
 def newer_format(what: str, found: object, known: int) -> UsageError:

@@ -1,6 +1,6 @@
 """What a run's finished shards are held to. The limits may change between runs, and today's count. No I/O."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from pydantic import BaseModel, field_serializer
@@ -35,6 +35,7 @@ class LimitBreach(NamedTuple):
 
     reason: str
     shards: list[str]  # those to make again
+    failed_checks: Sequence[str] = ()  # those among them of which no row is to be trusted
 
 
 def most_rows_in(shard: ShardSpec) -> int:
@@ -48,23 +49,27 @@ def most_rows_in(shard: ShardSpec) -> int:
     return about * _ESTIMATE_SLACK if counted_rows is None else about
 
 
-def _problem_with(receipt: Receipt, limits: Limits) -> str | None:
-    failed = len(receipt.get("failed_rows", ()))
+def _too_many_failed_rows(receipt: Receipt, limits: Limits) -> str | None:
+    failed = receipt.get("failed_rows", [])
     most = limits.max_failed_rows
-    if isinstance(most, int) and failed > most:
-        return f"{plural(failed, 'row')} failed, and max_failed_rows is {most}"
-    return failed_check(limits.checks, receipt["counts"])
+    if not (isinstance(most, int) and len(failed) > most):
+        return None
+    row, error = failed[0]
+    return f"{plural(len(failed), 'row')} failed, and max_failed_rows is {most}. {one_line(row)}: {error.rstrip('.')}"
 
 
 def breach_of(receipts: Iterable[Receipt], limits: Limits, rows_to_come: int = 0) -> LimitBreach | None:
     """How the finished shards break the limits, if they do. The other shards may add `rows_to_come` rows."""
     problems = {}
+    failed_checks = []
     with_failed_rows = []
     rows = failed_rows = 0
     for receipt in receipts:
         if receipt["consumer"] is None:  # an adopted output has no counts
             continue
-        if problem := _problem_with(receipt, limits):
+        if problem := failed_check(limits.checks, receipt["counts"]):
+            failed_checks.append(receipt["id"])
+        if problem := _too_many_failed_rows(receipt, limits) or problem:
             problems[receipt["id"]] = problem
         rows += int(receipt["counts"].get("rows_in", 0))
         if failed := receipt.get("failed_rows"):
@@ -74,7 +79,9 @@ def breach_of(receipts: Iterable[Receipt], limits: Limits, rows_to_come: int = 0
         shard, problem = min(problems.items())
         count = plural(len(problems), "finished shard")
         return LimitBreach(
-            f"Today's limits do not allow {count}. In {one_line(shard)}: {problem}.", sorted(problems)
+            f"Today's limits do not allow {count}. In {one_line(shard)}: {problem}.",
+            sorted(problems),
+            failed_checks,
         )
     allowed = limits.failed_rows_allowed(rows + rows_to_come)
     if allowed is None or failed_rows <= allowed:

@@ -13,7 +13,7 @@ _FLAGS: Sequence[tuple[str, str | Callable[[re.Match[str]], str]]] = (
     (r"(?<![\w-])--(limit|head|gpus)\b(?! all)", r"`\1`"),
     (r"under \[params\], or pass --param (\w+)=VALUE", r'to `params`, as in params={"\1": ...}'),
 )
-TABLES = "params|tuning|rows|table|fetch|requires|checks|sidecar|fleet"
+TABLES = "params|tuning|rows|table|fetch|requires|checks|sidecar|fleet|llm|quota"
 _RUN_FILE_TERMS = (
     (r"Add it to the run file .*, or pass --(\w+)\.", r"Give it as Run(\1=...)."),
     (r"above the first \[table\]( line)?", "to Run(...) itself"),

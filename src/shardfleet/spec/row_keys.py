@@ -14,6 +14,8 @@ from shardfleet.spec.shard import MAX_COUNT_NAME_LENGTH, MAX_COUNT_NAMES
 
 Format = Literal["parquet", "arrow", "jsonl", "json", "csv", "tsv", "lines", "tar", "files"]
 ALWAYS_COUNTED = ("rows_in", "rows_out", "rows_failed")
+MEDIA = ("image", "audio")
+ORIGIN_COLUMNS = ("_file", "_row")  # which `keep` may name, though no input has them
 _PLACEHOLDER = re.compile(r"\{([^{}]+)\}")
 
 
@@ -49,6 +51,12 @@ class RowKeys(KeyTable):
             if name in ALWAYS_COUNTED or len(name) > MAX_COUNT_NAME_LENGTH:
                 raise ValueError(f"{name!r:.80} is counted already, or is too long for a count's name")
         return names
+
+    @property
+    def media(self) -> dict[str, str]:
+        """The columns that `types` makes images or audio, each with that word."""
+        words = {name: text.strip().lower() for name, text in self.types.items()}
+        return {name: word for name, word in words.items() if word in MEDIA}
 
     @cached_property
     def _named_to_keep(self) -> frozenset[str] | None:

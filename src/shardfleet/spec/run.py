@@ -11,12 +11,15 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, ValidationError, field_validator, model_validator
 from typing_extensions import Self
 
+from shardfleet.spec.answer_schema import schema_from
 from shardfleet.spec.checks import terms_of
 from shardfleet.spec.errors import UsageError
 from shardfleet.spec.fleet_keys import FleetKeys
 from shardfleet.spec.key_table import Duration, KeyTable, Size, Tolerance, Whole, written_as
 from shardfleet.spec.limits import Limits
+from shardfleet.spec.llm_keys import LlmKeys, needing_the_extra, require_complete, require_measurable
 from shardfleet.spec.python_terms import TABLES, without_run_file
+from shardfleet.spec.quota_keys import CALLS, TOKENS, Quota, quota_from
 from shardfleet.spec.row_keys import FetchKeys, RowKeys, TableKeys
 from shardfleet.spec.run_file import explain, read_run_file
 from shardfleet.spec.run_values import Location, group_size, handler_name, one_or_more_locations
@@ -33,6 +36,9 @@ from shardfleet.spec.steps import (
     sources_in_order,
 )
 from shardfleet.text import locations
+
+_LLM_CONCURRENCY = 256  # at most; the calls in flight adapt to the server
+_PAID_CHECKPOINT_EVERY = 5.0
 
 
 class RequiresKeys(KeyTable):
@@ -68,6 +74,7 @@ class Run(KeyTable):
 
     handler: Annotated[str, BeforeValidator(handler_name)] | None = None
     command: list[str] | None = Field(default=None, min_length=1)
+    llm: LlmKeys | None = None
     each: Literal["shard", "row", "batch"] = "shard"
     input: Annotated[str | list[str], BeforeValidator(one_or_more_locations)] | None = None
     manifest: Location | None = None
@@ -82,6 +89,7 @@ class Run(KeyTable):
     tuning: dict[str, Any] = Field(default_factory=dict)
     requires: RequiresKeys = RequiresKeys()
     checks: dict[str, tuple[float, float]] = Field(default_factory=dict)
+    quota: dict[str, Any] = Field(default_factory=dict)
     rows: RowKeys = RowKeys()
     table: TableKeys = TableKeys()
     fetch: FetchKeys = FetchKeys()
@@ -128,6 +136,32 @@ class Run(KeyTable):
         except ValidationError as error:
             raise explain(error, Run) from None
         self.step_runs  # noqa: B018 (so that a step's fault is raised here)
+        if self.llm and not self.steps:
+            with needing_the_extra():
+                self._take_llm(self.llm)
+
+    def _take_llm(self, llm: LlmKeys) -> None:
+        require_complete(llm, has_sidecar=self.sidecar is not None)
+        require_measurable(llm, self.quota_limits)
+        if not self.prompt_columns:
+            raise UsageError(
+                "`llm.prompt` uses no column, so every row would get the same prompt.",
+                "Write a column in double braces, as in {{ text }}.",
+            )
+        if llm.schema is not None:  # its content then travels with the run, and is part of the recipe
+            self.__dict__["llm"] = llm.model_copy(update={"schema": schema_from(llm.schema, self.base_dir)})
+
+    @cached_property
+    def prompt_columns(self) -> dict[str, str]:
+        """Each column that the model of `[llm]` sees, with the key that names it."""
+        if self.llm is None:
+            return {}
+        from shardfleet.spec.prompt_template import PromptTemplate  # Jinja is optional
+
+        columns = dict.fromkeys(self.llm.images, "llm.images")
+        for key, source in (("llm.system", self.llm.system or ""), ("llm.prompt", self.llm.prompt)):
+            columns |= dict.fromkeys(PromptTemplate(source, key).columns, key)
+        return dict(sorted(columns.items()))
 
     @classmethod
     def from_keys(cls, keys: Mapping[str, Any]) -> Self:
@@ -244,6 +278,12 @@ class Run(KeyTable):
             for name, keys in steps.items()
         }
 
+    @field_validator("quota")
+    @classmethod
+    def _are_rates_or_caps(cls, quota: dict[str, Any]) -> dict[str, Any]:
+        quota_from(quota)
+        return quota
+
     @field_validator("checks")
     @classmethod
     def _bounds_in_order(cls, checks: dict[str, tuple[float, float]]) -> dict[str, tuple[float, float]]:
@@ -256,15 +296,27 @@ class Run(KeyTable):
     @model_validator(mode="after")
     def _keys_agree(self) -> Self:
         if not self.steps:  # or else they are defaults, and each step is checked
+            self._take_defaults()
             self._require_agreement()
         # Derived once here; the model is frozen to everyone else.
         self.__dict__["base_dir"] = os.path.abspath(self.base_dir)
         self.__dict__["name"] = self.name or locations.split(self.output_location)[1] or "run"
         return self
 
+    def _take_defaults(self) -> None:
+        """Those that depend on other keys."""
+        defaults: dict[str, Any] = {}
+        if self.llm:
+            defaults = {"each": "row", "concurrency": _LLM_CONCURRENCY}
+        if self.llm and self.llm.url:
+            defaults["requires"] = RequiresKeys(gpus=0)
+        self.__dict__.update({key: defaults[key] for key in defaults.keys() - self.model_fields_set})
+
     def _require_agreement(self) -> None:
-        if (self.handler is None) == (self.command is None):
-            raise ValueError('Give exactly one of `handler` (such as "embed.py:Embed") and `command`')
+        if [self.handler, self.command, self.llm].count(None) != 2:
+            raise ValueError('Give exactly one of `handler` (such as "embed.py:Embed"), `command` and [llm]')
+        if self.llm and self.each != "row":
+            raise ValueError("[llm] takes one row at a time; remove `each`")
         if [self.input, self.manifest, self.num_shards].count(None) != 2:
             raise ValueError("Give exactly one of `input` (a glob or folder), `manifest` and `num_shards`")
         if self.files_per_shard and self.split:
@@ -293,7 +345,7 @@ class Run(KeyTable):
     def _row_problem(self) -> str | None:
         each = f'each = "{self.each}"'
         rows = self.rows
-        if self.handler is None:
+        if self.command:
             return f"{each} needs a Python `handler`; a `command` takes whole shards"
         if self.input is None:
             return f"{each} takes its rows from `input`; give the table or the folder there"
@@ -301,8 +353,15 @@ class Run(KeyTable):
             return f"{each} cuts and groups its inputs itself; use `rows.per_shard`, not `files_per_shard` or `split`"
         if self.writes != "file":
             return f"{each} writes its rows to one file for each shard; remove `writes`"
-        if self.suffix not in (None, ".parquet", ".jsonl"):
-            return f'{each} writes suffix = ".parquet" or ".jsonl", not {self.suffix!r}'
+        if self.suffix not in (None, ".parquet", ".jsonl", ".tar"):
+            return f'{each} writes suffix = ".parquet", ".jsonl" or ".tar", not {self.suffix!r}'
+        if self.suffix == ".jsonl" and rows.media:
+            return 'JSON Lines cannot hold an image or audio; remove `suffix`, or make it ".tar"'
+        counted = {CALLS, TOKENS, "rows_in", "rows_out", *rows.count}
+        if not self.llm and (unknown := sorted(self.quota.keys() - counted)):
+            return (
+                f"[quota] has {unknown[0]!r:.80}, which is not counted; add that column to `count` in [rows]"
+            )
         if self.table.id:
             return f"`table.id` names a manifest's shards, and {each} numbers its own; remove it"
         if rows.batch_as == "arrow" and (self.each == "row" or self.table.file):
@@ -332,6 +391,24 @@ class Run(KeyTable):
     @property
     def by_rows(self) -> bool:
         return self.each != "shard"
+
+    @property
+    def quota_limits(self) -> Quota:
+        return quota_from(self.quota)
+
+    @property
+    def is_paid(self) -> bool:
+        """Whether each call may cost money, so that none is to be made twice if that can be helped."""
+        return bool(self.llm or self.quota)
+
+    @property
+    def races_stragglers(self) -> bool:
+        return self.backups and not self.is_paid
+
+    @property
+    def checkpoint_every(self) -> float:
+        is_given = "checkpoint_every" in self.rows.model_fields_set
+        return _PAID_CHECKPOINT_EVERY if self.is_paid and not is_given else self.rows.checkpoint_every
 
     @property
     def shard_slots(self) -> int:
@@ -402,6 +479,8 @@ class Run(KeyTable):
             keys["data_dir"] = self.data_dir
         if self.writes != "file":
             keys["writes"] = self.writes
+        if self.llm:
+            keys |= {f"llm.{key}": value for key, value in self.llm.recipe.items()}
         keys |= {f"rows.{key}": value for key, value in self.rows.recipe.items()}
         keys |= {f"table.{key}": value for key, value in self.table.model_dump(exclude_none=True).items()}
         if self.table.file:

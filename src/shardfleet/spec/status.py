@@ -1,5 +1,6 @@
 """A run at one moment. `status --json` prints this; fields and states may be added."""
 
+from collections.abc import Mapping
 from enum import auto
 
 from pydantic import BaseModel, Field
@@ -126,6 +127,7 @@ class RunStatus(BaseModel):
     reason: str | None = None
     shards: ShardTally = ShardTally()
     counts: Amounts = {}
+    spent: Amounts = {}  # of what [quota] or [llm] counts, with failed and repeated calls
     caveats: Caveats = Caveats()
     rates: dict[str, float] = {}
     shards_per_second: float | None = None
@@ -145,17 +147,28 @@ class RunStatus(BaseModel):
     backup_seconds: float = 0
     phase_seconds: dict[str, float] = {}
     steps: dict[str, "RunStatus"] = {}  # of a pipeline, whose own figures are the sums of these
+    spend_only: set[str] = Field(default=set(), exclude=True)  # the counts that come from `spent`
     step: StepPlace | None = Field(default=None, exclude=True)
     is_list_open: bool = Field(default=False, exclude=True)  # the step before is still at work
-    lease_holders: set[str] = Field(
-        default=set(), exclude=True
-    )  # unlike a heartbeat, this is never out of date
+    # Unlike a heartbeat, this is never out of date.
+    lease_holders: set[str] = Field(default=set(), exclude=True)
     lent: dict[str, int] = Field(default={}, exclude=True)  # the seats that each host gives it
     seats: int = Field(default=1, exclude=True)  # that it could have, on all hosts
     # Committed shards by the upper bound of their handler time (not cumulative), and that time's sum.
     duration_buckets: dict[float, int] = Field(default={}, exclude=True)
     duration_sum: float = Field(default=0, exclude=True)
     slot_seconds: dict[str, float] = Field(default={}, exclude=True)
+
+    def take_spend(self, totals: Mapping[str, float]) -> None:
+        """What no receipt counts, such as dollars, shows among the counts too."""
+        committed = {name: amount for name, amount in self.counts.items() if name not in self.spend_only}
+        self.spent = {
+            name: round(amount) if amount == round(amount) else float(f"{amount:.12g}")
+            for name, amount in sorted(totals.items())
+            if not name.startswith("_")  # those are for the plan's price
+        }
+        self.spend_only = self.spent.keys() - committed.keys()
+        self.counts = committed | {name: self.spent[name] for name in sorted(self.spend_only)}
 
     @property
     def ended(self) -> bool:

@@ -14,7 +14,7 @@ Keys = dict[str, Any]
 
 MAX_STEPS = 32
 SOURCE_KEYS = ("input", "manifest", "num_shards")
-_RIVALS = (("handler", "command"), SOURCE_KEYS)
+_RIVALS = (("handler", "command", "llm"), SOURCE_KEYS)
 _OF_THE_PIPELINE = ("input", "output", "steps", "base_dir", "place")
 # At the top of a run file these describe its input, so they are no defaults for a step that reads another.
 _OF_THE_INPUT = (*SOURCE_KEYS, "table", "files_per_shard", "split", "after")
@@ -35,7 +35,7 @@ def overridden(keys: Mapping[str, Any], overrides: Mapping[str, Any]) -> Keys:
     merged = dict(keys)
     for rivals in _RIVALS:
         if any(key in overrides for key in rivals):
-            merged = {key: value for key, value in merged.items() if key not in rivals}
+            merged = {key: value for key, value in merged.items() if key not in rivals or key in overrides}
     for key, value in overrides.items():
         both_tables = isinstance(value, Mapping) and isinstance(merged.get(key), dict)
         merged[key] = merged[key] | value if both_tables else value
@@ -173,9 +173,17 @@ def keys_of_step(top: Mapping[str, Any], own: Mapping[str, Any], *, is_first: bo
             raise UsageError(f"It has `{key}`, and it reads another step.", f"Remove `{key}`.")
         defaults = {key: value for key, value in defaults.items() if key not in _OF_THE_INPUT}
         defaults["rows"] = {key: value for key, value in top.get("rows", {}).items() if key != "format"}
-    if own.get("each", top.get("each", "shard")) == "shard":
+    if _is_a_prompt(top, own):
+        defaults.pop("each", None)
+    elif own.get("each", top.get("each", "shard")) == "shard":
         defaults.pop("rows", None)
+    if not _is_a_prompt(top, own) and any(_is_a_prompt(top, step) for step in top["steps"].values()):
+        defaults.pop("quota", None)  # it is meant for the model server
     return overridden(defaults, {key: value for key, value in own.items() if key != "reads"})
+
+
+def _is_a_prompt(top: Mapping[str, Any], own: Mapping[str, Any]) -> bool:
+    return "llm" in own or ("llm" in top and not own.keys() & {"handler", "command"})
 
 
 @contextmanager

@@ -111,6 +111,7 @@ def spans_of(lane: Lane) -> Iterator[TimeSpan]:
         spent = [
             max(late - early, 0) for early, late in zip(before.activities, after.activities, strict=False)
         ]
+        spent += [0] * (len(ACTIVITIES) - len(spent))  # a lane may be older than an activity
         whole = sum(spent) or 1
         watched = after.gpu_watched - before.gpu_watched
         yield TimeSpan(

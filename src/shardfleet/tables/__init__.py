@@ -18,5 +18,7 @@ casts         gives an array another type, losing nothing
 from_python   converts Python's values to Arrow's
 to_python     converts Arrow's values to Python's
 parts         writes and reads a run's Parquet outputs
+media         images and audio, as `datasets` stores them
+tar_writing   writes rows as WebDataset samples
 digests       hashes Arrow columns
 """

@@ -6,6 +6,8 @@ from collections.abc import Mapping
 import pyarrow as pa
 
 from shardfleet.spec.errors import UsageError
+from shardfleet.spec.row_keys import MEDIA
+from shardfleet.tables.media import MEDIA_TYPE
 from shardfleet.text.display import one_line
 
 _TOKEN = re.compile(r"\s*([<>,:]|\[\d+\]|[^\s<>,:\[]+(?:\[[a-z]+(?:,\s*tz=[^\]]+)?\])?)")
@@ -17,6 +19,9 @@ def parse_types(declared: Mapping[str, str]) -> dict[str, pa.DataType]:
     """Arrow's own spellings, and the shorter `list<float32>` and `list<float32>[384]`."""
     types = {}
     for name, text in declared.items():
+        if text.strip().lower() in MEDIA:
+            types[name] = MEDIA_TYPE
+            continue
         tokens = [*_TOKEN.findall(text), ""][::-1]
         try:
             types[name] = _parse(tokens)
@@ -25,7 +30,8 @@ def parse_types(declared: Mapping[str, str]) -> dict[str, pa.DataType]:
             raise UsageError(
                 f"`rows.types` gives `{one_line(name)}` the type {text!r:.80}, which is not one.",
                 "Write such as string, int64, float32, bool, binary, timestamp[us], timestamp[us, tz=UTC], "
-                "list<string>, list<float32>[384], map<string, double> or struct<code: string, at: int64>.",
+                "list<string>, list<float32>[384], map<string, double>, struct<code: string, at: int64>, "
+                "image or audio.",
             ) from None
     return types
 

@@ -44,6 +44,11 @@ def labels_in(schema: pa.Schema) -> dict[str, Labels]:
     return found
 
 
+def labels_for(feature: dict[str, Any]) -> Labels:
+    """Those of a column that `datasets` is to open as this feature."""
+    return ((_FEATURE, json.dumps(feature).encode()),)
+
+
 def types_in(table: pa.RecordBatch) -> TableType:
     labels = labels_in(table.schema)
     return {

@@ -47,13 +47,16 @@ class Handler:
 
     def __call__(self, shard: Shard) -> None:
         result = self.target(shard)
-        if self.is_async:
-            self.complete(result)
-        elif result is not None and inspect.iscoroutine(result):
+        if result is not None and inspect.iscoroutine(result):
             result.close()
             raise TypeError(
                 "The handler returned a coroutine. Make it, and any wrapper around it, `async def`."
             )
+        self.after_call()
+
+    async def awaited(self, shard: Shard) -> None:
+        """In place of a call, if it `is_async`."""
+        await self.target(shard)
         self.after_call()
 
     def after_call(self) -> None:

@@ -1,14 +1,17 @@
 """All that it takes to build a handler, in a form that can be sent to another process."""
 
+import math
 import os
 from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from shardfleet.spec.quota_keys import Quota
 from shardfleet.spec.shard_spec import ShardSpec
 from shardfleet.storage.layout import InputLayout
 from shardfleet.usercode.project import CodePlaces, places_of
 
 if TYPE_CHECKING:
+    from shardfleet.queue.urls import ServerUrls
     from shardfleet.spec.run import Run
 
 
@@ -30,6 +33,19 @@ class SidecarSetup(NamedTuple):
     hidden_variables: Sequence[str]  # that were set for the handler's sake
 
 
+class QuotaSetup(NamedTuple):
+    quota: Quota = Quota()
+    slots: int = 1  # calls that may be under way at once
+    patience: float = math.inf  # for servers, the model's among them
+    output: str = ""
+    run_id: str = ""
+    urls: "ServerUrls | None" = None  # None for a process that is no part of a run
+
+
+def quota_setup_of(run: "Run") -> QuotaSetup:
+    return QuotaSetup(run.quota_limits, run.concurrency, run.outage_patience, run.output_location)
+
+
 class HandlerSetup(NamedTuple):
     """The first message: all that it takes to build the handler. The end of the stream asks for `close()`."""
 
@@ -45,9 +61,9 @@ class HandlerSetup(NamedTuple):
     places: CodePlaces
     rows: RowSetup | None = None
     writes: str = "file"
-    variables: Sequence[
-        tuple[str, str | None]
-    ] = ()  # to set or unset, if it was started before they were known
+    # To set or unset, if it was started before they were known.
+    variables: Sequence[tuple[str, str | None]] = ()
+    quota: QuotaSetup = QuotaSetup()
 
 
 def setup_of(
@@ -69,7 +85,7 @@ def setup_of(
     return HandlerSetup(
         handler=run.handler,
         command=run.command,
-        arguments=run.arguments,
+        arguments={"model": run.llm.model} | run.arguments if run.llm else run.arguments,
         base_dir=run.base_dir,
         checks=run.checks,
         sidecar=sidecar,
@@ -79,4 +95,5 @@ def setup_of(
         places=places_of(run)._replace(scratch=scratch),
         rows=(rows or RowSetup(run)) if run.by_rows else None,
         writes=run.writes,
+        quota=quota_setup_of(run),
     )

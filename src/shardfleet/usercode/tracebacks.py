@@ -24,6 +24,11 @@ def users_traceback(error: BaseException) -> str:
     return redact("".join(traceback.format_exception(type(error), error, frames)).rstrip())
 
 
+def is_raised_by_us(error: BaseException) -> bool:
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    return frame.f_code.co_filename.startswith(_OUR_FOLDER)
+
+
 def cause_of(error: BaseException) -> Cause:
     if isinstance(error, CallError | CommandError):
         return error.kind

@@ -40,6 +40,7 @@ def status_of_steps(name: str, output: str, steps: Mapping[str, RunStatus]) -> R
         shards.update(step.shards.model_dump())
         retries.update(step.retries)
         add_counts(whole.counts, step.counts)
+        add_counts(whole.spent, step.spent)
         whole.consumers += step.consumers
         whole.events += step.events
         whole.failures += [

@@ -15,6 +15,7 @@ from shardfleet.output.pipeline import (
     steps_of,
 )
 from shardfleet.output.records import Records, Summary, Target, records_of
+from shardfleet.output.spend import SpendFiles
 from shardfleet.planning.identity import ledger_to_read
 from shardfleet.planning.tally import reason_for, stored_tally
 from shardfleet.queue.ledger.client import Ledger
@@ -126,6 +127,7 @@ def status_of(records: Records, ledger: RunLedger | None) -> RunStatus:
         live.seats = summary.seats
     live.output = records.store.location
     live.caveats = stored_caveats(records, summary.origins if summary else None)
+    live.take_spend(SpendFiles(records).totals())
     return live
 
 
@@ -133,12 +135,19 @@ def _show_as_complete(status: RunStatus, summary: Summary) -> None:
     status.state = RunState.COMPLETE
     status.shards = ShardTally(total=summary.shards, done=summary.shards)
     status.counts = summary.counts
+    status.spend_only = set()
     status.failures = []
     status.eta_seconds = 0
 
 
 def stored_status(records: Records) -> RunStatus:
     """From the output alone."""
+    status = _stored_progress(records)
+    status.take_spend(SpendFiles(records).totals())
+    return status
+
+
+def _stored_progress(records: Records) -> RunStatus:
     record = records.require_run()
     summary = records.summary()
     status = RunStatus(

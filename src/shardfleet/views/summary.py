@@ -38,6 +38,7 @@ WAITS = {
     ),
     "commit": "Writing the results is the slow part. Make batches or shards larger, or use a faster output.",
     "queue": "It had too little to do. Make more and smaller shards, or lower `consumers` or `concurrency`.",
+    "quota": "Calls wait for [quota], or for a server that asks them to. More consumers would not help.",
 }
 
 
@@ -207,6 +208,9 @@ def summary_rows(status: RunStatus) -> Iterator[tuple[str, str]]:
         yield name, step_line(step, is_bottleneck=name == status.bottleneck)
     if status.counts and not status.steps:
         yield "counts", _counts_line(status.counts)
+    is_spend_shown = not status.steps and status.spent.items() <= status.counts.items()
+    if status.spent and not is_spend_shown:
+        yield "spent", f"{_counts_line(status.spent)}, with failed and repeated calls"
     if _is_busy_share_telling(status):
         yield "busy", f"{status.busy:.0%} of the time in the handler's call; bottleneck: {status.bottleneck}"
         if status.bottleneck in WAITS:

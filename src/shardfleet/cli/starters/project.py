@@ -88,6 +88,7 @@ class Example(NamedTuple):
 
 
 _ONNX = "huggingface-hub numpy onnxruntime tokenizers"
+_LLM = "jinja2 jsonschema openai pillow"
 EXAMPLES = {
     "classify_images": Example("data", _images, "pillow timm"),
     "embed": Example("data/*.jsonl", _reviews, _ONNX),
@@ -97,7 +98,8 @@ EXAMPLES = {
         _tones,
         "neucodec soundfile soxr torch==2.11.* torchao==0.17.0 torchaudio==2.11.0",
     ),
-    "generate": Example("data/*.jsonl", _requests, "vllm"),
+    "generate": Example("data/*.jsonl", _requests, f"vllm {_LLM}"),
+    "label": Example("data/*.jsonl", _reviews, _LLM),
     "label_documents": Example("data/*.jsonl", _documents, "torch transformers"),
     "transcribe": Example("data/*.tar", _tones, "soundfile soxr torch transformers"),
 }
@@ -128,14 +130,15 @@ def example_project(wanted: str) -> Files:
             f"Choose one of: {', '.join(EXAMPLES)}.",
         )
     example = EXAMPLES[name]
-    handler, run_file = shipped(f"consumers/{name}.py", f"producers/{name}.toml").values()
+    handlers = shipped(f"consumers/{name}.py")  # a prompt has none
+    [run_file] = shipped(f"producers/{name}.toml").values()
     _, _, keys = run_file.decode().partition("\n")  # the first line is a comment that is replaced below
     keys = keys.replace("../consumers/", "")
     for key, value in (("input", example.input), ("output", "out")):
         keys = re.sub(rf"(?m)^{key} = .*", f'{key} = "{value}"', keys)
     keys = re.sub(r"(?m)^max_failed_rows = .*\n", "", keys)  # no sample here is broken on purpose
     return {
-        f"{name}.py": handler,
+        **{f"{name}.py": handler for handler in handlers.values()},
         RUN_FILE: f"# Point `input` at your own data.\n{keys}".encode(),
         "requirements.txt": _requirements(example),
         **example.samples(),

@@ -56,6 +56,8 @@ class Diagnoser:
         if cause == "recipe" and holder:
             where = shard.inputs[0].shown if context.run.by_rows and shard.inputs else shard.id
             context.persist(lambda: self._block(f"{asked.fault.error}\nThat was in {where}."))
+        if cause == "quota" and holder:
+            context.persist(lambda: self._block(asked.fault.error))
         return Diagnosed(asked.attempt, cause, scene, cards)
 
     def _trouble_with_files(self, attempt: Attempt, staging: str) -> Cause | None:

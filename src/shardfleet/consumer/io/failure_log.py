@@ -6,6 +6,7 @@ from collections import Counter
 
 from shardfleet.consumer.machine.attempt import Failed, HandedBack
 from shardfleet.consumer.machine.unconfirmed import kind_of
+from shardfleet.spec.errors import BLOCKS_THE_RUN
 from shardfleet.spec.failure import place_of
 from shardfleet.spec.run import Run
 from shardfleet.spec.shard_spec import ShardSpec
@@ -24,10 +25,8 @@ class FailureLog:
 
     def note(self, shard: ShardSpec, outcome: HandedBack | Failed, *, is_given_up: bool) -> None:
         fault = outcome.fault
-        if fault is None or fault.cause in (
-            "recipe",
-            "handed_back",
-        ):  # the run's end or the stop is told apart
+        # The run's end, or the stop, is told apart.
+        if fault is None or fault.cause in (*BLOCKS_THE_RUN, "handed_back"):
             return
         kind = (kind_of(fault, shard), is_given_up)
         self._times_seen[kind] += 1

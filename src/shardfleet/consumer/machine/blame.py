@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 from shardfleet.queue.ledger.evidence import SUSPECT_STREAK, Peer, ProgressTally, Scene
 from shardfleet.spec import backoff
-from shardfleet.spec.errors import Cause
+from shardfleet.spec.errors import BLOCKS_THE_RUN, Cause
 from shardfleet.spec.failure import Charge, History
 from shardfleet.spec.run import Run
 
@@ -58,8 +58,10 @@ def rule(run: Run, cause: Cause, history: History, scene: Scene, *, card_shared:
     """Charge or excuse one fault."""
     charges = scene.charges(history)
     history = history.model_copy(update={"charges": charges, "ooms": history.ooms + (cause == "oom")})
-    if cause in ("handed_back", "gpu_lost", "recipe"):  # the last has just blocked the run
-        return Ruling(history, len(charges), charged=False, retry_in=DEFER_DELAY if cause == "recipe" else 0)
+    if cause in ("handed_back", "gpu_lost"):
+        return Ruling(history, len(charges), charged=False, retry_in=0)
+    if cause in BLOCKS_THE_RUN:
+        return Ruling(history, len(charges), charged=False, retry_in=DEFER_DELAY)
 
     if cause in ("terminated", "sidecar") and history.interruptions < max_losses(run):
         # If it keeps happening, the shard may be what brings it about.

@@ -72,7 +72,7 @@ def care_for(state: State, attempt: Attempt) -> Care:
 
 def _keeps_state(state: State) -> bool:
     """A command starts anew for each shard."""
-    return state.run.handler is not None or state.run.sidecar is not None
+    return state.run.command is None or state.run.sidecar is not None
 
 
 def diagnosed(state: State, event: events.Diagnosed) -> None:

@@ -248,7 +248,11 @@ def keep_up(state: State) -> None:
         and state.process.stage is Stage.SERVING
     ):
         is_racing = state.backup is not None and state.backup.phase is RUNNING
-        state.ask(LookForWork(state.run.backups and not standing.streak and not is_racing, set(state.begun)))
+        state.ask(
+            LookForWork(
+                state.run.races_stragglers and not standing.streak and not is_racing, set(state.begun)
+            )
+        )
 
 
 def beat(state: State) -> Beat:
@@ -260,7 +264,7 @@ def beat(state: State) -> Beat:
         (one, now - call.started) for one, call in calls if call.started and now - call.started > _OFFER_AFTER
     ]
     stragglers = []
-    for attempt, age in long if state.run.backups else ():
+    for attempt, age in long if state.run.races_stragglers else ():
         if attempt.lease and attempt.lease.number == 1 and now - attempt.offered > _OFFER_AGAIN:
             attempt.offered = now
             stragglers.append((attempt.shard.id, attempt.body, age))

@@ -69,7 +69,7 @@ class ShardHashes:
     def __init__(self, run: Run, reader: RowReader, shard: ShardSpec) -> None:
         self.rows = bytearray()
         self._run = run
-        self._seen = reader.seen
+        self._reader = reader
         self._layout = reader.sources.layout
         self._sources = {source.path: source for source in shard.inputs}
         self._input_rows = dict.fromkeys(self._sources, 0)
@@ -78,7 +78,6 @@ class ShardHashes:
         self._files: dict[int, str] = {}  # not yet hashed, by row
         self._stamps: dict[str, str] = {}
         # The columns that are kept without the handler seeing them, and the types of all.
-        self._unseen = [name for name in reader.wanted or () if name not in (self._seen or ())]
         self._unseen_columns = ColumnDigest()
         self._unseen_values = xxhash.xxh3_128()
         self._schemas: list[pa.Schema] = []
@@ -112,7 +111,7 @@ class ShardHashes:
                 self._files[len(self)] = location
             # A remote file is known by its version, since the planner would have to download it.
             version = () if is_local else (source.size, source.version, locations.query_hash(location))
-            self.rows += self._hash([source.path, self._seen, *version], 0)
+            self.rows += self._hash([source.path, self._reader.seen_names, *version], 0)
 
     def _hash(self, values: object, seed: int) -> bytes:
         try:
@@ -121,25 +120,23 @@ class ShardHashes:
             return xxhash.xxh3_128_digest(pickle.dumps(values, 4), seed)[:HASH_BYTES]
 
     def _add_dicts(self, rows: list[Any]) -> None:
+        reader = self._reader
         for row in rows:
             if type(row) is not dict:
                 self.rows += self._hash(row, 0)
                 continue
-            if self._unseen:
-                self._unseen_values.update(
-                    self._hash({key: row[key] for key in self._unseen if key in row}, 0)
-                )
-            if self._seen:
-                row = {key: row[key] for key in self._seen if key in row}
+            if reader.hides_columns:
+                self._unseen_values.update(self._hash({key: row[key] for key in reader.unseen_among(row)}, 0))
+            if reader.hides_columns or reader.seen_names:
+                row = {key: row[key] for key in reader.seen_among(row)}
             self.rows += self._hash(tuple(row.values()), self._seed(tuple(row)))
 
     def _add_batch(self, batch: pa.RecordBatch, columns: dict[str, list[Any]] | None) -> None:
         if not any(batch.schema.equals(schema, check_metadata=True) for schema in self._schemas):
             self._schemas.append(batch.schema)
-        for name in self._unseen:
-            if name in batch.schema.names:
-                self._unseen_columns.add(name, batch[name])
-        batch = seen_columns(batch, self._seen)
+        for name in self._reader.unseen_among(dict.fromkeys(batch.schema.names)):
+            self._unseen_columns.add(name, batch[name])
+        batch = seen_columns(batch, self._reader)
         unreadable: Iterable[int] = ()
         if self._run.rows.batch_as == "arrow":
             flat = [vectors_as_bytes(column) for column in batch.columns]
@@ -158,7 +155,7 @@ class ShardHashes:
         template = self._run.table.file or ""
         rows = block.rows
         if not isinstance(rows, list):
-            rows = rows_of(seen_columns(rows, columns_in(template)))
+            rows = rows_of(rows.select(sorted(set(columns_in(template)) & set(rows.schema.names))))
         table = self._layout.location(file.path)
         for position, row in enumerate(rows, first):
             with suppress(FetchError):  # the row will fail
@@ -207,11 +204,10 @@ class ShardHashes:
         return hasher.hexdigest()
 
 
-def seen_columns(batch: pa.RecordBatch, seen: Sequence[str] | None) -> pa.RecordBatch:
-    if seen is None:
+def seen_columns(batch: pa.RecordBatch, reader: RowReader) -> pa.RecordBatch:
+    if not (reader.seen_names or reader.hides_columns):
         return batch
-    present = set(batch.schema.names)
-    return batch.select([name for name in dict.fromkeys(seen) if name in present])
+    return batch.select(reader.seen_among(dict.fromkeys(batch.schema.names)))
 
 
 def read_hashes(run: Run, reader: RowReader, shard: ShardSpec) -> ShardHashes:

@@ -6,19 +6,20 @@ A shard's fields say what its publish learned, so that its consumer need not loo
     span       the part of its one file that it reads
     windows    for each input, the rows to skip and then to take, or null for all
     head       how many rows it has, if a trial has cut it short
+    first      how many rows of its one file come before its own, if `_row` is kept
     table      the [table] keys that took all of that file to tell
     tables     true if it has a file whose name leaves open that it is a table
     hive       the keys of its Hive folders that are numbers; absent if its folders give no columns
 """
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from shardfleet.inputs.rows import hive
 from shardfleet.inputs.rows.recut import window_of
 from shardfleet.spec.errors import UsageError
-from shardfleet.spec.row_keys import columns_in
+from shardfleet.spec.row_keys import ORIGIN_COLUMNS, columns_in
 from shardfleet.spec.run import Run
 from shardfleet.spec.shard_spec import Source
 from shardfleet.storage.sources import Sources
@@ -38,19 +39,40 @@ class RowReader:
         self._last: tuple[Source, Table] | None = None
         rows, keys = run.rows, run.table
         in_template = columns_in(keys.file or "")
-        # The columns that the handler gets, and those that are read. None stands for all.
-        self.seen = rows.columns and list(dict.fromkeys([*rows.columns, *in_template]))
-        self.wanted = self.seen and list(dict.fromkeys([*self.seen, *(rows.keep or ())]))
-        self.named = {  # each column that a key names, with that key
-            name: key
-            for key, names in (
-                ("rows.keep", rows.keep),
-                ("rows.columns", rows.columns),
-                ("table.file", in_template),
-            )
-            for name in names or ()
-            if not (name == "file" and keys.file and key == "rows.keep")
+        seen = list(run.prompt_columns) or rows.columns
+        self._origin = [name for name in ORIGIN_COLUMNS if name in (rows.keep or ())]
+        # The columns that the handler gets, and those that are read. None stands for all that the input has.
+        self._seen = seen and list(dict.fromkeys([*seen, *in_template]))
+        self.wanted = None
+        if self._seen and (rows.columns or rows.keep is not None):
+            self.wanted = list(dict.fromkeys([*self._seen, *(rows.columns or ()), *(rows.keep or ())]))
+        self.hides_columns = self._seen != self.wanted or bool(self._origin)
+        named = {
+            **dict.fromkeys(set(rows.keep or ()) - set(self._origin), "rows.keep"),
+            **dict.fromkeys(rows.columns or (), "rows.columns"),
+            **run.prompt_columns,
+            **dict.fromkeys(in_template, "table.file"),
         }
+        self.named = {  # each column that a key names and the input must have, with that key
+            name: key
+            for name, key in sorted(named.items())
+            if not (name == "file" and keys.file and key not in ("rows.columns", "table.file"))
+        }
+
+    @property
+    def seen_names(self) -> list[str] | None:
+        """The columns that the handler gets, if the run names them."""
+        return self._seen
+
+    def seen_among(self, names: Collection[str]) -> list[str]:
+        if self._seen is None:
+            return [name for name in names if name not in self._origin]
+        return [name for name in self._seen if name in names]
+
+    def unseen_among(self, names: Collection[str]) -> list[str]:
+        """The columns that are read only to be kept."""
+        seen = set(self.seen_among(names))
+        return [name for name in self.wanted or names if name in names and name not in seen]
 
     def file(self, path: str, *, among_tables: bool) -> RowFile:
         by_name = possible_format_of(path) if among_tables else format_of(path)
@@ -89,12 +111,25 @@ class RowReader:
     ) -> Iterator[tuple[RowFile, Block]]:
         for position, source in enumerate(sources):
             skip, take = window_of(fields, position) or (0, None)
-            yield from _window(self._rows_of(source, fields), skip, take)
+            first = fields.get("first", 0)
+            for file, block in _window(self._rows_of(source, fields), skip, take):
+                yield file, self._with_origin(block, file.path, first)
+                first += len(block.places)
+
+    def _with_origin(self, block: Block, path: str, first: int) -> Block:
+        count = len(block.places)
+        origin: dict[str, Sequence[str | int]] = {
+            "_file": [path] * count,
+            "_row": range(first, first + count),
+        }
+        return _with_columns(block, {name: origin[name] for name in self._origin})
 
     def _files_as_rows(self, sources: Sequence[Source]) -> Iterator[tuple[RowFile, Block]]:
         for start in range(0, len(sources), BLOCK_ROWS):
             paths = [source.path for source in sources[start : start + BLOCK_ROWS]]
-            rows = [{"id": path, "file": self._unfetched(path)} for path in paths]
+            rows: list[dict[str, Any]] = [{"id": path, "file": self._unfetched(path)} for path in paths]
+            for row in rows if self._origin else ():
+                row |= {name: row["id"] if name == "_file" else 0 for name in self._origin}
             yield RowFile(self.sources, paths[0], "files"), Block(rows, paths, 200 * len(rows))
 
     def _unfetched(self, path: str) -> str:
@@ -115,11 +150,11 @@ class RowReader:
         count, skipped_before = 0, table.skipped_lines
         for block in table.read(span):
             count += len(block.places)
-            yield file, _with_columns(block, partition)
+            rows = len(block.places)
+            yield file, _with_columns(block, {name: [value] * rows for name, value in partition.items()})
         self.skipped_lines += table.skipped_lines - skipped_before
-        if (
-            not self._run.source_location
-        ):  # a step's part is replaced whole, so what was read is of one version
+        # A step's part is replaced whole, so what was read is of one version.
+        if not self._run.source_location:
             self._require_unchanged(file, source)
         if span.rows not in (None, count):
             raise _changed(file)
@@ -160,22 +195,22 @@ def _window(
             return
 
 
-def _with_columns(block: Block, constants: Mapping[str, str | int | None]) -> Block:
-    """The block with these constant columns added, unless the file has them itself."""
-    if not constants:
+def _with_columns(block: Block, columns: Mapping[str, Sequence[str | int | None]]) -> Block:
+    """The block with these columns added, unless the file has them itself."""
+    if not columns:
         return block
     if isinstance(block.rows, list):
-        for row in block.rows:
-            if type(row) is dict:
-                for name, value in constants.items():
+        for name, values in columns.items():
+            for row, value in zip(block.rows, values, strict=True):
+                if type(row) is dict:
                     row.setdefault(name, value)
         return block
     import pyarrow as pa
 
     batch = block.rows
-    for name, value in constants.items():
+    for name, values in columns.items():
         if name not in batch.schema.names:
-            batch = batch.append_column(name, pa.repeat(value, len(batch)))
+            batch = batch.append_column(name, pa.array(values))
     return block._replace(rows=batch)
 
 

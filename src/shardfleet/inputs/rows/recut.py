@@ -72,6 +72,18 @@ def stated_rows(fields: Mapping[str, Any], position: int) -> int | None:
     return window[1] if window else Span(*fields.get("span", ())).rows
 
 
+def with_first_rows(shards: Iterable[ShardSpec]) -> Iterator[ShardSpec]:
+    """Tell each shard how many rows of its file come before its own. A file's pieces must come in their order."""
+    rows_before: dict[str, int] = {}
+    for shard in shards:
+        fields = {key: value for key, value in shard.fields.items() if key != "first"}
+        if len(shard.inputs) == 1 and rows_before.get(shard.inputs[0].path):
+            fields["first"] = rows_before[shard.inputs[0].path]
+        for position, source in enumerate(shard.inputs):
+            rows_before[source.path] = rows_before.get(source.path, 0) + (stated_rows(fields, position) or 0)
+        yield shard._replace(fields=fields)
+
+
 def as_one_shard(shards: Iterable[ShardSpec]) -> ShardSpec:
     """A shard of all the files that these read, for a trial."""
     shards = list(shards)

@@ -14,7 +14,16 @@ from shardfleet.inputs.groups import grouped, moves, number_of
 from shardfleet.inputs.rows.hidden_tables import are_tables, may_hide_a_table, refuse_hidden_tables
 from shardfleet.inputs.rows.part_shards import part_id, shards_of_rows
 from shardfleet.inputs.rows.reader import RowReader
-from shardfleet.inputs.rows.recut import NO_ROWS, Cut, Fields, RowRange, ranges_for, stated_rows, window_of
+from shardfleet.inputs.rows.recut import (
+    NO_ROWS,
+    Cut,
+    Fields,
+    RowRange,
+    ranges_for,
+    stated_rows,
+    window_of,
+    with_first_rows,
+)
 from shardfleet.inputs.rows.survey import SHARDS_WANTED, per_shard_for, survey_tables, unpacked_size
 from shardfleet.output.parts import Part
 from shardfleet.spec.errors import DeadUrlError, StoreError, UsageError
@@ -134,7 +143,7 @@ class RowSharder:
             files = self._all_alike(chain(head, files), of_tables)
             if of_tables:
                 shards = self._of_tables(list(files), list(known()))
-                yield from sorted(map(self._described, shards), key=lambda shard: shard.id)
+                yield from self._numbered(sorted(map(self._described, shards), key=lambda shard: shard.id))
             else:
                 yield from self._of_files(files, known)
         except FileNotFoundError:
@@ -146,7 +155,10 @@ class RowSharder:
     def shards_of_parts(self, parts: Sequence[Part], known: Iterable[ShardSpec]) -> Iterator[ShardSpec]:
         """For a step that reads another. Each part is cut by its own size, so there is nothing to survey."""
         self.survey = self.survey or Survey(per_shard=per_shard_for(self._run, 0))
-        return shards_of_rows(self._run, self._reader, parts, known)
+        return self._numbered(shards_of_rows(self._run, self._reader, parts, known))
+
+    def _numbered(self, shards: Iterable[ShardSpec]) -> Iterator[ShardSpec]:
+        return with_first_rows(shards) if "_row" in (self._run.rows.keep or ()) else iter(shards)
 
     def _reads_tables(self, head: Sequence[Entry], earlier: ShardSpec | None) -> bool:
         """Where the names leave it open, a run stays as it began."""

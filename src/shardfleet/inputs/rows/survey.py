@@ -16,6 +16,7 @@ from shardfleet.storage.parallel import ordered_map
 from shardfleet.tables.base import DamagedError, RowFile, Span, require_columns
 
 SHARDS_WANTED = 256
+_LEAST_FOR_A_PROMPT = 32
 _SAMPLE_BYTES = 16 * 1024**2
 _SAMPLE_ROWS = 100_000
 _EXPANSION = 4  # a guess at what compressed text grows by
@@ -28,7 +29,8 @@ def per_shard_for(run: Run, rows: float) -> int:
     """
     items = run.rows.batch_size if run.each == "batch" else 1
     rounds, fewest_shards = (2, 128) if run.step else (4, 32)
-    least = items * max(rounds, run.concurrency)
+    # The concurrency of [llm] is only an upper limit, and many shards are open at once.
+    least = items * max(rounds, min(run.concurrency, _LEAST_FOR_A_PROMPT) if run.llm else run.concurrency)
     wanted = max(least, min(16 * items, rows / fewest_shards), rows / SHARDS_WANTED)
     return run.rows.per_shard or math.ceil(wanted / items) * items
 

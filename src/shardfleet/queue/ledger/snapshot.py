@@ -60,7 +60,7 @@ def status_from(run_id: str, raw: dict[str, Any]) -> RunStatus | None:
     lent = {host: json.loads(row) for host, row in raw["lent"].items()}
     lent_at = int(meta.get("state_at", now)) if ended else now
     is_abandoned = "left" in meta and meta["state"] == RunState.RUNNING and not live
-    return RunStatus(
+    status = RunStatus(
         run_id=run_id,
         name=meta["name"],
         output=meta.get("output", ""),
@@ -96,6 +96,9 @@ def status_from(run_id: str, raw: dict[str, Any]) -> RunStatus | None:
         lent={host: seats for host, (seats, _, until) in lent.items() if until > now},
         seats=max(sum(most for _, most, until in lent.values() if until > lent_at), 1),
     )
+    if "spend" in meta:
+        status.take_spend(json.loads(meta["spend"]) or {})
+    return status
 
 
 def _under_way(live: list[ConsumerStatus]) -> float:

@@ -42,7 +42,7 @@ CATALOG = {
     ),
     "busy_ratio": _gauge("Share of recent time that the handler's slots were inside its call.", *_RUN),
     "bottleneck": _gauge(
-        "1, under handler, or what it waits for: prepare, fetch, commit or queue.", *_RUN, "activity"
+        "1, under handler, or what it waits for: prepare, fetch, commit, queue or quota.", *_RUN, "activity"
     ),
     "step_info": _gauge("1, for a run that is a step of a pipeline.", *_STEP, "reads"),
     "step_bottleneck": _gauge("1 for the step that a pipeline takes longest over, else 0.", *_STEP),

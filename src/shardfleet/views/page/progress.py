@@ -21,6 +21,7 @@ ACTIVITY_NAMES = {
     "fetch": "waiting for input",
     "commit": "waiting for output",
     "queue": "waiting for work",
+    "quota": "waiting for the quota",
 }
 _KEPT_BUSY = "The model is the limit. To go faster, add GPUs, try larger batches, or make the model cheaper."
 

@@ -1,0 +1,113 @@
+"""What a request may cost, and what its reply says that it did. No I/O."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from shardfleet.spec.llm_keys import Price, longest_answer
+from shardfleet.spec.quota_keys import CALLS, DOLLARS, TOKENS
+from shardfleet.spec.receipt import Counts
+
+_TEMPLATE = 128  # tokens that a chat template may add
+_USUAL_TOKENS_TO_A_UNIT = 0.25
+_PICTURE = 2000  # tokens, until a reply has shown more
+_UNLIMITED_ANSWER = 4096  # tokens, the same
+_NOT_PROMPT = ("model", "temperature", "top_p", "seed", "user", "metadata")
+
+
+class Usage(NamedTuple):
+    input_tokens: float
+    output_tokens: float
+
+    def cost(self, price: Price | None) -> Counts:
+        cost: Counts = {CALLS: 1, TOKENS: self.input_tokens + self.output_tokens}
+        return cost | {DOLLARS: price.of(*self)} if price else cost
+
+
+def usage_in(reply: Mapping[str, Any]) -> Usage | None:
+    usage = reply.get("usage")
+    if not isinstance(usage, dict):
+        return None
+    prompt = usage.get("prompt_tokens", usage.get("input_tokens"))
+    answer = usage.get("completion_tokens", usage.get("output_tokens", 0))
+    return Usage(prompt, answer) if type(prompt) is int and type(answer) is int else None
+
+
+def size_of(value: Any) -> int:
+    """A request's size: a unit for each byte of its text. No token is shorter, so it has no more tokens than that."""
+    if isinstance(value, str):
+        return len(value.encode(errors="replace")) + 1
+    if isinstance(value, list):
+        return sum(map(size_of, value)) + 1
+    if isinstance(value, dict):
+        if value.get("type") == "image_url":
+            return _PICTURE
+        return sum(size_of(key) + size_of(item) for key, item in value.items() if key not in _NOT_PROMPT)
+    return 1
+
+
+def most_input_after(earlier: Usage, message: dict[str, Any]) -> float:
+    """The tokens of a request that repeats an earlier one and its answer, and adds a message."""
+    return earlier.input_tokens + earlier.output_tokens + size_of(message) + _TEMPLATE
+
+
+class Estimator:
+    """Learns from each reply how many tokens a request takes."""
+
+    def __init__(self) -> None:
+        self._most_to_a_unit = 1.0
+        self._longest_answer = 0.0
+        self._recent: tuple[float, Usage] | None = None  # running means, of the size too
+
+    def most(self, body: dict[str, Any], size: float) -> Usage:
+        answers = body["n"] if type(body.get("n")) is int else 1
+        if isinstance(body.get("prompt"), list):
+            answers *= len(body["prompt"])
+        longest = longest_answer(body) or max(_UNLIMITED_ANSWER, 2 * self._longest_answer)
+        return Usage(round(size * self._most_to_a_unit) + _TEMPLATE, answers * longest)
+
+    def likely(self, body: dict[str, Any], size: float) -> Usage:
+        if self._recent is None:
+            return Usage(size / 3, longest_answer(body) or 0)
+        recent_size, usage = self._recent
+        return Usage(usage.input_tokens * size / recent_size, usage.output_tokens)
+
+    def learn(self, size: float, usage: Usage) -> None:
+        self._most_to_a_unit = max(self._most_to_a_unit, (usage.input_tokens - _TEMPLATE) / size)
+        self._longest_answer = max(self._longest_answer, usage.output_tokens)
+        recent_size, recent = self._recent or (size, usage)
+        self._recent = (_moved(recent_size, size), Usage(*map(_moved, recent, usage)))
+
+
+def _moved(mean: float, latest: float) -> float:
+    return 0.9 * mean + 0.1 * latest
+
+
+def measurements(usage: Usage, size: float, *, is_first: bool) -> Counts:
+    """What is recorded beside the bill, for `usage_of_rows`. `is_first` is false for a correction."""
+    sums: Counts = {"_answers": 1, "_input": usage.input_tokens, "_output": usage.output_tokens}
+    if is_first:
+        sums |= {"_rows": 1, "_first_input": usage.input_tokens}
+        sums |= {"_size": size, "_size_squared": size**2, "_size_by_input": size * usage.input_tokens}
+    return sums
+
+
+def cost_of_rows(rows: int, mean_size: float | None, spent: Counts, price: Price | None) -> Counts:
+    """By the measurements so far, which take in corrections and failed rows. Empty if there are none."""
+    if not spent.get("_rows"):
+        return {}
+    mean = {name: total / spent["_rows"] for name, total in spent.items()}
+    input_tokens = mean["_input"]
+    if mean_size is not None and mean["_first_input"]:
+        more = _tokens_to_a_unit(mean) * (mean_size - mean["_size"])
+        input_tokens *= max(1 + more / mean["_first_input"], 0)
+    usage = Usage(rows * input_tokens, rows * mean["_output"])
+    return usage.cost(price) | {CALLS: round(rows * mean["_answers"])}
+
+
+def _tokens_to_a_unit(mean: Counts) -> float:
+    """The slope of a request's tokens over its size, where the sizes so far differ enough to tell."""
+    variance = mean["_size_squared"] - mean["_size"] ** 2
+    if variance < 25:
+        return _USUAL_TOKENS_TO_A_UNIT
+    slope = (mean["_size_by_input"] - mean["_size"] * mean["_first_input"]) / variance
+    return min(max(slope, 0.1), 1)
