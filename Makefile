@@ -41,7 +41,8 @@ EXAMPLES_ON_newest := tests/examples/test_classify_images.py tests/examples/test
   tests/examples/test_label_documents.py
 test-versions: test-on-oldest test-on-newest
 test-on-%: build/%/floors.txt
-	build/$*/bin/pytest -n 4 --dist worksteal -m 'not slow' $(TESTS_BUT_EXAMPLES) $(EXAMPLES_ON_$*) $(ARGS)
+	build/$*/bin/pytest -n 4 --dist worksteal -m 'not slow and (every_version or not commands)' \
+	  $(TESTS_BUT_EXAMPLES) $(EXAMPLES_ON_$*) $(ARGS)
 
 .PRECIOUS: build/%/floors.txt
 build/%/floors.txt: pyproject.toml | .venv/.dev

@@ -38,6 +38,13 @@ def pytest_configure(config: pytest.Config) -> None:
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # hundreds of processes would each compile the same files
 
 
+@pytest.hookimpl(tryfirst=True)  # before tests are chosen by their marks
+def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
+    for item in items:
+        if "project_on" in getattr(item, "fixturenames", ()):
+            item.add_marker("commands")
+
+
 def _begin_session(config: pytest.Config) -> None:
     """The controller counts as a user of the shared servers, so that they outlive any one worker."""
     session = ExitStack()

@@ -101,6 +101,7 @@ def test_what_apply_refuses(tmp_path, data, keys, says):
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.every_version
 def test_a_result_opens_as_a_dataset(project, place):
     project.write("in.jsonl", "".join(f'{{"n": {n}}}\n' for n in range(6)))
     project.module("def f(row):\n    return {'half': row['n'] / 2}\n")

@@ -41,6 +41,7 @@ def dead_letters(project):
         return found
 
 
+@pytest.mark.every_version
 def test_flags_alone_complete_a_run_and_leave_nothing_behind(project):
     shards = project.setup(5)
     result = project.cli("run", "--handler", "h.py:f", "--input", "in/*.txt", "--output", "out")
@@ -106,6 +107,7 @@ def test_many_tiny_shards_are_each_handled_once(project):
     assert project.status().counts == {"rows": 1500}
 
 
+@pytest.mark.every_version
 def test_a_command_gets_names_as_text(project):
     names = ["a b.txt", "$(touch pwned); é.txt", "{output}.txt"]
     for name in names:
@@ -212,6 +214,7 @@ def test_limit_holds_the_rest_back(project):
     project.assert_complete(shards)
 
 
+@pytest.mark.every_version
 def test_the_python_api(project, monkeypatch):
     shards = project.setup(3)
     for name, value in variables_for(project.urls).items():
@@ -241,6 +244,7 @@ def test_an_interrupted_run_hands_back_and_charges_nothing(project, number):
     assert {row["attempt"] for row in project.notes("start")} == {1}
 
 
+@pytest.mark.every_version
 def test_sigterm_lets_the_running_shard_finish_within_grace(project):
     project.setup(3, "gate()", grace=60)
     project.publish()
@@ -269,6 +273,7 @@ def test_nothing_outlives_a_killed_command(project):
     assert project.outputs() == []
 
 
+@pytest.mark.every_version
 def test_a_terminal_gets_a_bar_that_names_cannot_steer(project):
     project.setup(3, 'shard.progress(1, 2)\nif shard.id == "s002.txt": gate()', name="[red]x\x1b]0;title\x07")
     ours, theirs = pty.openpty()

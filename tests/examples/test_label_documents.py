@@ -8,6 +8,7 @@ from shardfleet.cli.starters.writer import start
 pytest.importorskip("transformers")
 
 
+@pytest.mark.every_version
 def test_the_example_labels_the_prose_of_its_documents_with_real_models(project, need_model):
     need_model("sentence-transformers/all-MiniLM-L6-v2", "model.safetensors")
     need_model("distilbert/distilbert-base-uncased-finetuned-sst-2-english", "model.safetensors")

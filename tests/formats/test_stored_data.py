@@ -48,6 +48,7 @@ def old_run(project_on, servers, own_redis):
     return project
 
 
+@pytest.mark.every_version
 def test_version_1_opens_whole_and_resumes(old_run):
     for status in (stored_status(old_run.records), old_run.status()):
         assert (status.shards.done, status.shards.failed, status.shards.queued) == (2, 1, 1)
@@ -89,6 +90,7 @@ def test_version_2_whose_shards_wait_for_types_goes_on_from_their_checkpoints(pr
     assert [(row["score"], row["mended"]) for row in rows] == [(None, False)] * 4 + [(0.5, True)] * 2
 
 
+@pytest.mark.every_version
 def test_version_2_has_its_parts_widened(project_on, servers, own_redis):
     project = project_on(ServerUrls(servers.amqp, own_redis.url))
     shutil.copytree(V2 / "project", project.folder, dirs_exist_ok=True)
@@ -134,6 +136,7 @@ def test_version_2_has_its_code_known_by_its_bytes_and_from_then_on_by_its_tree(
     assert project.records.require_run().format == 3 and not shardfleet.plan(project.run).asks
 
 
+@pytest.mark.every_version
 def test_version_3_opens_whole_and_goes_on_with_its_previous_rows(project_on, servers, own_redis):
     """Two rows were edited and one appended. One part has been remade, and another waits among the previous ones."""
     project = project_on(ServerUrls(servers.amqp, own_redis.url))

@@ -115,6 +115,7 @@ def test_with_no_quota_a_refusal_is_a_wait_and_after_a_kill_the_counts_cover_the
     assert (status["bottleneck"], status["backups"]) == ("quota", 0)
 
 
+@pytest.mark.every_version
 def test_spent_credit_stops_the_run_and_nothing_paid_for_is_lost(project, server):
     job = Labelling(project, server, concurrency=1)
     server.credit = 17
@@ -126,6 +127,7 @@ def test_spent_credit_stops_the_run_and_nothing_paid_for_is_lost(project, server
     assert len(server.bill) == 40
 
 
+@pytest.mark.slow
 def test_a_run_whose_answers_are_mostly_cut_stops_paying(project, server):
     job = Labelling(project, server, 2000, dict.fromkeys(range(2000), "CUT"), concurrency=4)
     server.seconds = 0.02

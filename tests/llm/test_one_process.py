@@ -35,6 +35,7 @@ def tried(job, llm=None, **keys):
         ({"body": {"temprature": 0}}, "Unknown parameter: 'temprature'"),
     ],
 )
+@pytest.mark.every_version
 def test_what_no_row_can_pass_stops_it_at_the_first_call(job, monkeypatch, llm, says):
     monkeypatch.setenv("OLD_KEY", "sk-revoked-0123456789")
     with pytest.raises(ShardfleetError, match=says) as raised:
@@ -57,6 +58,7 @@ def test_a_misspelt_column_is_named_before_any_call(job):
     assert not job.server.requests
 
 
+@pytest.mark.every_version
 def test_pictures_are_sent_and_a_corrupt_one_fails_its_row_unpaid(job):
     def picture(format):
         Image.new("RGB", (40, 40), "red").save(buffer := io.BytesIO(), format)

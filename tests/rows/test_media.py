@@ -107,6 +107,7 @@ def test_two_samples_that_a_reader_would_join_are_refused(tmp_path):
         run_shard(sample, table_of(tmp_path, [1, 1]), each="row", suffix=".tar")
 
 
+@pytest.mark.every_version
 def test_a_tars_rows_are_reused_and_say_where_they_came_from(project):
     project.module("""
         def f(row):

@@ -47,6 +47,7 @@ def finish(project, shards, *hosts):
     project.assert_complete(shards)
 
 
+@pytest.mark.slow
 def test_a_shared_run_is_steered_from_elsewhere_keeps_strangers_out_and_outlives_its_server(project):
     shards = project.setup(6, GATED, stale_after=10)
     hosts = [Host(project, name, "--share") for name in "ab"]

@@ -16,6 +16,7 @@ def called(project, step):
     return [row["value"] for row in project.notes("call") if row["step"] == step]
 
 
+@pytest.mark.slow
 def test_each_edit_calls_only_what_it_changes(project):
     job = Job(project)
     job.run()
@@ -139,6 +140,7 @@ def test_steps_overlap_across_scaled_consumers_and_a_kill_repeats_only_what_was_
     assert {word for (_, word), count in calls.items() if count > 1} <= in_hand
 
 
+@pytest.mark.slow
 def test_a_failed_shard_holds_back_only_what_is_made_from_it(project):
     job = Job(project, max_attempts=1)
     bad = job.marker("fail", "keep", "word13")

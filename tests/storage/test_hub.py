@@ -45,7 +45,7 @@ def test_a_rate_limit_is_waited_out_and_status_says_so(project, hub, each):
 def test_a_publish_waits_too_and_consumers_read_the_commit_that_it_saw(project, hub):
     hub.limit("api", 3)
     said = project.cli("publish", "run.toml").stderr
-    assert ("rate limit" in said) == bool(hub.refused)
+    assert "rate limit" in said and hub.refused
     published, hub.requests = hub.head, []
     hub.commit(dict.fromkeys(FILES, b'{"n": 9}\n'))
     project.consume().finish()

@@ -29,6 +29,8 @@ class _Handler(BaseHTTPRequestHandler):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0))).decode()
         bucket = "api" if path.startswith("/api/") else "resolvers"
         hub.requests.append(path)
+        if seconds := hub.limits_to_come.get(bucket):
+            hub.limited_until.setdefault(bucket, time.monotonic() + seconds)
         if (left := hub.limited_until.get(bucket, 0) - time.monotonic()) > 0:
             hub.refused += 1
             policy = f'"fixed window";"{bucket}";q=500;w=300'
@@ -84,6 +86,7 @@ class Hub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.commits, self.head, self.gated = {}, "", False
         self.requests, self.limited_until, self.refused = [], {}, 0
+        self.limits_to_come = {}
         self.env = {
             "HF_ENDPOINT": f"http://127.0.0.1:{self.server_port}",
             "HF_HOME": str(home),
@@ -96,8 +99,9 @@ class Hub(ThreadingHTTPServer):
         self.commits[self.head] = files
 
     def limit(self, bucket, seconds):
-        """`bucket` is "api" or "resolvers"."""
-        self.limited_until[bucket] = time.monotonic() + seconds
+        """`bucket` is "api" or "resolvers". The time runs from its next request, however late that comes."""
+        self.limited_until.pop(bucket, None)
+        self.limits_to_come[bucket] = seconds
 
     def __exit__(self, *_):
         self.shutdown()

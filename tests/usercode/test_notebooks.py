@@ -5,6 +5,7 @@ import sys
 import textwrap
 from contextlib import contextmanager
 
+import pytest
 from jupyter_client.manager import KernelManager
 
 from tests.support.waiting import wait_for
@@ -109,6 +110,7 @@ def piped(project, source):
     )  # fmt: skip
 
 
+@pytest.mark.every_version
 def test_a_piped_row_handler_may_use_a_neighbour_and_prepare_in_processes(project):
     project.write("in/a.jsonl", '{"n": 1}\n{"n": 2}\n')
     project.write("helper.py", "def double(n):\n    return 2 * n\n")

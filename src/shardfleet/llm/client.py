@@ -38,7 +38,7 @@ class ServerError(Exception):
     """A request has failed in a way that may pass."""
 
 
-class Reply(NamedTuple):
+class ModelReply(NamedTuple):
     status: int
     request_id: str | None
     body: Body
@@ -102,7 +102,7 @@ class ModelServer:
             raise UsageError(f"{self._key_env} holds a character that no key has.", "Set it again.")
         return key
 
-    async def post(self, path: str, body: Body) -> Reply:
+    async def post(self, path: str, body: Body) -> ModelReply:
         """One request, such as to "/chat/completions". Raises PermanentError if the server refuses it for good."""
         with self.conversation(body, requests=1) as tab:
             return await self.ask(tab, path, body)
@@ -124,7 +124,7 @@ class ModelServer:
         with self._quota.tab(most) as tab:
             yield tab
 
-    async def ask(self, tab: Tab, path: str, body: Body, after: Reply | None = None) -> Reply:
+    async def ask(self, tab: Tab, path: str, body: Body, after: ModelReply | None = None) -> ModelReply:
         """`after` is the reply that this request sends back, with one more message."""
         size = costs.size_of(body)
         most = self._estimator.most(body, size)
@@ -144,7 +144,7 @@ class ModelServer:
                 failures += 1
                 await asyncio.sleep(jittered(delay(failures, first=0.5, most=30)))
 
-    async def _even_if_cancelled(self, sending: Awaitable[Reply | None]) -> Reply | None:
+    async def _even_if_cancelled(self, sending: Awaitable[ModelReply | None]) -> ModelReply | None:
         """A request that has left is billed whether or not its row is still wanted, so its cost is waited for."""
         task = asyncio.ensure_future(sending)
         try:
@@ -155,7 +155,7 @@ class ModelServer:
             await asyncio.gather(task, return_exceptions=True)
             raise
 
-    async def _send(self, tab: Tab, request: _Sending) -> Reply | None:
+    async def _send(self, tab: Tab, request: _Sending) -> ModelReply | None:
         """None if it is to wait for another turn. If the run is stopping, that turn raises why."""
         _tab_in_use.set(tab)
         try:
@@ -196,7 +196,7 @@ class ModelServer:
         if not is_hopeless:
             raise ServerError(text) from None
 
-    def _reply_from(self, response: Any, tab: Tab, request: _Sending) -> Reply:
+    def _reply_from(self, response: Any, tab: Tab, request: _Sending) -> ModelReply:
         try:
             reply = json.loads(response.content)
         except ValueError:
@@ -214,7 +214,7 @@ class ModelServer:
         billed = usage or self._estimator.most(body, size)
         measured = costs.measurements(billed, size, is_first=request.is_first)
         tab.succeeded(billed.cost(self._price) | measured)
-        return Reply(response.status_code, response.headers.get("x-request-id"), reply, usage)
+        return ModelReply(response.status_code, response.headers.get("x-request-id"), reply, usage)
 
     def _fix_for_the_run(self, meaning: Meaning, body: Body) -> str | None:
         """What to do, if no other row would fare better."""

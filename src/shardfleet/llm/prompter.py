@@ -3,7 +3,7 @@
 from typing import Any
 
 from shardfleet.llm.answers import AnswerReader, BadAnswerError, text_of
-from shardfleet.llm.client import ModelServer, Reply
+from shardfleet.llm.client import ModelReply, ModelServer
 from shardfleet.llm.messages import RequestMaker, correction
 from shardfleet.spec.errors import PermanentError
 from shardfleet.spec.llm_keys import TOKEN_COLUMNS, LlmKeys
@@ -33,7 +33,7 @@ class Prompter:
 
     async def __call__(self, row: dict[str, Any]) -> dict[str, Any]:
         request = self._requests.request_for(row)
-        replies: list[Reply] = []
+        replies: list[ModelReply] = []
         with self._server.conversation(request, self._most_requests) as tab:
             while len(replies) < self._most_requests:
                 last = replies[-1] if replies else None
@@ -52,7 +52,7 @@ class Prompter:
         await self._server.close()
 
 
-def _tokens_of(replies: list[Reply]) -> dict[str, float | None]:
+def _tokens_of(replies: list[ModelReply]) -> dict[str, float | None]:
     usages = [reply.usage for reply in replies if reply.usage]
     if len(usages) < len(replies):
         return dict.fromkeys(TOKEN_COLUMNS)

@@ -19,7 +19,8 @@ reconcile      queues what is missing, and finalises a complete run
 reconciler     decides when to reconcile
 retire         takes outputs out of a run, and loses none
 row_join       matches rows by their hashes
-row_reuse      shares out old rows among shards
+row_offers     shares out old rows among shards
+row_reuse      which old rows may serve again
 salvage        finds results that need not be made again
 shard_list     shards in a temporary file
 stages         refuses inputs from a run that is not whole

@@ -11,6 +11,7 @@ from shardfleet.output.records import Records, key_of
 from shardfleet.output.reuse_maps import ReuseMaps
 from shardfleet.output.row_records import RowRecords
 from shardfleet.planning.input_check import stamp_of_shard
+from shardfleet.planning.row_reuse import OfferedPart, can_serve, own_rows
 from shardfleet.spec.errors import UsageError
 from shardfleet.spec.receipt import versions_behind
 from shardfleet.spec.shard_spec import ShardSpec
@@ -102,8 +103,6 @@ def reuse_own_rows(records: Records, shard_ids: Collection[str]) -> None:
     choice = CodeVersions(records).choice()
     if not shard_ids or not record.reuses_rows or choice is None:
         return
-    from shardfleet.planning.row_reuse import OfferedPart, can_serve, own_rows  # pyarrow is slow to import
-
     stored = ReuseMaps(records)
     generations = records.generations()
     index = stored.index()

@@ -5,7 +5,6 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from shardfleet.output.old_results import gather
 from shardfleet.output.previous import PreviousOutputs, Retired, place_of
 from shardfleet.output.records import Records
 from shardfleet.output.reuse_maps import ReuseMap, ReuseMaps
@@ -13,7 +12,7 @@ from shardfleet.output.row_records import HASH_BYTES
 from shardfleet.planning import recipe
 from shardfleet.planning.code_check import CodeCheck
 from shardfleet.planning.input_check import InputCheck, stamp_of_shard
-from shardfleet.planning.row_reuse import OfferedPart, RowOffers, spent_rows
+from shardfleet.planning.row_reuse import OfferedPart, spent_rows
 from shardfleet.planning.staleness import Answers, CodeState, Staleness
 from shardfleet.planning.tasks import Tasks
 from shardfleet.spec.receipt import Receipt, versions_behind
@@ -95,6 +94,8 @@ class Salvage:
         """Join today's rows with those on offer."""
         offers = list(self._offers()) if self._may_reuse or (self._reuses_rows and tasks.awaited) else []
         if offers and self._may_reuse:
+            from shardfleet.planning.row_offers import RowOffers  # pyarrow is slow to import
+
             rows = RowOffers(self._run, self._records, offers, self._spent)
             if rows:
                 self.maps = rows.share_out(self._hashes(shards()))
@@ -120,6 +121,8 @@ class Salvage:
         known = {key for _, key in stored.index().maps.values()}
         new = [one for one in self.maps.values() if one.key not in known]
         if scattered := [one for one in new if one.is_gathered]:
+            from shardfleet.output.old_results import gather  # pyarrow is slow to import
+
             gather(self._records, scattered)
         for reuse_map in new:
             stored.write(reuse_map)

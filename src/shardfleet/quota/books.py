@@ -16,7 +16,7 @@ CLAIMS_LIFE = 10.0  # seconds, unless it is stated again
 _MARGIN = 0.02  # of a rate's period, since calls do not all take as long to reach the server
 
 
-class Verdict(NamedTuple):
+class CapCheck(NamedTuple):
     passed: str | None = None  # the cap that it would pass, in which case nothing has changed
     others_go_on: bool = False  # some other process is making calls
 
@@ -36,15 +36,15 @@ class Books:
         self._quota = quota
         self._next_at = 0.0
 
-    def ask_for(self, allowance: Allowance) -> Verdict:
+    def ask_for(self, allowance: Allowance) -> CapCheck:
         claim = allowance.claim or {}
-        return Verdict(
+        return CapCheck(
             next((name for name, cap in self._quota.caps.items() if claim.get(name, 0) > cap), None)
         )
 
-    def state(self, allowance: Allowance) -> Verdict:
+    def state(self, allowance: Allowance) -> CapCheck:
         """Like `ask_for`, for what cannot be refused, since it has been spent or was granted before."""
-        return Verdict()
+        return CapCheck()
 
     def pace(self, wanted: Sequence[tuple[int, Counts]], news: CallNews) -> tuple[int, float]:
         """How many of these calls may begin now, by their estimates, and how long the next must wait."""
@@ -80,21 +80,21 @@ class SharedBooks(Books):
         self._version_in_redis = 0
         self._recorded: Counts = {}
 
-    def ask_for(self, allowance: Allowance) -> Verdict:
+    def ask_for(self, allowance: Allowance) -> CapCheck:
         """Redis has the last word, after the file is written. Had it lost its data, others might miss the file."""
         if not self._quota.caps:
             return self.state(allowance)
-        verdict = self._tell_redis(allowance, self._quota.caps)
-        if verdict.passed is None and self._record(allowance):
-            verdict = self._tell_redis(allowance, self._quota.caps)
-        return verdict
+        check = self._tell_redis(allowance, self._quota.caps)
+        if check.passed is None and self._record(allowance):
+            check = self._tell_redis(allowance, self._quota.caps)
+        return check
 
-    def state(self, allowance: Allowance) -> Verdict:
+    def state(self, allowance: Allowance) -> CapCheck:
         self._record(allowance)
         try:
             return self._tell_redis(allowance, None)
         except LedgerError:  # a copy that is too high is safe, and one that is too low is never gone by
-            return Verdict()
+            return CapCheck()
 
     def _record(self, allowance: Allowance) -> bool:
         """False if the file has it already."""
@@ -108,7 +108,7 @@ class SharedBooks(Books):
         self._recorded = allowance.recorded
         return True
 
-    def _tell_redis(self, allowance: Allowance, caps: Mapping[str, float] | None) -> Verdict:
+    def _tell_redis(self, allowance: Allowance, caps: Mapping[str, float] | None) -> CapCheck:
         self._version += 1
         arguments: dict[str, Any] = {
             "spender": self._spender,
@@ -128,7 +128,7 @@ class SharedBooks(Books):
             answer = self._ledger.script("spend", **arguments, stored=stored)
         if "passed" not in answer:
             self._version_in_redis = self._version
-        return Verdict(**answer)
+        return CapCheck(**answer)
 
     def pace(self, wanted: Sequence[tuple[int, Counts]], news: CallNews) -> tuple[int, float]:
         if not self._quota.rates:

@@ -51,7 +51,7 @@ class Reservations:
             self.total = {}
 
 
-class Budget:
+class Spending:
     def __init__(self) -> None:
         self.spent: Counts = {}
         self.calls = Reservations()  # in flight, each at the most that it may cost

@@ -18,7 +18,7 @@ from functools import partial
 from queue import Empty, SimpleQueue
 
 from shardfleet.quota.books import CLAIMS_LIFE, Books, CallNews
-from shardfleet.quota.budget import Allowance, Budget
+from shardfleet.quota.budget import Allowance, Spending
 from shardfleet.quota.window import Window
 from shardfleet.spec.errors import CallError, QuotaError, ShardfleetError, UnreachableError
 from shardfleet.spec.quota_keys import CALLS
@@ -39,11 +39,11 @@ class TabState:
     most: Counts  # that its calls may still cost
     is_open: bool = False
     not_before: float = -math.inf
-    call: "Request | None" = None  # in flight
+    call: "TurnRequest | None" = None  # in flight
 
 
 @dataclass(eq=False)
-class Request:
+class TurnRequest:
     tab: TabState
     estimate: Counts  # for the rates
     most: Counts  # for the record
@@ -52,7 +52,7 @@ class Request:
     began: float = 0
 
 
-class Gate:
+class CallGate:
     """Each of the `savers` is cleared to ask a shard for a checkpoint, and the shard then sets it again."""
 
     def __init__(self, setup: QuotaSetup, books: Books, window: Window, savers: set[threading.Event]) -> None:
@@ -61,11 +61,11 @@ class Gate:
         self._setup = setup
         self._books = books
         self._window = window
-        self._budget = Budget()
+        self._budget = Spending()
         self._inbox: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
         self._numbers = itertools.count()
-        self._first_calls: deque[Request] = deque()
-        self._later_calls: list[tuple[float, int, Request]] = []  # a heap, by when each may begin
+        self._first_calls: deque[TurnRequest] = deque()
+        self._later_calls: list[tuple[float, int, TurnRequest]] = []  # a heap, by when each may begin
         self._news = CallNews()
         self._at_once = 1
         self._ask_after = -math.inf
@@ -79,7 +79,7 @@ class Gate:
 
     # For other threads
 
-    def request(self, request: Request) -> None:
+    def request(self, request: TurnRequest) -> None:
         self._inbox.put(partial(self._queue, request))
 
     def sent(self, tab: TabState) -> None:
@@ -113,7 +113,7 @@ class Gate:
 
     # What they post
 
-    def _queue(self, request: Request) -> None:
+    def _queue(self, request: TurnRequest) -> None:
         request.number = next(self._numbers)
         tab = request.tab
         if tab.is_open or tab.not_before > -math.inf:
@@ -235,7 +235,7 @@ class Gate:
         self._ask_after = time.monotonic() + min(wait, _LONGEST_SLEEP)
         return wait
 
-    def _next_requests(self, now: float, count: int) -> list[Request]:
+    def _next_requests(self, now: float, count: int) -> list[TurnRequest]:
         """A row that has begun goes first, since finished rows are saved in their order."""
         while self._later_calls and self._later_calls[0][2].turn.done():
             heapq.heappop(self._later_calls)
@@ -255,7 +255,7 @@ class Gate:
             self._books.pace([], self._news)
             self._news = CallNews()
 
-    def _let_through(self, request: Request) -> None:
+    def _let_through(self, request: TurnRequest) -> None:
         if not request.turn.set_running_or_notify_cancel():
             return
         tab = request.tab
@@ -276,7 +276,7 @@ class Gate:
 
     # The budget
 
-    def _cover(self, requests: list[Request], now: float) -> str | None:
+    def _cover(self, requests: list[TurnRequest], now: float) -> str | None:
         """Set aside what these calls need. If a cap does not allow that, return its name."""
         budget = self._budget
         new_tabs = [request.tab.most for request in requests if not request.tab.is_open]
@@ -294,10 +294,10 @@ class Gate:
 
     def _state(self, allowance: Allowance) -> bool:
         """Returns whether other processes are making calls."""
-        verdict = self._books.state(allowance)
+        check = self._books.state(allowance)
         self._budget.allowance = allowance
         self._stated_at = time.monotonic()
-        return verdict.others_go_on
+        return check.others_go_on
 
     def _rest(self) -> None:
         if self._budget.allowance != self._budget.at_rest():
@@ -307,7 +307,7 @@ class Gate:
         if self._budget.allowance.claim is not None and now - self._stated_at > CLAIMS_LIFE / 4:
             self._state(self._budget.needed())
 
-    def _at_a_cap(self, name: str, request: Request, now: float) -> float:
+    def _at_a_cap(self, name: str, request: TurnRequest, now: float) -> float:
         """Calls in flight, here or elsewhere, may yet cost less than was set aside for them."""
         budget = self._budget
         self._ask_after = now + _LOOK_AGAIN

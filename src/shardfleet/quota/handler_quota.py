@@ -14,7 +14,7 @@ from shardfleet.text.display import one_line
 from shardfleet.usercode.setup import QuotaSetup
 
 if TYPE_CHECKING:
-    from shardfleet.quota.gate import Gate
+    from shardfleet.quota.gate import CallGate
     from shardfleet.quota.tab import Tab
 
 T = TypeVar("T")
@@ -37,7 +37,7 @@ class HandlerQuota:
         self._setup = setup
         self._starts_slowly = bool(setup.quota.names)  # the first call shows what one costs
         self._too_slow = math.inf
-        self._gate: Gate | None = None
+        self._gate: CallGate | None = None
         self._savers: set[threading.Event] = set()
         self._opening = threading.Lock()
         self._most_for_an_item: Counts = {}
@@ -65,21 +65,21 @@ class HandlerQuota:
                 )
 
     @property
-    def gate(self) -> "Gate":
+    def gate(self) -> "CallGate":
         with self._opening:
             if self._gate is None:
                 self._gate = self._open_gate()
             return self._gate
 
-    def _open_gate(self) -> "Gate":
+    def _open_gate(self) -> "CallGate":
         from shardfleet.quota.books import Books, SharedBooks
-        from shardfleet.quota.gate import Gate
+        from shardfleet.quota.gate import CallGate
         from shardfleet.quota.window import Window
 
         setup = self._setup
         is_shared = setup.urls and (self._names or self.is_kept_by_a_client)
         window = Window(setup.slots, starts_slowly=self._starts_slowly, too_slow=self._too_slow)
-        return Gate(setup, SharedBooks(setup) if is_shared else Books(self.limits), window, self._savers)
+        return CallGate(setup, SharedBooks(setup) if is_shared else Books(self.limits), window, self._savers)
 
     def tab(self, most: Counts, on_wait: Callable[[int], None] | None = None) -> "Tab":
         from shardfleet.quota.tab import Tab

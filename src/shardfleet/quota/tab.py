@@ -5,7 +5,7 @@ from concurrent import futures
 
 from typing_extensions import Self
 
-from shardfleet.quota.gate import Gate, Request, TabState
+from shardfleet.quota.gate import CallGate, TabState, TurnRequest
 from shardfleet.spec.errors import CallError
 from shardfleet.spec.receipt import Counts
 
@@ -18,11 +18,11 @@ class Tab:
     `on_wait` hears 1 when a wait for a turn begins, and -1 when it ends.
     """
 
-    def __init__(self, gate: Gate, most: Counts, on_wait: Callable[[int], None]) -> None:
+    def __init__(self, gate: CallGate, most: Counts, on_wait: Callable[[int], None]) -> None:
         self._gate = gate
         self._state = TabState(most)
         self._on_wait = on_wait
-        self._request: Request | None = None
+        self._request: TurnRequest | None = None
 
     def __enter__(self) -> Self:
         return self
@@ -34,7 +34,7 @@ class Tab:
             self._gate.close_tab(self._state)
 
     def _ask(self, estimate: Counts, most: Counts) -> futures.Future[None]:
-        self._request = Request(self._state, estimate, most)
+        self._request = TurnRequest(self._state, estimate, most)
         self._gate.request(self._request)
         return self._request.turn
 

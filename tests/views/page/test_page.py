@@ -121,6 +121,7 @@ def test_it_follows_the_viewers_theme_and_fits_a_phone(project, tab):
     assert tab.complaints == []
 
 
+@pytest.mark.every_version
 def test_it_needs_its_token_and_its_own_name_and_takes_no_orders(project):
     project.setup(1)
     _, address = serve(project, "run.toml")
