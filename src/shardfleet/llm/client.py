@@ -17,7 +17,7 @@ from shardfleet.quota.handler_quota import quota_of_the_handler
 from shardfleet.quota.tab import Tab
 from shardfleet.spec.backoff import delay, jittered
 from shardfleet.spec.errors import PermanentError, QuotaError, UsageError
-from shardfleet.spec.llm_keys import Price, longest_answer, needing_the_extra
+from shardfleet.spec.llm_keys import LlmKeys, longest_answer, needing_the_extra
 from shardfleet.spec.quota_keys import CALLS
 from shardfleet.spec.receipt import add_counts
 from shardfleet.text.redaction import keep_secret, redact
@@ -56,7 +56,7 @@ class _Sending(NamedTuple):
 class ModelServer:
     """Make it in a handler's `__init__`. With no `url`, it is the run's sidecar.
 
-    `same_fields` says that requests differ only in their prompts, so that a field which is refused stops the run.
+    `llm` is given for `[llm]`, whose requests differ only in their prompts. A field that is refused then stops the run.
     """
 
     def __init__(
@@ -64,21 +64,21 @@ class ModelServer:
         url: str | None = None,
         key_env: str = "OPENAI_API_KEY",
         *,
-        price: Price | None = None,
+        llm: LlmKeys | None = None,
         timeout: float | None = None,
         retries: int = 0,
-        same_fields: bool = False,
     ) -> None:
         self._url = url or f"{os.environ[URL_VARIABLE]}/v1"
         self._key_env = key_env
-        self._price = price
+        self._price = llm.price if llm else None
+        self._tag = costs.recipe_tag(llm) if llm else ""
         self._retries = retries
-        self._same_fields = same_fields
+        self._same_fields = llm is not None
         self._estimator = Estimator()
         self._has_answered = False
         self._quota = quota_of_the_handler()
-        self._quota.require_counted(list(Usage(0, 0).cost(price)))
-        self._quota.hand_to_a_client(starts_slowly=same_fields, too_slow=(timeout or math.inf) / 4)
+        self._quota.require_counted(list(Usage(0, 0).cost(self._price)))
+        self._quota.hand_to_a_client(starts_slowly=self._same_fields, too_slow=(timeout or math.inf) / 4)
         self._client = openai.AsyncOpenAI(
             base_url=self._url,
             api_key=self._key() or "none",  # a server of one's own may need no key
@@ -212,7 +212,7 @@ class ModelServer:
             print("The server does not say what it counts, so each call is put at its most.", file=sys.stderr)
         self._has_answered = True
         billed = usage or self._estimator.most(body, size)
-        measured = costs.measurements(billed, size, is_first=request.is_first)
+        measured = costs.measurements(billed, size, self._tag, is_first=request.is_first)
         tab.succeeded(billed.cost(self._price) | measured)
         return ModelReply(response.status_code, response.headers.get("x-request-id"), reply, usage)
 

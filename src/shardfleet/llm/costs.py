@@ -1,11 +1,14 @@
 """What a request may cost, and what its reply says that it did. No I/O."""
 
+import json
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from shardfleet.spec.llm_keys import Price, longest_answer
+import xxhash
+
+from shardfleet.spec.llm_keys import LlmKeys, Price, longest_answer
 from shardfleet.spec.quota_keys import CALLS, DOLLARS, TOKENS
-from shardfleet.spec.receipt import Counts
+from shardfleet.spec.receipt import Counts, add_counts
 
 _TEMPLATE = 128  # tokens that a chat template may add
 _USUAL_TOKENS_TO_A_UNIT = 0.25
@@ -82,26 +85,43 @@ def _moved(mean: float, latest: float) -> float:
     return 0.9 * mean + 0.1 * latest
 
 
-def measurements(usage: Usage, size: float, *, is_first: bool) -> Counts:
-    """What is recorded beside the bill, for `usage_of_rows`. `is_first` is false for a correction."""
+def recipe_tag(llm: LlmKeys) -> str:
+    """Another prompt, schema or model costs otherwise, so each has its own measurements."""
+    return xxhash.xxh32_hexdigest(json.dumps(llm.recipe, sort_keys=True).encode())
+
+
+def measurements(usage: Usage, size: float, tag: str, *, is_first: bool) -> Counts:
+    """What is recorded beside the bill, for `cost_of_rows`. `is_first` is false for a correction."""
     sums: Counts = {"_answers": 1, "_input": usage.input_tokens, "_output": usage.output_tokens}
     if is_first:
         sums |= {"_rows": 1, "_first_input": usage.input_tokens}
         sums |= {"_size": size, "_size_squared": size**2, "_size_by_input": size * usage.input_tokens}
+    return {f"{name} {tag}": amount for name, amount in sums.items()}
+
+
+def _measured_for(tag: str, spent: Counts) -> Counts:
+    """A recipe that has made no call yet goes by all the others."""
+    has_its_own = f"_rows {tag}" in spent
+    sums: Counts = {}
+    for key, amount in spent.items():
+        name, _, its_tag = key.partition(" ")
+        if its_tag == tag or not has_its_own:
+            add_counts(sums, {name: amount})
     return sums
 
 
-def cost_of_rows(rows: int, mean_size: float | None, spent: Counts, price: Price | None) -> Counts:
+def cost_of_rows(rows: int, mean_size: float | None, spent: Counts, llm: LlmKeys) -> Counts:
     """By the measurements so far, which take in corrections and failed rows. Empty if there are none."""
-    if not spent.get("_rows"):
+    sums = _measured_for(recipe_tag(llm), spent)
+    if not sums.get("_rows"):
         return {}
-    mean = {name: total / spent["_rows"] for name, total in spent.items()}
+    mean = {name: total / sums["_rows"] for name, total in sums.items()}
     input_tokens = mean["_input"]
     if mean_size is not None and mean["_first_input"]:
         more = _tokens_to_a_unit(mean) * (mean_size - mean["_size"])
         input_tokens *= max(1 + more / mean["_first_input"], 0)
     usage = Usage(rows * input_tokens, rows * mean["_output"])
-    return usage.cost(price) | {CALLS: round(rows * mean["_answers"])}
+    return usage.cost(llm.price) | {CALLS: round(rows * mean["_answers"])}
 
 
 def _tokens_to_a_unit(mean: Counts) -> float:

@@ -25,10 +25,9 @@ class Prompter:
         self._server = ModelServer(
             llm.url,
             llm.key_env,
-            price=llm.price,
+            llm=llm,
             timeout=rows.timeout or _TIMEOUT,
             retries=rows.retries if "retries" in rows.model_fields_set else _RETRIES,
-            same_fields=True,
         )
 
     async def __call__(self, row: dict[str, Any]) -> dict[str, Any]:

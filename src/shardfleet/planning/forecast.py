@@ -12,6 +12,7 @@ from shardfleet.planning.plans import Plans
 from shardfleet.planning.staleness import Staleness
 from shardfleet.planning.tasks import StaleOutputs
 from shardfleet.spec.forecast import Forecast, PlannedRows, PlannedShards
+from shardfleet.spec.quota_keys import CALLS
 from shardfleet.spec.receipt import Counts, add_counts
 from shardfleet.spec.run import Run
 from shardfleet.text.display import one_line, some_of
@@ -89,6 +90,7 @@ def forecast_of(plan: Plan, source: Forecast | None = None) -> Forecast:
         spent = SpendFiles(plan.records).totals()
         price = price_of_rows(plan.run, spent, plan.tasks.to_make.of_rows, forecast.rows.to_run)
         forecast.counts |= {name: _rounded(amount) for name, amount in price.items()}
+    _allow_for_rates(forecast, plan.run, to_make)
     return forecast
 
 
@@ -142,6 +144,16 @@ def _add_price(forecast: Forecast, measured: Measurements, shards: int) -> None:
         share = (forecast.rows.to_run if forecast.rows else shards) / so_far
         forecast.counts = {name: _rounded(total * share) for name, total in measured.counts.items()}
         forecast.seconds = round(measured.seconds * share, 3)
+
+
+def _allow_for_rates(forecast: Forecast, run: Run, shards: int) -> None:
+    """A trial may have been too short to be held back by `[quota]`."""
+    if forecast.seconds is None:
+        return
+    items = run.rows.batch_size if run.each == "batch" else 1
+    counts = {CALLS: forecast.rows.to_run / items if forecast.rows else shards} | (forecast.counts or {})
+    for name, amount, seconds in run.quota_limits.rates:
+        forecast.seconds = max(forecast.seconds, round(counts.get(name, 0) / amount * seconds, 3))
 
 
 def _rounded(amount: float) -> int | float:

@@ -23,7 +23,7 @@ _READS_FILES = "file"
 
 def price_of_rows(run: Run, spent: Counts, shards: Sequence[ShardSpec], rows: int) -> Counts:
     assert run.llm is not None
-    return costs.cost_of_rows(rows, _mean_size(run, shards) if rows else None, spent, run.llm.price)
+    return costs.cost_of_rows(rows, _mean_size(run, shards) if rows else None, spent, run.llm)
 
 
 def _mean_size(run: Run, shards: Sequence[ShardSpec]) -> float | None:

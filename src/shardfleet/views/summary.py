@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping
 
+from shardfleet.spec.errors import BLOCKS_THE_RUN
 from shardfleet.spec.gpu import Gpu
 from shardfleet.spec.status import MOST_NAMED, Caveats, ConsumerState, RunState, RunStatus
 from shardfleet.text.display import one_line, printable, some_of
@@ -144,10 +145,12 @@ def remarks(status: RunStatus) -> Iterator[str]:
 
 
 def _remarks_on_the_output(status: RunStatus) -> Iterator[str]:
-    if status.ended and status.counts.get("rows_in") and status.counts.get("rows_out") == 0:
-        yield "No row came out. A result of None drops its row, so check that the handler returns one."
     left_out = int(status.counts.get("rows_failed", 0))
-    if left_out and "rows_in" in status.counts:
+    if status.ended and status.counts.get("rows_in", 0) > left_out and status.counts.get("rows_out") == 0:
+        yield "No row came out. A result of None drops its row, so check that the handler returns one."
+    if left_out and "rows_in" in status.counts and status.state == RunState.FAILED:
+        yield f"`shardfleet failures` lists {plural(left_out, 'failed row')}. The other rows' results are kept."
+    elif left_out and "rows_in" in status.counts:
         yield f"Left out {plural(left_out, 'failed row')}. `shardfleet failures` lists them. To try those rows again:"
         yield COMMAND + "run RUN --retry-failed"
     yield from _caveat_lines(status.caveats)
@@ -215,11 +218,9 @@ def summary_rows(status: RunStatus) -> Iterator[tuple[str, str]]:
         yield "busy", f"{status.busy:.0%} of the time in the handler's call; bottleneck: {status.bottleneck}"
         if status.bottleneck in WAITS:
             yield "", WAITS[status.bottleneck]
-    if status.retries and status.state != RunState.BLOCKED:  # a blocked run's retries are given back
-        yield (
-            "retries",
-            ", ".join(f"{count:,} {cause.replace('_', ' ')}" for cause, count in status.retries.items()),
-        )
+    retries = {cause: count for cause, count in status.retries.items() if cause not in BLOCKS_THE_RUN}
+    if retries and status.state != RunState.BLOCKED:  # a blocked run's retries are given back
+        yield "retries", ", ".join(f"{count:,} {cause.replace('_', ' ')}" for cause, count in retries.items())
     if status.backups:
         yield "backups", f"{status.backups:,}, which took {show_duration(status.backup_seconds)}"
     yield "output", one_line(status.output)
