@@ -5,14 +5,15 @@ import json
 import math
 import os
 import sys
-from collections.abc import Awaitable, Iterator
-from contextlib import contextmanager
+from collections.abc import Awaitable
 from contextvars import ContextVar
+from functools import partial
 from typing import Any, NamedTuple
 
 from shardfleet.llm import costs
 from shardfleet.llm.costs import Estimator, Usage
 from shardfleet.llm.refusals import ErrorReply, Meaning, wait_asked_for
+from shardfleet.quota.gate import CostEstimate
 from shardfleet.quota.handler_quota import quota_of_the_handler
 from shardfleet.quota.tab import Tab
 from shardfleet.spec.backoff import delay, jittered
@@ -104,36 +105,35 @@ class ModelServer:
 
     async def post(self, path: str, body: Body) -> ModelReply:
         """One request, such as to "/chat/completions". Raises PermanentError if the server refuses it for good."""
-        with self.conversation(body, requests=1) as tab:
+        with self.tab() as tab:
             return await self.ask(tab, path, body)
 
-    @contextmanager
-    def conversation(self, first: Body, requests: int) -> Iterator[Tab]:
-        """For up to so many requests, each of which adds the last answer and a few words to the one before."""
-        if (
-            self._quota.limits.caps.keys() - {CALLS}
-            and longest_answer(first) is None
-            and "input" not in first
-        ):
-            raise PermanentError("Its request sets no `max_tokens`, so the cap in [quota] could not be kept.")
-        size = costs.size_of(first)
-        # Only one is in flight at a time, so the others are put at what they are likely to cost.
-        most = self._estimator.most(first, size).cost(self._price)
-        for _ in range(1, requests):
-            add_counts(most, self._estimator.likely(first, size).cost(self._price))
-        with self._quota.tab(most) as tab:
-            yield tab
+    def tab(self) -> Tab:
+        """For the requests of one row."""
+        return self._quota.tab()
 
-    async def ask(self, tab: Tab, path: str, body: Body, after: ModelReply | None = None) -> ModelReply:
-        """`after` is the reply that this request sends back, with one more message."""
-        size = costs.size_of(body)
+    def _estimate(self, body: Body, size: int, after: ModelReply | None, may_follow: int) -> CostEstimate:
+        likely = self._estimator.likely(body, size).cost(self._price)
         most = self._estimator.most(body, size)
         if after and after.usage:
             most = most._replace(input_tokens=costs.most_input_after(after.usage, body["messages"][-1]))
+        # Only one is in flight at a time, so those that may follow are put at what they are likely to cost.
+        most_of_its_tab = most.cost(self._price)
+        for _ in range(may_follow):
+            add_counts(most_of_its_tab, likely)
+        return CostEstimate(likely, most.cost(self._price), most_of_its_tab)
+
+    async def ask(
+        self, tab: Tab, path: str, body: Body, *, after: ModelReply | None = None, may_follow: int = 0
+    ) -> ModelReply:
+        """`after` is the reply that this request sends back, with one more message. More such `may_follow`."""
+        is_capped = bool(self._quota.limits.caps.keys() - {CALLS})
+        if is_capped and longest_answer(body) is None and path != "/embeddings":
+            raise PermanentError("Its request sets no `max_tokens`, so the cap in [quota] could not be kept.")
+        size = costs.size_of(body)
         failures = 0
         while True:
-            likely = self._estimator.likely(body, size).cost(self._price)
-            await tab.turn(likely, most.cost(self._price))
+            await tab.turn(partial(self._estimate, body, size, after, may_follow))
             request = _Sending(path, body, size, after is None, is_last_try=failures >= self._retries)
             try:
                 if reply := await self._even_if_cancelled(self._send(tab, request)):

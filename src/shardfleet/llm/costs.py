@@ -59,7 +59,7 @@ class Estimator:
     def __init__(self) -> None:
         self._most_to_a_unit = 1.0
         self._longest_answer = 0.0
-        self._recent: tuple[float, Usage] | None = None  # running means, of the size too
+        self._means: Counts = {}  # of the recent requests
 
     def most(self, body: dict[str, Any], size: float) -> Usage:
         answers = body["n"] if type(body.get("n")) is int else 1
@@ -69,20 +69,38 @@ class Estimator:
         return Usage(round(size * self._most_to_a_unit) + _TEMPLATE, answers * longest)
 
     def likely(self, body: dict[str, Any], size: float) -> Usage:
-        if self._recent is None:
+        """On the high side, by as much as it is usually wrong."""
+        if not self._means:
             return Usage(size / 3, longest_answer(body) or 0)
-        recent_size, usage = self._recent
-        return Usage(usage.input_tokens * size / recent_size, usage.output_tokens)
+        expected = self._expected(size)
+        return expected._replace(output_tokens=expected.output_tokens + 2 * self._means["_error"])
+
+    def _expected(self, size: float) -> Usage:
+        return Usage(_first_input_for(size, self._means), self._means["_output"])
 
     def learn(self, size: float, usage: Usage) -> None:
         self._most_to_a_unit = max(self._most_to_a_unit, (usage.input_tokens - _TEMPLATE) / size)
         self._longest_answer = max(self._longest_answer, usage.output_tokens)
-        recent_size, recent = self._recent or (size, usage)
-        self._recent = (_moved(recent_size, size), Usage(*map(_moved, recent, usage)))
+        error = abs(sum(usage) - sum(self._expected(size))) if self._means else sum(usage) / 10
+        latest = _measured(usage, size, is_first=True) | {"_error": error}
+        self._means = {name: 0.9 * self._means.get(name, now) + 0.1 * now for name, now in latest.items()}
 
 
-def _moved(mean: float, latest: float) -> float:
-    return 0.9 * mean + 0.1 * latest
+def _measured(usage: Usage, size: float, *, is_first: bool) -> Counts:
+    sums: Counts = {"_answers": 1, "_input": usage.input_tokens, "_output": usage.output_tokens}
+    if is_first:
+        sums |= {"_rows": 1, "_first_input": usage.input_tokens}
+        sums |= {"_size": size, "_size_squared": size**2, "_size_by_input": size * usage.input_tokens}
+    return sums
+
+
+def _first_input_for(size: float, mean: Counts) -> float:
+    """By a straight line through the requests so far. Their sizes may differ too little to give its slope."""
+    slope = _USUAL_TOKENS_TO_A_UNIT
+    variance = mean["_size_squared"] - mean["_size"] ** 2
+    if variance > 25:
+        slope = (mean["_size_by_input"] - mean["_size"] * mean["_first_input"]) / variance
+    return max(mean["_first_input"] + min(max(slope, 0.1), 1) * (size - mean["_size"]), 0)
 
 
 def recipe_tag(llm: LlmKeys) -> str:
@@ -92,11 +110,7 @@ def recipe_tag(llm: LlmKeys) -> str:
 
 def measurements(usage: Usage, size: float, tag: str, *, is_first: bool) -> Counts:
     """What is recorded beside the bill, for `cost_of_rows`. `is_first` is false for a correction."""
-    sums: Counts = {"_answers": 1, "_input": usage.input_tokens, "_output": usage.output_tokens}
-    if is_first:
-        sums |= {"_rows": 1, "_first_input": usage.input_tokens}
-        sums |= {"_size": size, "_size_squared": size**2, "_size_by_input": size * usage.input_tokens}
-    return {f"{name} {tag}": amount for name, amount in sums.items()}
+    return {f"{name} {tag}": amount for name, amount in _measured(usage, size, is_first=is_first).items()}
 
 
 def _measured_for(tag: str, spent: Counts) -> Counts:
@@ -118,16 +132,6 @@ def cost_of_rows(rows: int, mean_size: float | None, spent: Counts, llm: LlmKeys
     mean = {name: total / sums["_rows"] for name, total in sums.items()}
     input_tokens = mean["_input"]
     if mean_size is not None and mean["_first_input"]:
-        more = _tokens_to_a_unit(mean) * (mean_size - mean["_size"])
-        input_tokens *= max(1 + more / mean["_first_input"], 0)
+        input_tokens *= _first_input_for(mean_size, mean) / mean["_first_input"]
     usage = Usage(rows * input_tokens, rows * mean["_output"])
     return usage.cost(llm.price) | {CALLS: round(rows * mean["_answers"])}
-
-
-def _tokens_to_a_unit(mean: Counts) -> float:
-    """The slope of a request's tokens over its size, where the sizes so far differ enough to tell."""
-    variance = mean["_size_squared"] - mean["_size"] ** 2
-    if variance < 25:
-        return _USUAL_TOKENS_TO_A_UNIT
-    slope = (mean["_size_by_input"] - mean["_size"] * mean["_first_input"]) / variance
-    return min(max(slope, 0.1), 1)

@@ -10,6 +10,7 @@ from shardfleet.spec.llm_keys import TOKEN_COLUMNS, LlmKeys
 from shardfleet.spec.row_keys import RowKeys
 from shardfleet.text.display import one_line
 
+_PATH = "/chat/completions"
 _CORRECTIONS = 2
 _RETRIES = 3
 _TIMEOUT = 600.0
@@ -21,7 +22,7 @@ class Prompter:
     def __init__(self, llm: LlmKeys, rows: RowKeys) -> None:
         self._requests = RequestMaker(llm)
         self._answers = AnswerReader(llm.schema)
-        self._most_requests = 1 + _CORRECTIONS if llm.schema else 1
+        self._corrections = _CORRECTIONS if llm.schema else 0
         self._server = ModelServer(
             llm.url,
             llm.key_env,
@@ -33,10 +34,10 @@ class Prompter:
     async def __call__(self, row: dict[str, Any]) -> dict[str, Any]:
         request = self._requests.request_for(row)
         replies: list[ModelReply] = []
-        with self._server.conversation(request, self._most_requests) as tab:
-            while len(replies) < self._most_requests:
+        with self._server.tab() as tab:
+            for may_follow in range(self._corrections, -1, -1):
                 last = replies[-1] if replies else None
-                replies.append(await self._server.ask(tab, "/chat/completions", request, after=last))
+                replies.append(await self._server.ask(tab, _PATH, request, after=last, may_follow=may_follow))
                 text = text_of(replies[-1].body)
                 try:
                     return self._answers.columns_of(text) | _tokens_of(replies)

@@ -16,6 +16,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from queue import Empty, SimpleQueue
+from typing import NamedTuple
 
 from shardfleet.quota.books import CLAIMS_LIFE, Books, CallNews
 from shardfleet.quota.budget import Allowance, Spending
@@ -32,11 +33,17 @@ _WAIT_FOR_OTHERS_TO_SAVE = 5.0
 _MOST_AT_ONCE = 64
 
 
+class CostEstimate(NamedTuple):
+    likely: Counts  # for the rates
+    most: Counts  # for the record
+    most_of_its_tab: Counts  # for the caps
+
+
 @dataclass(eq=False)
 class TabState:
     """What the gate knows of one tab."""
 
-    most: Counts  # that its calls may still cost
+    most: Counts = field(default_factory=dict)  # that its calls may still cost
     is_open: bool = False
     not_before: float = -math.inf
     call: "TurnRequest | None" = None  # in flight
@@ -45,8 +52,8 @@ class TabState:
 @dataclass(eq=False)
 class TurnRequest:
     tab: TabState
-    estimate: Counts  # for the rates
-    most: Counts  # for the record
+    estimate: Callable[[], CostEstimate]  # asked when its turn is near, since each answer improves it
+    cost: CostEstimate = CostEstimate({}, {}, {})  # noqa: RUF009
     turn: Future[None] = field(default_factory=Future)
     number: int = 0
     began: float = 0
@@ -130,8 +137,8 @@ class CallGate:
         if call is None:
             return
         self._window.ended()
-        self._budget.calls.remove(call.most)
-        tab.most = self._budget.charge(call.most if cost is None else cost, tab.most)
+        self._budget.calls.remove(call.cost.most)
+        tab.most = self._budget.charge(call.cost.most if cost is None else cost, tab.most)
         if cost is not None:
             self._news.measured[call.number] = {CALLS: 1} | cost  # servers count a refused call too
             self._ask_after = min(self._ask_after, now + _LOOK_AGAIN / 10)  # it may have left room
@@ -220,6 +227,8 @@ class CallGate:
         if not requests or now < self._ask_after:
             self._send_news()
             return self._seconds_until_a_turn(now)
+        for request in requests:
+            request.cost = request.estimate()
         passed = self._cover(requests, now)
         if passed and len(requests) > 1:
             self._at_once = 1
@@ -227,7 +236,7 @@ class CallGate:
         if passed:
             return self._at_a_cap(passed, requests[0], now)
         self._has_asked_to_save = False
-        granted, wait = self._books.pace([(one.number, one.estimate) for one in requests], self._news)
+        granted, wait = self._books.pace([(one.number, one.cost.likely) for one in requests], self._news)
         self._news = CallNews()
         for request in requests[:granted]:
             self._let_through(request)
@@ -261,10 +270,11 @@ class CallGate:
         tab = request.tab
         if not tab.is_open:
             tab.is_open = True
+            tab.most = request.cost.most_of_its_tab
             self._budget.tabs.add(tab.most)
         tab.call = request
         request.began = time.monotonic()
-        self._budget.calls.add(request.most)
+        self._budget.calls.add(request.cost.most)
         self._window.began(request.began)
         request.turn.set_result(None)
 
@@ -279,11 +289,11 @@ class CallGate:
     def _cover(self, requests: list[TurnRequest], now: float) -> str | None:
         """Set aside what these calls need. If a cap does not allow that, return its name."""
         budget = self._budget
-        new_tabs = [request.tab.most for request in requests if not request.tab.is_open]
-        needed = budget.needed([request.most for request in requests], new_tabs)
+        new_tabs = [request.cost.most_of_its_tab for request in requests if not request.tab.is_open]
+        needed = budget.needed([request.cost.most for request in requests], new_tabs)
         if budget.allowance.covers(needed):
             return None
-        for allowance in (budget.with_room_ahead(needed, requests[0].tab.most, now), needed):
+        for allowance in (budget.with_room_ahead(needed, requests[0].cost.most, now), needed):
             passed = self._books.ask_for(allowance).passed
             if passed is None:
                 budget.allowance = allowance

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Awaitable, Callable, Collection, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import partial
 from typing import TYPE_CHECKING, TypeVar
 
 from shardfleet.spec.errors import CallError, RetryLater, UsageError
@@ -14,7 +15,7 @@ from shardfleet.text.display import one_line
 from shardfleet.usercode.setup import QuotaSetup
 
 if TYPE_CHECKING:
-    from shardfleet.quota.gate import CallGate
+    from shardfleet.quota.gate import CallGate, CostEstimate
     from shardfleet.quota.tab import Tab
 
 T = TypeVar("T")
@@ -81,10 +82,10 @@ class HandlerQuota:
         window = Window(setup.slots, starts_slowly=self._starts_slowly, too_slow=self._too_slow)
         return CallGate(setup, SharedBooks(setup) if is_shared else Books(self.limits), window, self._savers)
 
-    def tab(self, most: Counts, on_wait: Callable[[int], None] | None = None) -> "Tab":
+    def tab(self, on_wait: Callable[[int], None] | None = None) -> "Tab":
         from shardfleet.quota.tab import Tab
 
-        return Tab(self.gate, most, on_wait or self.on_wait)
+        return Tab(self.gate, on_wait or self.on_wait)
 
     @property
     def is_in_use(self) -> bool:
@@ -120,9 +121,12 @@ class HandlerQuota:
     def _lets_calls_straight_through(self) -> bool:
         return self.is_kept_by_a_client or not (self._gate or self._names)
 
-    def _estimate(self, items: int) -> Counts:
+    def _estimate(self, items: int) -> "CostEstimate":
         """The most that so many items have cost so far."""
-        return {CALLS: 1} | {name: items * amount for name, amount in self._most_for_an_item.items()}
+        from shardfleet.quota.gate import CostEstimate
+
+        most = {CALLS: 1.0} | {name: items * amount for name, amount in self._most_for_an_item.items()}
+        return CostEstimate(most, most, most)
 
     def _learn(self, cost: Counts, items: int) -> Counts:
         cost = {name: max(amount, 0) for name, amount in cost.items() if name in self._names}
@@ -145,11 +149,11 @@ class HandlerQuota:
                 return action()
             except RetryLater as error:
                 refusal = error
-        with self.tab(self._estimate(items), on_wait) as tab:
+        with self.tab(on_wait) as tab:
             while True:
                 if refusal:
                     tab.refused(refusal.seconds)
-                tab.wait_for_turn(self._estimate(items), self._estimate(items), is_unwanted)
+                tab.wait_for_turn(partial(self._estimate, items), is_unwanted)
                 try:
                     result = action()
                 except RetryLater as error:
@@ -172,11 +176,11 @@ class HandlerQuota:
                 return await action()
             except RetryLater as error:
                 refusal = error
-        with self.tab(self._estimate(items), on_wait) as tab:
+        with self.tab(on_wait) as tab:
             while True:
                 if refusal:
                     tab.refused(refusal.seconds)
-                await tab.turn(self._estimate(items), self._estimate(items))
+                await tab.turn(partial(self._estimate, items))
                 try:
                     result = await action()
                 except RetryLater as error:

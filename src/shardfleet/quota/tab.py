@@ -5,7 +5,7 @@ from concurrent import futures
 
 from typing_extensions import Self
 
-from shardfleet.quota.gate import CallGate, TabState, TurnRequest
+from shardfleet.quota.gate import CallGate, CostEstimate, TabState, TurnRequest
 from shardfleet.spec.errors import CallError
 from shardfleet.spec.receipt import Counts
 
@@ -18,9 +18,9 @@ class Tab:
     `on_wait` hears 1 when a wait for a turn begins, and -1 when it ends.
     """
 
-    def __init__(self, gate: CallGate, most: Counts, on_wait: Callable[[int], None]) -> None:
+    def __init__(self, gate: CallGate, on_wait: Callable[[int], None]) -> None:
         self._gate = gate
-        self._state = TabState(most)
+        self._state = TabState()
         self._on_wait = on_wait
         self._request: TurnRequest | None = None
 
@@ -33,13 +33,13 @@ class Tab:
         else:
             self._gate.close_tab(self._state)
 
-    def _ask(self, estimate: Counts, most: Counts) -> futures.Future[None]:
-        self._request = TurnRequest(self._state, estimate, most)
+    def _ask(self, estimate: Callable[[], CostEstimate]) -> futures.Future[None]:
+        self._request = TurnRequest(self._state, estimate)
         self._gate.request(self._request)
         return self._request.turn
 
-    def wait_for_turn(self, estimate: Counts, most: Counts, is_unwanted: Callable[[], bool]) -> None:
-        turn = self._ask(estimate, most)
+    def wait_for_turn(self, estimate: Callable[[], CostEstimate], is_unwanted: Callable[[], bool]) -> None:
+        turn = self._ask(estimate)
         self._on_wait(1)
         try:
             while not futures.wait([turn], _LOOK_AGAIN).done:
@@ -49,12 +49,12 @@ class Tab:
         finally:
             self._on_wait(-1)
 
-    async def turn(self, estimate: Counts, most: Counts) -> None:
+    async def turn(self, estimate: Callable[[], CostEstimate]) -> None:
         import asyncio  # slow to import, and most handlers have no use for it
 
         self._on_wait(1)
         try:
-            await asyncio.wrap_future(self._ask(estimate, most))
+            await asyncio.wrap_future(self._ask(estimate))
         finally:
             self._on_wait(-1)
 
