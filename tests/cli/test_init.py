@@ -35,7 +35,8 @@ def test_init_and_the_command_that_it_prints_end_complete(project, tmp_path, sou
 def test_each_example_comes_with_its_handler_and_data(tmp_path, example):
     start(tmp_path, "project", example, None)
     run = Run.load(tmp_path / "run.toml")
-    assert all((tmp_path / one.handler.partition(":")[0]).is_file() for one in run.served_runs)
+    handlers = [one.handler for one in run.served_runs if not one.llm]
+    assert all((tmp_path / handler.partition(":")[0]).is_file() for handler in handlers)
     assert any(tmp_path.glob(run.input))
 
 

@@ -230,7 +230,7 @@ def test_a_checkpoint_holds_whole_rows_and_their_failures(tmp_path, monkeypatch)
     [
         ({"each": "shard", "rows": {"batch_size": 8}}, r"is for row handlers"),
         ({"split": "1MB"}, "per_shard"),
-        ({"suffix": ".csv"}, '".parquet" or ".jsonl"'),
+        ({"suffix": ".csv"}, '".parquet", ".jsonl" or ".tar"'),
         ({"rows": {"max_failed_rows": 0.5}}, 'such as "1%"'),
         ({"rows": {"batchsize": 1}}, "Did you mean `batch_size`"),
         ({"table": {"file": "url"}}, "column in braces"),
