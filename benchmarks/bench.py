@@ -13,8 +13,8 @@ from typing import Any, TypeVar
 
 from benchmarks import workload
 from shardfleet.host.ports import LOOPBACK, free_port
-from shardfleet.queue.broker.client import Broker
-from shardfleet.queue.broker.queues import Queues
+from shardfleet.queue.opening import open_broker
+from shardfleet.queue.queues import Queues
 from shardfleet.queue.urls import ServerUrls
 from tests.support.project import Command, Project
 from tests.support.servers import RabbitNode, RedisServer
@@ -66,7 +66,7 @@ class Bench:
 
 
 def delete_queues(urls: ServerUrls, run_id: str) -> None:
-    with Broker(urls) as broker:
+    with open_broker(urls) as broker:
         for name in Queues(run_id).arguments:
             broker.delete(name)
 

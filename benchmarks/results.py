@@ -16,7 +16,7 @@ from typing import Any
 import psutil
 
 from benchmarks.bench import Bench
-from shardfleet.queue.broker.client import Broker
+from shardfleet.queue.rabbit.client import RabbitBroker
 
 _PACKAGES = ("shardfleet", "pika", "redis", "celery", "dramatiq", "daft", "ray", "pyarrow", "torch")
 
@@ -61,7 +61,7 @@ def _joined(parts: Iterable[str]) -> str:
 
 def setting_of(bench: Bench) -> dict[str, Any]:
     """The hardware and versions."""
-    with Broker(bench.urls) as broker, bench.redis.client() as client:
+    with RabbitBroker(bench.urls) as broker, bench.redis.client() as client:
         versions = {
             "rabbitmq-server": broker.connect().version,
             "redis-server": client.info()["redis_version"],

@@ -28,7 +28,9 @@ def measure(bench: Bench) -> Result:
     small, large = sizes = bench.scaled((300_000, 3_000_000), (10_000, 100_000))
     rows = []
     for layout, group in (("many row groups", _GROUP), ("one row group", large)):
-        files = {size: _write(bench.folder / f"rows-{size}-{group}.parquet", size, group) for size in sizes}
+        files = {
+            size: write_numbers(bench.folder / f"rows-{size}-{group}.parquet", size, group) for size in sizes
+        }
         costs = bench.interleaved(
             {f"{n:,} rows": partial(_cost, bench, file, n) for n, file in files.items()}
         )
@@ -58,7 +60,7 @@ def _growth(measure: str, costs: dict[str, list[Cost]], field: str, most: float 
     return Row(measure, figures, target, met, f"{large / small:.2f} times")
 
 
-def _write(file: Path, count: int, group: int) -> Path:
+def write_numbers(file: Path, count: int, group: int) -> Path:
     random = np.random.default_rng(0)
     columns = {
         "id": np.arange(count),

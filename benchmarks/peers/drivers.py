@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from typing_extensions import Self
 
 from benchmarks.bench import PATIENCE, launch
-from shardfleet.queue.broker.client import Broker
+from shardfleet.queue.opening import open_broker
 from tests.support.project import Command, Project
 
 
@@ -28,7 +28,7 @@ class Peer(ABC):
 
     def __exit__(self, *_: object) -> None:
         self.project.kill_everything()
-        with Broker(self.urls) as broker:
+        with open_broker(self.urls) as broker:
             broker.delete(self.queue)
 
     def publish(self, count: int, seconds: float = 0) -> float:
