@@ -23,6 +23,15 @@ class Batcher:
         self.seconds_per_item: float | None = None
         self.items_ahead = pace.items_ahead(options.batch_size, options.slots, None, sorts=options.sorts)
 
+    @property
+    def batch_size(self) -> int:
+        return self._size.wanted
+
+    def regroup_rows(self) -> None:
+        """For a handler that takes one row: make its batches as large as its pace allows."""
+        if self.seconds_per_item is not None:
+            self._size.wanted = self._size.now = pace.rows_in_a_group(self.seconds_per_item)
+
     def has_room(self) -> bool:
         if not self.batches:
             return True
@@ -30,14 +39,14 @@ class Batcher:
 
     def is_pool_full(self, shard_rows: ShardRows) -> bool:
         """Whether a shard has enough items for a batch, or for a round of sorting by size."""
-        wanted = self._options.batch_size
+        wanted = self.batch_size
         if self._options.sorts and shard_rows.pool_bytes < pace.READY_BYTES:
             wanted *= pace.SORTED_BATCHES
         return shard_rows.pool_items >= wanted
 
     def batch_pool(self, shard_rows: ShardRows, *, flush: bool) -> None:
         """Queue a shard's pool as batches. A last, short one stays in the pool unless `flush`."""
-        size = self._options.batch_size
+        size = self.batch_size
         if self._options.sorts:
             # The batch that is least likely to fit comes first.
             shard_rows.pool.sort(key=attrgetter("size"), reverse=True)
@@ -81,7 +90,7 @@ class Batcher:
         average = self.seconds_per_item or latest
         self.seconds_per_item = average + (latest - average) / (4 * options.slots)
         self.items_ahead = pace.items_ahead(
-            options.batch_size, options.slots, self.seconds_per_item, sorts=options.sorts
+            self.batch_size, options.slots, self.seconds_per_item, sorts=options.sorts
         )
         shard_rows = batch.shard_rows
         if shard_rows.batch_size is None or self._size.now < shard_rows.batch_size:

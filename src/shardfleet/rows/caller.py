@@ -15,11 +15,12 @@ import async_timeout
 import pyarrow as pa
 
 from shardfleet.quota.handler_quota import HandlerQuota
+from shardfleet.rows import pace
 from shardfleet.rows.call_cost import cost_of_call
 from shardfleet.rows.faults import RowFault, fault_from
 from shardfleet.rows.flow import Flow
 from shardfleet.rows.items import Batch, Items, copies_of, item_at
-from shardfleet.rows.results import Results, results_of, seconds_waited_for_cards, weight_of
+from shardfleet.rows.results import Results, copy_of_result, results_of, seconds_waited_for_cards, weight_of
 from shardfleet.rows.stages import start_thread
 from shardfleet.spec.backoff import delay, jittered
 from shardfleet.spec.errors import CallError, RetryLater
@@ -90,6 +91,11 @@ class Caller:
         self._as_arrow = run.rows.batch_as == "arrow"
         self._modes = TorchModes(self._slots)
         self._reported: set[str] = set()
+        needs_care_for_each_row = run.is_paid or quota.limits.names or self._timeout
+        returns_files = self._media or self._writes_tars
+        self._may_group_rows = (
+            run.each == "row" and self._slots == 1 and not (needs_care_for_each_row or returns_files)
+        )
 
     def _argument_for(self, batch: Batch) -> Any:
         if self._as_arrow:
@@ -97,7 +103,7 @@ class Caller:
         values = _items_of(batch.parts)
         return values if self._each == "batch" else values[0]
 
-    def _returned(self, batch: Batch, returned: Any, began: float) -> Results:
+    def _returned(self, batch: Batch, returned: Any, began: float, *, is_a_group: bool = False) -> Results:
         ended = time.monotonic()
         if inspect.iscoroutine(returned):
             returned.close()
@@ -106,6 +112,8 @@ class Caller:
             )
         self._after_call()
         waited = seconds_waited_for_cards()
+        if self._each == "row" and not is_a_group:
+            returned = [copy_of_result(returned)]
         results = results_of(returned, batch.items, self._each)
         ended += seconds_waited_for_cards() - waited  # a call only queues its kernels
         if self._media or self._writes_tars:
@@ -158,6 +166,7 @@ class Caller:
 
     def call_until_stopped(self) -> None:
         """Call on one thread for each slot. This thread is the first, since it built the model and has its settings."""
+        self._flow.groups_quick_rows = self._may_group_rows
         for _ in range(self._slots - 1):
             start_thread("call", self._call_batches_in_torch_modes)
         self._call_batches()
@@ -180,7 +189,8 @@ class Caller:
                 self._raised(batch, error)
 
     def _call_in_its_turn(self, batch: Batch) -> None:
-        call = partial(self._call, batch)
+        is_a_group = self._each == "row" and batch.items > 1
+        call = partial(self._call_with_each_row if is_a_group else self._call, batch)
         self._quota.call(call, partial(self._cost_of, batch), batch.items, partial(self._is_unwanted, batch))
 
     def _call(self, batch: Batch) -> Results:
@@ -188,6 +198,25 @@ class Caller:
         given = self._argument_for(batch)
         call = self._call_with_timeout if self._timeout else self._target
         return self._returned(batch, call(given), began)
+
+    def _call_with_each_row(self, group: Batch) -> Results:
+        """Stop at a row that raises, or if the rows turn out to be slow. The rest go back to the queue."""
+        began = time.monotonic()
+        deadline = began + 10 * pace.GROUP_SECONDS
+        returned = []
+        for row in _items_of(group.parts):
+            try:
+                returned.append(copy_of_result(self._target(row)))
+            except (Exception, SystemExit) as error:
+                returned.append(error)
+                break
+            if time.monotonic() > deadline:
+                break
+        called, rest = group.cut(len(returned))
+        results = self._returned(called, returned, began, is_a_group=True)
+        if rest.items:
+            self._flow.put_back(rest)
+        return results
 
     def _cost_of(self, batch: Batch, results: Results) -> Counts:
         return cost_of_call(self._quota.limits.names, batch, results)

@@ -32,6 +32,7 @@ class Flow:
         self.options = options
         self.drops = 0
         self.serving = False
+        self.groups_quick_rows = False  # set by a caller that can take several single rows at once
         self.on_batch: Callable[[], object] = lambda: None  # for a caller that cannot wait on a lock
 
         self._lock = threading.RLock()
@@ -209,7 +210,7 @@ class Flow:
         needs_preparing = bool(self.options.preparers)
         with self._lock:
             self._measure()
-            size = 1 if needs_preparing or unreadable else self.options.batch_size
+            size = 1 if needs_preparing or unreadable else self._batcher.batch_size
             row_slices = shard_rows.add_rows(chunk, first, values, size)
             for position, fault in unreadable.items():
                 self.outcomes.end_items(row_slices[position], 0, 1, fault)
@@ -379,6 +380,8 @@ class Flow:
             self._meter.add("handler", ended - self._meter.since)
             self._meter.add("commit", self._meter.since - ended)
             self._batcher.note_success(batch, ended - began)
+            if self.groups_quick_rows and not self.options.preparers:
+                self._batcher.regroup_rows()
             shard_rows.model_seconds += (ended - began) / self.options.slots
             if len(faults) < batch.items:
                 self.outcomes.note_success("call", began)
@@ -394,6 +397,11 @@ class Flow:
             else:
                 self.outcomes.retry_or_fail(batch, fault)
             self.outcomes.note_progress(batch.shard_rows)
+
+    def put_back(self, batch: Batch) -> None:
+        """Take back the rows of a group that were not reached."""
+        with self._lock:
+            self._batcher.queue([batch], first=True)
 
     def note_held_calls(self, change: int) -> None:
         with self._lock:

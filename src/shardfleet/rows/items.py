@@ -238,6 +238,19 @@ class Batch(NamedTuple):
     def single_items(self) -> list[Items]:
         return [part for [part] in _regrouped(self.parts, 1)]
 
+    def cut(self, items: int) -> tuple["Batch", "Batch"]:
+        """Return the first so many items, and the rest."""
+        first: list[Items] = []
+        rest: list[Items] = []
+        for part in self.parts:
+            if items > 0:
+                first.append(part._replace(values=part.values[:items]))
+            if items < len(part.values):
+                start = max(items, 0)
+                rest.append(part._replace(number=part.number + start, values=part.values[start:]))
+            items -= len(part.values)
+        return self.of(first), self.of(rest)
+
     def split(self, size: int) -> list["Batch"]:
         return [self.of(parts) for parts in _regrouped(self.parts, size)]
 

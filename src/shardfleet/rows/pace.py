@@ -9,6 +9,8 @@ WRITE_BYTES = 4 * 1024**2  # of finished rows, at which they are worth writing
 AHEAD_SECONDS = 2.0  # of work; more would be kept from other consumers
 MOST_AHEAD = 8192
 SORTED_BATCHES = 16
+GROUP_SECONDS = 0.005  # of calls with single rows, that are handed over together
+_LARGEST_GROUP = 256
 _CALLS_UNTIL_REGROWTH = 256
 
 
@@ -44,6 +46,11 @@ def items_ahead(batch: int, slots: int, seconds_per_item: float | None, *, sorts
         return least
     for_the_time_ahead = AHEAD_SECONDS * slots / max(seconds_per_item, 1e-9)
     return max(least, int(min(for_the_time_ahead, MOST_AHEAD)))
+
+
+def rows_in_a_group(seconds_per_row: float) -> int:
+    """Return how many rows to hand to a row handler's thread at once. Handing over can cost more than a call."""
+    return max(int(min(GROUP_SECONDS / max(seconds_per_row, 1e-9), _LARGEST_GROUP)), 1)
 
 
 def quiet_seconds(call_seconds: float, slots: int) -> float:

@@ -184,13 +184,17 @@ def _column(name: str, values: Any, count: int) -> Any:
 
 
 def results_of(returned: Any, count: int, each: str) -> Results:
-    """Turn what a call returned into columns. Raises CallError unless it has one result for each of `count` items."""
+    """Turn what a call returned into columns. Raises CallError unless it has one result for each of `count` items.
+
+    For single rows, `returned` is a list of what `copy_of_result` gave.
+    """
     if each == "row":
-        results = _from_list([returned], each)
+        results = _from_list(returned, each)
     elif isinstance(returned, (list, tuple)):
         if len(returned) != count:
             raise _bad_return(each, f"{plural(len(returned), 'result')} for a batch of {count:,}")
         results = _from_list(returned, each)
+        results = results._replace(columns={name: _snapshot(one) for name, one in results.columns.items()})
     elif _is_frame(returned) or hasattr(returned, "items"):
         pairs = _columns_of_frame(returned) if _is_frame(returned) else list(returned.items())
         repeated = doubled(name for name, _ in pairs)
@@ -216,9 +220,16 @@ def _from_list(results: Sequence[Any], each: str) -> Results:
                 raise _bad_return(each, f"a value of type {type(result).__name__} as a result")
         results = [{} if position in exceptions else result for position, result in enumerate(results)]
     names = dict.fromkeys(chain.from_iterable(results))
-    return Results(
-        {name: _snapshot([result.get(name, ABSENT) for result in results]) for name in names}, exceptions
-    )
+    return Results({name: [result.get(name, ABSENT) for result in results] for name in names}, exceptions)
+
+
+def copy_of_result(result: Any) -> Any:
+    """Copy what a call returned for one row, since the next call may change it."""
+    if type(result) is dict and _PLAIN.issuperset(map(type, result.values())):
+        return result.copy()
+    if isinstance(result, Mapping):
+        return {name: _snapshot(value) for name, value in result.items()}
+    return result
 
 
 def weight_of(value: Any, depth: int = 0) -> int:
