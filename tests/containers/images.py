@@ -175,3 +175,7 @@ def _import_root(image, servers):
         ) as tar:
             run("docker", "import", "-", image, stdin=tar.stdout)
         assert tar.returncode == 0
+
+
+if __name__ == "__main__":  # to have them ready before the tests
+    server_and_base_images()

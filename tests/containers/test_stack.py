@@ -8,8 +8,8 @@ from collections import Counter
 import pytest
 
 from shardfleet.host.ports import LOOPBACK, free_port
-from shardfleet.queue.broker.client import Broker
 from shardfleet.queue.ledger.client import Ledger
+from shardfleet.queue.opening import open_broker
 from shardfleet.queue.urls import ServerUrls
 from shardfleet.servers.compose.stack import USUAL_PORTS
 from shardfleet.spec.errors import BrokerError, RefusedError
@@ -244,15 +244,15 @@ def test_a_consumer_elsewhere_works_over_tls_with_the_restricted_account(stack):
     assert urls.amqp.startswith("amqps://consumer:") and urls.redis.startswith("rediss://consumer:")
     with Ledger(urls) as ledger, pytest.raises(RefusedError, match=r"(?i)permission"):
         ledger.command("SET", "not-ours", 1)
-    with Broker(urls) as broker, pytest.raises(BrokerError, match="ACCESS_REFUSED"):
+    with open_broker(urls) as broker, pytest.raises(BrokerError, match="ACCESS_REFUSED"):
         broker.delete("not-ours")
     without_ca = ServerUrls(urls.amqp, urls.redis)
     with Ledger(without_ca) as ledger, pytest.raises(RefusedError, match="not trusted"):
         ledger.ping()
-    with Broker(without_ca) as broker, pytest.raises(RefusedError, match="not trusted"):
+    with open_broker(without_ca) as broker, pytest.raises(RefusedError, match="not trusted"):
         broker.connect()
     guest = f"amqp://guest:guest@{LOOPBACK}:{stack.values['RABBITMQ_PORT']}/%2F"
-    with Broker(ServerUrls(guest, "")) as broker, pytest.raises(RefusedError, match="refused the user"):
+    with open_broker(ServerUrls(guest, "")) as broker, pytest.raises(RefusedError, match="refused the user"):
         broker.connect()
 
 
