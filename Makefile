@@ -20,7 +20,8 @@ demo-on-gpu: .venv-gpu/.installed
 
 define demo
 	$(1)/python demo/make_shards.py
-	$(1)/shardfleet run producers/embed_chunks.toml $(2)
+	$(1)/python producers/publish.py producers/embed_chunks.toml $(2)
+	$(1)/python consumers/consume.py producers/embed_chunks.toml $(2)
 	$(1)/python demo/search.py
 endef
 
@@ -60,6 +61,7 @@ format: .venv/.dev
 
 chaos: .venv/.dev
 	$(BIN)/python -m tests.chaos $(ARGS)
+	$(if $(ARGS),,$(BIN)/python -m tests.chaos --queue redis --schedules 100)
 	$(if $(ARGS),,$(BIN)/python -m tests.chaos --shared --schedules 100 --lanes 3)
 	$(if $(ARGS),,$(BIN)/python -m tests.chaos --pipelines --schedules 30 --lanes 2)
 

@@ -13,11 +13,10 @@ from contextlib import suppress
 
 from shardfleet.api.doctor import examine_servers
 from shardfleet.cli.terminal import show, start_logging, tell
-from shardfleet.queue.broker.client import Broker
-from shardfleet.queue.broker.outgoing import Outgoing
-from shardfleet.queue.broker.queues import DELAYS, Queues
+from shardfleet.queue.base import Broker, Outgoing
 from shardfleet.queue.ledger.client import Ledger
 from shardfleet.queue.ledger.run_ledger import RunLedger
+from shardfleet.queue.queues import DELAYS, Queues
 from shardfleet.servers.connections import connected
 from shardfleet.servers.settings import load_settings
 from shardfleet.spec.errors import BrokerError, LedgerScriptError, RefusedError, ShardfleetError, UsageError

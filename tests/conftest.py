@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -27,6 +28,8 @@ _SESSION_FOLDER = "PYTEST_SESSION_FOLDER"
 def pytest_configure(config: pytest.Config) -> None:
     if not hasattr(config, "workerinput"):  # xdist workers inherit all this from their controller
         _begin_session(config)
+    # A shell's background job ignores SIGINT, and the commands that tests interrupt would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     for name in ("AMQP_URL", "REDIS_URL", "CA", "SCRATCH", "CONNECT_TIMEOUT", "PORTS"):
         os.environ.pop(f"SHARDFLEET_{name}", None)
     os.environ["SHARDFLEET_HOME"] = f"{os.environ[_SESSION_FOLDER]}/home-{os.getpid()}"
@@ -43,6 +46,15 @@ def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
     for item in items:
         if "project_on" in getattr(item, "fixturenames", ()):
             item.add_marker("commands")
+        if item.get_closest_marker("slow") and _is_a_twin_for_s3(item):
+            item.add_marker("exhaustive")
+
+
+def _is_a_twin_for_s3(item: pytest.Item) -> bool:
+    """Whether the `place` fixture runs the same test on disk too."""
+    given = getattr(getattr(item, "callspec", None), "params", {})
+    has_own_cases = any("place" in mark.args[0] for mark in item.iter_markers("parametrize"))
+    return given.get("place") == "s3" and not has_own_cases
 
 
 def _begin_session(config: pytest.Config) -> None:

@@ -52,6 +52,7 @@ def follow(page, project):
 def test_the_readme(project_on):
     said = follow(ROOT / "README.md", project := project_on(None))
     assert said.count("rows_out 200") == 2
+    assert any(project.folder.glob("first-job/scaled/_SUCCESS"))
     assert any(project.folder.glob("first-job/counted/data/*.parquet"))
 
 

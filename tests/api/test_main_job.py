@@ -14,11 +14,11 @@ import psutil
 import pytest
 
 import shardfleet
-from shardfleet.queue.broker.client import Broker
-from shardfleet.queue.broker.message import MAX_MESSAGE_BYTES
-from shardfleet.queue.broker.outgoing import Outgoing
-from shardfleet.queue.broker.queues import Queues
+from shardfleet.queue.base import Outgoing
 from shardfleet.queue.ledger.client import Ledger
+from shardfleet.queue.message import MAX_MESSAGE_BYTES
+from shardfleet.queue.opening import open_broker
+from shardfleet.queue.queues import Queues
 from shardfleet.servers.services import variables_for
 from tests.support.waiting import wait_for
 
@@ -27,7 +27,7 @@ ROOT = Path(__file__).parents[2]
 
 def dead_letters(project):
     """(reason, body) of each, read with a client of our own."""
-    with Broker(project.urls) as broker:
+    with open_broker(project.urls) as broker:
         connection, queue, found = broker.connect(), Queues(project.run_id).dead, []
         channel = connection.channel()
         for _ in range(broker.depth(queue)):
@@ -54,7 +54,7 @@ def test_flags_alone_complete_a_run_and_leave_nothing_behind(project):
     assert not list((project.out / "_shardfleet/tmp").iterdir())
     wait_for(lambda: not project.processes(), "every process to end", 5)
     queues = Queues(project.run_id)
-    with Broker(project.urls) as broker, Ledger(project.urls) as ledger:
+    with open_broker(project.urls) as broker, Ledger(project.urls) as ledger:
         assert broker.missing(queues) == list(queues.arguments)
         keys = ledger.command("KEYS", f"shardfleet:{project.run_id}:*")
         assert keys and all(ledger.command("TTL", key) != -1 for key in keys)
@@ -190,7 +190,7 @@ def test_invalid_messages_are_dead_lettered_with_their_reason(project):
         msgpack.packb(good | {"run": "another"}): "another run",
     }
     stranger = msgpack.packb(good | {"id": "stranger"})
-    with Broker(project.urls) as broker:
+    with open_broker(project.urls) as broker:
         queues = Queues(run_id)
         list(broker.publish(Outgoing(queues.work, body) for body in [*bodies, stranger]))
         consumer = project.consume("--consumers", 2)

@@ -16,9 +16,11 @@ from pathlib import Path
 
 from tests.chaos.pipelines import PipelineSchedule, pipeline_schedule_for, play_pipeline
 from tests.chaos.play import play
-from tests.chaos.schedule import schedule_for
+from tests.chaos.schedule import schedule_for, without_rabbit
 from tests.chaos.shared import play_shared, shared_schedule_for
 from tests.support.servers import RabbitNode, RedisServer
+
+_SERVERS = {"rabbit": {"rabbit": RabbitNode, "redis": RedisServer}, "redis": {"redis": RedisServer}}
 
 
 def parse_options():
@@ -31,13 +33,15 @@ def parse_options():
         "--shared", action="store_true", help="play `run --share`, with faults on the serving host"
     )
     parser.add_argument("--pipelines", action="store_true", help="play runs with [steps], and edit them")
+    parser.add_argument("--queue", choices=("rabbit", "redis"), default="rabbit", help="where the queue is")
     return parser.parse_args()
 
 
-def play_in_lane(waiting, root, lane, shared):
+def play_in_lane(waiting, root, lane, options):
+    shared = options.shared
     outcomes = []
     with ExitStack() as stack:
-        kinds = {} if shared else {"rabbit": RabbitNode, "redis": RedisServer}
+        kinds = {} if shared else _SERVERS[options.queue]
         servers = [stack.enter_context(kind(root / f"{name}-{lane}")) for name, kind in kinds.items()]
         while True:
             try:
@@ -45,7 +49,7 @@ def play_in_lane(waiting, root, lane, shared):
             except IndexError:
                 break
             folder = root / f"{number:03}-seed-{schedule.seed}"
-            outcome = play_shared(schedule, folder) if shared else play_on(*servers, schedule, folder)
+            outcome = play_shared(schedule, folder) if shared else play_on(servers, schedule, folder)
             outcomes.append((schedule, outcome))
             report(schedule, outcome, folder)
             if outcome.violations:
@@ -58,13 +62,14 @@ def play_in_lane(waiting, root, lane, shared):
     return outcomes
 
 
-def play_on(rabbit, redis, schedule, folder):
-    rabbit.start()
-    redis.start()
+def play_on(servers, schedule, folder):
+    for server in servers:
+        server.start()
+    broker, redis = servers[0], servers[-1]
     redis.flush()
-    return (play_pipeline if isinstance(schedule, PipelineSchedule) else play)(
-        schedule, folder, rabbit, redis
-    )
+    if isinstance(schedule, PipelineSchedule):
+        return play_pipeline(schedule, folder, broker, redis)
+    return play(without_rabbit(schedule) if broker is redis else schedule, folder, broker, redis)
 
 
 def report(schedule, outcome, folder):
@@ -99,7 +104,7 @@ def main():
     root = Path(tempfile.mkdtemp(prefix="shardfleet-chaos-"))
     with ThreadPoolExecutor(options.lanes) as pool:
         count = min(options.lanes, len(waiting))
-        lanes = [pool.submit(play_in_lane, waiting, root, lane, options.shared) for lane in range(count)]
+        lanes = [pool.submit(play_in_lane, waiting, root, lane, options) for lane in range(count)]
         try:
             outcomes = [outcome for lane in lanes for outcome in lane.result()]
         finally:

@@ -10,10 +10,9 @@ from itertools import islice
 import msgpack
 import psutil
 
-from shardfleet.queue.broker import message
-from shardfleet.queue.broker.client import Broker
-from shardfleet.queue.broker.connection import MissingQueueError
-from shardfleet.queue.broker.outgoing import Outgoing
+from shardfleet.queue import message
+from shardfleet.queue.base import MissingQueueError, Outgoing
+from shardfleet.queue.opening import open_broker
 from shardfleet.spec.backoff import patiently
 from shardfleet.spec.shard_spec import ShardSpec
 from tests.support.proxy import Proxy
@@ -99,17 +98,17 @@ def roll_redis_back(stage, fault):
 
 
 def delete_queue(stage, fault):
-    with Broker(stage.urls) as broker:
+    with open_broker(stage.urls) as broker:
         broker.delete(stage.queues.work if fault.pick % 3 else _choose(list(stage.queues.arguments), fault))
 
 
 def purge_queue(stage, fault):
-    with Broker(stage.urls) as broker:
+    with open_broker(stage.urls) as broker:
         broker.purge(stage.queues.work)
 
 
 def _send(stage, bodies):
-    with Broker(stage.urls) as broker:
+    with open_broker(stage.urls) as broker:
         try:
             list(broker.publish(Outgoing(stage.queues.work, body, urgent=True) for body in bodies))
         except MissingQueueError:

@@ -13,18 +13,17 @@ from dataclasses import dataclass
 from shardfleet.api.checked_plans import checked_plans
 from shardfleet.api.publish import publish_plans
 from shardfleet.planning.choices import Choices
-from shardfleet.queue.broker.client import Broker
-from shardfleet.queue.broker.queues import Queues
+from shardfleet.queue.opening import open_broker
+from shardfleet.queue.queues import Queues
 from shardfleet.queue.urls import ServerUrls
 from shardfleet.spec.backoff import patiently
 from tests.chaos.faults import FAULTS
 from tests.chaos.play import END_PATIENCE, Outcome, within
 from tests.chaos.schedule import DISRUPTIVE, Fault
-from tests.chaos.stage import Host
+from tests.chaos.stage import Host, links_to
 from tests.steps.job import STEPS, Job
 from tests.support.cards import Cards
 from tests.support.project import Project
-from tests.support.proxy import Proxy
 
 _KINDS = (
     "amqp_cut", "redis_cut", "redis_pause", "redis_restart", "redis_flush", "queue_purge", "republish",
@@ -85,7 +84,7 @@ class PipelineStage(ExitStack):
     def _host(self, number):
         folder = self.project.folder / f".host-{number}"
         folder.mkdir()
-        links = [self.enter_context(Proxy(url)) for url in (self.urls.amqp, self.urls.redis)]
+        links = links_to(self.urls, self)
         return Host(self.project, ("consume", "run.toml"), *links, env=Cards(folder, 1).env)
 
     @property
@@ -103,7 +102,7 @@ class PipelineStage(ExitStack):
             publish_plans(plans, self.urls)
 
     def delete_queues(self):
-        with Broker(self.urls) as broker:
+        with open_broker(self.urls) as broker:
             for step in STEPS:
                 for name in Queues(self.job.records(step).require_run().run_id).arguments:
                     broker.delete(name)

@@ -79,6 +79,13 @@ class Schedule:
         return f"{self.shards} shards of {self.shard_seconds:g}s; {' '.join(faults + self.conditions)}"
 
 
+def without_rabbit(schedule):
+    """The same schedule for a queue in Redis, where restarting the broker restarts the ledger too."""
+    twins = {"broker_term": "redis_restart", "broker_kill": "redis_crash"}
+    faults = tuple(fault._replace(kind=twins.get(fault.kind, fault.kind)) for fault in schedule.faults)
+    return replace(schedule, faults=faults)
+
+
 def schedule_for(seed):
     draw = random.Random(seed)
     harmless, tiny, monitor = draw.random() < 0.4, draw.random() < 0.4, draw.random() < 0.7

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import psutil
 
-from shardfleet.queue.broker.client import Broker
-from shardfleet.queue.broker.queues import Queues
 from shardfleet.queue.ledger.client import Ledger
 from shardfleet.queue.ledger.run_ledger import RunLedger
+from shardfleet.queue.opening import open_broker
+from shardfleet.queue.queues import Queues
 from shardfleet.queue.urls import ServerUrls
 from shardfleet.servers.services import variables_for
 from tests.chaos import handler
@@ -46,6 +46,12 @@ class Host:
         return found
 
 
+def links_to(urls, stack):
+    """One to the queue and one to the ledger. They are the same link when the queue is in Redis."""
+    links = {url: stack.enter_context(Proxy(url)) for url in {urls.amqp, urls.redis}}
+    return links[urls.amqp], links[urls.redis]
+
+
 class Stage(ExitStack):
     def __init__(self, schedule, folder, rabbit, redis):
         super().__init__()
@@ -61,7 +67,9 @@ class Stage(ExitStack):
         self.log = []
         self.losses = []  # (when both servers were lost, the outputs that existed then)
         self.errors = []
-        self.locks = {name: threading.Lock() for name in ("broker", "redis", "hosts", "monitor", "output")}
+        self.locks = {name: threading.RLock() for name in ("broker", "redis", "hosts", "monitor", "output")}
+        if self.urls.queue_in_redis:
+            self.locks["broker"] = self.locks["redis"]
 
     def begin(self):
         project, schedule = self.project, self.schedule
@@ -105,8 +113,7 @@ class Stage(ExitStack):
         )
 
     def _host(self, *words):
-        links = [self.enter_context(Proxy(url)) for url in (self.urls.amqp, self.urls.redis)]
-        return Host(self.project, words, *links)
+        return Host(self.project, words, *links_to(self.urls, self))
 
     @property
     def progress(self):
@@ -114,6 +121,6 @@ class Stage(ExitStack):
         return len(self.watcher.first_seen) / (len(self.shards) - len(self.raise_always))
 
     def delete_queues(self):
-        with Broker(self.urls) as broker:
+        with open_broker(self.urls) as broker:
             for name in self.queues.arguments:
                 broker.delete(name)

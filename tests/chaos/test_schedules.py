@@ -48,3 +48,12 @@ def test_seeds_repeat_and_reach_every_fault():
 
     assert schedules == [schedule_for(seed) for seed in range(200)]
     assert set().union(*(schedule.kinds for schedule in schedules)) == FAULTS.keys()
+
+
+@pytest.mark.parametrize("name", ["outages repeat no shard", "batches survive kills"])
+@pytest.mark.slow
+def test_the_promises_hold_with_the_queue_in_redis(name, tmp_path, own_redis):
+    outcome = play(SCHEDULES[name], tmp_path, own_redis, own_redis)
+
+    assert outcome.violations == [], f"logs: {tmp_path}"
+    assert SCHEDULES[name].faults[0].kind in outcome.injected

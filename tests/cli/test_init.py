@@ -18,7 +18,7 @@ from tests.support.installing import ROOT, installed
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.exhaustive)])
 def test_init_and_the_command_that_it_prints_end_complete(project, tmp_path, source):
     if source == "git" and not (ROOT / ".git").exists():
         pytest.skip("This is not a git checkout")

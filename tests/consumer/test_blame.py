@@ -56,6 +56,7 @@ def test_a_slow_shard_that_advances_is_left_alone_until_shard_timeout(project):
     assert [failure.cause for failure in project.status().failures] == ["timeout"]
 
 
+@pytest.mark.exhaustive
 def test_twenty_five_graceful_restarts_charge_nothing(project):
     shards = project.setup(1, "gate()", grace=0, max_attempts=1)
     project.publish()

@@ -10,11 +10,9 @@ import pytest
 
 from shardfleet.host.processes import is_running
 from shardfleet.monitor.monitor import Monitor
-from shardfleet.queue.broker import subscription
-from shardfleet.queue.broker.client import Broker
-from shardfleet.queue.broker.outgoing import Outgoing
-from shardfleet.queue.broker.queues import Queues
 from shardfleet.queue.ledger.client import Ledger
+from shardfleet.queue.opening import open_broker
+from shardfleet.queue.queues import Queues
 from shardfleet.queue.urls import ServerUrls
 from shardfleet.spec.errors import LedgerError
 from tests.support.proxy import Proxy
@@ -53,7 +51,7 @@ def await_redelivery(project):
         queue = broker.connect().ask(lambda channel, reply: channel.queue_declare(work, True, callback=reply))
         return queue.consumer_count == 3 and queue.message_count == 0
 
-    with Broker(project.urls) as broker:
+    with open_broker(project.urls) as broker:
         wait_for(redelivered, "every consumer to be back, and the shards delivered again")
 
 
@@ -78,30 +76,13 @@ def test_a_cut_link_repeats_nothing_and_commits_go_on(project_on, servers):
         assert_nothing_repeated(project, shards, command)
 
 
-def test_an_old_tag_is_never_acked_on_a_new_channel(servers):
-    queues, deliveries = Queues(os.urandom(8).hex()), []
-    with Proxy(servers.amqp) as link, Broker(servers) as broker:
-        broker.declare(queues, [queues.work])
-        list(broker.publish([Outgoing(queues.work, b"job")]))
-        feed = subscription.Subscription(ServerUrls(link.url, ""), queues.work, 10, deliveries.extend)
-        feed.set_window(1)
-        wait_for(lambda: deliveries, "a delivery")
-        link.cut(), link.restore()
-        old, new = wait_for(lambda: len(deliveries) == 2 and deliveries, "the redelivery")
-        assert old.tag == new.tag and not old.live
-        subscription.ack([old])
-        feed.close()
-        wait_for(lambda: broker.depth(queues.work) == 1, "the unacked message to return")
-        broker.delete(queues.work)
-
-
 @pytest.mark.parametrize("fault", ["delete", "purge"])
 def test_a_queue_that_loses_its_messages_is_refilled(project, fault):
     shards = project.setup(8, 'if shard.id == "s000.txt": gate()')
     project.publish()
     consumer = project.consume()
     project.wait_starts(1)
-    with Broker(project.urls) as broker:
+    with open_broker(project.urls) as broker:
         getattr(broker, fault)(Queues(project.run_id).work)
     assert_nothing_repeated(project, shards, consumer)
 
@@ -260,6 +241,7 @@ def test_a_broker_alarm_ends_publish_and_a_rerun_fills_the_gap(project_on, own_r
     assert set(project.starts().values()) == {1}
 
 
+@pytest.mark.exhaustive
 def test_a_cluster_loses_the_leader_of_the_queue(project_on, servers, tmp_path):
     with RabbitCluster(tmp_path / "cluster") as cluster:
         project = project_on(ServerUrls(cluster.url, servers.redis))

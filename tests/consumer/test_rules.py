@@ -11,10 +11,10 @@ from shardfleet.consumer.machine import blame, pacing
 from shardfleet.consumer.machine.pacing import Rates
 from shardfleet.host.machine import has_outgrown, thread_variables
 from shardfleet.monitor import staleness
-from shardfleet.queue.broker import message
-from shardfleet.queue.broker.queues import Queues
+from shardfleet.queue import message
 from shardfleet.queue.ledger.evidence import Peer, ProgressTally, Scene
 from shardfleet.queue.ledger.run_ledger import Order, Silent
+from shardfleet.queue.queues import Queues
 from shardfleet.spec.checks import failed_check
 from shardfleet.spec.failure import Charge, History
 from shardfleet.spec.shard_spec import ShardSpec, Source, name_problem

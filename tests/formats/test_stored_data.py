@@ -12,7 +12,7 @@ import shardfleet
 from shardfleet import ShardfleetError
 from shardfleet.output.host_record import HostRecords
 from shardfleet.output.records import Records
-from shardfleet.queue.broker import message
+from shardfleet.queue import message
 from shardfleet.queue.ledger.client import FORMAT, Ledger
 from shardfleet.queue.ledger.run_ledger import RunLedger
 from shardfleet.queue.urls import ServerUrls

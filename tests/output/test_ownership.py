@@ -37,6 +37,7 @@ def test_an_edit_of_the_same_size_loses_its_receipt_and_a_copy_is_hashed_once(tm
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_file_that_was_mended_by_hand_after_a_redo_stays(project, place):
     project.setup(2, output=f"{place}/out")
     project.cli("run", "run.toml")

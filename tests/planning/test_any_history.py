@@ -296,7 +296,15 @@ HISTORIES = int(os.environ.get("HISTORIES", 0))
 CASES = [
     (kind, place, seed) for kind in KINDS for place in ("disk", "s3") for seed in range(1, HISTORIES + 1)
 ]
-ONE_OF_EACH = [(kind, "s3" if kind in ("rows", "files") else "disk", 0) for kind in KINDS]
+ONE_OF_EACH = [
+    pytest.param(
+        kind,
+        "s3" if kind in ("rows", "files") else "disk",
+        0,
+        marks=[pytest.mark.exhaustive] if kind in ("pieces", "groups", "files as rows") else [],
+    )
+    for kind in KINDS
+]
 
 
 @pytest.mark.parametrize(("kind", "place", "seed"), CASES or ONE_OF_EACH, indirect=["place"])

@@ -4,8 +4,8 @@ import signal
 
 import pytest
 
-from shardfleet.queue.broker.queues import Queues
 from shardfleet.queue.ledger.client import Ledger
+from shardfleet.queue.queues import Queues
 from shardfleet.storage import open_store
 from tests.support.fuse import COMMAND, FUSE
 from tests.support.waiting import PATIENCE

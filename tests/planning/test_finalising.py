@@ -17,7 +17,7 @@ from shardfleet.planning.reconcile import reconcile
 from shardfleet.planning.reconciler import Reconciler
 from shardfleet.planning.retire import retire
 from shardfleet.planning.stores import RunStores
-from shardfleet.queue.broker.client import Broker
+from shardfleet.queue.base import Broker
 from shardfleet.servers.connections import connected
 from shardfleet.servers.finder import ServerFinder
 from shardfleet.servers.services import variables_for

@@ -3,8 +3,8 @@
 import psutil
 import pytest
 
-from shardfleet.queue.broker.client import Broker
-from shardfleet.queue.broker.connection import Connection
+from shardfleet.queue.opening import open_broker
+from shardfleet.queue.rabbit.connection import Connection
 from shardfleet.queue.urls import ServerUrls
 from shardfleet.spec.errors import BrokerError
 from tests.support.waiting import wait_for
@@ -20,7 +20,7 @@ def links_to(node):
     ("trouble", "ending"), [("silent", "abandon"), ("silent", "close"), ("blocked", "close")]
 )
 def test_the_socket_is_dropped_without_a_handshake(own_rabbit, servers, trouble, ending):
-    broker = Broker(ServerUrls(own_rabbit.url, servers.redis))
+    broker = open_broker(ServerUrls(own_rabbit.url, servers.redis))
     connection = broker.connect()
     connection.channel()
     if trouble == "silent":
@@ -35,7 +35,7 @@ def test_the_socket_is_dropped_without_a_handshake(own_rabbit, servers, trouble,
 
 
 def test_a_connection_that_never_opens_is_dropped(own_rabbit, monkeypatch):
-    monkeypatch.setattr("shardfleet.queue.broker.connection.CALL_TIMEOUT", 0.2)
+    monkeypatch.setattr("shardfleet.queue.rabbit.connection.CALL_TIMEOUT", 0.2)
     own_rabbit.pause()
     with pytest.raises(BrokerError, match="did not answer"):
         Connection(own_rabbit.url, None, 30)

@@ -89,5 +89,6 @@ def test_the_rows_are_those_of_a_plain_loop(tmp_path_factory, job):
 @pytest.mark.slow
 @settings(max_examples=10)
 @given(jobs([*PASSING, *PASSING, *FAILING, "bad prepare", "killed once", "will not unpickle"]))
+@pytest.mark.exhaustive
 def test_they_are_with_a_pool_of_processes_too(tmp_path_factory, job):
     check(job, tmp_path_factory.mktemp("any"), "processes")

@@ -184,6 +184,7 @@ def test_one_value_too_large_for_parquet_fails_alone(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_batch_of_over_2_gib_is_written(tmp_path):
     blob = bytes(70 * 2**20)
     result = run_shard(

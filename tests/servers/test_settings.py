@@ -41,7 +41,7 @@ def test_values_are_tidied_and_kept_out_of_the_repr(settings_from):
     [
         ({"REDIS_URL": ""}, "SHARDFLEET_AMQP_URL is set and SHARDFLEET_REDIS_URL is not"),
         ({"AMQP_URL": ""}, "SHARDFLEET_REDIS_URL is set and SHARDFLEET_AMQP_URL is not"),
-        ({"AMQP_URL": REDIS}, "SHARDFLEET_AMQP_URL .* must start with amqp://"),
+        ({"AMQP_URL": "redis://elsewhere"}, "SHARDFLEET_AMQP_URL .* must start with amqp://"),
         ({"REDIS_URL": "hunter2@127.0.0.1"}, "SHARDFLEET_REDIS_URL .* must start with redis://"),
         ({"AMQP_URL": "amqp://me:hunter2/x@127.0.0.1"}, "Percent-encode"),
         ({"AMQP_URL": "amqp://me:hunter2,x@127.0.0.1"}, "Percent-encode"),

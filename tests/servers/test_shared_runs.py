@@ -110,6 +110,7 @@ def test_a_host_that_is_stopped_does_not_wait_for_its_broker_to_boot(project):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_hosts_on_a_bucket_replace_a_frozen_server_whose_clock_is_wrong(project, bucket):
     shards = project.setup(6, GATED, output=f"{bucket}/out", stale_after=4)
     project.write(

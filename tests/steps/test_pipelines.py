@@ -9,6 +9,7 @@ import pytest
 from tests.steps.job import STEPS, Job
 from tests.support.cards import Cards
 from tests.support.hosts import Host
+from tests.support.prometheus import Scrape
 from tests.support.waiting import wait_for
 
 
@@ -62,6 +63,7 @@ def test_each_edit_calls_only_what_it_changes(project):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_rows_that_move_between_parts_are_reused_in_every_step_of_a_bucket(project, bucket):
     job = Job(project, per_file=20, output=f"{bucket}/out")
     job.run()
@@ -131,6 +133,16 @@ def test_steps_overlap_across_scaled_consumers_and_a_kill_repeats_only_what_was_
     assert (status["state"], status["bottleneck"] in STEPS) == ("running", True)
     assert "run/label" not in [one["name"] for one in json.loads(project.cli("status", "--json").stdout)]
 
+    monitor = project.start("monitor", "--port", 0)
+    [address] = wait_for(lambda: re.findall(r"Metrics are at (\S+)/metrics", monitor.text), "the monitor")
+    run_ids = {step: job.records(step).require_run().run_id for step in STEPS}
+
+    def bottleneck_flags():
+        metrics = Scrape.of(address)
+        return [metrics.value("step_bottleneck", run_id=run_ids[step], step=step) or 0 for step in STEPS]
+
+    wait_for(lambda: sorted(bottleneck_flags()) == [0, 0, 0, 1], "one bottleneck in the metrics")
+
     project.kill_everything()
     hold.unlink()
     job.run()
@@ -164,6 +176,7 @@ def test_a_failed_shard_holds_back_only_what_is_made_from_it(project):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_one_step_is_steered_alone_and_the_others_then_follow(project):
     job = Job(project)
     assert "Queued 2 shards" in project.cli("publish", "run.toml", "--limit", 2).stdout

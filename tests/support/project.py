@@ -313,8 +313,18 @@ def project_on(tmp_path):
 
 
 @pytest.fixture
-def project(project_on, servers):
-    return project_on(servers)
+def project(request, project_on, servers):
+    """Tests of what a plain run does have its queue, in Redis. The others have RabbitMQ."""
+    is_plain = request.path.parent.name in (
+        "inputs",
+        "llm",
+        "output",
+        "planning",
+        "quota",
+        "rows",
+        "usercode",
+    )
+    return project_on(servers.with_the_queue_in_redis() if is_plain else servers)
 
 
 @pytest.fixture(params=["disk", "s3"])

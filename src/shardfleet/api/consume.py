@@ -21,9 +21,9 @@ from shardfleet.planning.identity import own_ledger, require_same_run
 from shardfleet.planning.recipe import differences, require_same_recipe
 from shardfleet.planning.stores import RunStores
 from shardfleet.planning.tally import stored_tally
-from shardfleet.queue.broker.client import Broker
 from shardfleet.queue.ledger.client import Ledger
 from shardfleet.queue.ledger.run_ledger import RunLedger
+from shardfleet.queue.opening import open_broker
 from shardfleet.servers.finder import ServerFinder
 from shardfleet.servers.services import use_servers
 from shardfleet.servers.settings import load_settings
@@ -153,7 +153,7 @@ def _published(records: Records) -> RunRecord:
 def _serve(run: Run, gpus: str | None, servers: ExitStack, patience: float) -> RunState:
     records = records_of(run)
     notice = WaitNotice()
-    finder = ServerFinder(records, run.stale_after)
+    finder = ServerFinder(records, run.stale_after, is_for_others=True)
     if urls := load_settings().urls:  # a wrong password should not wait for a run to be published
         with Ledger(urls) as server:
             patiently(server.ping, patience, notice)
@@ -247,7 +247,7 @@ def _has_been_reopened(state: RunState | None, records: Records) -> bool:
 def _set_limits(run: Run, records: Records, ledger: RunLedger, access: ServerAccess) -> None:
     """Its shards will be made to this run file's limits, so those are what the run is judged by."""
     access.claim()
-    with Broker(access.urls) as broker, RunStores(records, ledger, broker).locked():
+    with open_broker(access.urls) as broker, RunStores(records, ledger, broker).locked():
         changes.set_limits(records, run)
     ledger.request_reconcile()
 

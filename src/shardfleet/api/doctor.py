@@ -18,8 +18,8 @@ from shardfleet.output.pipeline import pipeline_record
 from shardfleet.output.records import Target, records_of
 from shardfleet.planning.choices import Choices
 from shardfleet.planning.plans import Plans
-from shardfleet.queue.broker.client import Broker
 from shardfleet.queue.ledger.client import Ledger
+from shardfleet.queue.rabbit.client import RabbitBroker
 from shardfleet.queue.urls import ServerUrls
 from shardfleet.servers import flaws
 from shardfleet.servers.local.installer import installed_servers
@@ -95,7 +95,8 @@ def examine_servers() -> Iterator[Finding]:
                     for text in flaws.installed_flaws(prefix):
                         yield Finding("Security", text, advice=flaws.ADVICE)
             else:
-                yield from _server("RabbitMQ", lambda: _broker(urls))
+                if not urls.queue_in_redis:
+                    yield from _server("RabbitMQ", lambda: _broker(urls))
                 yield from _server("Redis", lambda: _ledger(urls))
     except ShardfleetError as error:
         yield Finding("Servers", error.cause, error)
@@ -122,7 +123,7 @@ def _server(subject: str, ask: Callable[[], _Server]) -> Iterator[Finding]:
 
 
 def _broker(urls: ServerUrls) -> _Server:
-    with Broker(urls) as broker:
+    with RabbitBroker(urls) as broker:
         connection = broker.connect()
         if alarm := broker.alarm():
             raise BrokerError(

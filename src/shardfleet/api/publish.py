@@ -55,7 +55,7 @@ def publishing(
     """Publish the run, and keep its servers at hand."""
     with (
         checked_plans(run, choices, import_handler=import_handler) as plans,
-        ServerFinder(records_of(run), run.stale_after).claimed() as access,
+        ServerFinder(records_of(run), run.stale_after, is_for_others=True).claimed() as access,
     ):
         yield plans, publish_plans(plans, access.urls), access
 

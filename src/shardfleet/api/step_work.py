@@ -19,8 +19,8 @@ from shardfleet.planning.follow import Follower
 from shardfleet.planning.identity import own_ledger, require_same_run
 from shardfleet.planning.reconciler import Reconciler
 from shardfleet.planning.stores import RunStores
-from shardfleet.queue.broker.client import Broker
 from shardfleet.queue.ledger.client import Ledger
+from shardfleet.queue.opening import open_broker
 from shardfleet.servers.shared.access import ServerAccess
 from shardfleet.spec.errors import HostError, LedgerError, StoreError, UnreachableError
 from shardfleet.spec.run import Run
@@ -181,7 +181,9 @@ class StepWork:
         finished = threading.Event()
         with ExitStack() as stack:
             for step, ledger in zip(self._steps, self._ledgers, strict=True):
-                stores = RunStores(records_of(step), ledger, stack.enter_context(Broker(self._access.urls)))
+                stores = RunStores(
+                    records_of(step), ledger, stack.enter_context(open_broker(self._access.urls))
+                )
                 follower = None
                 if step.source_location:
                     follower = Follower(step, stores, source_goes_on=self._source_goes_on)

@@ -25,8 +25,8 @@ from shardfleet.consumer.machine.state import State
 from shardfleet.consumer.machine.step import COMMIT_PATIENCE, step
 from shardfleet.consumer.spec import ConsumerSpec
 from shardfleet.output.reuse_maps import ReuseMaps
-from shardfleet.queue.broker import message
-from shardfleet.queue.broker.subscription import Subscription
+from shardfleet.queue import message
+from shardfleet.queue.opening import subscribe
 from shardfleet.spec.code import Code
 from shardfleet.spec.errors import ShardfleetError, StoreError
 from shardfleet.spec.status import RunState
@@ -55,9 +55,7 @@ class Consumer:
         # The broker drops a silent link after up to three of its heartbeats, which returns a frozen consumer's
         # deliveries at about the time that its leases lapse.
         link_heartbeat = max(int(spec.run.stale_after / 3), 1)
-        self._feed = Subscription(
-            spec.urls, context.stores.queues.work, link_heartbeat, self._fetcher.receive
-        )
+        self._feed = subscribe(spec.urls, context.stores.queues, link_heartbeat, self._fetcher.receive)
         self._state.pace.downloads = context.store.remote or self._fetcher.inputs.copied
         if shard := spec.first:
             self._state.first = Attempt(

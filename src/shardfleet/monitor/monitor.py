@@ -13,9 +13,10 @@ from shardfleet.monitor import staleness
 from shardfleet.output.records import Records
 from shardfleet.planning.reconciler import Reconciler
 from shardfleet.planning.stores import RunStores
-from shardfleet.queue.broker.client import Broker
+from shardfleet.queue.base import Broker
 from shardfleet.queue.ledger.client import Ledger
 from shardfleet.queue.ledger.run_ledger import Order, RollCall, RunLedger, Silent
+from shardfleet.queue.run_brokers import RunBrokers
 from shardfleet.queue.urls import ServerUrls
 from shardfleet.spec.errors import (
     BrokerError,
@@ -49,14 +50,14 @@ class Monitor:
     ) -> None:
         self.last_pass = time.monotonic()
         self._ledger = Ledger(urls)
-        self._broker = Broker(urls)
+        self._brokers = RunBrokers(urls)
         self._restarters = restarters
         self._only = run_ids
         self._on_end = on_end  # called for a run that may have ended
         self._token = secrets.token_hex(8)
         self._led: dict[str, str | None] = {}  # run id -> output
         self._open: set[str] = set()
-        self._reconcilers: dict[tuple[str, str], Reconciler] = {}
+        self._reconcilers: dict[tuple[str, str, Broker], Reconciler] = {}
         self._down_since: dict[str, float] = {}
         self._reported_silence: set[str] = set()
         self._act_after = 0.0
@@ -81,7 +82,7 @@ class Monitor:
                 self._ledger.release(f"{run_id}:lock:monitor", self._token)
             for run_id in self._only or ():
                 self._on_end(RunLedger(self._ledger, run_id))
-        self._broker.close()
+        self._brokers.close()
         self._ledger.close()
 
     @property
@@ -205,20 +206,23 @@ class Monitor:
 
     def reconcile_pass(self) -> None:
         """Refill and finalise runs. One whose output this host cannot see is left to its consumers."""
-        wanted = [(run_id, output) for run_id, output in self._led.items() if output]
+        wanted = [
+            (run_id, output, self._brokers.of(RunLedger(self._ledger, run_id)))
+            for run_id, output in self._led.items()
+            if output
+        ]
         self._reconcilers = {key: self._reconcilers.get(key) or self._reconciler(*key) for key in wanted}
+        usual = self._brokers.usual
         try:
             if wanted:
-                self._broker.connect()
+                usual.ping()
             for reconciler in self._reconcilers.values():
                 with suppress(StoreError, UsageError, LedgerScriptError):
                     reconciler.poll()
         except BrokerError as error:
-            self._note_outage("RabbitMQ", error)
+            self._note_outage(usual.product, error)
         else:
-            self._note_outage("RabbitMQ", None)
+            self._note_outage(usual.product, None)
 
-    def _reconciler(self, run_id: str, output: str) -> Reconciler:
-        return Reconciler(
-            RunStores(Records(open_store(output)), RunLedger(self._ledger, run_id), self._broker)
-        )
+    def _reconciler(self, run_id: str, output: str, broker: Broker) -> Reconciler:
+        return Reconciler(RunStores(Records(open_store(output)), RunLedger(self._ledger, run_id), broker))

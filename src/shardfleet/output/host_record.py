@@ -33,11 +33,12 @@ class HostRecord(BaseModel):
     beat: int = 0  # the sign of life, since clocks may differ
     at: float = 0  # by that host's clock, so only ever a hint
     endpoint: SharedEndpoint | None = None  # None while the servers listen on loopback only
+    queue_in_redis: bool = False  # never so with an endpoint, and so not signed
     signature: str = ""  # of a record with an endpoint
 
     @property
     def signed_text(self) -> bytes:
-        return self.model_dump_json(exclude={"signature"}).encode()
+        return self.model_dump_json(exclude={"signature", "queue_in_redis"}).encode()
 
     @property
     def who(self) -> str:

@@ -18,8 +18,8 @@ from shardfleet.planning import changes
 from shardfleet.planning.retire import retire
 from shardfleet.planning.stores import RunStores
 from shardfleet.planning.tally import Tally, reason_for, state_of, stored_tally
-from shardfleet.queue.broker import message
-from shardfleet.queue.broker.outgoing import Outgoing
+from shardfleet.queue import message
+from shardfleet.queue.base import Outgoing
 from shardfleet.queue.ledger.run_ledger import BATCH, Finished, Mark
 from shardfleet.spec.errors import StoreError
 from shardfleet.spec.iterables import batched
@@ -84,7 +84,12 @@ class _Pass:
         records = self._records
         started = time.monotonic()
         refunded = stores.ledger.open(
-            self._run.name, records.store.location, self._run.stale_after, self._run.step, brand_new=brand_new
+            self._run.name,
+            records.store.location,
+            self._run.stale_after,
+            self._run.step,
+            brand_new=brand_new,
+            broker=stores.broker.product,
         )
         records.clear_failures(map(key_of, refunded))
         stores.ledger.forget(refunded)

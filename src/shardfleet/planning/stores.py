@@ -9,9 +9,9 @@ from shardfleet.output.fence import Fence, LockLostError, fenced_by
 from shardfleet.output.fence_disk import DiskFence
 from shardfleet.output.host_record import HostRecords
 from shardfleet.output.records import Records
-from shardfleet.queue.broker.client import Broker
-from shardfleet.queue.broker.queues import Queues
+from shardfleet.queue.base import Broker
 from shardfleet.queue.ledger.run_ledger import RunLedger
+from shardfleet.queue.queues import Queues
 from shardfleet.spec.errors import UnreachableError
 
 LOCK_PATIENCE = 1800.0  # a dead holder's lock lapses in seconds, so this only waits for a live one

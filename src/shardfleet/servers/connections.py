@@ -4,8 +4,9 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from shardfleet.queue.broker.client import Broker
+from shardfleet.queue.base import Broker
 from shardfleet.queue.ledger.client import Ledger
+from shardfleet.queue.opening import open_broker
 from shardfleet.queue.urls import ServerUrls
 from shardfleet.servers.services import wait_for_broker
 from shardfleet.spec.backoff import WaitNotice, patiently
@@ -17,7 +18,7 @@ log = logging.getLogger(__name__)
 def connected(urls: ServerUrls) -> Iterator[tuple[Ledger, Broker]]:
     """Both servers, once they answer."""
     wait_for_broker(urls)
-    with Ledger(urls) as ledger, Broker(urls) as broker:
-        for reach in (ledger.ping, broker.connect):
+    with Ledger(urls) as ledger, open_broker(urls) as broker:
+        for reach in (ledger.ping, broker.ping):
             patiently(reach, urls.connect_timeout, WaitNotice())
         yield ledger, broker

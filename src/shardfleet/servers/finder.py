@@ -40,12 +40,19 @@ _LOOKING_PATIENCE = 3.0
 class ServerFinder:
     """Keep one for as long as the command lasts, since it remembers how long a host has been silent.
 
-    A command with --share may come to serve the run, and gives `serve_metrics` for that case.
+    A command with --share may come to serve the run, and gives `serve_metrics` for that case. One whose queue
+    `is_for_others`, or is filled by them, starts RabbitMQ. Any other makes do with Redis, unless RabbitMQ is up.
     """
 
     def __init__(
-        self, records: Records, stale_after: float | None = None, serve_metrics: "ServeMetrics | None" = None
+        self,
+        records: Records,
+        stale_after: float | None = None,
+        serve_metrics: "ServeMetrics | None" = None,
+        *,
+        is_for_others: bool = False,
     ) -> None:
+        self._is_for_others = is_for_others
         self._settings = load_settings()
         self._serve_metrics = serve_metrics
         self._shares = serve_metrics is not None and not self._settings.urls
@@ -122,7 +129,10 @@ class ServerFinder:
             ) as access:
                 yield access
             return
-        with use_servers(log.info, wait=False) as urls:
+        at_work = self._live_record()
+        needs_rabbit = not at_work.queue_in_redis if at_work else self._is_for_others
+        with use_servers(log.info, wait=False, needs_rabbit=needs_rabbit) as urls:
+            urls = _as_recorded(urls, at_work)
             if self._settings.urls:
                 yield ServerAccess(urls)
                 return
@@ -167,7 +177,7 @@ class ServerFinder:
         record = self._live_record()
         if record is None or self._is_local(record):
             with running_servers() as urls:
-                yield urls
+                yield urls and _as_recorded(urls, record)
         elif record.endpoint and watch.secret and watch.shares_secret(record):
             from shardfleet.servers.shared.relay import Relay  # cryptography is slow to import
 
@@ -199,3 +209,8 @@ class ServerFinder:
     def is_out_of_reach(self) -> bool:
         """Whether a host is at work whose servers this command cannot use."""
         return self._host_in_the_way() is not None and self.host_at_work() is not None
+
+
+def _as_recorded(urls: ServerUrls, record: HostRecord | None) -> ServerUrls:
+    """A run that is at work keeps its queue where it is."""
+    return urls.with_the_queue_in_redis() if record and record.queue_in_redis else urls

@@ -17,10 +17,11 @@ from shardfleet.spec.errors import UnreachableError, UsageError
 
 
 @contextmanager
-def use_servers(say: Say, wait: bool = True) -> Iterator[ServerUrls]:
+def use_servers(say: Say, wait: bool = True, *, needs_rabbit: bool = True) -> Iterator[ServerUrls]:
     """Yield the servers' URLs, starting the local ones if the environment names none.
 
-    With `wait=False` a local RabbitMQ may still be booting: call `wait_for_broker` before using it.
+    With `wait=False` a local RabbitMQ may still be booting: call `wait_for_broker` before using it. Unless it
+    `needs_rabbit`, only Redis is started, and holds the queue too.
     """
     settings = load_settings()
     local = LocalServers(settings.home)
@@ -28,7 +29,7 @@ def use_servers(say: Say, wait: bool = True) -> Iterator[ServerUrls]:
         with _counted_if_local(local, named):
             yield named
         return
-    with local.use(say) as state:
+    with local.use(say, needs_rabbit=needs_rabbit) as state:
         local.wait_for_redis(state)
         if wait:
             local.wait_for_rabbit(state)
@@ -40,7 +41,7 @@ def wait_for_broker(urls: ServerUrls) -> None:
     settings = load_settings()
     local = LocalServers(settings.home)
     state = None if settings.urls else local.folder.read_state()
-    if state and _are_local(urls, state):
+    if state and not urls.queue_in_redis and _are_local(urls, state):
         local.wait_for_rabbit(state)
 
 
@@ -121,7 +122,7 @@ def _owner_urls(state: ServerState, settings: Settings) -> ServerUrls:
 
 
 def _are_local(urls: ServerUrls, state: ServerState) -> bool:
-    return any(own and own.amqp == urls.amqp for own in (state.owner_urls(), state.consumer_urls()))
+    return any(own and own.redis == urls.redis for own in (state.owner_urls(), state.consumer_urls()))
 
 
 def _become_ready(local: LocalServers, state: ServerState, settings: Settings) -> bool:

@@ -7,7 +7,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 import platformdirs
-from pydantic import Field, ValidationError, field_validator, model_validator
+from pydantic import Field, ValidationError, ValidationInfo, field_validator, model_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 from typing_extensions import Self
 
@@ -29,8 +29,8 @@ class Settings(BaseSettings):
         env_prefix=_PREFIX, env_ignore_empty=True, hide_input_in_errors=True, frozen=True
     )
 
-    amqp_url: str | None = Field(default=None, repr=False)
     redis_url: str | None = Field(default=None, repr=False)
+    amqp_url: str | None = Field(default=None, repr=False)
     home: Path = Field(default_factory=lambda: platformdirs.user_state_path("shardfleet"))
     scratch: Path | None = None
     ca: str | None = Field(default=None, repr=False)  # PEM text, also when the variable names a file
@@ -55,7 +55,9 @@ class Settings(BaseSettings):
 
     @field_validator("amqp_url")
     @classmethod
-    def _check_amqp(cls, value: str | None) -> str | None:
+    def _check_amqp(cls, value: str | None, info: ValidationInfo) -> str | None:
+        if value == info.data.get("redis_url"):  # as `services env` prints them while only Redis is up
+            return value
         nodes = [node.strip() for node in (value or "").split(",") if node.strip()]
         for node in nodes:
             _check_url(node, ("amqp", "amqps"), "amqp://user:password@host:5672/%2F")

@@ -79,7 +79,7 @@ class DeadUrlError(NeedsUserError):
 
 
 class BrokerError(UnreachableError):
-    """RabbitMQ is away, or is not accepting messages."""
+    """The queue is away, or is not accepting messages."""
 
 
 class LedgerError(UnreachableError):

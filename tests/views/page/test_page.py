@@ -38,7 +38,9 @@ def shows(tab, selector, text):
 def test_a_live_run_advances_as_status_says_and_the_page_owns_up_when_it_is_stale(project, tab, tmp_path):
     cards = Cards(tmp_path, 1)
     cards.set(0, utilization=73, memory_used=6 * GIB)
-    project.setup(9, 'gate("abc"[int(shard.id[1:4]) // 3], shard)')
+    # By their turn, since shards that the consumer has given back may come in another order.
+    turn = 'turn = len((HERE / "notes.jsonl").read_text().splitlines()) - 1'
+    project.setup(9, f'{turn}\ngate("abc"[turn // 3], shard)')
     ui, address = serve(project, "run.toml")
     tab.goto(address)
     shows(tab, "#state", "unpublished")

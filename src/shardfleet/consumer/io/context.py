@@ -18,10 +18,10 @@ from shardfleet.output.checkpoints import Checkpoints
 from shardfleet.output.committed import FileOutputs
 from shardfleet.output.records import Records
 from shardfleet.planning.stores import RunStores
-from shardfleet.queue.broker.client import Broker
 from shardfleet.queue.ledger.client import Ledger
 from shardfleet.queue.ledger.consumer_ledger import ConsumerLedger
 from shardfleet.queue.ledger.run_ledger import RunLedger
+from shardfleet.queue.opening import open_broker
 from shardfleet.spec.backoff import patiently
 from shardfleet.spec.errors import LedgerError, ShardfleetError
 from shardfleet.spec.shard_spec import Naming
@@ -48,7 +48,9 @@ class ConsumerContext:
         self.inputs = InputFiles(spec.run, self.records.published_inputs)
         self.code = CodeGate(spec.run, self.records)
         self.checkpoints = Checkpoints(self.store)
-        self.stores = RunStores(self.records, RunLedger(Ledger(spec.urls), spec.run_id), Broker(spec.urls))
+        self.stores = RunStores(
+            self.records, RunLedger(Ledger(spec.urls), spec.run_id), open_broker(spec.urls)
+        )
         self.ledger = ConsumerLedger(self.stores.ledger, spec.id)
         self.staging: Path | None = None  # once it has been made
         self.reconcile_due = threading.Event()

@@ -15,7 +15,7 @@ from shardfleet.consumer.machine.attempt import Attempt, Care
 from shardfleet.consumer.machine.events import Diagnosed, Reviewed, RunChanged
 from shardfleet.consumer.machine.instructions import Diagnose, Review
 from shardfleet.host.machine import disk_free
-from shardfleet.queue.broker import message
+from shardfleet.queue import message
 from shardfleet.queue.ledger.consumer_ledger import Evidence
 from shardfleet.queue.ledger.evidence import Scene
 from shardfleet.spec.errors import Cause, StoreError, UnreachableError

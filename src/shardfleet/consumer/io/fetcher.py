@@ -15,8 +15,8 @@ from shardfleet.consumer.machine.blame import DEFER_DELAY
 from shardfleet.consumer.machine.events import Arrived, Fetched
 from shardfleet.consumer.machine.instructions import Fetch
 from shardfleet.output.committed import UnmendedError
-from shardfleet.queue.broker import message
-from shardfleet.queue.broker.subscription import Delivery
+from shardfleet.queue import message
+from shardfleet.queue.base import Delivery
 from shardfleet.spec.errors import StoreError
 from shardfleet.spec.failure import Fault
 from shardfleet.spec.shard_spec import ShardSpec

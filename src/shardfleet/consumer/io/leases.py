@@ -20,7 +20,7 @@ from shardfleet.consumer.machine.events import Found, Leased, Outdated
 from shardfleet.consumer.machine.instructions import Begin, LookForWork
 from shardfleet.handler.wire import CallRequest
 from shardfleet.host.machine import make_scratch
-from shardfleet.queue.broker import message
+from shardfleet.queue import message
 from shardfleet.queue.ledger.consumer_ledger import Grants
 from shardfleet.queue.ledger.evidence import Scene
 from shardfleet.spec.errors import LedgerError, StoreError

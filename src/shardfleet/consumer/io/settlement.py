@@ -15,12 +15,9 @@ from shardfleet.consumer.machine.events import Settled
 from shardfleet.consumer.machine.instructions import Settlement
 from shardfleet.handler.strays import remove
 from shardfleet.handler.wire import CallRequest
-from shardfleet.queue.broker import subscription
-from shardfleet.queue.broker.client import Broker
-from shardfleet.queue.broker.connection import MissingQueueError
-from shardfleet.queue.broker.outgoing import Outgoing
-from shardfleet.queue.broker.subscription import Delivery
+from shardfleet.queue.base import Delivery, MissingQueueError, Outgoing, ack, give_back
 from shardfleet.queue.ledger.run_ledger import BATCH
+from shardfleet.queue.opening import open_broker
 from shardfleet.spec.backoff import delays
 from shardfleet.spec.errors import BrokerError, LedgerError
 from shardfleet.spec.iterables import batched
@@ -34,7 +31,7 @@ class Settler:
     def __init__(self, context: ConsumerContext) -> None:
         self._context = context
         self._queues = context.stores.queues
-        self._broker = Broker(context.spec.urls)
+        self._broker = open_broker(context.spec.urls)
         self._failure_log = FailureLog(context.run)
 
     def take(self, settlements: Sequence[Settlement]) -> None:
@@ -97,8 +94,8 @@ class Settler:
                 returns.append(delivery)
             else:
                 acks.append(delivery)
-        subscription.ack(acks)
-        subscription.give_back(returns)
+        ack(acks)
+        give_back(returns)
         if successors:
             self._context.do("courier", self._pass_on, successors)
 
@@ -142,7 +139,7 @@ class Settler:
             try:
                 for confirmed in self._broker.publish([message for message, _ in successors]):
                     deliveries = [successors.popleft()[1] for _ in confirmed]
-                    subscription.ack(filter(None, deliveries))
+                    ack(filter(None, deliveries))
             except BrokerError as error:
                 with suppress(LedgerError):
                     if isinstance(error, MissingQueueError):

@@ -9,9 +9,8 @@ from shardfleet.consumer.machine.events import Inspected, Pulsed, RunChanged
 from shardfleet.consumer.machine.instructions import Inspect
 from shardfleet.host.machine import disk_free
 from shardfleet.planning.reconciler import Reconciler
-from shardfleet.queue.broker import message
-from shardfleet.queue.broker.connection import MissingQueueError
-from shardfleet.queue.broker.subscription import Subscription
+from shardfleet.queue import message
+from shardfleet.queue.base import MissingQueueError, Subscription
 from shardfleet.queue.ledger.consumer_ledger import Beat
 from shardfleet.spec.errors import LedgerError, RefusedError, StoreError, UnreachableError
 from shardfleet.spec.status import ENDED

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 from shardfleet.consumer.machine.blame import Ruling
 from shardfleet.handler.wire import CallRequest
-from shardfleet.queue.broker.subscription import Delivery
+from shardfleet.queue.base import Delivery
 from shardfleet.spec.failure import Fault, History
 from shardfleet.spec.receipt import CallReport, Counts
 from shardfleet.spec.shard_spec import ShardSpec, Source

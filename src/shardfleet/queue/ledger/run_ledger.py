@@ -134,6 +134,10 @@ class RunLedger:
         location: str | None = self.ledger.command("HGET", self.key("meta"), "output")
         return location
 
+    def has_its_queue_in_redis(self) -> bool:
+        """As the last reconcile had it."""
+        return bool(self.ledger.command("HGET", self.key("meta"), "broker") == "Redis")
+
     def log(self, kind: Literal["shard", "consumer"], name: str) -> str | None:
         text: str | None = self.ledger.command("HGET", self.key("logs"), f"{kind}:{name}")
         return text
@@ -200,10 +204,17 @@ class RunLedger:
         self.script("request_reconcile")
 
     def open(
-        self, name: str, output: str, stale_after: float, step: StepPlace | None = None, *, brand_new: bool
+        self,
+        name: str,
+        output: str,
+        stale_after: float,
+        step: StepPlace | None = None,
+        *,
+        brand_new: bool,
+        broker: str = "RabbitMQ",
     ) -> list[str]:
         """Start a reconcile. Returns the parked shards that a quarantine has refunded."""
-        meta = {"name": name, "output": output, "stale_ms": round(stale_after * 1000)}
+        meta = {"name": name, "output": output, "stale_ms": round(stale_after * 1000), "broker": broker}
         if step:
             meta["step"] = step.model_dump_json()
         return list(self.script("open", meta=meta, brand_new=brand_new)["refunded"])

@@ -47,6 +47,11 @@ def ensure_servers_installed(say: Say) -> Path:
     return installed_servers() or ensure_installed("servers", SERVER_SPECS, say)
 
 
+def ensure_redis_installed(say: Say) -> Path:
+    """Alone it is a small download, since RabbitMQ brings Erlang."""
+    return installed_servers() or ensure_installed("redis", SERVER_SPECS[1:], say)
+
+
 def refresh_servers(say: Say) -> Path:
     """Install them, and replace builds with known flaws if the channel has better ones by now."""
     prefix = ensure_servers_installed(say)

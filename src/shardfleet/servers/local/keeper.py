@@ -6,7 +6,9 @@ import shutil
 import signal
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path, PurePath
+from queue import Empty, SimpleQueue
 
 from shardfleet.host.ports import LOOPBACK
 from shardfleet.servers import probes
@@ -29,6 +31,7 @@ class Keeper:
         self._folder = folder
         self._control = folder.control_lock()
         self._told_to_stop = False
+        self._wake_ups: SimpleQueue[None] = SimpleQueue()  # unlike an Event, it is safe in a signal handler
         self._is_shared = state.client_pem is not None
         prefix = Path(state.prefix)
         ports = state.ports
@@ -63,12 +66,15 @@ class Keeper:
                 state.tls_proxy_answers,
                 [tls.port],
             )
-        self._servers = [
-            server for server in (self._rabbit, self._tls_proxy, self._redis, self._epmd) if server
-        ]
+        self._has_rabbit = state.has_rabbit
+        servers = (
+            [self._rabbit, self._tls_proxy, self._redis, self._epmd] if state.has_rabbit else [self._redis]
+        )
+        self._servers = [server for server in servers if server]
 
     def ask_to_stop(self, *_: object) -> None:
         self._told_to_stop = True
+        self._wake_ups.put(None)
 
     def run(self) -> None:
         try:
@@ -81,12 +87,14 @@ class Keeper:
                     log.warning("%s", error)
                     time.sleep(1)
                 all_ready = all(server.is_ready for server in self._servers)
-                time.sleep(_TICK if all_ready else _TICK_WHILE_BOOTING)
+                with suppress(Empty):
+                    self._wake_ups.get(timeout=_TICK if all_ready else _TICK_WHILE_BOOTING)
         finally:
             self._stop_servers()
 
     def _tend(self) -> None:
-        self._epmd.tend()
+        if self._has_rabbit:
+            self._epmd.tend()
         self._redis.tend()
         if self._tls_proxy:
             self._tls_proxy.tend()

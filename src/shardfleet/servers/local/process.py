@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 from typing_extensions import Self
 
-from shardfleet.host.processes import end_tree, is_alive, raise_file_limit
+from shardfleet.host.processes import end_tree, is_alive, raise_file_limit, wait_until
 from shardfleet.text.display import printable
 from shardfleet.text.passwords import without_passwords
 
@@ -78,6 +78,13 @@ class ServerProcess:
         if process := self.identity.find():
             with suppress(psutil.Error):
                 process.send_signal(signum)
+
+    def kill_alone(self) -> None:
+        """Leave its children running."""
+        if process := self.identity.find():
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+        wait_until(lambda: not self.is_running(), 10)
 
     def stop(self, signum: int = signal.SIGTERM, patience: float = 20.0) -> None:
         """Return once the server and its helper processes are gone, killing any that outstay `patience`."""

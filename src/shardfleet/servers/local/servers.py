@@ -11,7 +11,12 @@ from pathlib import Path
 from shardfleet.host.processes import wait_until
 from shardfleet.servers.addresses import local_address
 from shardfleet.servers.local.folder import CERTIFICATES, HostFolder, ProcessFolder
-from shardfleet.servers.local.installer import OWN_SERVERS, Say, ensure_servers_installed
+from shardfleet.servers.local.installer import (
+    OWN_SERVERS,
+    Say,
+    ensure_redis_installed,
+    ensure_servers_installed,
+)
 from shardfleet.servers.local.process import log_tail
 from shardfleet.servers.local.state import Public, ServerState
 from shardfleet.servers.local.supervision import BOOT_DEADLINE
@@ -50,13 +55,15 @@ class LocalServers:
             yield state
 
     @contextmanager
-    def use(self, say: Say, public_host: str | None = None) -> Iterator[ServerState]:
+    def use(
+        self, say: Say, public_host: str | None = None, *, needs_rabbit: bool = True
+    ) -> Iterator[ServerState]:
         """Join the servers, starting them if need be. They may still be booting."""
         self._make_folder()
-        prefix = ensure_servers_installed(say)
+        prefix = ensure_servers_installed(say) if needs_rabbit else ensure_redis_installed(say)
         with ExitStack() as stack:
             with self._control():
-                state = self._ensure_started(prefix, public_host, say)
+                state = self._ensure_started(prefix, public_host, say, needs_rabbit)
                 stack.enter_context(self._membership())
             yield state
 
@@ -84,7 +91,10 @@ class LocalServers:
         unless: Callable[[], bool] = lambda: False,
     ) -> None:
         self._wait_for(
-            lambda: unless() or state.rabbit_answers(), seconds, self.folder.rabbit, self.folder.epmd
+            lambda: not state.has_rabbit or unless() or state.rabbit_answers(),
+            seconds,
+            self.folder.rabbit,
+            self.folder.epmd,
         )
 
     def pin(self) -> None:
@@ -107,7 +117,9 @@ class LocalServers:
             self._stop_processes()
         return True
 
-    def _ensure_started(self, prefix: Path, public_host: str | None, say: Say) -> ServerState:
+    def _ensure_started(
+        self, prefix: Path, public_host: str | None, say: Say, needs_rabbit: bool
+    ) -> ServerState:
         folder = self.folder
         state = folder.read_state()
         has_users = folder.has_users()
@@ -120,18 +132,30 @@ class LocalServers:
                 "End those commands, then run this one again.",
             )
         if state and not is_other_host:
+            is_relied_on = has_users or (runs and state.pinned)
+            if needs_rabbit and not state.has_rabbit and (is_relied_on or folder.keeper.running()):
+                return self._add_rabbit(replace(state, prefix=str(prefix)), say)
             if folder.keeper.running():
-                if not (state.redis_answers() and state.rabbit_answers()):
+                if state.has_rabbit and not (state.redis_answers() and state.rabbit_answers()):
                     say("Waiting for the local RabbitMQ and Redis to answer")
                 return state
-            if has_users or (runs and state.pinned):  # someone relies on these ports, so adopt what is left
-                say("Restarting the keeper of the local RabbitMQ and Redis")
+            if is_relied_on:  # on these ports, so adopt what is left
+                say("Restarting the keeper of the local servers")
                 return self._start_keeper(replace(state, prefix=str(prefix)))
-        say("Starting the local RabbitMQ and Redis")
+        if needs_rabbit:  # Redis alone is up before anyone could read it
+            say("Starting the local RabbitMQ and Redis")
         self._stop_processes()
         public = self._certify(public_host) if public_host else None
         state = replace(state or ServerState(), prefix=str(prefix), pinned=False, public=public)
-        return self._start_keeper(state.on_free_ports())
+        return self._start_keeper(replace(state, has_rabbit=needs_rabbit).on_free_ports())
+
+    def _add_rabbit(self, state: ServerState, say: Say) -> ServerState:
+        """A new keeper starts it, and adopts the Redis that is in use."""
+        say("Starting the local RabbitMQ")
+        if keeper := self.folder.keeper.running():
+            self.wait_for_redis(state)  # so that it is not killed between starting Redis and recording that
+            keeper.kill_alone()
+        return self._start_keeper(replace(state, has_rabbit=True).on_free_ports(ours=["redis"]))
 
     def _certify(self, host: str) -> Public:
         from shardfleet.servers.certificates import issue_certificates  # cryptography is slow to import

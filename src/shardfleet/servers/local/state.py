@@ -2,6 +2,7 @@
 
 import json
 import ssl
+from collections.abc import Collection
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 
@@ -30,6 +31,7 @@ class ServerState:
     cookie: str = field(default_factory=new_password, repr=False)
     prefix: str = ""  # where the programs are installed
     pinned: bool = False  # by `services up`: they stay when the last command leaves
+    has_rabbit: bool = True  # a run on this machine alone needs only Redis
     public: Public | None = None
     client_pem: str | None = field(default=None, repr=False)  # with it they are one run's shared servers
 
@@ -44,6 +46,7 @@ class ServerState:
                 cookie=raw["cookie"],
                 prefix=raw["prefix"],
                 pinned=raw["pinned"],
+                has_rabbit=raw.get("has_rabbit", True),
                 public=Public(**raw["public"]) if raw["public"] else None,
                 client_pem=raw.get("client_pem"),
             )
@@ -53,9 +56,12 @@ class ServerState:
     def dump(self) -> str:
         return json.dumps(asdict(self), indent=2)
 
-    def on_free_ports(self) -> Self:
-        """Choose ports, keeping each that is still free so that exported URLs and firewall rules stay right."""
-        ports = {name: port for name, port in self.ports.items() if is_free(port)}
+    def on_free_ports(self, ours: Collection[str] = ()) -> Self:
+        """Choose ports, keeping each that is still free so that exported URLs and firewall rules stay right.
+
+        `ours` names those on which our own servers listen already.
+        """
+        ports = {name: port for name, port in self.ports.items() if name in ours or is_free(port)}
         for name in _PORT_NAMES:
             if not ports.get(name):
                 ports[name] = free_port(avoid=ports.values())
@@ -63,7 +69,8 @@ class ServerState:
 
     def owner_urls(self) -> ServerUrls:
         amqp = f"amqp://{OWNER}:{self.rabbit.owner}@{LOOPBACK}:{self.ports['amqp']}/%2F"
-        return ServerUrls(amqp, f"redis://default:{self.redis.owner}@{LOOPBACK}:{self.ports['redis']}/0")
+        redis = f"redis://default:{self.redis.owner}@{LOOPBACK}:{self.ports['redis']}/0"
+        return ServerUrls(amqp if self.has_rabbit else redis, redis)
 
     def consumer_urls(self) -> ServerUrls | None:
         if self.public is None:

@@ -102,7 +102,9 @@ class HostWatch:
             return False
         return (self._held.servers, self._held.pid) == (self.record.servers, self.record.pid)
 
-    def take(self, servers: str, endpoint: SharedEndpoint | None = None) -> bool:
+    def take(
+        self, servers: str, endpoint: SharedEndpoint | None = None, *, queue_in_redis: bool = False
+    ) -> bool:
         """Create the record after the last one seen. False if another host was quicker."""
         record = HostRecord(
             servers=servers,
@@ -111,6 +113,7 @@ class HostWatch:
             pid=os.getpid(),
             pid_space=machine.pid_space(),
             stale_after=self.stale_after,
+            queue_in_redis=queue_in_redis,
         )
         record = self._next_beat(record, endpoint)
         if self._files.create(self._highest + 1, record):
@@ -122,7 +125,7 @@ class HostWatch:
         """Rewrite the record that this command holds."""
         assert self._held is not None
         if self._highest > self._number:  # a forgery, which those without the secret would believe
-            self.take(self._held.servers, endpoint)
+            self.take(self._held.servers, endpoint, queue_in_redis=self._held.queue_in_redis)
         else:
             self._held = self._next_beat(self._held, endpoint)
             self._files.rewrite(self._number, self._held)

@@ -50,11 +50,15 @@ class LocalAccess(ServerAccess):
                 self._stops.forward()
 
     def _keep_record(self) -> bool:
-        """Rewrite the record, or take it if it is vacant. False if it names other servers."""
+        """Rewrite the record, or take it if it is vacant. False if it names other servers, or their other queue."""
         watch = self._watch
         watch.look()
         if watch.is_held:
             watch.beat()
         elif watch.is_vacant:
-            watch.take(self._servers)
-        return watch.record is None or watch.record.servers == self._servers
+            watch.take(self._servers, queue_in_redis=self.urls.queue_in_redis)
+        record = watch.record
+        return record is None or (record.servers, record.queue_in_redis) == (
+            self._servers,
+            self.urls.queue_in_redis,
+        )

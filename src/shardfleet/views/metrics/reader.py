@@ -8,10 +8,10 @@ from typing import Generic, TypeVar
 
 from typing_extensions import Self
 
-from shardfleet.queue.broker.client import Broker
-from shardfleet.queue.broker.queues import Queues
 from shardfleet.queue.ledger.client import Ledger
 from shardfleet.queue.ledger.run_ledger import RunLedger
+from shardfleet.queue.queues import Queues
+from shardfleet.queue.run_brokers import RunBrokers
 from shardfleet.queue.urls import ServerUrls
 from shardfleet.spec.errors import ShardfleetError
 from shardfleet.spec.status import RunStatus
@@ -68,7 +68,7 @@ class ServerReader:
 
     def __init__(self, urls: ServerUrls, patience: float = PATIENCE) -> None:
         self._ledger = Ledger(urls)
-        self._broker = Broker(urls)
+        self._brokers = RunBrokers(urls)
         self._probing: _TimedRead[bool] = _TimedRead(patience)
         self._listing: _TimedRead[list[str]] = _TimedRead(patience)
         self._describing: _TimedRead[RunStatus | None] = _TimedRead(patience)
@@ -81,7 +81,7 @@ class ServerReader:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._broker.close()
+        self._brokers.close()
         self._ledger.close()
 
     def read(self) -> Reading:
@@ -110,8 +110,7 @@ class ServerReader:
         return Reading(True, rabbitmq_up, runs, depths, runs_unread=len(run_ids) - len(statuses))
 
     def _probe(self) -> Iterator[bool]:
-        # A connection may be open to a frozen broker. Of the round trips, this one leaves nothing in its log.
-        self._broker.connect().ask(lambda channel, reply: channel.basic_qos(callback=reply))
+        self._brokers.usual.ping()
         yield True
 
     def _run_ids(self) -> Iterator[list[str]]:
@@ -134,9 +133,10 @@ class ServerReader:
     def _depths(self, runs: Sequence[RunStatus]) -> Iterator[tuple[str, dict[str, int]]]:
         for run in runs:
             queues = Queues(run.run_id or "")
+            broker = self._brokers.of(RunLedger(self._ledger, queues.run_id))
             if not run.ended:
-                yield queues.run_id, self._broker.depths(queues)
+                yield queues.run_id, broker.depths(queues)
             elif run.shards.failed:
-                dead = self._broker.depth(queues.dead)  # its other queues have been deleted
+                dead = broker.depth(queues.dead)  # its other queues have been deleted
                 if dead is not None:
                     yield queues.run_id, {"dead": dead}

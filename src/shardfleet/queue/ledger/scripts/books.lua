@@ -5,6 +5,7 @@ notice_amnesia()
 if A.brand_new then drop_meta('grants_after') drop_meta('amnesia') end
 set_meta('format', FORMAT)
 drop_meta('step')
+if (meta.broker or 'RabbitMQ') ~= A.meta.broker then call('UNLINK', P .. 'queued') end -- those are in the other queue
 for field, value in pairs(A.meta) do set_meta(field, value) end
 drop_meta('dirty')
 set_meta('reconciling', now) -- stays if the reconcile dies, so that another follows

@@ -7,21 +7,19 @@ from functools import partial
 from typing import Any
 
 import pika
-from typing_extensions import Self
 
-from shardfleet.queue.broker.connection import Connection, Dialer, MissingQueueError
-from shardfleet.queue.broker.outgoing import Outgoing, frames
-from shardfleet.queue.broker.queues import Queues
+from shardfleet.queue.base import Broker, MissingQueueError, Outgoing, slices_of
+from shardfleet.queue.queues import Queues
+from shardfleet.queue.rabbit.connection import Connection, Dialer
+from shardfleet.queue.rabbit.frames import frames
 from shardfleet.queue.urls import ServerUrls
 from shardfleet.spec.errors import BrokerError
 
 CONFIRM_WINDOW = 2000
-_SLICE_MESSAGES = 250
-_SLICE_BYTES = 1024 * 1024
 
 
-class Broker:
-    """Connects on first use, and again after a fault. Each call makes one try and may raise BrokerError."""
+class RabbitBroker(Broker):
+    product = "RabbitMQ"
 
     def __init__(self, urls: ServerUrls) -> None:
         self._dialer = Dialer(urls, heartbeat=30)
@@ -29,12 +27,6 @@ class Broker:
         self._lock = threading.Lock()
         self._connection: Connection | None = None
         self._confirms: _Confirms | None = None
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
     def close(self) -> None:
         if self._connection is not None:
@@ -46,27 +38,19 @@ class Broker:
                 self._connection = self._dialer.dial()
             return self._connection
 
-    def missing(self, queues: Queues) -> list[str]:
-        return [name for name in queues.arguments if self.depth(name) is None]
+    def ping(self) -> None:
+        # A connection may be open to a frozen broker. Of the round trips, this one leaves nothing in its log.
+        self.connect().ask(lambda channel, reply: channel.basic_qos(callback=reply))
 
     def declare(self, queues: Queues, names: Iterable[str]) -> None:
         for name in names:
             self.connect().ask(partial(_declare, name, queues.arguments[name]))
 
     def depth(self, queue: str) -> int | None:
-        """Messages that wait for a consumer; None if there is no such queue."""
         found = self.connect().ask(
             lambda channel, reply: channel.queue_declare(queue, passive=True, callback=reply)
         )
         return None if found is None else int(found.message_count)
-
-    def depths(self, queues: Queues) -> dict[str, int]:
-        """Waiting messages under "work", "delayed" and "dead"."""
-        return {
-            "work": self.depth(queues.work) or 0,
-            "delayed": sum(self.depth(name) or 0 for name in queues.delayed.values()),
-            "dead": self.depth(queues.dead) or 0,
-        }
 
     def alarm(self) -> str | None:
         """Return the broker's reason for refusing messages, if any. It tells only publishers, so this publishes."""
@@ -83,12 +67,9 @@ class Broker:
         self.connect().ask(lambda channel, reply: channel.queue_purge(queue, callback=reply))
 
     def publish(self, messages: Iterable[Outgoing]) -> Iterator[Sequence[Outgoing]]:
-        """Send persistent messages, many in flight at once, and yield them as the broker confirms them.
-
-        One thread at a time may publish. Messages that were not yielded before an error may still arrive.
-        """
+        """They are persistent, and many are in flight at once."""
         confirms: _Confirms | None = None
-        for piece in _slices(messages):
+        for piece in slices_of(messages):
             if confirms is None:
                 confirms = self._confirming_channel()
             confirms.send(piece)
@@ -105,19 +86,6 @@ class Broker:
 
 def _declare(name: str, arguments: Mapping[str, Any], channel: Any, reply: Any) -> None:
     channel.queue_declare(name, durable=True, arguments=arguments, callback=reply)
-
-
-def _slices(messages: Iterable[Outgoing]) -> Iterator[list[Outgoing]]:
-    piece: list[Outgoing] = []
-    size = 0
-    for message in messages:
-        piece.append(message)
-        size += len(message.body)
-        if len(piece) == _SLICE_MESSAGES or size > _SLICE_BYTES:
-            yield piece
-            piece, size = [], 0
-    if piece:
-        yield piece
 
 
 class _Confirms:

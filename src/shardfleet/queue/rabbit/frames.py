@@ -2,21 +2,15 @@
 
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 from pika import frame, spec
+
+from shardfleet.queue.base import Outgoing
 
 _PERSISTENT = 2
 _URGENT = 5
 _FRAME_OVERHEAD = 8
-
-
-class Outgoing(NamedTuple):
-    queue: str
-    body: bytes
-    shard: str = ""
-    urgent: bool = False  # overtakes shards that have not been tried yet
-    headers: Mapping[str, Any] | None = None
 
 
 def _opening(channel: int, queue: str, size: int, urgent: bool, headers: Mapping[str, Any] | None) -> bytes:

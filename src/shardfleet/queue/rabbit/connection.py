@@ -12,6 +12,7 @@ import pika
 from pika.adapters.select_connection import IOLoop
 from pika.adapters.utils.selector_ioloop_adapter import SelectorIOServicesAdapter
 
+from shardfleet.queue.base import MissingQueueError
 from shardfleet.queue.urls import ServerUrls
 from shardfleet.spec.errors import BrokerError, RefusedError, ShardfleetError, UsageError
 from shardfleet.text.passwords import without_passwords
@@ -23,10 +24,6 @@ _FIX = "Check that RabbitMQ is running and that SHARDFLEET_AMQP_URL names it."
 _NOT_FOUND = 404
 
 Reply = Callable[[Any], None]
-
-
-class MissingQueueError(BrokerError):
-    pass
 
 
 class _PikaServices(SelectorIOServicesAdapter):  # type: ignore[misc]

@@ -1,51 +1,21 @@
 """Consuming from a queue, through any number of reconnections."""
 
 import threading
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
-from shardfleet.queue.broker.connection import Connection, Dialer, MissingQueueError
+from shardfleet.queue.base import Channel, Delivery, MissingQueueError, Receive, Subscription
+from shardfleet.queue.rabbit.connection import Connection, Dialer
 from shardfleet.queue.urls import ServerUrls
 from shardfleet.spec.backoff import delays
 from shardfleet.spec.errors import ShardfleetError
 
 
-class Delivery(NamedTuple):
-    """A received message. It carries its channel, since a tag is valid only on the channel that issued it."""
+class _RabbitChannel(Channel):
+    """Apart from what a Channel has, everything here runs on the connection's thread."""
 
-    origin: "_Channel"
-    tag: int
-    body: bytes
-
-    @property
-    def live(self) -> bool:
-        """False once its channel has gone; the broker then delivers the message again."""
-        return self.origin.connection.error is None
-
-
-def ack(deliveries: Iterable[Delivery]) -> None:
-    for origin, tags in _by_origin(deliveries):
-        origin.connection.post(partial(origin.ack, tags))
-
-
-def give_back(deliveries: Iterable[Delivery]) -> None:
-    for origin, tags in _by_origin(deliveries):
-        origin.connection.post(partial(origin.give_back, tags))
-
-
-def _by_origin(deliveries: Iterable[Delivery]) -> Iterable[tuple["_Channel", set[int]]]:
-    tags: dict[_Channel, set[int]] = defaultdict(set)
-    for delivery in deliveries:
-        tags[delivery.origin].add(delivery.tag)
-    return tags.items()
-
-
-class _Channel:
-    """Apart from its construction, everything here runs on the connection's thread."""
-
-    def __init__(self, connection: Connection, queue: str, receive: Callable[[Sequence[Delivery]], None]):
+    def __init__(self, connection: Connection, queue: str, receive: Receive):
         self.connection = connection
         self.unsettled: dict[int, None] = {}  # tags, oldest first
         self._queue = queue
@@ -79,7 +49,17 @@ class _Channel:
         arrived, self._arrived = self._arrived, []
         self._receive(arrived)
 
+    @property
+    def is_open(self) -> bool:
+        return self.connection.error is None
+
     def ack(self, tags: set[int]) -> None:
+        self.connection.post(partial(self._ack, tags))
+
+    def give_back(self, tags: set[int]) -> None:
+        self.connection.post(partial(self._give_back, tags))
+
+    def _ack(self, tags: set[int]) -> None:
         """Acknowledge the oldest unsettled tags in one frame, and the others one by one."""
         leading = []
         for tag in self.unsettled:
@@ -94,24 +74,21 @@ class _Channel:
             del self.unsettled[tag]
             self._channel.basic_ack(tag)
 
-    def give_back(self, tags: set[int]) -> None:
+    def _give_back(self, tags: set[int]) -> None:
         for tag in sorted(tags & self.unsettled.keys()):
             del self.unsettled[tag]
             self._channel.basic_nack(tag, requeue=True)
 
 
-class Subscription:
-    """Holds up to `window` deliveries; none until a window is set. It connects at once, to be ready."""
+class RabbitSubscription(Subscription):
+    """It connects at once, to be ready."""
 
-    def __init__(
-        self, urls: ServerUrls, queue: str, heartbeat: int, receive: Callable[[Sequence[Delivery]], None]
-    ) -> None:
-        self.error: ShardfleetError | None = None  # why it is not subscribed, while it wants to be
+    def __init__(self, urls: ServerUrls, queue: str, heartbeat: int, receive: Receive) -> None:
         self._dialer = Dialer(urls, heartbeat)
         self._queue = queue
         self._receive = receive
         self._window = self._requests = 0
-        self._channel: _Channel | None = None
+        self._channel: _RabbitChannel | None = None
         self._try_now = threading.Event()
         self._closed = threading.Event()
         threading.Thread(target=self._maintain, name="subscription", daemon=True).start()
@@ -122,7 +99,6 @@ class Subscription:
         return len(channel.unsettled) if channel and channel.connection.error is None else 0
 
     def set_window(self, window: int) -> None:
-        """Each call subscribes afresh, so `window` is counted on top of any deliveries held now."""
         self._window = window
         self._requests += 1
         if window:
@@ -155,7 +131,7 @@ class Subscription:
 
     def _follow_window(self) -> None:
         connection = self._dialer.dial()
-        self._channel = channel = _Channel(connection, self._queue, self._receive)
+        self._channel = channel = _RabbitChannel(connection, self._queue, self._receive)
         applied = 0
         while not self._closed.is_set():
             with connection.changed:
