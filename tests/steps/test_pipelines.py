@@ -103,13 +103,13 @@ def test_a_trial_takes_its_rows_through_every_step_and_the_whole_run_reuses_them
 
 def test_three_models_take_turns_on_one_card_and_each_is_loaded_once(project, tmp_path):
     job = Job(project)
-    job.steps["chunk"].pop("requires")
-    job.steps["keep"]["requires"] = {"gpus": 0}
-    job.configure()
-    job.run(env=Cards(tmp_path, 1).env)
+    cards = Cards(tmp_path, 1)
+    # A step on the cores that fell behind would leave the card idle, and the card would rightly move.
+    job.run("--step", "chunk", env=cards.env)
+    job.run(env=cards.env)
     job.assert_right()
-    assert [(row["step"], row["card"]) for row in job.news("load") if row["step"] != "keep"] == [
-        ("chunk", "0"),
+    assert [(row["step"], row["card"]) for row in job.news("load") if row["step"] != "chunk"] == [
+        ("keep", "0"),
         ("embed", "0"),
         ("label", "0"),
     ]
