@@ -32,15 +32,16 @@ def measure(workload: str, bench: Bench) -> Result:
     plan = stand_in(bench, workload)
     trials = compare(bench, plan, ("shardfleet", "daft", "ray", "loop"))
     busy = trials.figures(lambda trial: trial.busy)
-    met = median(busy["shardfleet"]) >= 99 if "shardfleet" in busy else None
+    met = median(busy["shardfleet"]) >= 99.5 if "shardfleet" in busy else None
     return Result(
         f"{plan.rows:,} {_WORKLOADS[workload][2]}, for batches of {plan.batch_size}. The card is a stand-in: it "
         f"loads in {plan.load_seconds:g} s and works for {plan.work_seconds:g} s, holding the GIL for a twentieth "
         "of each call and sleeping for the rest. Busy is that work over the time from its first batch to its "
         f"last, so a wait for the GIL counts as idle. {_COMMON}",
         [
-            Row("Card busy, %", busy, "at least 99", met),
-            *_costs(trials, judged=True),
+            Row("Card busy, %", busy, "at least 99.5", met),
+            *_costs(trials),
+            *_beside_the_loop(trials),
             Row("Cores that preparing takes at the card's pace", {"alone": [_cores_to_prepare(bench, plan)]}),
         ],
     )
@@ -55,23 +56,27 @@ def measure_resnet(bench: Bench) -> Result:
     return Result(
         f"{plan.rows:,} JPEGs in Parquet through the real {RESNET} on the CPU, whose cores it shares with "
         f"decoding. Busy is the time inside its calls, from the first to the last. {_COMMON}",
-        [Row("Model busy, %", trials.figures(lambda trial: trial.busy)), *_costs(trials, judged=False)],
+        [Row("Model busy, %", trials.figures(lambda trial: trial.busy)), *_costs(trials)],
     )
 
 
-def _costs(trials: Trials, judged: bool) -> list[Row]:
-    seconds, memory = (
-        trials.figures(lambda trial: trial.seconds),
-        trials.figures(lambda trial: trial.megabytes),
-    )
-    faster = ("faster than both peers", is_below(seconds, "Daft", "Ray Data")) if judged else ("", None)
-    smaller = ("below Daft's", is_below(memory, "Daft")) if judged else ("", None)
+def _costs(trials: Trials) -> list[Row]:
+    seconds = trials.figures(lambda trial: trial.seconds)
+    memory = trials.figures(lambda trial: trial.megabytes)
     return [
-        Row("Whole command, s", seconds, *faster),
+        Row("Whole command, s", seconds, "below Daft's", is_below(seconds, "Daft")),
         Row("First batch after, s", trials.figures(lambda trial: trial.first_batch)),
-        Row("Peak PSS of all processes, MB", memory, *smaller),
+        Row("Peak PSS of all processes, MB", memory, "below Daft's", is_below(memory, "Daft")),
         Row("Processor time taken by the host, %", trials.figures(lambda trial: trial.stolen)),
     ]
+
+
+def _beside_the_loop(trials: Trials) -> list[Row]:
+    seconds = trials.figures(lambda trial: trial.seconds)
+    if not {"shardfleet", "bare loop"} <= seconds.keys():
+        return []
+    ratios = [ours / loop for ours, loop in zip(seconds["shardfleet"], seconds["bare loop"], strict=True)]
+    return [Row("Time over the bare loop's", {"shardfleet": ratios}, "at most 1.02", median(ratios) <= 1.02)]
 
 
 def _cores_to_prepare(bench: Bench, plan: Plan) -> float:

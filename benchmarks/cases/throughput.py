@@ -32,8 +32,8 @@ def measure(bench: Bench) -> Result:
             Row(
                 "Durable 1 KB shards a second",
                 rates,
-                "twice Celery, and at least Dramatiq (aim: 1.5 times)",
-                celery >= 2 and dramatiq >= 1,
+                "twice Celery, and 2.5 times Dramatiq",
+                celery >= 2 and dramatiq >= 2.5,
                 f"{celery:.2f} times Celery, {dramatiq:.2f} times Dramatiq",
             )
         ],

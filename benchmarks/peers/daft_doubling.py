@@ -20,7 +20,7 @@ def main(form: str, file: str, output: str) -> None:
     if form == "row":
         double = daft.func(double_value)
     else:
-        double = daft.func.batch(double_series, return_dtype=daft.DataType.int64())
+        double = daft.func.batch(return_dtype=daft.DataType.int64())(double_series)
     daft.read_parquet(file).with_column("double", double(daft.col("number"))).write_parquet(output)
 
 

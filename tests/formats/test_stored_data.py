@@ -13,7 +13,8 @@ from shardfleet import ShardfleetError
 from shardfleet.output.host_record import HostRecords
 from shardfleet.output.records import Records
 from shardfleet.queue import message
-from shardfleet.queue.ledger.client import FORMAT, Ledger
+from shardfleet.queue.ledger.client import Ledger
+from shardfleet.queue.ledger.connection import FORMAT
 from shardfleet.queue.ledger.run_ledger import RunLedger
 from shardfleet.queue.urls import ServerUrls
 from shardfleet.servers.shared.secret import Secret

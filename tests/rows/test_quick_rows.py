@@ -2,11 +2,15 @@
 
 from collections import Counter
 
+import pyarrow as pa
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from shardfleet import RetryLater
 from shardfleet.rows import pace
 from shardfleet.rows.caller import Caller
+from shardfleet.rows.spool import Segment, Spool, add_origin
 from tests.rows.helpers import parquet, through
 
 ROWS = 3000
@@ -23,7 +27,7 @@ def numbers(tmp_path, monkeypatch):
     assert groups
 
 
-@pytest.mark.parametrize(("seconds", "rows"), [(0, 256), (1e-6, 256), (1e-4, 50), (0.004, 1), (60, 1)])
+@pytest.mark.parametrize(("seconds", "rows"), [(0, 1024), (1e-6, 1024), (1e-4, 50), (0.004, 1), (60, 1)])
 def test_a_group_holds_a_few_milliseconds_of_work(seconds, rows):
     assert pace.rows_in_a_group(seconds) == rows
 
@@ -63,3 +67,17 @@ def test_only_the_row_that_raised_is_tried_again(numbers, error):
     made = through(handler, numbers, "row", retries=1)
     assert made.rows == [{"n": n, "twice": 2 * n} for n in range(ROWS)]
     assert calls == Counter([*range(ROWS), 2025])
+
+
+@given(st.lists(st.tuples(st.sampled_from("ab"), st.integers(0, 4), st.integers(0, 3), st.booleans())))
+def test_rows_keep_their_names_in_a_checkpoint_however_their_places_run(tmp_path_factory, pieces):
+    origins, names = [], []
+    for prefix, start, count, is_listed in pieces:
+        places = range(start, start + count)
+        add_origin(origins, prefix, list(places) if is_listed else places)
+        names += [f"{prefix}{place}" for place in places]
+    spool = Spool(tmp_path_factory.mktemp("spool") / "rows", None)
+    spool.add(
+        Segment(len(names), [], [], origins, pa.record_batch({"name": pa.array(names, pa.string())}), [])
+    )
+    assert [segment.row_names() for segment in spool.segments()] == [names]

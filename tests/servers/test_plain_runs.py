@@ -9,6 +9,17 @@ from shardfleet.servers.local.servers import LocalServers
 from tests.support.waiting import wait_for
 
 SECOND_WAITS = 'if shard.id == "s001.txt": gate()'
+NO_PROCESSES = """
+import atexit
+from shardfleet.cli.app import main
+
+def refuse(event, arguments):
+    assert event != "subprocess.Popen", arguments
+
+sys.addaudithook(refuse)
+atexit.register(lambda: print("Imported:", sorted({"redis", "pika", "rich"} & set(sys.modules))))
+main()
+"""
 
 
 @pytest.fixture
@@ -83,3 +94,16 @@ def test_rabbitmq_can_be_added_beside_a_plain_run(plain):
     command.finish()
     plain.assert_complete(shards)
     assert set(plain.starts().values()) == {1}
+
+
+def test_a_small_job_has_few_parts_as_planned_and_repeating_it_starts_nothing(plain):
+    plain.write("in.jsonl", '{"number": 1}\n' * 1000)
+    plain.module('def f(row):\n    return {"double": 2 * row["number"]}')
+    plain.configure(input="in.jsonl", each="row", requires={"gpus": 0})
+    assert json.loads(plain.cli("plan", "run.toml", "--json").stdout)["shards"]["make"] == 12
+    plain.cli("run", "run.toml")
+    assert len(plain.outputs()) == 12
+
+    again = plain.script(NO_PROCESSES, "run", "run.toml").finish()
+    assert "12/12 shards done" in again
+    assert "Imported: []" in again

@@ -194,10 +194,10 @@ class Project:
     def consume(self, *words, **options):
         return self.start("consume", "run.toml", *words, **options)
 
-    def publish(self, consumers=None, **choices):
+    def publish(self, **choices):
         """In this process, which spares an interpreter's start."""
         with checked_plans(self.run, Choices(**choices), import_handler=False) as plans:
-            return publish_plan(plans.first, self.urls, consumers=consumers)
+            return publish_plan(plans.first, self.urls)
 
     # Looking
 

@@ -8,6 +8,7 @@ fleet_cleanup     `fleet down` and `fleet gc`
 fleet_up          `fleet plan` and `fleet up`
 frame_kinds       takes each kind of frame to Arrow, and joins results to it
 frames            `apply`: a handler over a frame
+head_start        starts consumers before the plan is made
 local_consumers   the consumers that `run` starts
 monitor           `monitor`: the passes over every run, with metrics
 output_table      a run's output as a pyarrow dataset

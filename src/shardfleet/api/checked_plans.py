@@ -3,9 +3,10 @@
 import logging
 import os
 from contextlib import ExitStack
+from dataclasses import replace
 
 from shardfleet.api import question
-from shardfleet.consumer.handler_check import check_handler
+from shardfleet.consumer.allocation import allocation_if_any
 from shardfleet.inputs.listing import ListingWarnings
 from shardfleet.planning.choices import Choices
 from shardfleet.planning.forecast import forecast_of_all
@@ -58,6 +59,8 @@ def _must_be_imported_first(plan: Plan) -> bool:
 
 
 def _check_handler(run: Run) -> None:
+    from shardfleet.consumer.handler_check import check_handler  # `run` seldom needs it, and it imports much
+
     with naming_the_step(run.step):
         check_handler(run)
 
@@ -98,6 +101,8 @@ def _steady_plans(run: Run, choices: Choices) -> Plans:
 def forecast(run: Run, choices: Choices) -> Forecast:
     """What `run` would do with these choices. It changes nothing, and needs no server."""
     require_handlers_files(run)
+    if allocation := allocation_if_any(run, None):
+        choices = replace(choices, consumers=allocation.consumers)
     with _steady_plans(run, choices) as plans:
         return forecast_of_all(plans)
 

@@ -8,8 +8,8 @@ from contextlib import ExitStack, suppress
 
 from typing_extensions import Self
 
+from shardfleet.api.head_start import HeadStart
 from shardfleet.api.wait import STATUS_INTERVAL, OnStatus
-from shardfleet.consumer.allocation import ConsumerAllocation
 from shardfleet.consumer.supervisor import Supervisor
 from shardfleet.monitor.monitor import Monitor
 from shardfleet.planning.choices import Choices
@@ -25,6 +25,7 @@ from shardfleet.views.notifications import tell_if_ended
 
 log = logging.getLogger(__name__)
 
+_SHORTEST_TICK = 0.01
 _TICK = 0.05
 _TELL_OF_LOADING_AFTER = 3.0
 _UNFIT_PATIENCE = 5.0
@@ -36,16 +37,18 @@ class LocalConsumers:
     def __init__(
         self,
         plan: Plan,
-        allocation: ConsumerAllocation,
+        head_start: HeadStart,
         access: ServerAccess,
         server: Ledger,
         echo: Callable[[str], None] | None,
     ) -> None:
         self._plan = plan
-        self._allocation = allocation
+        self._allocation = head_start.allocation
+        self._standbys = head_start.standbys
         self._access = access
         self._echo = echo
         self._running = ExitStack()
+        self._began = time.monotonic()
         self._supervisor: Supervisor | None = None
         if plan.record is None:
             self.ledger = RunLedger(server, access.run_id or new_run_id())
@@ -98,7 +101,13 @@ class LocalConsumers:
 
     def _start(self, first_shards: Sequence[ShardSpec] = ()) -> Supervisor:
         supervisor = Supervisor(
-            self._plan.run, self._allocation, self._access.urls, self.ledger, self._echo, first_shards
+            self._plan.run,
+            self._allocation,
+            self._access.urls,
+            self.ledger,
+            self._echo,
+            first_shards,
+            standbys=self._standbys,
         )
         self._supervisor = self._running.enter_context(supervisor)
         return supervisor
@@ -115,7 +124,7 @@ class LocalConsumers:
             if time.monotonic() > tell_at:
                 tell_at = math.inf
                 log.info("Loading the handler...")
-            time.sleep(_TICK)
+            self._pause()
 
     def turn_to(self, run_id: str) -> None:
         """Another command may have published the run first, under an id of its own."""
@@ -133,7 +142,7 @@ class LocalConsumers:
         with Monitor(self._access.urls, run_ids=[self.ledger.run_id], on_end=tell_if_ended):
             while not supervisor.poll():
                 self._access.check()
-                time.sleep(_TICK)
+                self._pause()
                 if time.monotonic() < status_due:
                     continue
                 status_due = time.monotonic() + STATUS_INTERVAL
@@ -142,6 +151,11 @@ class LocalConsumers:
                     if is_over(status, self._plan.choices):
                         return
                     fitness.require_a_fit_consumer(status.consumers)
+
+    def _pause(self) -> None:
+        """Briefly at first, when the wait would be a large share of the whole."""
+        age = time.monotonic() - self._began
+        time.sleep(min(max(age / 100, _SHORTEST_TICK), _TICK))
 
     def _status(self) -> RunStatus | None:
         try:

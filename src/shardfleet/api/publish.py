@@ -85,15 +85,14 @@ def publish_plan(
     urls: ServerUrls,
     *,
     run_id: str | None = None,
-    consumers: int | None = None,
     is_joining: Callable[[RunLedger], bool] = lambda ledger: False,
 ) -> Published:
-    """`run_id` is used if the run begins here. `consumers` is how many there will be, if that is known.
+    """`run_id` is used if the run begins here.
 
     `is_joining` tells, under the lock, that another host has begun on the run. What that one decided then stands.
     """
     records = plan.records
-    _warn_of_uncut_files(plan, consumers or _MANY_CONSUMERS)
+    _warn_of_uncut_files(plan, plan.choices.consumers or _MANY_CONSUMERS)
     run_id = run_id or new_run_id()
     with connected(urls) as (ledger, broker):
         apply.prepare(plan)

@@ -17,6 +17,7 @@ from shardfleet.spec.python_terms import without_flags
 from shardfleet.spec.run import Run
 from shardfleet.usercode.notebook import in_a_file
 from shardfleet.views.notebook import CellBar
+from shardfleet.views.progress import Progress
 from shardfleet.views.status import current_status
 
 
@@ -70,8 +71,6 @@ def _progress() -> AbstractContextManager[OnStatus]:
     if _is_in_a_kernel():
         return closing(CellBar())
     if sys.stderr and sys.stderr.isatty():
-        from shardfleet.views.progress import Progress  # rich is slow to import
-
         return Progress()
     return nullcontext(lambda status: None)
 

@@ -2,16 +2,16 @@
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
 from shardfleet.api.checked_plans import checked_plans
+from shardfleet.api.head_start import HeadStart
 from shardfleet.api.local_consumers import LocalConsumers, is_over
 from shardfleet.api.publish import AT_WORK, Published, publish_plan, publish_plans
 from shardfleet.api.step_work import StepWork, allocations_for
 from shardfleet.api.wait import OnStatus
-from shardfleet.consumer.allocation import ConsumerAllocation
 from shardfleet.output.pipeline import conclude, record_steps
 from shardfleet.output.records import records_of
 from shardfleet.planning.changes import breach_in_complete_run
@@ -77,7 +77,10 @@ class LocalRun:
             self._finder.await_turn(patient=True, outage_patience=self._run.outage_patience)
 
     def _from_start_to_end(self) -> RunStatus:
-        with checked_plans(self._run, self._choices, import_handler=False) as plans:
+        with (
+            closing(HeadStart(self._run, self._options.gpus, self._options.echo)) as head_start,
+            checked_plans(self._run, self._choices_with(head_start), import_handler=False) as plans,
+        ):
             if _are_already_complete(plans):
                 status = status_on(None, self._run)
             elif self._run.steps and plans.choices.head is not None:
@@ -85,16 +88,18 @@ class LocalRun:
             elif self._run.steps or self._run.step:
                 status = self._do_steps(plans)
             else:
-                status = self._do_one_run(plans.first)
+                status = self._do_one_run(plans.first, head_start)
             return with_caveats(status, plans)
 
-    def _do_one_run(self, plan: Plan) -> RunStatus:
-        allocation = ConsumerAllocation.for_run(self._run, self._options.gpus)
+    def _choices_with(self, head_start: HeadStart) -> Choices:
+        return replace(self._choices, consumers=None if self._options.share else head_start.consumers)
+
+    def _do_one_run(self, plan: Plan, head_start: HeadStart) -> RunStatus:
+        head_start.begin()
         with self._servers() as (access, server):
-            with LocalConsumers(plan, allocation, access, server, self._options.echo) as consumers:
+            with LocalConsumers(plan, head_start, access, server, self._options.echo) as consumers:
                 consumers.start_early()
-                run_id = consumers.ledger.run_id
-                publish = partial(publish_plan, plan, run_id=run_id, consumers=allocation.consumers)
+                publish = partial(publish_plan, plan, run_id=consumers.ledger.run_id)
                 published = self._publish(publish, plan.choices, access)
                 consumers.turn_to(published.run_id)
                 if not is_over(published.status, plan.choices):

@@ -57,7 +57,7 @@ app.add_typer(fleet.app, name="fleet")
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
-    gc.set_threshold(50_000)  # commands make millions of small objects, and almost no cycles
+    gc.set_threshold(200_000)  # commands make millions of small objects, and almost no cycles
     atexit.register(gc.freeze)  # or leaving would take a tenth of a second
     unwind_on_signals()
     start_logging()

@@ -61,10 +61,12 @@ def _failure_lines(failures: Sequence[Failure], total: int) -> Iterator[str]:
     for failure in failures[:_FAILURES_LISTED]:
         summary = failure.summary
         yield f"  {one_line(failure.shard)} ({failure.cause}, {plural(failure.attempts, 'attempt')}): {summary}"
-        if summary not in explained and len(explained) < _TRACEBACKS_SHOWN:
-            explained.add(summary)
+        traceback = failure.error.removeprefix(summary).lstrip("\n")
+        kind = traceback or summary  # a row's summary begins with its own name
+        if kind not in explained and len(explained) < _TRACEBACKS_SHOWN:
+            explained.add(kind)
             yield from _indented(failure.log, 12)
-            yield from _indented(failure.error.removeprefix(summary).lstrip("\n"), 30)
+            yield from _indented(traceback, 30)
     if total > _FAILURES_LISTED:
         yield f"  and {total - _FAILURES_LISTED:,} more, which `shardfleet failures` lists"
 

@@ -11,7 +11,7 @@ from typing_extensions import Self
 from shardfleet.host.gpu.selection import usable_gpus
 from shardfleet.host.gpu.watch import survey_cards
 from shardfleet.host.scheduler import was_granted_no_gpu
-from shardfleet.spec.errors import DriverError, HostError
+from shardfleet.spec.errors import DriverError, HostError, UsageError
 from shardfleet.spec.gpu import Gpu
 from shardfleet.spec.run import Run
 from shardfleet.text.units import plural, show_size
@@ -54,6 +54,16 @@ class ConsumerAllocation:
             first_slot=self.gpus.index(cards[0]) * self.sharers,
             others=(len(self.gpus) // self.gpus_each - 1) * self.sharers,
         )
+
+
+def allocation_if_any(run: Run, gpus: str | None) -> ConsumerAllocation | None:
+    """For a run with no steps. None if this machine cannot serve it, which matters only if there is work to do."""
+    if run.steps or run.step:
+        return None
+    try:
+        return ConsumerAllocation.for_run(run, gpus)
+    except (HostError, UsageError):
+        return None
 
 
 def cards_here(run: Run, wanted: str | None) -> tuple[list[Gpu], int]:

@@ -59,7 +59,7 @@ def start_consumer(*words: str, pipes_stderr: bool) -> StartedConsumer:
 
 
 class Standbys:
-    """Consumers whose two processes have done their imports, so that a card that changes runs waits only for the load.
+    """Consumers whose two processes have done their imports, so that work waits only for the model's load.
 
     The thread counts among `variables` are read during those imports, so all that it gives have the same.
     """

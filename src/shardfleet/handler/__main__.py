@@ -55,12 +55,15 @@ def _choose_arrows_allocator() -> None:
 
 def _import_for_rows() -> None:
     _choose_arrows_allocator()
+    gc.disable()  # importing makes no garbage, and searching for it would take a fifth of the time
     import pyarrow as pa
     import pyarrow.compute as pc
 
     import shardfleet.rows.pipeline  # noqa: F401
 
     pc.sum(pa.array([1]).take([0]))  # its first use imports more
+    gc.freeze()
+    gc.enable()
 
 
 def _work(link: Link, setup: HandlerSetup) -> None:

@@ -116,10 +116,12 @@ def end_tree(
 
 def wait_until(condition: Callable[[], bool], seconds: float) -> bool:
     deadline = time.monotonic() + seconds
+    pause = 0.001
     while not condition():
         if time.monotonic() > deadline:
             return False
-        time.sleep(0.01)
+        time.sleep(pause)
+        pause = min(1.3 * pause, 0.01)
     return True
 
 

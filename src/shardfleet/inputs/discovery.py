@@ -49,13 +49,14 @@ def sharder_for(
     survey: Survey | None,
     commits: Commits | None = None,
     rows_read: Callable[[ShardSpec], list[int] | None] = lambda shard: None,
+    consumers: int | None = None,
 ) -> "RowSharder | None":
     if not run.by_rows:
         return None
     from shardfleet.inputs.rows.sharder import RowSharder
 
     with as_usage_errors():
-        return RowSharder(run, sources_of(run, commits), survey, rows_read)
+        return RowSharder(run, sources_of(run, commits), survey, rows_read, consumers)
 
 
 def discover(

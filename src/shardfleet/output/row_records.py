@@ -56,7 +56,8 @@ class RowRecords:
 
     def write(self, record: RowRecord) -> str:
         """Returns its key."""
-        data = pack([record.hashes, record.outputs.tobytes(), *record[2:]])
+        rest = pack([record.outputs.tobytes(), *record[2:]])
+        data = msgpack.packb([record.hashes, rest])  # hashes do not compress, and trying is slow
         key = xxhash.xxh3_128_hexdigest(data)
         self._records.store.write(f"{_FOLDER}/{key}", data)
         return key
@@ -66,7 +67,8 @@ class RowRecords:
         data = self._records.store.read(f"{_FOLDER}/{key}") if key and key.isalnum() else None
         if data is None or xxhash.xxh3_128_hexdigest(data) != key:
             return None
-        hashes, outputs, *rest = unpack(data)
+        hashes, packed = msgpack.unpackb(data)
+        outputs, *rest = unpack(packed)
         return RowRecord(hashes, array("i", outputs), *rest)
 
     def keep_only(self, keys: Collection[str]) -> None:

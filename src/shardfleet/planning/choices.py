@@ -22,6 +22,7 @@ class Choices:
     redo_changed: bool = False
     retry_failed: bool = False
     overwrite: bool = False
+    consumers: int | None = None  # how many there will be, if all are this command's own
     given: Answers = _NO_ANSWERS  # in other ways than by those flags: on a terminal, or to `redo`
     leaves_orphans: bool = False  # as they are, and in question
     with_its_source: bool = False  # for a step: its source is seen to as well, so need not be whole

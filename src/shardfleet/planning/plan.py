@@ -135,7 +135,7 @@ class Plan:
         self._commits = Commits()
         self._sources = sources_of(run, self._commits)
         survey = self.record.survey if self.record else None
-        self.sharder = sharder_for(run, survey, self._commits, self._rows_read)
+        self.sharder = sharder_for(run, survey, self._commits, self._rows_read, self.choices.consumers)
         self.inputs = self._closing.enter_context(closing(InputCheck(run, records, self._sources)))
         parts = self.finished.parts()
         settled_maps = {part["id"]: part["reuse"] for part in parts if "reuse" in part}

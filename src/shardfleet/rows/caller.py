@@ -204,13 +204,14 @@ class Caller:
         began = time.monotonic()
         deadline = began + 10 * pace.GROUP_SECONDS
         returned = []
+        target, clock = self._target, time.monotonic  # looking them up would show, with such quick rows
         for row in _items_of(group.parts):
             try:
-                returned.append(copy_of_result(self._target(row)))
+                returned.append(copy_of_result(target(row)))
             except (Exception, SystemExit) as error:
                 returned.append(error)
                 break
-            if time.monotonic() > deadline:
+            if clock() > deadline:
                 break
         called, rest = group.cut(len(returned))
         results = self._returned(called, returned, began, is_a_group=True)

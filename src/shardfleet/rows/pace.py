@@ -10,7 +10,7 @@ AHEAD_SECONDS = 2.0  # of work; more would be kept from other consumers
 MOST_AHEAD = 8192
 SORTED_BATCHES = 16
 GROUP_SECONDS = 0.005  # of calls with single rows, that are handed over together
-_LARGEST_GROUP = 256
+_LARGEST_GROUP = 1024
 _CALLS_UNTIL_REGROWTH = 256
 
 

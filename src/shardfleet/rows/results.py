@@ -225,8 +225,12 @@ def _from_list(results: Sequence[Any], each: str) -> Results:
 
 def copy_of_result(result: Any) -> Any:
     """Copy what a call returned for one row, since the next call may change it."""
-    if type(result) is dict and _PLAIN.issuperset(map(type, result.values())):
-        return result.copy()
+    if type(result) is dict:
+        for value in result.values():
+            if type(value) not in _PLAIN:
+                break
+        else:
+            return result.copy()
     if isinstance(result, Mapping):
         return {name: _snapshot(value) for name, value in result.items()}
     return result

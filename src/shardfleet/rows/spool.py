@@ -26,6 +26,27 @@ _LENGTHS = struct.Struct("!QQ")
 Origin = tuple[str, Sequence[int | str]]
 
 
+def add_origin(origins: list[Origin], name_prefix: str, places: Sequence[int | str]) -> None:
+    """Places that follow one another stay a range, since listing them would cost more than the rows do."""
+    last = origins[-1][1] if origins and origins[-1][0] == name_prefix else None
+    if isinstance(last, range) and isinstance(places, range) and last.stop == places.start:
+        origins[-1] = (name_prefix, range(last.start, places.stop))
+    elif isinstance(places, range) and len(places) > 1:
+        origins.append((name_prefix, places))
+    elif isinstance(last, list):
+        last += places
+    else:
+        origins.append((name_prefix, list(places)))
+
+
+def _range_as_json(places: range) -> dict[str, int]:
+    return {"start": places.start, "stop": places.stop}
+
+
+def _range_from_json(places: Any) -> Sequence[int | str]:
+    return range(places["start"], places["stop"]) if isinstance(places, dict) else places
+
+
 class Segment(NamedTuple):
     """Rows that were written together, in the types that they came with."""
 
@@ -110,7 +131,7 @@ class Spool:
         sink = pa.BufferOutputStream()
         with pa.ipc.new_stream(sink, segment.table.schema) as stream:
             stream.write_batch(segment.table)
-        text = json.dumps(note).encode()
+        text = json.dumps(note, default=_range_as_json).encode()
         body = sink.getvalue()
         with self.path.open("ab") as file:
             file.writelines([_LENGTHS.pack(len(text), len(body)), text, body])
@@ -128,7 +149,8 @@ class Spool:
                     raise newer_format("A checkpoint", note["format"], VERSION)
                 table = _one_batch(pa.ipc.open_stream(body).read_all())
                 numbered = [("output row ", range(rows_out, rows_out + table.num_rows))]
-                origins = note.get("origins", numbered)  # format 2 kept none
+                stored = note.get("origins", numbered)  # format 2 kept none
+                origins = [(name_prefix, _range_from_json(places)) for name_prefix, places in stored]
                 rows_out += table.num_rows
                 failed = [(row, error) for row, error in note["failed"]]
                 yield Segment(note["rows"], failed, note["results"], origins, table, note.get("uneven"))

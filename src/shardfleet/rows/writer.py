@@ -15,7 +15,7 @@ from shardfleet.rows.flow import Flow
 from shardfleet.rows.items import Chunk, FinishedRows, ShardRows
 from shardfleet.rows.pace import WRITE_BYTES
 from shardfleet.rows.results import ColumnSlice
-from shardfleet.rows.spool import Origin, Segment, Spool
+from shardfleet.rows.spool import Origin, Segment, Spool, add_origin
 from shardfleet.spec.errors import CallError
 from shardfleet.spec.key_table import allowed_by
 from shardfleet.spec.row_keys import ALWAYS_COUNTED
@@ -196,13 +196,10 @@ class ShardWriter:
         origins: list[Origin] = []
         chunks: list[Chunk] = []
         failed: list[tuple[str, str]] = []
-        places: list[int | str] = []
         for row_slice, rows, outputs in pieces:
             chunk = row_slice.chunk
             if not chunks or chunk is not chunks[-1]:
-                places = []
                 chunks.append(chunk)
-                origins.append((chunk.name_prefix, places))
             if rows.start in row_slice.faults:
                 fault = row_slice.faults[rows.start]
                 failed.append((fault.row, fault.summary))
@@ -211,7 +208,7 @@ class ShardWriter:
                 first = row_slice.at + row_slice.row_of(number)
                 results.append(result)
                 kept.append((chunk.kept, first, count))
-                places += chunk.places[first : first + count]
+                add_origin(origins, chunk.name_prefix, chunk.places[first : first + count])
         table, counts = self._encoder.encode(kept, results, [chunk.labels for chunk in chunks])
         if results and not table.num_columns:
             raise CallError(

@@ -23,6 +23,7 @@ log.console.use_colors = off
 log.file = false
 """
 
+# Redis stops at its next tick, so `hz` shortens the end of each run.
 REDIS_SETTINGS = """\
 appendonly yes
 appendfsync everysec
@@ -31,6 +32,7 @@ save ""
 maxmemory-policy noeviction
 maxclients 10000
 tcp-keepalive 60
+hz 50
 """
 
 _QUEUES = r"^shardfleet\."

@@ -21,4 +21,5 @@ parts         writes and reads a run's Parquet outputs
 media         images and audio, as `datasets` stores them
 tar_writing   writes rows as WebDataset samples
 digests       hashes Arrow columns
+row_bytes     gives Arrow rows as bytes to hash
 """

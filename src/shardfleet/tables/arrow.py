@@ -46,6 +46,6 @@ class ArrowTable(BatchTable):
     def _batches_from(self, group_start: int) -> Iterator[pa.RecordBatch]:
         for stored in self._stored_batches():
             batch = stored.select(self._wanted)
-            size = base.rows_in_a_block(len(batch), batch.nbytes, batch.num_columns)
+            size = base.rows_in_a_block(len(batch), batch.nbytes, batch.num_columns, self._file.batch_rows)
             for start in range(0, len(batch), size):
                 yield batch.slice(start, min(size, len(batch) - start))

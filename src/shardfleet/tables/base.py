@@ -26,9 +26,9 @@ def for_width(size: int, columns: int, *, enough_for: int = 256) -> int:
     return size * max(columns, enough_for) // enough_for
 
 
-def rows_in_a_block(rows: int, size: int, columns: int) -> int:
+def rows_in_a_block(rows: int, size: int, columns: int, batch_rows: int) -> int:
     """Return how many rows to read at a time from a table of so many rows, bytes and columns."""
-    return min(BLOCK_ROWS, for_width(BLOCK_BYTES, columns) * rows // max(size, 1) + 1)
+    return min(max(BLOCK_ROWS, batch_rows), for_width(BLOCK_BYTES, columns) * rows // max(size, 1) + 1)
 
 
 class DamagedError(UsageError):
@@ -68,6 +68,7 @@ class RowFile(NamedTuple):
     format: Format
     compression: str | None = None  # as pyarrow names it
     alias: str | None = None  # what to call it, if it is a copy
+    batch_rows: int = 0  # how many the handler takes at once
 
     @property
     def name(self) -> str:

@@ -12,29 +12,16 @@ from shardfleet.tables import arrays
 from shardfleet.tables.value_types import is_list
 
 
-def _is_number(arrow: pa.DataType) -> bool:
+def is_number(arrow: pa.DataType) -> bool:
     return bool(
         pa.types.is_primitive(arrow) and not pa.types.is_boolean(arrow) and not pa.types.is_null(arrow)
     )
 
 
-def _bytes_of(numbers: pa.Array) -> Any:
+def bytes_of(numbers: pa.Array) -> Any:
     """Of an array with no nulls."""
     width = numbers.type.bit_width // 8
     return numbers.buffers()[1].slice(numbers.offset * width, len(numbers) * width) if len(numbers) else b""
-
-
-def vectors_as_bytes(column: pa.Array) -> pa.Array:
-    """Lists of numbers as one string of bytes each, which is far cheaper to hash. Other columns stay as they are."""
-    if not is_list(column.type) or not _is_number(column.type.value_type) or column.null_count:
-        return column
-    numbers = column.flatten()
-    if numbers.null_count:
-        return column
-    sizes = pc.multiply(arrays.lengths_of(column).cast(pa.int64()), numbers.type.bit_width // 8)
-    offsets = pa.concat_arrays([pa.array([0]), pc.cumulative_sum(sizes)])
-    buffers = [None, offsets.buffers()[1], pa.py_buffer(_bytes_of(numbers))]
-    return pa.Array.from_buffers(pa.large_binary(), len(column), buffers)
 
 
 class ColumnDigest:
@@ -50,7 +37,7 @@ class ColumnDigest:
         arrow = column.type
         self._add_numbers(f"{name}\0valid", column.is_valid().cast(pa.uint8()))
         values = column.drop_null() if column.null_count else column
-        if _is_number(arrow):
+        if is_number(arrow):
             self._add_numbers(name, values)
         elif pa.types.is_boolean(arrow):
             self._add_numbers(name, values.cast(pa.uint8()))
@@ -67,7 +54,7 @@ class ColumnDigest:
                 self._streams[name].update(pickle.dumps(value, 4))
 
     def _add_numbers(self, name: str, numbers: pa.Array) -> None:
-        self._streams[name].update(_bytes_of(numbers))
+        self._streams[name].update(bytes_of(numbers))
 
     def _add_texts(self, name: str, texts: pa.Array) -> None:
         lengths = pc.binary_length(texts)

@@ -86,7 +86,9 @@ class ParquetTable(BatchTable):
                 yield start, start + chunk.total_compressed_size
 
     def _group(self, number: int, group: pq.RowGroupMetaData) -> Iterator[pa.RecordBatch]:
-        size = base.rows_in_a_block(group.num_rows, group.total_byte_size, group.num_columns)
+        size = base.rows_in_a_block(
+            group.num_rows, group.total_byte_size, group.num_columns, self._file.batch_rows
+        )
         wanted = None if self._wanted == self.columns else self._wanted
         batches = self._parquet.iter_batches(size, [number], wanted, use_threads=False)
         if not self._int96_columns:

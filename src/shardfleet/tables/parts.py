@@ -20,6 +20,7 @@ _FEATURE = b"shardfleet:feature"  # the label that holds one, while a column is 
 _EXTENSION = b"ARROW:extension:"  # begins the labels of a type that this process does not know
 _GROUP_BYTES = 32 * 1024**2
 _GROUP_ROWS = 32 * 1024
+_DICTIONARY_BYTES = 64 * 1024  # enough for labels, and soon given up for texts that do not repeat
 _NO_COLUMNS = pa.schema({"empty": pa.string()})  # Parquet needs one, even for a part with no rows
 
 Labels = tuple[tuple[bytes, bytes], ...]
@@ -83,7 +84,13 @@ def write_part(path: Path, tables: Iterable[pa.RecordBatch], types: TableType) -
     # A dictionary of numbers such as embeddings costs more than all the rest of the writing.
     texts = [field.name for field in schema if is_text(field.type)]
     most = for_width(_GROUP_BYTES, len(schema), enough_for=4096)
-    with pq.ParquetWriter(path, schema, use_dictionary=texts, write_page_checksum=True) as writer:
+    with pq.ParquetWriter(
+        path,
+        schema,
+        use_dictionary=texts,
+        dictionary_pagesize_limit=_DICTIONARY_BYTES,
+        write_page_checksum=True,
+    ) as writer:
         group = []
         size = rows = 0
         for table in tables:

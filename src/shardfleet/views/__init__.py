@@ -13,6 +13,7 @@ pipeline        a pipeline's status, from those of its steps
 plan_text       a plan in words
 preview         the first rows of an output
 progress        a progress bar on a terminal
+progress_bars   the bars on a terminal
 status          a run's status, from its ledger or its output
 summary         that status in words, for every view
 """

@@ -5,23 +5,21 @@ import math
 import sys
 import time
 from collections.abc import Callable
-
-from rich.console import Console, Group
-from rich.live import Live
-from rich.progress_bar import ProgressBar
-from rich.table import Table
-from rich.text import Text
+from typing import TYPE_CHECKING
 
 from shardfleet.spec.status import RunStatus
 from shardfleet.text.display import one_line
 from shardfleet.views.summary import pace_line, step_line, tally_line
+
+if TYPE_CHECKING:
+    from shardfleet.views.progress_bars import ProgressBars
 
 log = logging.getLogger(__name__)
 
 
 class Progress:
     def __init__(self) -> None:
-        self._live: Live | None = None
+        self._bars: ProgressBars | None = None
         self._started = time.monotonic()
         self._told = -math.inf
 
@@ -29,13 +27,13 @@ class Progress:
         return self._update
 
     def __exit__(self, *_: object) -> None:
-        if self._live is not None:
-            self._live.stop()
+        if self._bars is not None:
+            self._bars.close()
 
     def _update(self, status: RunStatus) -> None:
         if status.ended:
             return
-        if sys.stderr.isatty() or self._live is not None:
+        if sys.stderr.isatty() or self._bars is not None:
             self._draw(status)
             return
         now = time.monotonic()
@@ -46,18 +44,8 @@ class Progress:
                 log.info("  %s: %s", name, step_line(step, is_bottleneck=name == status.bottleneck))
 
     def _draw(self, status: RunStatus) -> None:
-        if self._live is None:
-            console = Console(stderr=True, markup=False, highlight=False, emoji=False)
-            self._live = Live(console=console, transient=True, auto_refresh=False, redirect_stdout=False)
-            self._live.start()
-        rows = Table.grid(padding=(0, 1))
-        for name, one in (status.steps or {status.name: status}).items():
-            text = step_line(one, is_bottleneck=False) if status.steps else tally_line(one)
-            rows.add_row(Text(one_line(name)[:24], style="bold"), _bar_of(one), Text(text))
-        self._live.update(Group(rows, Text(pace_line(status), style="dim")), refresh=True)
+        if self._bars is None:
+            from shardfleet.views.progress_bars import ProgressBars  # rich is slow to import
 
-
-def _bar_of(status: RunStatus) -> ProgressBar:
-    shards = status.shards
-    under_way = sum(sum(consumer.shard_progress.values()) for consumer in status.consumers)
-    return ProgressBar(shards.total, shards.done + shards.failed + under_way, width=28)
+            self._bars = ProgressBars()
+        self._bars.draw(status)

@@ -68,6 +68,14 @@ def inspect(context: ConsumerContext, asked: Inspect) -> Inspected:
     return Inspected(context.staging, free)
 
 
+def _is_published(context: ConsumerContext) -> bool:
+    try:
+        context.confirm()  # the list may be that of a run which is about to be replaced
+        return context.records.shards_version() is not None
+    except UnreachableError:
+        return False
+
+
 def keep_up(context: ConsumerContext, feed: Subscription) -> None:
     """Reconcile when the run needs it, so that it ends without a monitor."""
     reconciler = Reconciler(context.stores)
@@ -78,12 +86,10 @@ def keep_up(context: ConsumerContext, feed: Subscription) -> None:
         due = context.reconcile_due.wait(1)
         context.reconcile_due.clear()
         last = context.closing.is_set()
+        published = published or _is_published(context)
+        if not published:
+            continue
         try:
-            if not published:
-                context.confirm()  # the list may be that of a run which is about to be replaced
-                published = context.records.shards_version() is not None
-            if not published:
-                continue
             if isinstance(feed.error, MissingQueueError) and ledger.state() not in ENDED:
                 ledger.request_reconcile()
                 due = True
@@ -93,5 +99,6 @@ def keep_up(context: ConsumerContext, feed: Subscription) -> None:
             log.debug("Could not reconcile: %s", error.cause)
             context.closing.wait(1)
         if due:
-            context.closing.wait(0.1)
+            context.post(RunChanged())
+            context.closing.wait(0.1)  # another process may be at it
             context.post(RunChanged())

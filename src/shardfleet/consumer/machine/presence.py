@@ -27,6 +27,7 @@ from shardfleet.spec.errors import HostError, LedgerError, RefusedError, Unreach
 from shardfleet.spec.receipt import Counts, add_counts
 from shardfleet.spec.status import ENDED, UNFIT_STATES, ConsumerState, ConsumerStatus, RunState
 
+_AWAITING_TICK = 0.01
 _OFFER_AFTER = 0.2
 _OFFER_AGAIN = 1.5
 _MAX_OFFER_BYTES = 256 * 1024
@@ -207,7 +208,7 @@ def _pulsed(state: State, event: events.Pulsed) -> None:
         lifecycle.watch(state, -math.inf)
     state.run_state = pulse.state
     if pulse.state is None and state.loads.first_loaded:  # `run` publishes as soon as the handler has loaded
-        state.answered(SendBeat, max((state.now - state.loads.first_loaded) / 10, 0.02))
+        state.answered(SendBeat, max((state.now - state.loads.first_loaded) / 10, _AWAITING_TICK))
     if pulse.state in ENDED and (state.hand_back_at is None or state.hand_back_at > state.now):
         _stop(state, 0)
 
@@ -215,6 +216,8 @@ def _pulsed(state: State, event: events.Pulsed) -> None:
 def next_tick(state: State, last: float) -> float:
     """One to a heartbeat is enough while every slot is at work and nothing else waits on the clock."""
     soon, process, run = last + pacing.TICK, state.process, state.run
+    if state.run_state is None and state.loads.first_loaded:  # the publish is about to come
+        return min(soon, last + _AWAITING_TICK + (state.now - state.loads.first_loaded) / 10)
     if process is None or state.stopping or state.obstacles or process.queued or state.standing.streak:
         return soon
     if len(state.begun) != len(process.running) or state.has_free_slot:

@@ -5,11 +5,11 @@ The pipeline and the planner both use this, so that they agree.
 
 import os
 import pickle
+from array import array
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from itertools import repeat
-from operator import itemgetter
 from typing import Any
 
 import msgpack
@@ -25,13 +25,20 @@ from shardfleet.spec.run import Run
 from shardfleet.spec.shard_spec import ShardSpec
 from shardfleet.storage.parallel import ordered_map
 from shardfleet.tables.base import Block, RowFile
-from shardfleet.tables.digests import ColumnDigest, vectors_as_bytes
+from shardfleet.tables.digests import ColumnDigest
 from shardfleet.tables.parts import labels_in
+from shardfleet.tables.row_bytes import rows_as_bytes
 from shardfleet.tables.to_python import columns_of, rows_of
 from shardfleet.text import locations
 
 _ABSENT = "absent"
-_shortened = itemgetter(slice(HASH_BYTES))
+
+
+def _shortened(digests: bytes) -> bytes:
+    """The first 12 bytes of every 16."""
+    words = array("I", digests)
+    del words[3::4]
+    return words.tobytes()
 
 
 def _stamp(path: str) -> str:
@@ -137,19 +144,22 @@ class ShardHashes:
         for name in self._reader.unseen_among(dict.fromkeys(batch.schema.names)):
             self._unseen_columns.add(name, batch[name])
         batch = seen_columns(batch, self._reader)
-        unreadable: Iterable[int] = ()
         if self._run.rows.batch_as == "arrow":
-            flat = [vectors_as_bytes(column) for column in batch.columns]
-            columns, unreadable = columns_of(pa.record_batch(flat, batch.schema.names))
-        elif columns is None:
+            packed = rows_as_bytes(batch, self._pack)
+        else:
+            packed = self._packed_rows(batch, columns)
+        seed = self._seed(tuple(batch.schema.names))
+        self.rows += _shortened(b"".join(map(xxhash.xxh3_128_digest, packed, repeat(seed))))
+
+    def _packed_rows(self, batch: pa.RecordBatch, columns: dict[str, list[Any]] | None) -> list[bytes]:
+        unreadable: Iterable[int] = ()
+        if columns is None:
             columns, unreadable = columns_of(batch)
-        seed = self._seed(tuple(columns))
         rows = zip(*columns.values(), strict=True) if columns else [()] * len(batch)
         packed = list(map(self._pack, rows))
         for at in unreadable:
             packed[at] = batch.take([at]).serialize()
-        digests = map(xxhash.xxh3_128_digest, packed, repeat(seed))
-        self.rows += b"".join(map(_shortened, digests))
+        return packed
 
     def _note_named_files(self, file: RowFile, block: Block, first: int) -> None:
         template = self._run.table.file or ""

@@ -85,6 +85,7 @@ class RowReader:
     def open(self, file: RowFile, settled: Mapping[str, Any] | None = None, limit: float = math.inf) -> Table:
         keys = self._run.table.model_copy(update=settled)
         exact = self._run.rows.per_shard is not None
+        file = file._replace(batch_rows=self._run.rows.batch_size)
         return open_table(file, keys, wanted=self.wanted, exact=exact, limit=limit)
 
     def partition_of(self, path: str) -> dict[str, str | None]:

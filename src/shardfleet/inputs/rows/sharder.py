@@ -96,8 +96,10 @@ class RowSharder:
         sources: Sources,
         survey: Survey | None,
         rows_read: Callable[[ShardSpec], list[int] | None],
+        consumers: int | None = None,
     ) -> None:
         self.survey = survey
+        self._consumers = consumers
         self.uncut: list[str] = []  # new files that hold rows enough for several shards, but are compressed
         self._run = run
         self._reader = RowReader(sources, run)
@@ -205,7 +207,7 @@ class RowSharder:
             raise UsageError(f"A shard holds at most {MAX_FILES_PER_SHARD:,} files.", "Lower `per_shard`.")
         if self.survey is None:
             head = list(islice(files, _FILES_COUNTED))
-            per_shard = min(per_shard_for(self._run, len(head)), MAX_FILES_PER_SHARD)
+            per_shard = min(per_shard_for(self._run, len(head), self._consumers), MAX_FILES_PER_SHARD)
             self.survey, files = Survey(per_shard=per_shard), chain(head, files)
         highest = max((number_of(shard.id) for shard in known()), default=-1)
         doubtful: list[Source] = []
@@ -216,7 +218,7 @@ class RowSharder:
         refuse_hidden_tables(self._reader.sources, doubtful)
 
     def _of_tables(self, files: Sequence[Entry], known: Sequence[ShardSpec]) -> Iterator[ShardSpec]:
-        self.survey = self.survey or survey_tables(self._run, self._reader, files)
+        self.survey = self.survey or survey_tables(self._run, self._reader, files, self._consumers)
         self._known = {shard.id: shard for shard in known}
         numbers = count(max((number_of(shard.id) for shard in known), default=-1) + 1)
         sources = {file.name: Source(*file) for file in files}

@@ -17,21 +17,28 @@ from shardfleet.tables.base import DamagedError, RowFile, Span, require_columns
 
 SHARDS_WANTED = 256
 _LEAST_FOR_A_PROMPT = 32
+_LEAST_FOR_ONE_CONSUMER = 128  # rows
+_FEWEST_FOR_ONE_CONSUMER = (
+    12  # shards; after ten have failed, a broken handler is stopped with no more retries
+)
 _SAMPLE_BYTES = 16 * 1024**2
 _SAMPLE_ROWS = 100_000
 _EXPANSION = 4  # a guess at what compressed text grows by
 
 
-def per_shard_for(run: Run, rows: float) -> int:
+def per_shard_for(run: Run, rows: float, consumers: int | None = None) -> int:
     """A few hundred shards; with few rows, fewer shards of at least four rounds of calls.
 
     A step's may be smaller, since a pipeline takes one shard of each step to fill, and again to drain.
+    A lone consumer has no work to share out, so it is spared the cost of many tiny shards.
     """
     items = run.rows.batch_size if run.each == "batch" else 1
     rounds, fewest_shards = (2, 128) if run.step else (4, 32)
     # The concurrency of [llm] is only an upper limit, and many shards are open at once.
     least = items * max(rounds, min(run.concurrency, _LEAST_FOR_A_PROMPT) if run.llm else run.concurrency)
     wanted = max(least, min(16 * items, rows / fewest_shards), rows / SHARDS_WANTED)
+    if consumers == 1:
+        wanted = max(wanted, min(_LEAST_FOR_ONE_CONSUMER, rows / _FEWEST_FOR_ONE_CONSUMER))
     return run.rows.per_shard or math.ceil(wanted / items) * items
 
 
@@ -69,7 +76,7 @@ def _sample(reader: RowReader, shares: int, entry: Entry) -> _Sample:
     return _Sample(rows, size, [*keys, *partition] if keys else ())
 
 
-def survey_tables(run: Run, reader: RowReader, files: Sequence[Entry]) -> Survey:
+def survey_tables(run: Run, reader: RowReader, files: Sequence[Entry], consumers: int | None) -> Survey:
     chosen = spread([file for file in files if file.version] or files)
     threads = 16 if reader.sources.remote else 1
     samples = list(ordered_map(partial(_sample, reader, len(chosen)), chosen, threads))
@@ -80,7 +87,7 @@ def survey_tables(run: Run, reader: RowReader, files: Sequence[Entry]) -> Survey
     row_bytes = max(sampled_bytes / max(sampled_rows, 1), 1)
     total = sum(unpacked_size(reader.file(entry.name, among_tables=True), entry.size) for entry in files)
     return Survey(
-        per_shard=per_shard_for(run, total / row_bytes),
+        per_shard=per_shard_for(run, total / row_bytes, consumers),
         row_bytes=row_bytes,
         whole_below=int(1.5 * total / SHARDS_WANTED),
         hive_numbers=hive.numeric_keys(reader.partition_of(file.name) for file in files),

@@ -165,6 +165,7 @@ def main(path: Path) -> None:
         folder.keeper.record(ProcessId.of(pid))
     else:
         keeper.run()
+    os._exit(0)  # a command waits for both, and Python's own clean-up is slow
 
 
 if __name__ == "__main__":

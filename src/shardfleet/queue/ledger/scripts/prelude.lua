@@ -145,7 +145,7 @@ local function reconcile_wanted()
   local is_listed = not meta.list_open -- or else the step before may yet add to it
   local ending = OPEN[meta.state] and (is_listed and settled >= tonumber(meta.total) or too_many_failed())
     or meta.state == 'running' and is_listed and settled >= tonumber(meta.total) - tonumber(meta.held)
-  if ending then return now - tonumber(meta.synced) > 50 end
+  if ending then return now - tonumber(meta.synced) > 10 end
   return (meta.dirty or meta.reconciling) ~= nil and now >= tonumber(meta.next_reconcile)
 end
 
