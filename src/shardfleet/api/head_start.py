@@ -1,12 +1,10 @@
 """Starting `run`'s consumers before its plan is made, so that all its processes do their imports at once."""
 
-import os
 from collections.abc import Callable
 from contextlib import suppress
 
 from shardfleet.consumer.allocation import ConsumerAllocation, allocation_if_any
 from shardfleet.consumer.starter import Standbys
-from shardfleet.host.machine import free_cores, thread_variables
 from shardfleet.output.records import records_of
 from shardfleet.spec.errors import ShardfleetError
 from shardfleet.spec.run import Run
@@ -40,9 +38,11 @@ class HeadStart:
     def begin(self) -> None:
         if self.standbys:
             return
-        variables = thread_variables(free_cores(), self.allocation.on_the_host, os.environ)
         self.standbys = Standbys(
-            one_line(self._run.name), variables, for_rows=self._run.by_rows, pipes_stderr=bool(self._echo)
+            one_line(self._run.name),
+            self.allocation.on_the_host,
+            for_rows=self._run.by_rows,
+            pipes_stderr=bool(self._echo),
         )
         self.standbys.fill(self.allocation.consumers)
 

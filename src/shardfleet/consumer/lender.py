@@ -13,7 +13,7 @@ from shardfleet.consumer.allocation import ConsumerAllocation
 from shardfleet.consumer.lending import Demand, Doing, Loan, aged, lend
 from shardfleet.consumer.starter import Standbys
 from shardfleet.consumer.supervisor import Supervisor, retire_dead_consumers
-from shardfleet.host.machine import free_cores, host_name, thread_variables
+from shardfleet.host.machine import host_name
 from shardfleet.queue.ledger.run_ledger import RunLedger
 from shardfleet.queue.urls import ServerUrls
 from shardfleet.spec.errors import LedgerError
@@ -242,7 +242,6 @@ def _standbys_for(borrowers: Sequence[Borrower], *, pipes_stderr: bool) -> Stand
         return None
     allocation = borrowers[0].allocation
     one_seat = allocation.on(allocation.gpus[: allocation.gpus_each])
-    variables = thread_variables(free_cores(), one_seat.on_the_host, os.environ)
     for_rows = all(borrower.run.by_rows for borrower in borrowers)
     title = one_line(borrowers[0].run.outer_location)
-    return Standbys(title, variables, for_rows=for_rows, pipes_stderr=pipes_stderr)
+    return Standbys(title, one_seat.on_the_host, for_rows=for_rows, pipes_stderr=pipes_stderr)

@@ -1,6 +1,7 @@
 """Starting consumer processes. One does its imports and waits for its spec, so it can be started ahead of need."""
 
 import json
+import os
 import secrets
 import signal
 import subprocess
@@ -9,7 +10,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import IO, NamedTuple
 
-from shardfleet.host.machine import host_name
+from shardfleet.host.machine import free_cores, host_name, thread_variables
 from shardfleet.host.processes import end_tree
 from shardfleet.spec.compat import module_command
 
@@ -61,13 +62,13 @@ def start_consumer(*words: str, pipes_stderr: bool) -> StartedConsumer:
 class Standbys:
     """Consumers whose two processes have done their imports, so that work waits only for the model's load.
 
-    The thread counts among `variables` are read during those imports, so all that it gives have the same.
+    Thread counts are read during those imports, so all that it gives have the same. The free `cores` are counted
+    before any starts, or its imports would look like a neighbour's load.
     """
 
-    def __init__(
-        self, title: str, variables: Mapping[str, str], *, for_rows: bool, pipes_stderr: bool
-    ) -> None:
-        self.variables = variables
+    def __init__(self, title: str, consumers_on_the_host: int, *, for_rows: bool, pipes_stderr: bool) -> None:
+        self.cores = free_cores()
+        self.variables = thread_variables(self.cores, consumers_on_the_host, os.environ)
         self._title = title
         self._for_rows = for_rows
         self._pipes_stderr = pipes_stderr

@@ -121,7 +121,7 @@ class Supervisor:
         numbers = range(allocation.first_slot, allocation.first_slot + allocation.consumers)
         self._slots = [_Slot(f"{host.host_name()}/{os.getpid()}/{number}") for number in numbers]
         self._scratch = _scratch_folder()
-        self._cores = host.free_cores()
+        self._cores = standbys.cores if standbys else host.free_cores()
         self._variables = host.thread_variables(self._cores, allocation.on_the_host, os.environ)
         self._standbys = standbys if standbys and standbys.variables == self._variables else None
         self._ended = False
