@@ -188,6 +188,7 @@ def test_help_and_handlers_import_no_heavy_library():
     code = (
         "import sys, typer; typers = set(sys.modules);"  # an old one imports rich
         "import shardfleet.cli.app, shardfleet.testing; from shardfleet import Shard;"
+        "shardfleet.cli.app.app_for();"
         "print({'pika', 'redis', 'pydantic', 'boto3', 'httpx', 'rich'} & set(sys.modules) - typers)"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"

@@ -10,7 +10,7 @@ from typing import Any
 
 from typer.testing import CliRunner
 
-from shardfleet.cli.app import app
+from shardfleet.cli.app import app_for
 from shardfleet.fleet.state import FleetState
 from shardfleet.fleet.state_file import StateFile
 from shardfleet.spec.errors import ShardfleetError
@@ -49,7 +49,7 @@ def _toml(value: Any) -> str:
 
 def cli(*arguments: str, typed: str = "") -> tuple[int, str]:
     """A command's exit status and words, from this process, for commands that need not be killed."""
-    result = CliRunner().invoke(app, arguments, input=typed)
+    result = CliRunner().invoke(app_for(), arguments, input=typed)
     if isinstance(result.exception, ShardfleetError):
         return result.exception.exit_status, f"{result.output}{result.exception}"
     if result.exception and not isinstance(result.exception, SystemExit):

@@ -26,7 +26,7 @@ COLUMNS = {
 
 
 def as_bytes(*columns):
-    return rows_as_bytes(pa.record_batch(list(columns), [str(at) for at in range(len(columns))]), PACK)
+    return list(rows_as_bytes(pa.record_batch(list(columns), [str(at) for at in range(len(columns))]), PACK))
 
 
 @given(st.data())

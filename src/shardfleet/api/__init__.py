@@ -18,6 +18,7 @@ question          asks before finished work is replaced
 redo              `redo`: chooses outputs to make again
 result            what those three functions return
 run               `run` from start to end; begin reading here
+run_options       what `run` adds to a run's own keys
 step_work         works on a pipeline's steps, for `run` and `consume`
 trial             `try`: one shard in the foreground
 wait              `publish --wait`

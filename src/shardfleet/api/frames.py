@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 from shardfleet.api.frame_kinds import Frame, frame_of, require_distinct_names
 from shardfleet.api.python import execute_with, plan_with
 from shardfleet.api.result import RunResult
-from shardfleet.api.run import RunOptions
+from shardfleet.api.run_options import RunOptions
 from shardfleet.output.records import records_of
 from shardfleet.planning.choices import Choices
 from shardfleet.planning.staleness import Answers, Staleness

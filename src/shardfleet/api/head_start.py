@@ -1,8 +1,8 @@
 """Starting `run`'s consumers before its plan is made, so that all its processes do their imports at once."""
 
-from collections.abc import Callable
 from contextlib import suppress
 
+from shardfleet.api.run_options import RunOptions
 from shardfleet.consumer.allocation import ConsumerAllocation, allocation_if_any
 from shardfleet.consumer.starter import Standbys
 from shardfleet.output.records import records_of
@@ -15,11 +15,11 @@ from shardfleet.text.display import one_line
 class HeadStart:
     """The consumers run none of the user's code until a supervisor takes them. `close` ends those that are left."""
 
-    def __init__(self, run: Run, gpus: str | None, echo: Callable[[str], None] | None) -> None:
+    def __init__(self, run: Run, options: RunOptions) -> None:
         self._run = run
-        self._gpus = gpus
-        self._echo = echo
-        self._allocation = allocation_if_any(run, gpus)
+        self._gpus = options.gpus
+        self._echo = options.echo
+        self._allocation = allocation_if_any(run, options.gpus)
         self.standbys: Standbys | None = None
         with suppress(ShardfleetError):  # the plan will say what is wrong with the output
             if self._allocation and not _has_been_completed(run):

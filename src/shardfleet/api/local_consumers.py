@@ -25,8 +25,8 @@ from shardfleet.views.notifications import tell_if_ended
 
 log = logging.getLogger(__name__)
 
-_SHORTEST_TICK = 0.01
-_TICK = 0.05
+_TICKS = (0.01, 0.1)  # the shortest and the longest, like the next
+_STATUS_INTERVALS = (STATUS_INTERVAL, 1.0)
 _TELL_OF_LOADING_AFTER = 3.0
 _UNFIT_PATIENCE = 5.0
 
@@ -145,7 +145,7 @@ class LocalConsumers:
                 self._pause()
                 if time.monotonic() < status_due:
                     continue
-                status_due = time.monotonic() + STATUS_INTERVAL
+                status_due = time.monotonic() + self._by_age(_STATUS_INTERVALS, 1 / 10)
                 if status := self._status():
                     on_status(status)
                     if is_over(status, self._plan.choices):
@@ -153,9 +153,12 @@ class LocalConsumers:
                     fitness.require_a_fit_consumer(status.consumers)
 
     def _pause(self) -> None:
-        """Briefly at first, when the wait would be a large share of the whole."""
-        age = time.monotonic() - self._began
-        time.sleep(min(max(age / 100, _SHORTEST_TICK), _TICK))
+        time.sleep(self._by_age(_TICKS, 1 / 100))
+
+    def _by_age(self, bounds: tuple[float, float], share: float) -> float:
+        """A short run must be seen to end at once. In a long one, each look takes a core from the model."""
+        shortest, longest = bounds
+        return min(max((time.monotonic() - self._began) * share, shortest), longest)
 
     def _status(self) -> RunStatus | None:
         try:

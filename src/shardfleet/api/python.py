@@ -6,9 +6,11 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 
 from shardfleet.api.checked_plans import forecast
+from shardfleet.api.head_start import HeadStart
 from shardfleet.api.publish import publishing
 from shardfleet.api.result import PlanResult, RunResult
-from shardfleet.api.run import LocalRun, RunOptions
+from shardfleet.api.run import LocalRun
+from shardfleet.api.run_options import RunOptions
 from shardfleet.api.wait import OnStatus
 from shardfleet.output.records import Target
 from shardfleet.planning.choices import Choices
@@ -56,10 +58,11 @@ def execute_with(run: Run, options: RunOptions) -> RunResult:
     with (
         _errors_in_python_terms(run),
         in_a_file(run) as run,
+        closing(HeadStart(run, options)) as head_start,
         ExitStack() as servers,
         _progress() as on_status,
     ):
-        return RunResult.of(LocalRun(run, options, servers, on_status).execute())
+        return RunResult.of(LocalRun(run, options, head_start, servers, on_status).execute())
 
 
 def _is_in_a_kernel() -> bool:

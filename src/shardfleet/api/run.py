@@ -2,14 +2,15 @@
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
-from dataclasses import dataclass, replace
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 
 from shardfleet.api.checked_plans import checked_plans
 from shardfleet.api.head_start import HeadStart
 from shardfleet.api.local_consumers import LocalConsumers, is_over
 from shardfleet.api.publish import AT_WORK, Published, publish_plan, publish_plans
+from shardfleet.api.run_options import RunOptions
 from shardfleet.api.step_work import StepWork, allocations_for
 from shardfleet.api.wait import OnStatus
 from shardfleet.output.pipeline import conclude, record_steps
@@ -25,7 +26,7 @@ from shardfleet.servers.finder import ServerFinder
 from shardfleet.servers.shared.access import ServerAccess
 from shardfleet.servers.shared.errors import DisplacedError
 from shardfleet.spec.backoff import WaitNotice, patiently
-from shardfleet.spec.errors import BrokerError, LedgerError, UsageError
+from shardfleet.spec.errors import BrokerError, LedgerError
 from shardfleet.spec.run import Run
 from shardfleet.spec.status import RunStatus
 from shardfleet.views.caveats import with_caveats
@@ -35,33 +36,21 @@ from shardfleet.views.status import current_status, status_of, status_on
 _PUBLISH_AGAIN_AFTER = 0.25
 
 
-@dataclass
-class RunOptions:
-    """What the command adds to a run's own keys."""
-
-    choices: Choices
-    gpus: str | None = None
-    share: bool = False
-    # It gets each line that consumers print. Without it, they print it themselves.
-    echo: Callable[[str], None] | None = None
-
-    def __post_init__(self) -> None:
-        choices = self.choices
-        flags = {"--overwrite": choices.overwrite, "--limit": choices.limit, "--head": choices.head}
-        for flag in filter(flags.get, flags) if self.share else ():
-            raise UsageError(
-                f"--share cannot go with {flag}, which every host that joined would apply again.",
-                f"Give {flag} once without --share, and then start the hosts.",
-            )
-
-
 class LocalRun:
     """Local servers that it starts stay up for as long as `keep_servers` does, for the command's next run."""
 
-    def __init__(self, run: Run, options: RunOptions, keep_servers: ExitStack, on_status: OnStatus) -> None:
+    def __init__(
+        self,
+        run: Run,
+        options: RunOptions,
+        head_start: HeadStart,
+        keep_servers: ExitStack,
+        on_status: OnStatus,
+    ) -> None:
         self._run = run
         self._options = options
-        self._choices = options.choices
+        self._head_start = head_start
+        self._choices = replace(options.choices, consumers=None if options.share else head_start.consumers)
         self._keep_servers = keep_servers
         self._on_status = on_status
         self._has_published = False
@@ -77,10 +66,7 @@ class LocalRun:
             self._finder.await_turn(patient=True, outage_patience=self._run.outage_patience)
 
     def _from_start_to_end(self) -> RunStatus:
-        with (
-            closing(HeadStart(self._run, self._options.gpus, self._options.echo)) as head_start,
-            checked_plans(self._run, self._choices_with(head_start), import_handler=False) as plans,
-        ):
+        with checked_plans(self._run, self._choices, import_handler=False) as plans:
             if _are_already_complete(plans):
                 status = status_on(None, self._run)
             elif self._run.steps and plans.choices.head is not None:
@@ -88,16 +74,13 @@ class LocalRun:
             elif self._run.steps or self._run.step:
                 status = self._do_steps(plans)
             else:
-                status = self._do_one_run(plans.first, head_start)
+                status = self._do_one_run(plans.first)
             return with_caveats(status, plans)
 
-    def _choices_with(self, head_start: HeadStart) -> Choices:
-        return replace(self._choices, consumers=None if self._options.share else head_start.consumers)
-
-    def _do_one_run(self, plan: Plan, head_start: HeadStart) -> RunStatus:
-        head_start.begin()
+    def _do_one_run(self, plan: Plan) -> RunStatus:
+        self._head_start.begin()
         with self._servers() as (access, server):
-            with LocalConsumers(plan, head_start, access, server, self._options.echo) as consumers:
+            with LocalConsumers(plan, self._head_start, access, server, self._options.echo) as consumers:
                 consumers.start_early()
                 publish = partial(publish_plan, plan, run_id=consumers.ledger.run_id)
                 published = self._publish(publish, plan.choices, access)
@@ -125,9 +108,8 @@ class LocalRun:
             if plan.tasks.awaited:  # the yes to its source's plan holds for it too
                 given = choices.given._replace(remake=choices.given.remake | {Staleness.INPUT})
                 choices = replace(choices, given=given)
-            LocalRun(
-                plan.run, replace(self._options, choices=choices), self._keep_servers, self._on_status
-            ).execute()
+            options = replace(self._options, choices=choices)
+            LocalRun(plan.run, options, self._head_start, self._keep_servers, self._on_status).execute()
         return current_status(self._run)
 
     @contextmanager

@@ -4,21 +4,24 @@ import atexit
 import gc
 import sys
 from collections.abc import Sequence
+from importlib import import_module
+from keyword import iskeyword
 from typing import Annotated, NoReturn
 
 import typer
 
-from shardfleet.cli.commands import control, fleet, init, inspection, monitor, page, services, trial, work
 from shardfleet.cli.signals import unwind_on_signals
 from shardfleet.cli.terminal import show, start_logging, tell
 from shardfleet.spec.errors import ExitStatus, ShardfleetError
 
-app = typer.Typer(
-    no_args_is_help=True,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
-)
+# Each command, with its module in `commands`. A group of commands has a module of its own name.
+_COMMANDS = {
+    "init": "init", "run": "work", "try": "trial", "plan": "work", "publish": "work", "consume": "work",
+    "monitor": "monitor", "status": "inspection", "ui": "page", "report": "page", "failures": "inspection",
+    "logs": "inspection", "verify": "inspection", "doctor": "inspection", "retry": "control", "redo": "control",
+    "pause": "control", "resume": "control", "cancel": "control", "services": "services", "fleet": "fleet",
+}  # fmt: skip
+_GROUPS = ("services", "fleet")
 
 
 def _show_version(wanted: bool) -> None:
@@ -29,7 +32,6 @@ def _show_version(wanted: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
 def _overview(
     _: Annotated[
         bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
@@ -46,14 +48,22 @@ def _overview(
     """
 
 
-for _command in (
-    init.init, work.run, trial.try_, work.plan, work.publish, work.consume, monitor.monitor,
-    inspection.status, page.ui, page.report, inspection.failures, inspection.logs, inspection.verify, inspection.doctor,
-    control.retry, control.redo, control.pause, control.resume, control.cancel,
-):  # fmt: skip
-    app.command(_command.__name__.rstrip("_"))(_command)
-app.add_typer(services.app, name="services")
-app.add_typer(fleet.app, name="fleet")
+def app_for(first_word: str = "") -> typer.Typer:
+    """If the word names a command, the app has just that one. Building all of them takes a tenth of a second."""
+    app = typer.Typer(
+        no_args_is_help=True,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+    )
+    app.callback()(_overview)
+    for name in [first_word] if first_word in _COMMANDS else _COMMANDS:
+        module = import_module(f"shardfleet.cli.commands.{_COMMANDS[name]}")
+        if name in _GROUPS:
+            app.add_typer(module.app, name=name)
+        else:
+            app.command(name)(getattr(module, f"{name}_" if iskeyword(name) else name))
+    return app
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
@@ -61,8 +71,9 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     atexit.register(gc.freeze)  # or leaving would take a tenth of a second
     unwind_on_signals()
     start_logging()
+    words = sys.argv[1:] if arguments is None else arguments
     try:
-        app(args=arguments, prog_name="shardfleet")
+        app_for(*words[:1])(args=arguments, prog_name="shardfleet")
     except ShardfleetError as error:
         tell(f"Error: {error}")
         sys.exit(error.exit_status)

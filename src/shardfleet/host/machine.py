@@ -42,9 +42,16 @@ def free_cores() -> int:
     machine = os.cpu_count() or cores
     busy = min(os.getloadavg())
     if busy >= 1:  # the load may be our own previous stage's, so look at the present too
-        busy = min(busy, psutil.cpu_percent(0.05) / 100 * machine)
+        busy = min(busy, psutil.cpu_percent(0.05) / 100 * machine) if _others_are_running() else 0
     # Neighbours come and go, so never give up more than three quarters.
     return max(min(cores, machine - int(busy)), cores // 4, 1)
+
+
+def _others_are_running() -> bool:
+    """At this instant. Unlike a measurement, it takes no time."""
+    with suppress(OSError):
+        return not Path("/proc/loadavg").read_text().split()[3].startswith("1/")
+    return True
 
 
 def thread_variables(cores: int, consumers: int, environ: Mapping[str, str]) -> dict[str, str]:

@@ -32,7 +32,7 @@ save ""
 maxmemory-policy noeviction
 maxclients 10000
 tcp-keepalive 60
-hz 50
+hz 25
 """
 
 _QUEUES = r"^shardfleet\."

@@ -4,7 +4,8 @@ A value is a tag for its kind, and then bytes that say where they end. The width
 count, so that a file which another program has rewritten keeps its hashes.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from itertools import chain, repeat
 from typing import Any
 
 import pyarrow as pa
@@ -18,15 +19,21 @@ from shardfleet.tables.value_types import is_list, is_text
 _BYTES = pa.large_binary()
 _NULL = b"\xc0"  # as in msgpack, which has no use for the next
 _TAG = b"\xc1"
+_ROWS_AT_ONCE = (
+    1024  # as Python's objects. With more, it keeps asking the system for memory and giving it back
+)
 
 Pack = Callable[[Any], bytes]
 
 
-def rows_as_bytes(batch: pa.RecordBatch, pack: Pack) -> list[bytes]:
+def rows_as_bytes(batch: pa.RecordBatch, pack: Pack) -> Iterator[bytes]:
     """`pack` is msgpack's, for the values that Arrow cannot give as bytes."""
     pieces = [piece for column in batch.columns for piece in _column_as_bytes(column, pack)]
-    rows: list[bytes] = _joined(pieces).to_pylist() if pieces else [b""] * len(batch)
-    return rows
+    if not pieces:
+        return repeat(b"", len(batch))
+    rows = _joined(pieces)
+    starts = range(0, len(rows), _ROWS_AT_ONCE)
+    return chain.from_iterable(rows.slice(start, _ROWS_AT_ONCE).to_pylist() for start in starts)
 
 
 def _joined(pieces: list[Any]) -> pa.Array:

@@ -3,12 +3,13 @@
 import sys
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from shardfleet.api.run_options import RunOptions
 from shardfleet.cli import invocation
 from shardfleet.cli.commands.page import live_page
 from shardfleet.cli.flags import GpusOption, Keys, RunArgument, load_run, takes_run_keys
@@ -19,8 +20,8 @@ from shardfleet.spec.errors import ExitStatus
 from shardfleet.text.units import plural
 
 if TYPE_CHECKING:
-    from shardfleet.api.run import RunOptions
     from shardfleet.spec.run import Run
+    from shardfleet.spec.status import RunStatus
     from shardfleet.views.page.server import LivePage
 
 
@@ -75,8 +76,6 @@ def run(
       shardfleet run clean.toml embed.toml
       shardfleet run embed.toml --share
     """
-    from shardfleet.api.run import RunOptions
-
     choices = Choices(
         command="run",
         limit=limit,
@@ -114,28 +113,38 @@ def _page_on_a_terminal(share: bool) -> Iterator["LivePage | None"]:
 
 
 def _run_in_order(
-    runs: Sequence[tuple[str | None, "Run"]], options: "RunOptions", page: "LivePage | None"
+    runs: Sequence[tuple[str | None, "Run"]], options: RunOptions, page: "LivePage | None"
 ) -> int:
     """Stop at the first run that does not complete, since the next may read its outputs. Returns the exit status."""
-    from shardfleet.api.run import LocalRun
-    from shardfleet.cli.status_text import summary_lines
     from shardfleet.spec.status import RunState
-    from shardfleet.views.progress import Progress
 
     with ExitStack() as servers:
         for file, run in runs:
             invocation.current.stage = file
             if page:
                 page.target = run
-            started = time.monotonic()
-            with Progress() as on_status:
-                status = LocalRun(run, options, servers, on_status).execute()
-            show(summary_lines(status, time.monotonic() - started))
+            status = _run_one(run, options, servers)
             if options.choices.is_partial and status.state == RunState.PARTIAL:
                 return status.exit_status
             if status.state not in (RunState.COMPLETE, RunState.COMPLETE_WITH_FAILURES):
                 return status.exit_status or ExitStatus.STOPPED
     return ExitStatus.OK
+
+
+def _run_one(run: "Run", options: RunOptions, servers: ExitStack) -> "RunStatus":
+    from shardfleet.api.head_start import HeadStart
+
+    started = time.monotonic()
+    with closing(HeadStart(run, options)) as head_start:
+        # Only now, while the consumers do their own imports.
+        from shardfleet.api.run import LocalRun
+        from shardfleet.cli.status_text import summary_lines
+        from shardfleet.views.progress import Progress
+
+        with Progress() as on_status:
+            status = LocalRun(run, options, head_start, servers, on_status).execute()
+    show(summary_lines(status, time.monotonic() - started))
+    return status
 
 
 @takes_run_keys()

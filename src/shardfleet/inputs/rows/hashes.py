@@ -6,10 +6,10 @@ The pipeline and the planner both use this, so that they agree.
 import os
 import pickle
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from functools import lru_cache
-from itertools import repeat
+from itertools import islice, repeat
 from typing import Any
 
 import msgpack
@@ -32,6 +32,7 @@ from shardfleet.tables.to_python import columns_of, rows_of
 from shardfleet.text import locations
 
 _ABSENT = "absent"
+_DIGESTS_AT_ONCE = 1024  # few enough to stay in the processor's cache
 
 
 def _shortened(digests: bytes) -> bytes:
@@ -144,22 +145,23 @@ class ShardHashes:
         for name in self._reader.unseen_among(dict.fromkeys(batch.schema.names)):
             self._unseen_columns.add(name, batch[name])
         batch = seen_columns(batch, self._reader)
-        if self._run.rows.batch_as == "arrow":
-            packed = rows_as_bytes(batch, self._pack)
-        else:
-            packed = self._packed_rows(batch, columns)
-        seed = self._seed(tuple(batch.schema.names))
-        self.rows += _shortened(b"".join(map(xxhash.xxh3_128_digest, packed, repeat(seed))))
+        as_arrow = self._run.rows.batch_as == "arrow"
+        packed = rows_as_bytes(batch, self._pack) if as_arrow else self._packed_rows(batch, columns)
+        digests = map(xxhash.xxh3_128_digest, packed, repeat(self._seed(tuple(batch.schema.names))))
+        while joined := b"".join(islice(digests, _DIGESTS_AT_ONCE)):
+            self.rows += _shortened(joined)
 
-    def _packed_rows(self, batch: pa.RecordBatch, columns: dict[str, list[Any]] | None) -> list[bytes]:
-        unreadable: Iterable[int] = ()
+    def _packed_rows(self, batch: pa.RecordBatch, columns: dict[str, list[Any]] | None) -> Iterable[bytes]:
+        unreadable: Collection[int] = ()
         if columns is None:
             columns, unreadable = columns_of(batch)
         rows = zip(*columns.values(), strict=True) if columns else [()] * len(batch)
-        packed = list(map(self._pack, rows))
-        for at in unreadable:
-            packed[at] = batch.take([at]).serialize()
-        return packed
+        if not unreadable:
+            return map(self._pack, rows)
+        return [
+            batch.take([at]).serialize() if at in unreadable else self._pack(row)
+            for at, row in enumerate(rows)
+        ]
 
     def _note_named_files(self, file: RowFile, block: Block, first: int) -> None:
         template = self._run.table.file or ""

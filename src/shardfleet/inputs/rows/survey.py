@@ -17,10 +17,6 @@ from shardfleet.tables.base import DamagedError, RowFile, Span, require_columns
 
 SHARDS_WANTED = 256
 _LEAST_FOR_A_PROMPT = 32
-_LEAST_FOR_ONE_CONSUMER = 128  # rows
-_FEWEST_FOR_ONE_CONSUMER = (
-    12  # shards; after ten have failed, a broken handler is stopped with no more retries
-)
 _SAMPLE_BYTES = 16 * 1024**2
 _SAMPLE_ROWS = 100_000
 _EXPANSION = 4  # a guess at what compressed text grows by
@@ -38,8 +34,14 @@ def per_shard_for(run: Run, rows: float, consumers: int | None = None) -> int:
     least = items * max(rounds, min(run.concurrency, _LEAST_FOR_A_PROMPT) if run.llm else run.concurrency)
     wanted = max(least, min(16 * items, rows / fewest_shards), rows / SHARDS_WANTED)
     if consumers == 1:
-        wanted = max(wanted, min(_LEAST_FOR_ONE_CONSUMER, rows / _FEWEST_FOR_ONE_CONSUMER))
+        wanted = max(wanted, _rows_for_one_consumer(rows))
     return run.rows.per_shard or math.ceil(wanted / items) * items
+
+
+def _rows_for_one_consumer(rows: float) -> float:
+    """About 64 shards, of 128 to 50,000 rows. There are a dozen at least, since ten failures show a broken handler."""
+    comfortable = min(max(rows / 64, 128), 50_000)
+    return min(comfortable, rows / 12)
 
 
 def unpacked_size(file: RowFile, size: int) -> int:
