@@ -128,13 +128,12 @@ class Spool:
             "origins": segment.origins,
             "uneven": segment.uneven,
         }
-        sink = pa.BufferOutputStream()
-        with pa.ipc.new_stream(sink, segment.table.schema) as stream:
-            stream.write_batch(segment.table)
         text = json.dumps(note, default=_range_as_json).encode()
-        body = sink.getvalue()
+        measured = pa.MockOutputStream()  # which spares a copy in memory
+        _write_stream(measured, segment.table)
         with self.path.open("ab") as file:
-            file.writelines([_LENGTHS.pack(len(text), len(body)), text, body])
+            file.writelines([_LENGTHS.pack(len(text), measured.size()), text])
+            _write_stream(file, segment.table)
 
     def segments(self) -> Iterator[Segment]:
         rows_out = 0
@@ -172,6 +171,11 @@ class Spool:
             for segment in self.segments():
                 if segment.table.num_rows:
                     file.writelines(segment.table["line"].to_pylist())
+
+
+def _write_stream(sink: Any, table: pa.RecordBatch) -> None:
+    with pa.ipc.new_stream(sink, table.schema) as stream:
+        stream.write_batch(table)
 
 
 def _one_batch(table: pa.Table) -> pa.RecordBatch:
