@@ -17,7 +17,7 @@ from shardfleet.planning.reconcile import reconcile
 from shardfleet.planning.reconciler import Reconciler
 from shardfleet.planning.retire import retire
 from shardfleet.planning.stores import RunStores
-from shardfleet.queue.base import Broker
+from shardfleet.queue.in_redis.client import RedisBroker
 from shardfleet.servers.connections import connected
 from shardfleet.servers.finder import ServerFinder
 from shardfleet.servers.services import variables_for
@@ -31,7 +31,7 @@ from tests.support.waiting import wait_for
 pytestmark = pytest.mark.slow
 
 FIRST = "s000.txt"
-OWNERS = {owner.__name__: owner for owner in (Broker, Checkpoints, Records)}
+OWNERS = {owner.__name__: owner for owner in (RedisBroker, Checkpoints, Records)}
 
 
 @contextmanager
@@ -219,7 +219,7 @@ def test_the_queues_of_the_reopened_run_stay(stage):
 
 @on_disk
 def test_a_queue_that_is_deleted_after_the_thaw_is_refilled(stage):
-    with stage.frozen(stage.reconcile, "Broker.delete"):
+    with stage.frozen(stage.reconcile, "RedisBroker.delete"):
         stage.redo()
     with stores_of(stage.records) as stores:
         wait_for(lambda: stores.ledger.outlook().reconcile, "a reconcile to be due")
