@@ -5,7 +5,9 @@ from itertools import pairwise
 import pytest
 
 from shardfleet.consumer.machine import events
-from shardfleet.consumer.machine.presence import next_tick
+from shardfleet.consumer.machine.attempt import Attempt
+from shardfleet.consumer.machine.presence import beat, next_tick
+from shardfleet.spec.shard_spec import ShardSpec
 from tests.consumer.world import World
 
 
@@ -49,3 +51,10 @@ def test_a_lost_race_ends_the_call_as_soon_as_a_heartbeat_tells_of_it():
     world.finish_elsewhere("s000")
     world.tick(1.1)
     assert at_rest(world).deliveries[0].settled
+
+
+def test_an_offer_that_a_long_call_has_overtaken_is_left_to_others():
+    world = in_a_long_call(1)
+    world.post(events.Found(Attempt(ShardSpec("offered", (), {}), b"", None, "", "spare")))
+    world.tick(1)
+    assert beat(at_rest(world).state).passed_over == ["offered"]

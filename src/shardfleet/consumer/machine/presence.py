@@ -278,6 +278,7 @@ def beat(state: State) -> Beat:
         in_hand=list(state.begun),
         running=[(one.shard.id, lease.token, one.shard.generation) for one, lease in held],
         waiting=_offers(state) if long or not is_serving else {},
+        passed_over=[one.shard.id for one in state.phases[READY] if long and one.source == "spare"],
         stragglers=stragglers,
         claims=seat.claims if seat else (),
         places=seat.places if seat else (),

@@ -50,6 +50,7 @@ class Beat:
     in_hand: Sequence[str] = ()  # shards whose leases must be left as they are
     running: Sequence[tuple[str, int, int]] = ()  # (shard, token, generation) to reassert
     waiting: Mapping[str, bytes] = field(default_factory=dict)  # messages that idle consumers may take
+    passed_over: Sequence[str] = ()  # offers that it took, and is now too busy for
     stragglers: Sequence[tuple[str, bytes, float]] = ()  # (shard, message, seconds so far)
     claims: Sequence[str] = ()
     places: Sequence[str] = ()
@@ -91,6 +92,7 @@ class ConsumerLedger:
             in_hand=beat.in_hand,
             running=beat.running,
             waiting={shard: b64encode(body).decode() for shard, body in beat.waiting.items()},
+            passed_over=beat.passed_over,
             stragglers=[
                 (shard, b64encode(body).decode(), 1000 * age) for shard, body, age in beat.stragglers
             ],

@@ -37,6 +37,7 @@ for shard, offer in pairs(A.waiting) do
     call('ZADD', P .. 'waiting', 'NX', now, shard)
   end
 end
+for _, shard in ipairs(A.passed_over) do call('ZADD', P .. 'waiting', 'XX', now, shard) end
 for _, slow in ipairs(A.stragglers) do
   local shard, offer, elapsed_ms = slow[1], slow[2], slow[3]
   if call('SISMEMBER', P .. 'held:' .. me, shard) == 1
