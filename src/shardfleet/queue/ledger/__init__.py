@@ -4,6 +4,6 @@ client            the ledger as a whole: its runs, scripts and locks
 connection        the connection to Redis, and its errors
 consumer_ledger   the calls that a consumer makes
 evidence          the facts that decide who is at fault for a failure
+raw_status        turns the ledger's raw answer into a RunStatus
 run_ledger        the calls that producers, monitors and commands make
-snapshot          turns a raw snapshot into a RunStatus
 """

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from shardfleet.queue.ledger.evidence import Peer, ProgressTally, Scene
+from shardfleet.queue.ledger.raw_status import samples_from
 from shardfleet.queue.ledger.run_ledger import RunLedger
-from shardfleet.queue.ledger.snapshot import samples_from
 from shardfleet.spec.errors import Cause
 from shardfleet.spec.failure import Failure, History
 from shardfleet.spec.shard_spec import ShardSpec

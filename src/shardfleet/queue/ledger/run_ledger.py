@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager
 from typing import Any, Literal, NamedTuple
 
 from shardfleet.queue.ledger.client import Ledger
-from shardfleet.queue.ledger.snapshot import status_from
+from shardfleet.queue.ledger.raw_status import status_from
 from shardfleet.spec.compat import StrEnum
 from shardfleet.spec.failure import Failure
 from shardfleet.spec.fleet_report import FleetReport
@@ -99,7 +99,7 @@ class RunLedger:
 
     def status(self, failures: int = MAX_FAILURES_SHOWN, events: int = 50) -> RunStatus | None:
         """Return the run's status, or None until a reconcile has told this Redis about the run."""
-        return status_from(self.run_id, self.script("snapshot", failures=failures, events=events))
+        return status_from(self.run_id, self.script("status", failures=failures, events=events))
 
     def timeline(self) -> Timeline:
         answer = self.script("timeline")

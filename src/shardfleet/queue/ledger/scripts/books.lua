@@ -174,7 +174,7 @@ for i = 1, #times, 2 do
 end
 return cjson.encode({lanes = lanes, slowest = call('ZREVRANGE', P .. 'slowest', 0, -1, 'WITHSCORES')})
 
---# snapshot
+--# status
 -- Its cost depends on the number of consumers, never on the number of shards.
 -- Looking does not advance the clock, so the time since anyone did is added here.
 local clock = (tonumber(meta.clock) or 0) + now - (tonumber(meta.seen) or now)

@@ -1,4 +1,4 @@
-"""From the ledger's raw snapshot to a RunStatus."""
+"""From the ledger's raw answer to a RunStatus."""
 
 import json
 import statistics
