@@ -3,7 +3,7 @@ services:
   consumer:
     build:
       args:
-        EXTRAS: ${SHARDFLEET_EXTRAS:-s3,docker,embed-gpu}
+        EXTRAS: ${SHARDFLEET_EXTRAS:-s3,docker,pool,embed-gpu}
     deploy:
       resources:
         reservations:

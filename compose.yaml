@@ -102,7 +102,7 @@ services:
   producer:
     <<: *role
     profiles: [publish]
-    entrypoint: [python3, /app/producers/publish.py, "${SHARDFLEET_RUN}"]
+    entrypoint: [python3, /app/producers/publish.py, "${SHARDFLEET_RUN:-}"]
     command: []
     restart: "no"
     depends_on:
@@ -115,12 +115,12 @@ services:
       dockerfile: consumers/Dockerfile
       args:
         BASE_IMAGE: ${BASE_IMAGE:-python:3.11.14-slim-bookworm}
-        EXTRAS: ${SHARDFLEET_EXTRAS:-s3,docker,embed}
+        EXTRAS: ${SHARDFLEET_EXTRAS:-s3,docker,pool,embed}
         CONSTRAINTS: ${SHARDFLEET_CONSTRAINTS:-constraints.txt}
     command:
       - python3
       - /app/consumers/consume.py
-      - ${SHARDFLEET_RUN}
+      - ${SHARDFLEET_RUN:-}
       - --forever
       - --health-file=/tmp/shardfleet-healthy
       - --consumers=${SHARDFLEET_CONSUMERS_EACH:-1}

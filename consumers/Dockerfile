@@ -4,7 +4,7 @@
 ARG BASE_IMAGE=python:3.11.14-slim-bookworm
 FROM ${BASE_IMAGE}
 
-ARG EXTRAS=s3,docker
+ARG EXTRAS=s3,docker,pool
 # /dev/null keeps the base image's own versions wherever they will do.
 ARG CONSTRAINTS=constraints.txt
 

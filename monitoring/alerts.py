@@ -3,6 +3,7 @@
 import re
 from typing import NamedTuple
 
+from shardfleet.spec.pool import Wait
 from shardfleet.spec.status import ConsumerState, RunState
 
 RUN = ("run", "run_id")
@@ -38,6 +39,7 @@ STOPPED = f'shardfleet_run_state{{state=~"{RunState.FAILED}|{RunState.CANCELLED}
 HAS_WORK = f'(shardfleet_shards{{state="queued"}} > 0 and on (run_id) {RUNNING})'
 NOTHING_TO_DO = 'sum by (run_id) (shardfleet_shards{state=~"queued|running"}) == 0'
 ABLE_CONSUMERS = '(shardfleet_consumers{state!~"stale|quarantined|down"} > 0)'
+AWAITS_ITS_TURN = f'shardfleet_pool_run_waiting{{reason=~"{Wait.PREPARING}|{Wait.IN_LINE}|{Wait.HANDOVER}"}}'
 FIVE_MEDIANS = "on (instance, run_id) group_left () 5 * shardfleet_median_shard_seconds"
 
 ALERTS = [
@@ -64,12 +66,18 @@ ALERTS = [
         "{run} has queued shards and no consumer that can take them.",
         f"""
         {HAS_WORK} unless on (run_id) {ABLE_CONSUMERS}
-        unless on (run_id) shardfleet_step_served == 1
+        unless on (run_id) (shardfleet_step_served == 1 unless on (run_id) shardfleet_pool_run_waiting)
+        unless on (run_id) {AWAITS_ITS_TURN}
         unless on (run_id) (
           shardfleet_fleet_machines{{state="booting"}} > 0
           and on (run_id) time() - shardfleet_fleet_report_timestamp_seconds < 300
         )
         """,
+    ),
+    Alert(
+        "RunStarves", "A run starves in its pool", "warning", "30m", (*RUN, "pool"),
+        "{run} has waited half an hour for a card of the pool {pool}.",
+        AWAITS_ITS_TURN,
     ),
     Alert(
         "RunStalled", "The run has stalled", "critical", "10m", RUN,

@@ -15,6 +15,7 @@ _CHOSEN = 'run_id=~"$run"'
 _ON_CHOSEN_CARDS = "and on (gpu) shardfleet_gpu_consumers{RUN}"
 _RUN, _CARD = "{{run}}", "{{host}} {{gpu}}"
 _STEP = "{{pipeline}}: {{step}}"
+_IN_A_POOL = "* on (run_id) group_left (owner) group by (run_id, owner) (shardfleet_pool_run_priority{RUN})"
 _UNWELL = "|".join([ConsumerState.STALE, *UNFIT_STATES])
 _Panel = TypeVar("_Panel", stat.Panel, timeseries.Panel)
 
@@ -92,6 +93,18 @@ def _rows() -> dict[str, list[stat.Panel | timeseries.Panel]]:
                 _STEP: _by_step(_per_run('shardfleet_shards{RUN, state="queued"}')),
             }, 6),
             _graph("Consumers, by step", "short", {_STEP: _by_step(_per_run("shardfleet_consumers{RUN}"))}, 6),
+        ],
+        "Who has the pool?": [
+            _graph("Consumers of the pool", "short", {
+                "{{pool}} has room for": "shardfleet_pool_consumers",
+                "{{pool}} wants": "shardfleet_pool_consumers_wanted",
+            }),
+            _graph("Consumers, by run", "short", {
+                "{{run}} ({{owner}})": f"{_per_run('shardfleet_consumers{RUN}')} {_IN_A_POOL}",
+            }),
+            _number("Priorities", "short", "shardfleet_pool_run_priority{RUN}", "{{run}} ({{owner}})").span(4).height(8),
+            _number("Waiting", "none", "shardfleet_pool_run_waiting{RUN}", "{{run}}: {{reason}}")
+            .text_mode(kinds.BigValueTextMode.NAME).no_value("nobody").span(4).height(8),
         ],
         "Is it healthy?": [
             _number("Servers down", "none", "1 - shardfleet_dependency_up", "{{dependency}}", alarm=1),

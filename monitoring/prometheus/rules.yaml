@@ -23,8 +23,9 @@ groups:
       runbook_url: docs/guides/troubleshooting.md#consumers-keep-restarting
   - alert: NoConsumers
     expr: count by (run, run_id) ((shardfleet_shards{state="queued"} > 0 and on (run_id) shardfleet_run_state{state="running"})
-      unless on (run_id) (shardfleet_consumers{state!~"stale|quarantined|down"} > 0) unless on (run_id) shardfleet_step_served
-      == 1 unless on (run_id) ( shardfleet_fleet_machines{state="booting"} > 0 and on (run_id) time() - shardfleet_fleet_report_timestamp_seconds
+      unless on (run_id) (shardfleet_consumers{state!~"stale|quarantined|down"} > 0) unless on (run_id) (shardfleet_step_served
+      == 1 unless on (run_id) shardfleet_pool_run_waiting) unless on (run_id) shardfleet_pool_run_waiting{reason=~"preparing|in_line|handover"}
+      unless on (run_id) ( shardfleet_fleet_machines{state="booting"} > 0 and on (run_id) time() - shardfleet_fleet_report_timestamp_seconds
       < 300 ))
     for: 5m
     labels:
@@ -32,6 +33,14 @@ groups:
     annotations:
       summary: '{{ $labels.run }} has queued shards and no consumer that can take them.'
       runbook_url: docs/guides/troubleshooting.md#there-is-work-but-no-consumers
+  - alert: RunStarves
+    expr: count by (run, run_id, pool) (shardfleet_pool_run_waiting{reason=~"preparing|in_line|handover"})
+    for: 30m
+    labels:
+      severity: warning
+    annotations:
+      summary: '{{ $labels.run }} has waited half an hour for a card of the pool {{ $labels.pool }}.'
+      runbook_url: docs/guides/troubleshooting.md#a-run-starves-in-its-pool
   - alert: RunStalled
     expr: count by (run, run_id) (changes(shardfleet_shards{state="done"}[5m]) == 0 and on (run_id) shardfleet_run_state{state="running"}
       and on (run_id) (shardfleet_consumers{state!~"stale|quarantined|down"} > 0) unless on (run_id) (shardfleet_step_info

@@ -14,6 +14,7 @@ import pytest
 
 from shardfleet import Run, ShardfleetError
 from shardfleet.consumer.io.handler_process import HandlerProcess
+from shardfleet.consumer.io.handler_start import start_handler
 from shardfleet.handler import wire
 from shardfleet.host.processes import is_running
 from shardfleet.testing import run_shard
@@ -169,7 +170,8 @@ def test_a_failure_while_the_output_disk_is_away_is_known_for_that_at_once(tmp_p
     events = SimpleQueue()
     (tmp_path / "h.py").write_text("def f(shard): shard.output.touch()")
     run = Run(handler="h.py:f", num_shards=1, output="out", base_dir=tmp_path)
-    process = HandlerProcess(run, tmp_path.name + str(os.getpid()), {}, print, events.put)
+    owner = tmp_path.name + str(os.getpid())
+    process = HandlerProcess(run, owner, start_handler(owner, {}, run.name), print, events.put)
     try:
         process.send(setup_of(run))
         assert isinstance(events.get(timeout=60).reports[0], wire.Loaded)

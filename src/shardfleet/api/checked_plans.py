@@ -46,6 +46,8 @@ def checked_plans(run: Run, choices: Choices | None = None, *, import_handler: b
             plan.records.store.remember_receipts()
             _mention(plan.warnings)
         to_check = [plan.run for plan in plans if import_handler or _must_be_imported_first(plan)]
+        if run.pool:  # its libraries are on the pool's hosts
+            to_check = []
         for _ in ordered_map(_check_handler, to_check, min(len(to_check), _CHECKS_AT_ONCE)):
             pass
         cleanup.pop_all()
@@ -75,7 +77,9 @@ def _require_handlers_file(run: Run) -> None:
     if run.handler and run.handler.startswith(f"{NOTEBOOK}:"):
         raise UsageError(
             "The handler is defined in a notebook, where other hosts' consumers cannot find it.",
-            "Use `execute`, or move the handler to a .py file.",
+            "Move the handler to a .py file."
+            if run.pool
+            else "Use `execute`, or move the handler to a .py file.",
         )
     if run.handler:
         handler_file(run.handler, run.base_dir)

@@ -1,11 +1,15 @@
 """`consume`: wait for the servers and the run, then supervise this machine's consumers."""
 
 import logging
+import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
+from typing import Any, NoReturn
+
+from pydantic import ValidationError
 
 from shardfleet.api.step_work import StepWork, allocations_for
 from shardfleet.consumer.allocation import ConsumerAllocation
@@ -21,6 +25,7 @@ from shardfleet.planning.identity import own_ledger, require_same_run
 from shardfleet.planning.recipe import differences, require_same_recipe
 from shardfleet.planning.stores import RunStores
 from shardfleet.planning.tally import stored_tally
+from shardfleet.pool.host import PoolHost
 from shardfleet.queue.ledger.client import Ledger
 from shardfleet.queue.ledger.run_ledger import RunLedger
 from shardfleet.queue.opening import open_broker
@@ -38,7 +43,9 @@ from shardfleet.spec.errors import (
     UnreachableError,
     UsageError,
 )
+from shardfleet.spec.pool import PoolHostKeys
 from shardfleet.spec.run import Run
+from shardfleet.spec.run_file import explain
 from shardfleet.spec.status import ENDED, MOST_NAMED, RunState
 from shardfleet.spec.steps import naming_the_step
 from shardfleet.text.display import one_line, some_of
@@ -126,6 +133,22 @@ def consume_forever(load: Callable[[], Run], gpus: str | None, health_file: Path
                 last_news = news
                 log.warning("%s", news)
             time.sleep(pause)
+
+
+def serve_pool(keys: Mapping[str, Any], gpus: str | None, health_file: Path | None = None) -> NoReturn:
+    """Serve whatever is published to the pool that `keys` name."""
+    try:
+        given = PoolHostKeys.model_validate(keys)
+    except ValidationError as error:
+        raise explain(error, PoolHostKeys) from None
+    if not given.pool:
+        raise UsageError("--pool is empty.", "Give the pool's name, or a run file.")
+    _set_health(health_file, False)
+    with use_servers(log.info, wait=False) as urls, Ledger(urls) as server:
+        patiently(server.ping, math.inf, WaitNotice())
+        host = PoolHost(given.pool, urls, server, gpus, given.consumers)
+        _set_health(health_file, True)
+        host.serve(tell_if_ended)
 
 
 def _set_health(file: Path | None, is_healthy: bool) -> None:

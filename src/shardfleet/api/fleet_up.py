@@ -11,7 +11,7 @@ from shardfleet.api.checked_plans import checked_plans
 from shardfleet.api.fleet_cleanup import require_confirmed
 from shardfleet.api.publish import publish_plan
 from shardfleet.api.question import require_possible
-from shardfleet.fleet import bundle, labels, preflight, spend
+from shardfleet.fleet import labels, preflight, spend
 from shardfleet.fleet.controller import Controller, Ending
 from shardfleet.fleet.live_run import LiveRun
 from shardfleet.fleet.machines import Clock, Machines, choose
@@ -31,6 +31,7 @@ from shardfleet.queue.urls import ServerUrls
 from shardfleet.servers.finder import ServerFinder
 from shardfleet.servers.services import public_urls, use_servers
 from shardfleet.servers.settings import load_settings
+from shardfleet.snapshot import archive
 from shardfleet.spec.errors import ExitStatus, ShardfleetError, UsageError
 from shardfleet.spec.run import Run
 from shardfleet.spec.status import RunStatus
@@ -77,7 +78,8 @@ def plan_fleet(run: Run) -> Quote:
         handler_file(run.handler, run.base_dir)
     with Plan(run, records_of(run)) as plan:
         require_possible(plan)
-        return _quote(plan, provider, bundle.pack(run, None, preflight.secrets_at_hand(fleet)), strict=True)
+        code = archive.pack(run, fleet.max_code_size, preflight.secrets_at_hand(fleet))
+        return _quote(plan, provider, code, strict=True)
 
 
 def check_fleet(run: Run) -> None:
@@ -86,7 +88,7 @@ def check_fleet(run: Run) -> None:
     preflight.check_servers(preflight.fleet_of(run), public_urls() or load_settings().urls)
 
 
-def _quote(plan: Plan, provider: Provider, code: bundle.Bundle, *, strict: bool) -> Quote:
+def _quote(plan: Plan, provider: Provider, code: archive.Snapshot, *, strict: bool) -> Quote:
     run, records = plan.run, plan.records
     rules = preflight.rules_of(run)
     state = StateFile(records.store).read() if plan.record or plan.replaced else None
@@ -136,7 +138,8 @@ def fleet_up(
         plan = plans.first
         theirs = public_urls() or urls
         preflight.check_servers(fleet, theirs)
-        code = bundle.pack(run, theirs.ca_pem, preflight.secrets_at_hand(fleet, urls, theirs))
+        secrets = preflight.secrets_at_hand(fleet, urls, theirs)
+        code = archive.pack(run, fleet.max_code_size, secrets, ca_pem=theirs.ca_pem)
         approve(_quote(plan, provider, code, strict=False))
         if hosting.enter_context(ServerFinder(plan.records, run.stale_after).claimed()).moves:
             raise UsageError(
@@ -159,7 +162,7 @@ def fleet_up(
 
 
 def _attach(
-    run: Run, records: Records, state: FleetState, run_id: str, provider: Provider, code: bundle.Bundle
+    run: Run, records: Records, state: FleetState, run_id: str, provider: Provider, code: archive.Snapshot
 ) -> None:
     """Carry on with the machines that exist, or else start the ramp again with today's code."""
     if state.open and (state.provider, state.run_id) != (provider.name, run_id):
@@ -191,7 +194,7 @@ def _attach(
                 "To use the change, run `fleet down` and then `fleet up`."
             )
         return
-    bundle.upload(records.store, code)
+    archive.upload(records.store, code)
     state.bundle = code.sha256
     state.step = 0
     state.step_started_at = time.time()

@@ -41,10 +41,9 @@ class HeadStart:
         self.standbys = Standbys(
             one_line(self._run.name),
             self.allocation.on_the_host,
-            for_rows=self._run.by_rows,
             pipes_stderr=bool(self._echo),
         )
-        self.standbys.fill(self.allocation.consumers)
+        self.standbys.fill(self.allocation.consumers, for_rows=self._run.by_rows)
 
     def close(self) -> None:
         if self.standbys:

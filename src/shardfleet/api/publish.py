@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 
 from shardfleet.api import question
 from shardfleet.api.checked_plans import checked_plans
@@ -22,6 +23,8 @@ from shardfleet.planning.reconcile import reconcile
 from shardfleet.planning.staleness import Staleness
 from shardfleet.planning.stores import RunStores
 from shardfleet.planning.tally import Tally
+from shardfleet.pool import tickets
+from shardfleet.queue.ledger.client import Ledger
 from shardfleet.queue.ledger.run_ledger import RunLedger
 from shardfleet.queue.urls import ServerUrls
 from shardfleet.servers.connections import connected
@@ -63,10 +66,24 @@ def publishing(
 def publish_plans(
     plans: Plans, urls: ServerUrls, is_joining: Callable[[RunLedger], bool] = lambda ledger: False
 ) -> Published:
-    """Publish each step after its source, or else the one run."""
+    """Publish the run, and send it to its pool if it has one."""
+    run = plans.run
+    if not run.pool:
+        return _publish_steps(plans, partial(publish_plan, urls=urls, is_joining=is_joining))
+    from shardfleet.pool.publishing import enter_pool, snapshot_for  # which other runs are spared
+
+    snapshot = snapshot_for(run, urls, afresh=plans.choices.overwrite)
+    published = _publish_steps(plans, partial(publish_plan, urls=urls, snapshot=snapshot.sha256))
+    enter_pool(run, snapshot, urls)
+    with Ledger(urls) as server:
+        return replace(published, status=status_on(server, run))
+
+
+def _publish_steps(plans: Plans, publish: Callable[[Plan], Published]) -> Published:
+    """Each step after its source, or else the one run."""
     run = plans.run
     if not run.steps:
-        return publish_plan(plans.first, urls, is_joining=is_joining)
+        return publish(plans.first)
     records = records_of(run)
     record_steps(run)
     if any(plan.changes_work for plan in plans):
@@ -74,7 +91,7 @@ def publish_plans(
     steps = {}
     for name, plan in zip(run.step_runs, plans, strict=True):
         with naming_the_step(plan.run.step):
-            steps[name] = publish_plan(plan, urls, is_joining=is_joining)
+            steps[name] = publish(plan)
     conclude(records)
     status = pipeline_status(records, run.name, {name: step.status for name, step in steps.items()})
     return Published(status.run_id or "", sum(step.queued for step in steps.values()), status)
@@ -85,9 +102,10 @@ def publish_plan(
     urls: ServerUrls,
     *,
     run_id: str | None = None,
+    snapshot: str | None = None,
     is_joining: Callable[[RunLedger], bool] = lambda ledger: False,
 ) -> Published:
-    """`run_id` is used if the run begins here.
+    """`run_id` is used if the run begins here. It leaves any pool, unless that has this very `snapshot`.
 
     `is_joining` tells, under the lock, that another host has begun on the run. What that one decided then stands.
     """
@@ -104,6 +122,7 @@ def publish_plan(
         with stores.locked() as token:
             records.confirm(stores.run_id)
             stores.ledger.arrive()
+            tickets.withdraw(stores, unless_snapshot=snapshot)
             brand_new = records.shards_version() is None
             _apply(stores, plan, has_replaced=has_replaced, is_joining=is_joining(stores.ledger))
             if plan.run.source_location:

@@ -12,7 +12,7 @@ from shardfleet.api.local_consumers import LocalConsumers, is_over
 from shardfleet.api.publish import AT_WORK, Published, publish_plan, publish_plans
 from shardfleet.api.run_options import RunOptions
 from shardfleet.api.step_work import StepWork, allocations_for
-from shardfleet.api.wait import OnStatus
+from shardfleet.api.wait import OnStatus, wait_for_end
 from shardfleet.output.pipeline import conclude, record_steps
 from shardfleet.output.records import records_of
 from shardfleet.planning.changes import breach_in_complete_run
@@ -54,8 +54,10 @@ class LocalRun:
         self._keep_servers = keep_servers
         self._on_status = on_status
         self._has_published = False
+        options.require_fit_for(run)
+        serve_metrics = serve_shared_metrics if options.share else None
         self._finder = ServerFinder(
-            records_of(run), run.stale_after, serve_shared_metrics if options.share else None
+            records_of(run), run.stale_after, serve_metrics, is_for_others=bool(run.pool)
         )
 
     def execute(self) -> RunStatus:
@@ -71,6 +73,8 @@ class LocalRun:
                 status = status_on(None, self._run)
             elif self._run.steps and plans.choices.head is not None:
                 status = self._try_in_turn(plans)
+            elif self._run.pool:
+                status = self._send_to_the_pool(plans)
             elif self._run.steps or self._run.step:
                 status = self._do_steps(plans)
             else:
@@ -99,6 +103,11 @@ class LocalRun:
             work = StepWork(self._run, allocations, access, server, source_goes_on=goes_on, echo=options.echo)
             work.work(self._on_status, is_in_charge=True)
             return status_on(server, self._run)
+
+    def _send_to_the_pool(self, plans: Plans) -> RunStatus:
+        with self._servers() as (access, _):
+            self._publish(partial(publish_plans, plans), plans.choices, access)
+            return wait_for_end(self._run, access, self._on_status)
 
     def _try_in_turn(self, plans: Plans) -> RunStatus:
         """Under --head, a step takes just what the first rows have made, and that is known only once they have."""

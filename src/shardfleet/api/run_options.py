@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from shardfleet.planning.choices import Choices
 from shardfleet.spec.errors import UsageError
+from shardfleet.spec.run import Run
 
 
 @dataclass
@@ -22,4 +23,12 @@ class RunOptions:
             raise UsageError(
                 f"--share cannot go with {flag}, which every host that joined would apply again.",
                 f"Give {flag} once without --share, and then start the hosts.",
+            )
+
+    def require_fit_for(self, run: Run) -> None:
+        if run.pool and (self.share or self.gpus):
+            raise UsageError(
+                f"{'--share' if self.share else '--gpus'} is for work on this machine, "
+                f"and the run goes to the pool {run.pool}.",
+                "Leave it out, or give --pool '' to work here.",
             )

@@ -1,28 +1,23 @@
 """Working on a pipeline's steps from this machine, for `run` and `consume` alike."""
 
 import logging
-import math
-import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
 
 from shardfleet.api.local_consumers import FitnessWatch
 from shardfleet.api.wait import STATUS_INTERVAL, OnStatus
 from shardfleet.consumer.allocation import ConsumerAllocation
-from shardfleet.consumer.lender import Borrower, Lender
+from shardfleet.consumer.lender import Lender, borrower_for
+from shardfleet.consumer.starter import Standbys
 from shardfleet.monitor.monitor import Monitor
 from shardfleet.output.pipeline import conclude, has_success
-from shardfleet.output.previous import PreviousOutputs
 from shardfleet.output.records import records_of
-from shardfleet.planning.follow import Follower
-from shardfleet.planning.identity import own_ledger, require_same_run
-from shardfleet.planning.reconciler import Reconciler
-from shardfleet.planning.stores import RunStores
+from shardfleet.planning.identity import own_ledger
+from shardfleet.planning.run_upkeep import RunUpkeep
 from shardfleet.queue.ledger.client import Ledger
-from shardfleet.queue.opening import open_broker
 from shardfleet.servers.shared.access import ServerAccess
-from shardfleet.spec.errors import HostError, LedgerError, StoreError, UnreachableError
+from shardfleet.spec.errors import HostError, LedgerError, UnreachableError
 from shardfleet.spec.run import Run
 from shardfleet.spec.status import ConsumerStatus, RunState, RunStatus
 from shardfleet.spec.steps import naming_the_step
@@ -31,10 +26,6 @@ from shardfleet.views.notifications import tell_if_ended
 from shardfleet.views.pipeline import as_one_status
 
 log = logging.getLogger(__name__)
-
-_TICK = 0.05
-_RECONCILE_EVERY = 0.5
-_SHARE_FOR_LOOKING = 0.05  # of a core. A look at the ledger costs more, the more consumers there are
 
 
 def allocations_for(
@@ -71,13 +62,15 @@ class StepWork:
     ) -> None:
         self._run = run
         self._steps = run.served_runs
-        self._allocations = allocations
         self._access = access
-        self._source_goes_on = source_goes_on
         self._echo = echo
         self._ledgers = [own_ledger(records_of(step), server) for step in self._steps]
-        self._followers: list[Follower] = []
-        self._error: Exception | None = None
+        self._upkeep = RunUpkeep(self._steps, self._ledgers, access.urls, source_goes_on=source_goes_on)
+        self._borrowers = [
+            borrower_for(step, ledger, allocations[step.output_location])
+            for step, ledger in zip(self._steps, self._ledgers, strict=True)
+            if step.output_location in allocations
+        ]
         self._reached_at = time.monotonic()
         self._told_of: set[str] = set()
 
@@ -85,8 +78,8 @@ class StepWork:
         """Returns once every step has ended. `run` `is_in_charge`: it monitors, and ends with a --limit too."""
         try:
             with ExitStack() as stack:
-                stack.enter_context(self._upkeep())
-                lender = stack.enter_context(Lender(list(self._borrowers()), self._access.urls, self._echo))
+                stack.enter_context(self._upkeep)
+                lender = stack.enter_context(self._lender())
                 stack.callback(self._access.stand_down)
                 if is_in_charge:
                     run_ids = [ledger.run_id for ledger in self._ledgers]
@@ -101,39 +94,45 @@ class StepWork:
         tell_if_ended(self._ledgers[-1])
         return state
 
-    def _borrowers(self) -> Iterator[Borrower]:
-        for step, ledger in zip(self._steps, self._ledgers, strict=True):
-            if allocation := self._allocations.get(step.output_location):
-                has_old_results = PreviousOutputs(records_of(step)).exist()
-                yield Borrower(step, ledger, allocation, needs_model=not has_old_results)
+    def _lender(self) -> Lender:
+        on_cards = [borrower.allocation for borrower in self._borrowers if borrower.allocation.places]
+        standbys = None
+        if on_cards:
+            one_seat = on_cards[0].on(on_cards[0].places[: on_cards[0].places_each])
+            title = one_line(self._run.outer_location)
+            standbys = Standbys(title, one_seat.on_the_host, pipes_stderr=bool(self._echo))
+        lender = Lender(self._access.urls, self._ledgers[0].run_id, standbys, self._echo)
+        for borrower in self._borrowers:
+            lender.add(borrower)
+        return lender
 
     def _until_over(self, lender: Lender, on_status: OnStatus, is_in_charge: bool) -> RunState:
         fitness = FitnessWatch()
         status_due = 0.0
         while True:
-            if self._error:
-                raise self._error
-            started = time.monotonic()
-            spent_before = time.thread_time()
+            lender.await_next_look()
             statuses = self._look()
-            next_look = started + min(max(_TICK, (time.thread_time() - spent_before) / _SHARE_FOR_LOOKING), 1)
             if self._has_success_unseen(statuses):
                 return RunState.COMPLETE
             self._access.check()
             lender.poll({status.run_id or "": status for status in statuses})
-            if len(statuses) == len(self._steps):
-                whole = as_one_status(self._run, statuses)
-                if self._is_over(statuses, is_in_charge):
-                    return whole.state
-                if started >= status_due:
-                    status_due = started + STATUS_INTERVAL
-                    on_status(whole)
-                    self._tell_of_stops(statuses)
-                if is_in_charge:
-                    fitness.require_a_fit_consumer(_on_cards(whole.consumers) or whole.consumers)
-            while time.monotonic() < next_look:
-                time.sleep(_TICK / 2)
-                lender.tend_seats()
+            self._raise_any_error()
+            if len(statuses) < len(self._steps):
+                continue
+            whole = as_one_status(self._run, statuses)
+            if self._is_over(statuses, is_in_charge):
+                return whole.state
+            if time.monotonic() >= status_due:
+                status_due = time.monotonic() + STATUS_INTERVAL
+                on_status(whole)
+                self._tell_of_stops(statuses)
+            if is_in_charge:
+                fitness.require_a_fit_consumer(_on_cards(whole.consumers) or whole.consumers)
+
+    def _raise_any_error(self) -> None:
+        for error in (self._upkeep.error, *(borrower.error for borrower in self._borrowers)):
+            if error:
+                raise error
 
     def _look(self) -> list[RunStatus]:
         """The statuses of the steps that the ledger knows."""
@@ -160,7 +159,7 @@ class StepWork:
             return len(ended) == len(self._steps)
 
         with suppress(LedgerError):
-            if have_all_ended(statuses) and not any(follower.is_behind() for follower in self._followers):
+            if have_all_ended(statuses) and not self._upkeep.is_behind():
                 return have_all_ended(self._look())
         return False
 
@@ -173,62 +172,6 @@ class StepWork:
                 log.warning(
                     "%s is %s: %s", one_line(status.name), status.state, status.reason.splitlines()[0]
                 )
-
-    # Upkeep. A step may have no consumer to see to it, so each has a thread here.
-
-    @contextmanager
-    def _upkeep(self) -> Iterator[None]:
-        finished = threading.Event()
-        with ExitStack() as stack:
-            for step, ledger in zip(self._steps, self._ledgers, strict=True):
-                stores = RunStores(
-                    records_of(step), ledger, stack.enter_context(open_broker(self._access.urls))
-                )
-                follower = None
-                if step.source_location:
-                    follower = Follower(step, stores, source_goes_on=self._source_goes_on)
-                    self._followers.append(follower)
-                thread = threading.Thread(
-                    target=self._keep_up, args=[step, stores, follower, finished], name="step", daemon=True
-                )
-                thread.start()
-                stack.callback(thread.join, 10)
-            try:
-                yield
-            finally:
-                finished.set()
-
-    def _keep_up(
-        self, step: Run, stores: RunStores, follower: Follower | None, finished: threading.Event
-    ) -> None:
-        reconciler = Reconciler(stores)
-        reconciled_at = -math.inf
-        well_at = time.monotonic()
-        while not finished.wait(_TICK):
-            try:
-                with naming_the_step(step.step):
-                    if time.monotonic() - reconciled_at > _RECONCILE_EVERY:
-                        reconciled_at = time.monotonic()
-                        self._notice_a_newer_run(stores)
-                        reconciler.poll()
-                    if follower:
-                        follower.poll()
-                well_at = time.monotonic()
-            except UnreachableError as error:
-                log.debug("Could not keep up %s: %s", step.name, error.cause)
-                if time.monotonic() - well_at > step.outage_patience:
-                    self._error = error
-                finished.wait(1)
-            except Exception as error:
-                self._error = error
-                return
-
-    def _notice_a_newer_run(self, stores: RunStores) -> None:
-        try:
-            if not stores.records.store.remote:
-                require_same_run(stores.records, stores.run_id)
-        except StoreError as error:  # which no wait would mend
-            self._error = error
 
 
 def _on_cards(consumers: Sequence[ConsumerStatus]) -> list[ConsumerStatus]:

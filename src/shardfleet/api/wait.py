@@ -15,6 +15,7 @@ from shardfleet.spec.run import Run
 from shardfleet.spec.status import RunState, RunStatus
 from shardfleet.views.notifications import tell_if_ended
 from shardfleet.views.pipeline import as_one_status
+from shardfleet.views.pool import look_up_waits
 from shardfleet.views.status import status_on
 
 OnStatus = Callable[[RunStatus], None]
@@ -30,11 +31,12 @@ def wait_for_end(run: Run, access: ServerAccess, on_status: OnStatus) -> RunStat
         def look() -> RunStatus | None:
             try:
                 found = [RunLedger(server, run_id).status(failures=0, events=1) for run_id in run_ids]
+                statuses = [status for status in found if status]
+                look_up_waits(server, statuses)
             except LedgerError:
                 if access.moves and has_success(records):  # shared servers go with the run's end
                     return None
                 raise
-            statuses = [status for status in found if status]
             return as_one_status(run, statuses) if len(statuses) == len(found) else None
 
         while True:

@@ -117,7 +117,7 @@ def _parse(key: str, value: Any) -> Any:
                 "--manifest was given more than once.", "Join the manifests, or make a run of each."
             )
         return value[0]
-    if key not in REPEATED or key == "after":
+    if key not in REPEATED or key in ("after", "dependencies"):
         return value
     table = {}
     for item in value:

@@ -14,6 +14,8 @@ KEYS = {
     "writes": ("WHAT", "What a shard makes: a file (the default), a folder, or a command's stdout."),
     "data_dir": ("NAME", "A folder inside the output for the outputs. Default for rows: data."),
     "name": ("TEXT", "For people and metric labels."),
+    "pool": ("NAME", "A standing pool, whose hosts do the work."),
+    "priority": ("N", "In the pool; a higher one goes first. Default: 0."),
     "consumers": ("N", "Consumers on this machine. Default: one per GPU, else 1."),
     "concurrency": ("N", "Calls at once in each consumer, with one copy of the model. Default: 1."),
     "files_per_shard": ("N", "Group small files. `all` makes one shard, to merge them."),
@@ -62,5 +64,8 @@ REPEATED = {
     ),
     "quota": RepeatedFlag(["--quota"], "NAME=VALUE", "A rate or a cap, such as calls=600/min or dollars=25."),
     "fleet": RepeatedFlag(["--fleet"], "NAME=VALUE", "A key of the fleet table."),
+    "dependencies": RepeatedFlag(
+        ["--dependencies"], "REQUIREMENT", "What a pool installs, such as 'numpy>=2'."
+    ),
     "after": RepeatedFlag(["--after"], "RUN", "A run file that must be complete first."),
 }

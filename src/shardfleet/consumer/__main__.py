@@ -14,7 +14,7 @@ from contextlib import suppress
 
 from shardfleet.consumer.io.handler_start import StartedHandler, start_handler
 from shardfleet.consumer.io.log_tail import LogTail
-from shardfleet.consumer.starter import STANDBY, Standby
+from shardfleet.consumer.starter import AT_A_CHECKPOINT, STANDBY, Standby
 from shardfleet.spec.errors import ExitStatus, ShardfleetError
 
 
@@ -34,19 +34,20 @@ def _echo(text: str) -> None:
         sys.stderr.flush()
 
 
-def _obey_signals_and_parent(stop: Callable[[float], None], grace: float) -> None:
+def _obey_signals_and_parent(stop: Callable[[float, bool], None], grace: float) -> None:
     """SIGTERM or SIGUSR1 starts the grace period. The supervisor closing our stdin, or dying, ends it.
 
-    A line from the supervisor asks us to finish the shards in hand, however long they take, and then to leave.
+    A line from the supervisor asks us to leave after the shards in hand, however long they take, or at their next
+    checkpoints.
     """
 
     def await_parent() -> None:
-        for _ in sys.stdin:
-            stop(math.inf)
-        stop(0)
+        for line in sys.stdin:
+            stop(math.inf, line.strip() == AT_A_CHECKPOINT)
+        stop(0, False)
 
     for number in (signal.SIGTERM, signal.SIGUSR1):
-        signal.signal(number, lambda *_: stop(grace))
+        signal.signal(number, lambda *_: stop(grace, False))
     threading.Thread(target=await_parent, name="parent", daemon=True).start()
 
 
@@ -55,7 +56,9 @@ def _start_handler_ahead() -> StartedHandler | None:
     if not line:
         return None
     standby = Standby(*json.loads(line))
-    return start_handler(standby.id, standby.variables, sys.argv[1], for_rows=standby.for_rows)
+    return start_handler(
+        standby.id, standby.variables, sys.argv[1], for_rows=standby.for_rows, environment=standby.environment
+    )
 
 
 def main() -> int:
@@ -81,7 +84,7 @@ def main() -> int:
     try:
         consumer = Consumer(spec, tail, first_handler)
         pauses.tell(lambda reason, seconds: consumer.post(Paused(reason, seconds)))
-        _obey_signals_and_parent(lambda grace: consumer.post(Stop(grace)), spec.run.grace)
+        _obey_signals_and_parent(lambda grace, early: consumer.post(Stop(grace, early)), spec.run.grace)
         gc.freeze()
         gc.enable()
         run_state = consumer.run()

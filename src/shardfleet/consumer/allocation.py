@@ -27,13 +27,24 @@ class ConsumerAllocation:
     sharers: int  # consumers that may share a card
     first_slot: int = 0  # the number of its first consumer, where several supervisors serve one run
     others: int = 0  # consumers of other supervisors, with which it shares the cores and the memory
+    core_shares: Sequence[str] = ()  # a pool lends these in the place of cards, to a run that takes none
 
     @classmethod
-    def for_run(cls, run: Run, gpus: str | None) -> Self:
+    def for_run(cls, run: Run, gpus: str | None, core_shares: Sequence[str] = ()) -> Self:
         cards, each = cards_here(run, gpus)
-        groups = len(cards) // each if each else 1
+        groups = len(cards) // each if each else len(core_shares) or 1
         count = run.consumers or groups
-        return cls(count, [card.uuid for card in cards], each, math.ceil(count / groups))
+        uuids = [card.uuid for card in cards]
+        return cls(count, uuids, each, math.ceil(count / groups), core_shares=() if each else core_shares)
+
+    @property
+    def places(self) -> Sequence[str]:
+        """What is lent to it. With none, it runs beside everything else."""
+        return self.gpus if self.gpus_each else self.core_shares
+
+    @property
+    def places_each(self) -> int:
+        return self.gpus_each or 1
 
     @property
     def on_the_host(self) -> int:
@@ -41,24 +52,24 @@ class ConsumerAllocation:
 
     @property
     def seats(self) -> int:
-        """How many groups of cards it can use at once."""
+        """How many groups of places it can use at once."""
         return math.ceil(self.consumers / self.sharers)
 
-    def on(self, cards: Sequence[str]) -> "ConsumerAllocation":
-        """The share of it that has just one group of cards."""
+    def on(self, places: Sequence[str]) -> "ConsumerAllocation":
+        """The share of it that has just one group of places."""
         return ConsumerAllocation(
             consumers=self.sharers,
-            gpus=list(cards),
+            gpus=list(places) if self.gpus_each else [],
             gpus_each=self.gpus_each,
             sharers=self.sharers,
-            first_slot=self.gpus.index(cards[0]) * self.sharers,
-            others=(len(self.gpus) // self.gpus_each - 1) * self.sharers,
+            first_slot=self.places.index(places[0]) * self.sharers,
+            others=(len(self.places) // self.places_each - 1) * self.sharers,
         )
 
 
 def allocation_if_any(run: Run, gpus: str | None) -> ConsumerAllocation | None:
-    """For a run with no steps. None if this machine cannot serve it, which matters only if there is work to do."""
-    if run.steps or run.step:
+    """For a plain run. None if this machine cannot serve it, which matters only if there is work to do."""
+    if run.steps or run.step or run.pool:
         return None
     try:
         return ConsumerAllocation.for_run(run, gpus)

@@ -6,12 +6,14 @@ import signal
 from queue import Empty, SimpleQueue
 
 from shardfleet.consumer.io.handler_process import HandlerProcess
+from shardfleet.consumer.io.handler_start import start_handler
 from shardfleet.consumer.machine.events import Died, Event, Heard
 from shardfleet.consumer.machine.load_faults import LoadTrouble, ends_as, load_trouble
 from shardfleet.handler import wire
 from shardfleet.host.processes import ending_of
 from shardfleet.spec.errors import UsageError
 from shardfleet.spec.run import Run
+from shardfleet.text.display import one_line
 from shardfleet.usercode.setup import setup_of
 
 log = logging.getLogger(__name__)
@@ -20,7 +22,9 @@ log = logging.getLogger(__name__)
 def check_handler(run: Run) -> None:
     """Import the handler in a process of its own and check its params, without building it."""
     events: SimpleQueue[Event] = SimpleQueue()
-    process = HandlerProcess(run, f"check-{os.urandom(6).hex()}", {}, lambda text: None, events.put)
+    owner = f"check-{os.urandom(6).hex()}"
+    started = start_handler(owner, {}, one_line(run.name))
+    process = HandlerProcess(run, owner, started, lambda text: None, events.put)
     try:
         process.send(setup_of(run, import_only=True))
         event = _next(events, run.load_timeout)

@@ -8,6 +8,11 @@ A card does not idle while any run has work for it, and it changes model rarely,
   moves only if the work there outweighs the load.
 - A run with no card takes one from a run that has several, once enough of its work waits.
 - However little work a run has, it gets a card in the end: one that has idled for several times as long.
+
+In a pool, runs come in groups: a pipeline's steps are one, and any other run is its own. Between groups:
+
+- A free or a spare card goes to the highest priority, and there to the group that has the fewest cards on all hosts.
+- A group takes a card at work from a lower priority, or from its own if the other is left with no fewer cards.
 """
 
 import math
@@ -37,6 +42,10 @@ class Demand(NamedTuple):
     most_seats: float = math.inf  # on this host
     seats_elsewhere: int = 0
     needs_model: bool = True  # False if what is to come may turn out to be made already
+    running: int = 0  # shards in hand, on all hosts
+    group: str = ""
+    priority: int = 0
+    may_displace: bool = True  # False while hosts that have a free card get their chance
 
 
 class Doing(Enum):
@@ -56,13 +65,14 @@ class Loan(NamedTuple):
 
 
 def aged(loans: Sequence[Loan], demands: Sequence[Demand], seconds: float) -> list[Loan]:
-    """The loans after so much time. Idling does not count while a model loads, which will change the flow of work."""
-    is_settling = any(loan.doing is Doing.LOADING for loan in loans)
-    waiting = {demand.run: demand.waiting for demand in demands}
+    """The loans after so much time. Idling does not count while a load is about to change the group's flow of work."""
+    by_run = {demand.run: demand for demand in demands}
+    settling = {by_run[loan.run].group for loan in loans if loan.doing is Doing.LOADING}
     seats = Counter(loan.run for loan in loans)
 
     def idle_seconds(loan: Loan) -> float:
-        if is_settling or waiting[loan.run] > seats[loan.run]:
+        demand = by_run[loan.run]
+        if demand.group in settling or demand.waiting > seats[loan.run]:
             return 0
         return loan.idle_seconds + (seconds if loan.doing is Doing.NOTHING else 0)
 
@@ -85,7 +95,7 @@ class _Lending:
 
     def make_one_move(self) -> bool:
         takers = [demand for demand in self._demands.values() if self._seats_here(demand) < demand.most_seats]
-        for taker in sorted(takers, key=self._urgency, reverse=True):
+        for taker in sorted(takers, key=self._precedence, reverse=True):
             offered = dict.fromkeys(self._cards_for(taker))
             cards = [card for card in offered if card in taker.cards][: taker.cards_each]
             if len(cards) == taker.cards_each:
@@ -101,13 +111,24 @@ class _Lending:
     def _seats(self, demand: Demand) -> int:
         return self._seats_here(demand) + demand.seats_elsewhere
 
+    def _group_of(self, demand: Demand) -> list[Demand]:
+        return [other for other in self._demands.values() if other.group == demand.group]
+
+    def _share(self, demand: Demand) -> int:
+        """The cards that its group has on all hosts. Those of another kind, such as the cores, do not count."""
+        alike = [one for one in self._group_of(demand) if not set(one.cards).isdisjoint(demand.cards)]
+        return sum(self._seats(one) * one.cards_each for one in alike)
+
+    def _precedence(self, demand: Demand) -> tuple[int, int, tuple[int, float]]:
+        return demand.priority, -self._share(demand), self._urgency(demand)
+
     def _load_seconds(self, demand: Demand) -> float:
-        """A model that has not been loaded yet is taken to be like the slowest that has."""
-        slowest = max(other.load_seconds or 0 for other in self._demands.values())
+        """A model that has not been loaded yet is taken to be like the group's slowest that has."""
+        slowest = max(other.load_seconds or 0 for other in self._group_of(demand))
         return demand.load_seconds or slowest
 
     def _work_left(self, demand: Demand) -> float:
-        slowest = max(other.shard_seconds or 0 for other in self._demands.values())
+        slowest = max(other.shard_seconds or 0 for other in self._group_of(demand))
         return (demand.waiting + demand.to_come) * (demand.shard_seconds or slowest or 1)
 
     def _urgency(self, demand: Demand) -> tuple[int, float]:
@@ -138,14 +159,20 @@ class _Lending:
         if gets_free:
             yield from (card for card in taker.cards if card not in lent)
         for loan in sorted(others, key=lambda loan: loan.doing is Doing.WORK):
-            if (gets_free and self._is_finished(loan)) or (gets_spare and self._has_idled(loan)):
+            # Another group's last shard may be long, and a card may come free elsewhere meanwhile.
+            is_at_hand = loan.doing is not Doing.WORK or self._demands[loan.run].group == taker.group
+            is_finished = is_at_hand and self._is_finished(loan)
+            if (gets_free and is_finished) or (gets_spare and self._has_idled(loan)):
                 yield from loan.cards
         if taker.waiting and not seats:
             for loan in others:
                 if self._has_idled(loan, _PATIENCES_FOR_ANY_WORK):
                     yield from loan.cards
+        has_work_for_more = not seats or taker.waiting + taker.running > seats
+        if gets_spare and has_work_for_more and taker.may_displace:
+            yield from self._cards_of_other_groups(taker, others)
         if not seats and self._outweighs(taker, _WORTH_A_BUSY_CARD):
-            yield from self._cards_to_take(others)
+            yield from self._cards_of_its_group(taker, others)
 
     def _loads_ahead(self, demand: Demand) -> bool:
         """Whether its model should be loaded before its first shard comes."""
@@ -159,7 +186,7 @@ class _Lending:
         if demand.shard_seconds is None or not demand.to_come or not demand.needs_model:
             return False
         seconds_left = self._work_left(demand) / max(self._seats(demand), 1)
-        is_moving = any(other.waiting > self._seats(other) for other in self._demands.values())
+        is_moving = any(other.waiting > self._seats(other) for other in self._group_of(demand))
         return is_moving and seconds_left > _WORTH_AN_IDLE_CARD * self._load_seconds(demand)
 
     def _is_finished(self, loan: Loan) -> bool:
@@ -171,14 +198,39 @@ class _Lending:
         """For as long as it would take to leave and come back, and for a shard of another run to reach it."""
         demand = self._demands[loan.run]
         there_and_back = 2 * self._load_seconds(demand)
-        slowest_shard = max(other.shard_seconds or 0 for other in self._demands.values())
+        slowest_shard = max(other.shard_seconds or 0 for other in self._group_of(demand))
         shortest = _PATIENCE_BEFORE_A_FIRST_SHARD if demand.shard_seconds is None else _SHORTEST_PATIENCE
         patience = max(there_and_back + min(slowest_shard, there_and_back), shortest)
         return loan.doing is Doing.NOTHING and loan.idle_seconds > times * patience
 
-    def _cards_to_take(self, loans: Sequence[Loan]) -> Iterator[str]:
+    def _cards_of_other_groups(self, taker: Demand, loans: Sequence[Loan]) -> Iterator[str]:
+        """Those to which it has the better right. The lowest priority gives first, and there the largest share."""
+        givers = {
+            loan: self._demands[loan.run]
+            for loan in loans
+            if self._demands[loan.run].group != taker.group
+            and loan.doing is not Doing.UNFIT
+            and not set(loan.cards).isdisjoint(taker.cards)
+        }
+        shares = {giver.group: self._share(giver) for giver in givers.values()}
+        takers_share = self._share(taker) + taker.cards_each
+
+        def claim_to_stay(loan: Loan) -> tuple[int, int, bool]:
+            return givers[loan].priority, -shares[givers[loan].group], loan.doing is Doing.WORK
+
+        while givers:
+            loan = min(givers, key=claim_to_stay)
+            giver = givers.pop(loan)
+            is_fair = (
+                giver.priority == taker.priority and shares[giver.group] - len(loan.cards) >= takers_share
+            )
+            if giver.priority < taker.priority or is_fair:
+                shares[giver.group] -= len(loan.cards)
+                yield from loan.cards
+
+    def _cards_of_its_group(self, taker: Demand, loans: Sequence[Loan]) -> Iterator[str]:
         """Those of runs that have several seats, and keep one. The run with the least work for each gives first."""
-        givers = [demand for demand in self._demands.values() if self._seats(demand) > 1]
+        givers = [demand for demand in self._group_of(taker) if self._seats(demand) > 1]
         for giver in sorted(givers, key=self._urgency):
             its_own = [loan for loan in loans if loan.run == giver.run and not self._is_spare(loan)]
             at_work = [loan for loan in its_own if loan.doing in (Doing.WORK, Doing.NOTHING)]

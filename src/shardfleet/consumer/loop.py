@@ -14,7 +14,7 @@ from shardfleet.consumer.io.diagnosis import Diagnoser
 from shardfleet.consumer.io.fetcher import Fetcher
 from shardfleet.consumer.io.gpu_claims import GpuClaimer
 from shardfleet.consumer.io.handler_process import HandlerProcess
-from shardfleet.consumer.io.handler_start import StartedHandler
+from shardfleet.consumer.io.handler_start import StartedHandler, start_handler
 from shardfleet.consumer.io.leases import Leaser
 from shardfleet.consumer.io.log_tail import LogTail
 from shardfleet.consumer.machine import instructions as do
@@ -30,6 +30,7 @@ from shardfleet.queue.opening import subscribe
 from shardfleet.spec.code import Code
 from shardfleet.spec.errors import ShardfleetError, StoreError
 from shardfleet.spec.status import RunState
+from shardfleet.text.display import one_line
 from shardfleet.usercode.setup import RowSetup, setup_of
 
 log = logging.getLogger(__name__)
@@ -139,9 +140,12 @@ class Consumer:
     def _load(self, load: do.Load) -> None:
         spec = self._context.spec
         on_code = partial(self._hear_of_code, load.process)
-        started, self._first_handler = self._first_handler, None
+        started_ahead, self._first_handler = self._first_handler, None
+        started = started_ahead or start_handler(
+            spec.id, load.variables, one_line(spec.run.name), environment=spec.environment
+        )
         self._process = HandlerProcess(
-            spec.run, spec.id, load.variables, self._tail.add, self.post, load.process, on_code, started
+            spec.run, spec.id, started, self._tail.add, self.post, load.process, on_code
         )
         rows = RowSetup(spec.run, self._fetcher.inputs.sources.layout, spec.cores, str(spec.scratch))
         if load.process == 1 and spec.run.by_rows:
@@ -154,7 +158,7 @@ class Consumer:
             scratch=str(spec.scratch),
         )
         setup = setup._replace(quota=setup.quota._replace(run_id=spec.run_id, urls=spec.urls))
-        self._process.send(setup._replace(variables=list(load.variables.items())) if started else setup)
+        self._process.send(setup._replace(variables=list(load.variables.items())) if started_ahead else setup)
 
     def _needs_model(self) -> bool:
         with suppress(ShardfleetError):

@@ -27,6 +27,7 @@ class ConsumerSpec:
     gpus_each: int = 0
     sharers: int = 1  # consumers that may share one GPU
     variables: dict[str, str] = field(default_factory=dict)  # for the handler
+    environment: str | None = None  # the handler's virtual environment, if it has one of its own
     cores: int = 1  # its share
     first: ShardSpec | None = None  # a shard of rows that it may begin with, to read while the model loads
 

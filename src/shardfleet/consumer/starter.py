@@ -15,6 +15,7 @@ from shardfleet.host.processes import end_tree
 from shardfleet.spec.compat import module_command
 
 STANDBY = "standby"
+AT_THE_END, AT_A_CHECKPOINT = "end", "checkpoint"  # where a consumer may be told to leave its shards
 
 
 class Standby(NamedTuple):
@@ -23,6 +24,7 @@ class Standby(NamedTuple):
     id: str
     variables: Mapping[str, str]  # for the handler
     for_rows: bool
+    environment: str | None
 
 
 class StartedConsumer(NamedTuple):
@@ -66,25 +68,27 @@ class Standbys:
     before any starts, or its imports would look like a neighbour's load.
     """
 
-    def __init__(self, title: str, consumers_on_the_host: int, *, for_rows: bool, pipes_stderr: bool) -> None:
+    def __init__(self, title: str, consumers_on_the_host: int, *, pipes_stderr: bool) -> None:
         self.cores = free_cores()
         self.variables = thread_variables(self.cores, consumers_on_the_host, os.environ)
         self._title = title
-        self._for_rows = for_rows
         self._pipes_stderr = pipes_stderr
         self._ready: deque[StartedConsumer] = deque()
 
-    def _start(self) -> StartedConsumer:
+    def _start(self, for_rows: bool, environment: str | None) -> StartedConsumer:
         consumer = start_consumer(self._title, STANDBY, pipes_stderr=self._pipes_stderr)
-        consumer.tell(json.dumps(Standby(consumer.id, self.variables, self._for_rows)))
+        consumer.tell(json.dumps(Standby(consumer.id, self.variables, for_rows, environment)))
         return consumer
 
-    def fill(self, count: int) -> None:
+    def fill(self, count: int, *, for_rows: bool) -> None:
         while len(self._ready) < count:
-            self._ready.append(self._start())
+            self._ready.append(self._start(for_rows, None))
 
-    def take(self) -> StartedConsumer:
-        return self._ready.popleft() if self._ready else self._start()
+    def take(self, environment: str | None, *, for_rows: bool) -> StartedConsumer:
+        """Those that are ready have this process's own libraries."""
+        if self._ready and environment is None:
+            return self._ready.popleft()
+        return self._start(for_rows, environment)
 
     def close(self) -> None:
         while self._ready:

@@ -19,7 +19,14 @@ from typing_extensions import Self
 
 from shardfleet.consumer.allocation import ConsumerAllocation
 from shardfleet.consumer.spec import STOPPED, ConsumerSpec
-from shardfleet.consumer.starter import Standbys, StartedConsumer, close_pipe, start_consumer
+from shardfleet.consumer.starter import (
+    AT_A_CHECKPOINT,
+    AT_THE_END,
+    Standbys,
+    StartedConsumer,
+    close_pipe,
+    start_consumer,
+)
 from shardfleet.host import machine as host
 from shardfleet.host.processes import end_tree, ending_of, is_running, wait_until
 from shardfleet.queue.ledger.run_ledger import RunLedger
@@ -109,11 +116,13 @@ class Supervisor:
         *,
         is_held: bool = False,
         standbys: Standbys | None = None,
+        environment: str | None = None,
     ) -> None:
         self.is_held = is_held
         self._is_draining = False
         self._first_shards = list(first_shards)
         self._run = run
+        self._environment = environment
         self._allocation = allocation
         self._urls = urls
         self._ledger = ledger
@@ -179,14 +188,16 @@ class Supervisor:
                 StartedConsumer(slot.id, slot.process).tell(slot.unsent_spec.as_line())
                 slot.unsent_spec = None
 
-    def drain(self) -> None:
-        """Have the consumers finish the shards in hand and leave. None is replaced."""
+    def drain(self, *, at_a_checkpoint: bool = False) -> None:
+        """Have the consumers leave after the shards in hand, or at their next checkpoints. None is replaced."""
         self._is_draining = True
         for slot in self._slots:
             if slot.process and slot.unsent_spec:
                 close_pipe(slot.process.stdin)
             elif slot.process:
-                StartedConsumer(slot.id, slot.process).tell("drain")
+                StartedConsumer(slot.id, slot.process).tell(
+                    AT_A_CHECKPOINT if at_a_checkpoint else AT_THE_END
+                )
 
     @staticmethod
     def _await(processes: "list[subprocess.Popen[str]]", patience: float) -> None:
@@ -234,7 +245,7 @@ class Supervisor:
 
     def _spawn(self, slot: _Slot) -> None:
         if self._standbys:
-            slot.id, process = self._standbys.take()
+            slot.id, process = self._standbys.take(self._environment, for_rows=self._run.by_rows)
         else:
             slot.id, process = start_consumer(one_line(self._run.name), pipes_stderr=bool(self._echo))
         slot.process = process
@@ -252,6 +263,7 @@ class Supervisor:
             gpus_each=self._allocation.gpus_each,
             sharers=self._allocation.sharers,
             variables=self._variables,
+            environment=self._environment,
             cores=max(self._cores // self._allocation.on_the_host, 1),
             first=self._first_shards.pop(0) if self._first_shards else None,
             memory_share=host.total_memory() // self._allocation.on_the_host,

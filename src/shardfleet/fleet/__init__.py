@@ -2,7 +2,6 @@
 
 addresses     tells whether a URL points at this machine
 agent         the program that each machine runs
-bundle        packs the handler's code and the run's keys for the machines
 controller    the loop that keeps the fleet at the size that is wanted
 labels        machine labels, and the variables that a machine is given
 live_run      connects the controller to the real ledger and store

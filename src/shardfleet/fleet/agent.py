@@ -17,7 +17,7 @@ from typing import IO
 
 import tomli_w
 
-from shardfleet.fleet import bundle, labels
+from shardfleet.fleet import labels
 from shardfleet.fleet.notes import ExitReport, Notes
 from shardfleet.fleet.orphan import OrphanWatch
 from shardfleet.fleet.providers.runpod import destroy_this_pod
@@ -26,6 +26,7 @@ from shardfleet.host.processes import end_tree
 from shardfleet.queue.ledger.client import Ledger
 from shardfleet.queue.ledger.run_ledger import RunLedger
 from shardfleet.queue.urls import ServerUrls
+from shardfleet.snapshot import archive
 from shardfleet.spec.backoff import patiently
 from shardfleet.spec.compat import module_command
 from shardfleet.spec.errors import ExitStatus, ShardfleetError
@@ -68,7 +69,9 @@ class Agent:
         earlier = patiently(lambda: notes.exit_reports([self._label]), patience)
         if self._label in earlier:
             return earlier[self._label]
-        run, ca_pem = patiently(lambda: bundle.fetch(store, self._env[labels.BUNDLE], folder), patience)
+        [run], _, ca_pem = patiently(
+            lambda: archive.unpack(store, self._env[labels.SNAPSHOT], folder), patience
+        )
         self._urls = replace(self._urls, ca_pem=ca_pem)
         run_file = write_run_file(run)
         # The machine's own key can destroy it, and the handler has no use for that.
@@ -151,7 +154,7 @@ class Agent:
 def write_run_file(run: Run) -> Path:
     """Write the run as TOML into its `base_dir`, for `consume` to load."""
     path = Path(run.base_dir) / ".run.toml"
-    keys = run.model_dump(exclude={"base_dir"}, exclude_none=True)
+    keys = run.model_dump(exclude={"base_dir"}, exclude_unset=True, exclude_none=True)
     path.write_bytes(tomli_w.dumps(keys).encode())
     return path
 

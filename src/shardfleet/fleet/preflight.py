@@ -156,14 +156,14 @@ def _vendor_is_on_loopback(fleet: FleetKeys) -> bool:
     return is_loopback(VENDORS[fleet.provider].base_url)
 
 
-def launcher(run: Run, urls: ServerUrls, bundle_sha256: str) -> Callable[[str], Launch]:
+def launcher(run: Run, urls: ServerUrls, snapshot: str) -> Callable[[str], Launch]:
     """Return a function that gives the Launch for a label. Secrets go in variables, never in the command."""
     fleet = fleet_of(run)
     env = forwarded(fleet) | {
         "SHARDFLEET_AMQP_URL": urls.amqp,
         "SHARDFLEET_REDIS_URL": urls.redis,
         labels.OUTPUT: run.output_location,
-        labels.BUNDLE: bundle_sha256,
+        labels.SNAPSHOT: snapshot,
         labels.PROVIDER: fleet.provider,
         labels.BOOT_TIMEOUT: str(fleet.boot_timeout),
         labels.ORPHAN_TIMEOUT: str(fleet.orphan_timeout),

@@ -90,7 +90,7 @@ class FleetState(BaseModel):
     provider: str
     holder: Holder | None = None
     saved_at: float = 0.0
-    bundle: str | None = None
+    bundle: str | None = None  # the snapshot's hash, under the name that stored states have
     ramp: list[int] = [1]
     max_spend: float | None = None
     note: str | None = None  # why the fleet last ended

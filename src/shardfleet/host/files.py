@@ -61,6 +61,10 @@ class FileLock:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def fileno(self) -> int:
+        """A child that is given this holds the lock too."""
+        return self._descriptor
+
     def acquire(self, *, shared: bool = False) -> None:
         fcntl.flock(self._descriptor, fcntl.LOCK_SH if shared else fcntl.LOCK_EX)
 

@@ -45,6 +45,6 @@ def make_own(records: Records, record: RunRecord, run_id: str) -> RunRecord:
     successor = f"{PRIVATE}/copied-from-{record.run_id}"
     records.store.create(successor, run_id.encode())
     run_id = (records.store.read(successor) or b"").decode() or run_id
-    record = record.model_copy(update={"run_id": run_id, "home": records.store.location})
+    record = record.model_copy(update={"run_id": run_id, "home": records.store.location, "ticket": None})
     records.update_run(record)
     return record

@@ -17,6 +17,7 @@ from shardfleet.spec.errors import StoreError, UsageError, newer_format
 from shardfleet.spec.failure import Failure
 from shardfleet.spec.key_table import allowed_by
 from shardfleet.spec.limits import Limits
+from shardfleet.spec.pool import Ticket
 from shardfleet.spec.published import PublishedInputs
 from shardfleet.spec.receipt import Origins, Receipt
 from shardfleet.spec.row_keys import Survey
@@ -62,9 +63,9 @@ class RunRecord(BaseModel):
     step: StepPlace | None = None
     # Of a step that reads another: that one's state when the shard list was last made to agree with it.
     source_state: RunState | None = None
-    first_format: int | None = (
-        None  # that it was begun in, if it has been upgraded. It decides the outputs' names
-    )
+    # The format that it was begun in, if it has been upgraded. It decides the outputs' names.
+    first_format: int | None = None
+    ticket: Ticket | None = None  # if its last publish was to a pool
 
     @property
     def naming(self) -> Naming:
@@ -83,7 +84,7 @@ class RunRecord(BaseModel):
         return self.max_failed
 
     def as_json(self) -> bytes:
-        optional = ("survey", "max_failed", "limits", "first_format", "step", "source_state")
+        optional = ("survey", "max_failed", "limits", "first_format", "step", "source_state", "ticket")
         unset = {key for key in optional if getattr(self, key) is None}
         return self.model_dump_json(indent=2, exclude=unset).encode()
 

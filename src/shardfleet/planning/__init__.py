@@ -21,6 +21,7 @@ retire         takes outputs out of a run, and loses none
 row_join       matches rows by their hashes
 row_offers     shares out old rows among shards
 row_reuse      which old rows may serve again
+run_upkeep     reconciles and follows runs in the background
 salvage        finds results that need not be made again
 shard_list     shards in a temporary file
 stages         refuses inputs from a run that is not whole

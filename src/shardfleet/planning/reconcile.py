@@ -90,6 +90,7 @@ class _Pass:
             self._run.step,
             brand_new=brand_new,
             broker=stores.broker.product,
+            ticket=self._run.ticket,
         )
         records.clear_failures(map(key_of, refunded))
         stores.ledger.forget(refunded)

@@ -15,7 +15,7 @@ from shardfleet.host.ports import USUAL_RANGE
 from shardfleet.queue.urls import ServerUrls
 from shardfleet.servers.addresses import parse_public_host
 from shardfleet.spec.errors import UsageError
-from shardfleet.spec.key_table import Duration
+from shardfleet.spec.key_table import Duration, Size
 from shardfleet.text.files import encoding_of
 
 _PREFIX = "SHARDFLEET_"
@@ -38,6 +38,7 @@ class Settings(BaseSettings):
     secret: str | None = Field(default=None, repr=False)
     address: str | None = None  # at which other hosts reach this one
     ports: str | None = None  # the range in which shared servers listen
+    pool_disk: Size = 50 * 1024**3  # for the environments of a pool's runs
 
     @property
     def port_range(self) -> range:

@@ -18,6 +18,7 @@ iterables         samples and batches of a stream
 key_table         what a run file's tables are built from
 limits            what finished shards are held to
 llm_keys          [llm]
+pool              tickets, and how a run stands in its pool
 prompt_template   the templates of [llm], and the columns that they use
 published         what a publish saw of the inputs
 python_terms      rewords a message for a Python caller

@@ -18,6 +18,7 @@ from shardfleet.spec.fleet_keys import FleetKeys
 from shardfleet.spec.key_table import Duration, KeyTable, Size, Tolerance, Whole, written_as
 from shardfleet.spec.limits import Limits
 from shardfleet.spec.llm_keys import LlmKeys, needing_the_extra, require_complete, require_measurable
+from shardfleet.spec.pool import PoolName, Requirement
 from shardfleet.spec.python_terms import TABLES, without_run_file
 from shardfleet.spec.quota_keys import CALLS, TOKENS, Quota, quota_from
 from shardfleet.spec.row_keys import FetchKeys, RowKeys, TableKeys
@@ -95,6 +96,10 @@ class Run(KeyTable):
     fetch: FetchKeys = FetchKeys()
     sidecar: SidecarKeys | None = None
     fleet: FleetKeys | None = None
+
+    pool: PoolName = None
+    priority: Whole = Field(default=0, ge=-1000, le=1000)
+    dependencies: list[Requirement] | None = Field(default=None, max_length=1000)
 
     consumers: Whole | None = Field(default=None, ge=1, le=1024)
     concurrency: Whole = Field(default=1, ge=1, le=1024)

@@ -10,6 +10,7 @@ from shardfleet.spec.errors import ExitStatus
 from shardfleet.spec.failure import Failure
 from shardfleet.spec.fleet_report import FleetReport
 from shardfleet.spec.gpu import Gpu
+from shardfleet.spec.pool import Hindrance, PoolStanding, Ticket
 from shardfleet.spec.steps import StepPlace
 
 
@@ -140,6 +141,7 @@ class RunStatus(BaseModel):
     events: list[RunEvent] = []  # oldest first
     machines: dict[str, MachineTally] = {}
     fleet: FleetReport | None = None
+    pool: PoolStanding | None = None
     retries: dict[str, int] = {}  # by cause
     restarts: int = 0
     dead_letters: int = 0
@@ -153,6 +155,8 @@ class RunStatus(BaseModel):
     # Unlike a heartbeat, this is never out of date.
     lease_holders: set[str] = Field(default=set(), exclude=True)
     lent: dict[str, int] = Field(default={}, exclude=True)  # the seats that each host gives it
+    ticket: Ticket | None = Field(default=None, exclude=True)
+    hindrances: dict[str, Hindrance] = Field(default={}, exclude=True)  # by host
     seats: int = Field(default=1, exclude=True)  # that it could have, on all hosts
     # Committed shards by the upper bound of their handler time (not cumulative), and that time's sum.
     duration_buckets: dict[float, int] = Field(default={}, exclude=True)
@@ -173,6 +177,14 @@ class RunStatus(BaseModel):
     @property
     def ended(self) -> bool:
         return self.state in ENDED
+
+    @property
+    def live_consumers(self) -> list[ConsumerStatus]:
+        return [consumer for consumer in self.consumers if consumer.state != ConsumerState.STALE]
+
+    @property
+    def cards(self) -> int:
+        return len({gpu.uuid for consumer in self.live_consumers for gpu in consumer.gpus})
 
     @property
     def seconds_a_shard(self) -> float | None:

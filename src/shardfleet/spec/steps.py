@@ -15,7 +15,7 @@ Keys = dict[str, Any]
 MAX_STEPS = 32
 SOURCE_KEYS = ("input", "manifest", "num_shards")
 _RIVALS = (("handler", "command", "llm"), SOURCE_KEYS)
-_OF_THE_PIPELINE = ("input", "output", "steps", "base_dir", "place")
+_OF_THE_PIPELINE = ("input", "output", "steps", "base_dir", "place", "pool", "priority")
 # At the top of a run file these describe its input, so they are no defaults for a step that reads another.
 _OF_THE_INPUT = (*SOURCE_KEYS, "table", "files_per_shard", "split", "after")
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}")
@@ -51,7 +51,8 @@ def overridden_in_steps(keys: Keys, overrides: Keys, only: str | None) -> Keys:
     require_tables(steps)
     if only is not None:
         require_step(only, steps)
-        own = {key: value for key, value in overrides.items() if key not in (*SOURCE_KEYS, "output", "name")}
+        of_the_whole = (*SOURCE_KEYS, *_OF_THE_PIPELINE, "name")
+        own = {key: value for key, value in overrides.items() if key not in of_the_whole}
         rest = {key: value for key, value in overrides.items() if key not in own}
         return overridden(keys, rest) | {"steps": steps | {only: overridden(steps[only], own)}}
 

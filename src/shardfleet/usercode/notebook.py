@@ -37,6 +37,9 @@ _cell_hash = "{cell_hash}"
 @contextmanager
 def in_a_file(run: Run) -> Iterator[Run]:
     """The same run, with such a handler saved as it is defined now."""
+    if run.pool:  # whose hosts need a file that lasts
+        yield run
+        return
     if not run.steps:
         with _saved(run.handler) as handler:
             yield run.model_copy(update={"handler": handler})

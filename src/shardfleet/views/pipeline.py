@@ -57,6 +57,8 @@ def status_of_steps(name: str, output: str, steps: Mapping[str, RunStatus]) -> R
     reasons = (f"{one}: {step.reason}" for one, step in steps.items() if step.reason and step.state == state)
     whole.reason = next(reasons, None) if not whole.failures or state != RunState.FAILED else None
     whole.eta_seconds = _eta_of(whole)
+    standings = [step.pool for step in steps.values() if step.pool]
+    whole.pool = min(standings, key=lambda standing: standing.wait is None, default=None)
     return whole
 
 

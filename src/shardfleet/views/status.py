@@ -1,6 +1,7 @@
 """Looking at runs without changing them."""
 
 import logging
+import math
 import posixpath
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -29,6 +30,7 @@ from shardfleet.spec.run import Run
 from shardfleet.spec.status import MAX_FAILURES_SHOWN, RunState, RunStatus, ShardTally
 from shardfleet.views.caveats import stored_caveats
 from shardfleet.views.pipeline import status_of_steps, with_steps_together
+from shardfleet.views.pool import look_up_waits
 
 log = logging.getLogger(__name__)
 
@@ -105,10 +107,23 @@ def pipeline_status(records: Records, name: str, steps: Mapping[str, RunStatus])
 
 
 def all_statuses() -> list[RunStatus]:
-    """Every run that the servers know."""
+    """Every run that the servers know: those at work, then those that wait, and then the rest, the latest first."""
     with ledger_if_up() as ledger:
-        found = [RunLedger(ledger, run_id).status() for run_id in ledger.run_ids()] if ledger else []
-    return with_steps_together(one for one in found if one is not None)
+        if ledger is None:
+            return []
+        found = list(filter(None, (RunLedger(ledger, run_id).status() for run_id in ledger.run_ids())))
+        look_up_waits(ledger, found)
+    latest_first = with_steps_together(found)[::-1]
+    return sorted(latest_first, key=_place_in_a_list)
+
+
+def _place_in_a_list(status: RunStatus) -> tuple[int, int, float]:
+    if status.state != RunState.RUNNING:
+        return (3 if status.ended else 2), 0, 0
+    pool = status.pool
+    if pool and pool.wait:
+        return 1, -pool.priority, pool.place or math.inf
+    return 0, -pool.priority if pool else 0, 0
 
 
 def status_of(records: Records, ledger: RunLedger | None) -> RunStatus:
@@ -116,6 +131,8 @@ def status_of(records: Records, ledger: RunLedger | None) -> RunStatus:
     live = None
     try:
         live = ledger.status() if ledger else None
+        if ledger and live:
+            look_up_waits(ledger.ledger, [live])
     except (LedgerError, LedgerScriptError) as error:
         log.warning("%s Reading the store instead.", error.cause)
     summary = records.summary()

@@ -75,6 +75,8 @@ def pace_text(per_second: float) -> str:
 
 
 def pace_line(status: RunStatus) -> str:
+    if status.pool and status.pool.why and not status.live_consumers:
+        return f"waiting: {status.pool.why}"
     parts = [pace_text(status.shards_per_second)] if status.shards_per_second else []
     parts += rate_texts(status.rates)[:3]
     if status.steps and status.bottleneck:
@@ -207,6 +209,11 @@ def summary_rows(status: RunStatus) -> Iterator[tuple[str, str]]:
     """How a run stands, as names and texts, apart from its name, state and shards."""
     if status.state == RunState.RUNNING and not status.reason:
         yield "pace", pace_line(status)
+    if status.pool and not status.ended:
+        yield (
+            "pool",
+            one_line(f"{status.pool.name}, at priority {status.pool.priority}, from {status.pool.owner}"),
+        )
     for name, step in status.steps.items():
         yield name, step_line(step, is_bottleneck=name == status.bottleneck)
     if status.counts and not status.steps:

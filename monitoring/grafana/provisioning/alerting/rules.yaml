@@ -100,9 +100,46 @@ groups:
       model:
         refId: A
         expr: count by (run, run_id) ((shardfleet_shards{state="queued"} > 0 and on (run_id) shardfleet_run_state{state="running"})
-          unless on (run_id) (shardfleet_consumers{state!~"stale|quarantined|down"} > 0) unless on (run_id) shardfleet_step_served
-          == 1 unless on (run_id) ( shardfleet_fleet_machines{state="booting"} > 0 and on (run_id) time() - shardfleet_fleet_report_timestamp_seconds
+          unless on (run_id) (shardfleet_consumers{state!~"stale|quarantined|down"} > 0) unless on (run_id) (shardfleet_step_served
+          == 1 unless on (run_id) shardfleet_pool_run_waiting) unless on (run_id) shardfleet_pool_run_waiting{reason=~"preparing|in_line|handover"}
+          unless on (run_id) ( shardfleet_fleet_machines{state="booting"} > 0 and on (run_id) time() - shardfleet_fleet_report_timestamp_seconds
           < 300 ))
+        instant: true
+        range: false
+    - refId: B
+      datasourceUid: __expr__
+      relativeTimeRange:
+        from: 0
+        to: 0
+      model:
+        refId: B
+        type: threshold
+        expression: A
+        conditions:
+        - evaluator:
+            type: gt
+            params:
+            - 0
+  - uid: shardfleet-RunStarves
+    title: A run starves in its pool
+    condition: B
+    for: 30m
+    labels:
+      severity: warning
+    annotations:
+      summary: '{{ $labels.run }} has waited half an hour for a card of the pool {{ $labels.pool }}.'
+      runbook_url: docs/guides/troubleshooting.md#a-run-starves-in-its-pool
+    noDataState: OK
+    execErrState: KeepLast
+    data:
+    - refId: A
+      datasourceUid: shardfleet-prometheus
+      relativeTimeRange:
+        from: 600
+        to: 0
+      model:
+        refId: A
+        expr: count by (run, run_id, pool) (shardfleet_pool_run_waiting{reason=~"preparing|in_line|handover"})
         instant: true
         range: false
     - refId: B

@@ -18,6 +18,10 @@ def init(
     run: Annotated[
         Path | None, typer.Option(metavar="FILE", help="The run file, if this folder has several.")
     ] = None,
+    pool: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="With compose or kubernetes: a standing pool, for any run."),
+    ] = None,
 ) -> None:
     """Write starter files into this folder. Files that exist are left as they are.
 
@@ -26,10 +30,11 @@ def init(
       shardfleet init
       shardfleet init --example transcribe
       shardfleet init slurm
+      shardfleet init compose --pool gpus
     """
     from shardfleet.cli.starters.writer import start
 
-    started = start(Path.cwd(), kind, example, run)
+    started = start(Path.cwd(), kind, example, run, pool)
     tops = dict.fromkeys("".join(name.partition("/")[:2]) for name in started.written)
     show([f"Wrote {', '.join(tops)}"] if tops else ["Wrote nothing."])
     if started.kept:

@@ -27,7 +27,7 @@ def status(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON; a list when no run is named.")] = False,
     watch: Annotated[bool, typer.Option("--watch", help="Refresh until the run ends.")] = False,
 ) -> None:
-    """Show progress, consumers, GPUs, failures and spend. With no RUN, every run on the servers.
+    """Show progress, consumers, GPUs, failures and spend. With no RUN, a line for each run on the servers.
 
     \b
     Examples:
@@ -35,6 +35,7 @@ def status(
       shardfleet status s3://bucket/vectors --json
     """
     from shardfleet.cli.status_text import status_lines
+    from shardfleet.views.run_list import table_lines
     from shardfleet.views.status import all_statuses, current_status
 
     named = load_target(target, keys) if target or keys else None
@@ -47,7 +48,7 @@ def status(
             documents = [one.model_dump(mode="json") for one in found]
             show([json.dumps(documents if named is None else documents[0], indent=None if watch else 2)])
         elif found:
-            show(line for one in found for line in status_lines(one))
+            show(table_lines(found) if named is None else status_lines(found[0]))
         else:
             tell("No server has a run. Name one, to read its output folder: shardfleet status RUN")
         if not watch or (named is not None and found[0].ended):

@@ -51,19 +51,21 @@ def env(
     public: Annotated[bool, typer.Option("--public", help="For consumers on other machines.")] = False,
     compose: Annotated[bool, typer.Option("--compose", help="The Compose stack's servers.")] = False,
 ) -> None:
-    """Print the export lines that name the servers.
+    """Print the export lines that name the servers, and the key of a Compose stack's pool.
 
     \b
     Examples:
       eval "$(shardfleet services env)"
       eval "$(shardfleet services env --compose)"
     """
-    from shardfleet.servers.compose.stack import Stack
+    from shardfleet.servers.compose.stack import POOL, SECRET, Stack
     from shardfleet.servers.services import services_env, variables_for
 
     if compose:
         stack = Stack.find(Path.cwd())
         variables = variables_for(stack.consumer_urls() if public else stack.owner_urls())
+        if POOL in stack.values:
+            variables[SECRET] = stack.values[SECRET]
     else:
         variables = services_env(public)
     show(f"export {name}={shlex.quote(value)}" for name, value in variables.items())
@@ -72,6 +74,9 @@ def env(
 @app.command()
 def configure(
     run: Annotated[str | None, typer.Option(metavar="FILE", help="The run that consumers serve.")] = None,
+    pool: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Have them serve this pool instead.")
+    ] = None,
     data: Annotated[
         str | None, typer.Option(metavar="FOLDER", help="The one folder that containers may write to.")
     ] = None,
@@ -91,9 +96,10 @@ def configure(
       shardfleet services configure --run data/job/run.toml --gpus nvidia
     """
     from shardfleet.servers.compose import setup
-    from shardfleet.servers.compose.stack import Stack
+    from shardfleet.servers.compose.stack import POOL, Stack
 
-    stack = setup.configure(Stack.find(Path.cwd()), setup.StackOptions(run, data, gpus, public, socket))
+    stack = setup.configure(Stack.find(Path.cwd()), setup.StackOptions(run, data, gpus, public, socket, pool))
+    served = f"the pool {stack.values[POOL]}" if POOL in stack.values else stack.values["SHARDFLEET_RUN"]
     if setup.SOCKET_OVERRIDE in stack.values["COMPOSE_FILE"].split(":"):
         tell("The monitor gets the Docker socket, which is as good as root here. --no-socket withholds it.")
     if stack.public_host:
@@ -101,7 +107,7 @@ def configure(
             tell(f"{text} Keep the public ports on a private network or behind an SSH tunnel.")
     show(
         [
-            f"Configured {stack.folder / '.env'} for {stack.values['SHARDFLEET_RUN']}",
+            f"Configured {stack.folder / '.env'} for {served}",
             f"  Grafana     http://127.0.0.1:{stack.port('GRAFANA_PORT')}  (admin, and GRAFANA_PASSWORD in .env)",
             f"  Prometheus  http://127.0.0.1:{stack.port('PROMETHEUS_PORT')}",
             f"  Metrics     http://127.0.0.1:{stack.port('MONITOR_PORT')}/metrics",

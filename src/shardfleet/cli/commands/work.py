@@ -96,6 +96,10 @@ def run(
     except KeyboardInterrupt:
         if overwrite:
             tell("Leave out --overwrite to resume.")
+        if any(run.pool for _, run in runs):
+            tell(
+                f"The pool goes on with what was published. To stop that:\n{invocation.suggested('cancel RUN')}"
+            )
         raise
     raise typer.Exit(exit_status)
 
@@ -196,24 +200,24 @@ def publish(
     Examples:
       shardfleet publish embed.toml
       shardfleet publish embed.toml --limit 5 --wait
+      shardfleet publish embed.toml --pool gpus --priority 5
     """
     run = load_run(file, keys)
     from shardfleet.api.publish import publishing
     from shardfleet.cli.status_text import summary_lines
+    from shardfleet.spec.pool import Wait
     from shardfleet.spec.status import RunState
     from shardfleet.views.caveats import with_caveats
-    from shardfleet.views.summary import tally_line
+    from shardfleet.views.summary import pace_line, tally_line
 
     invocation.current.trial_flags = _trial_flags(limit, None)
     choices = Choices(limit=limit, keep_changed=keep_changed, redo_changed=redo_changed)
     with publishing(run, choices, import_handler=import_handler) as (plans, published, access):
         status = published.status
-        show(
-            [
-                f"Queued {plural(published.queued, 'shard')} on {access.urls}",
-                f"  {tally_line(status)}",
-            ]
-        )
+        where = f"for the pool {run.pool}, on {access.urls}" if run.pool else f"on {access.urls}"
+        show([f"Queued {plural(published.queued, 'shard')} {where}", f"  {tally_line(status)}"])
+        if status.pool and status.pool.wait == Wait.NO_HOSTS:
+            show([f"  {pace_line(status)}"])
         if wait:
             from shardfleet.api.wait import wait_for_end
             from shardfleet.views.progress import Progress
@@ -240,24 +244,28 @@ def consume(
     ] = True,
     health_file: Annotated[
         Path | None,
-        typer.Option(metavar="FILE", help="With --forever: exists while the handler can be imported."),
+        typer.Option(metavar="FILE", help="With --forever or --pool: exists while it can work."),
     ] = None,
 ) -> None:
-    """Wait for the servers and the run, then work until it ends.
+    """Wait for the servers and the run, then work until it ends. With --pool and no run, serve that pool for good.
 
     \b
     Examples:
       shardfleet consume embed.toml
       shardfleet consume embed.toml --gpus 2,3
+      shardfleet consume --pool gpus
     """
+    is_for_a_pool = file is None and "pool" in keys and "output" not in keys
     try:
         from shardfleet.api import consume
 
+        if is_for_a_pool:
+            consume.serve_pool(keys, gpus, health_file)
         if forever:
             consume.consume_forever(lambda: load_run(file, keys), gpus, health_file)
         ending = consume.consume(load_run(file, keys), gpus)
     except TerminatedError:  # how a container is told to stop
-        if exit_status and not forever:
+        if exit_status and not (forever or is_for_a_pool):
             raise
         tell("Stopped.")
     else:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from shardfleet.cli.starters import schema
 from shardfleet.cli.starters.shipped import Files, own_wheel, shipped, template
-from shardfleet.fleet import bundle
+from shardfleet.snapshot.files import code_files
 from shardfleet.spec.compat import module_command
 from shardfleet.spec.errors import UsageError
 from shardfleet.spec.grace import exit_patience
@@ -76,7 +76,7 @@ def config_map_data(run: Run, file: Path) -> dict[str, str] | None:
         return None
     folder = file.parent
     try:
-        code = bundle.code_files(run, _LARGEST_CONFIG_MAP, [folder / name for name in _WRITTEN_BY_INIT])
+        code = code_files(run, _LARGEST_CONFIG_MAP, [folder / name for name in _WRITTEN_BY_INIT])
     except UsageError:
         return None
     if not all(path == file or _is_source(path) for path in code):
@@ -131,3 +131,16 @@ def kubernetes_files(run: Run, file: Path) -> Files:
         config = {"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": name}, "data": code}
         files["kubernetes/code.json"] = json.dumps(config, indent=2).encode()
     return files | _image_files()
+
+
+def kubernetes_pool_files(pool: str) -> Files:
+    name = f"shardfleet-{pool}"
+    # With no run, the gauge is absent. That counts as 0 only while the monitor can read every run.
+    query = f'max(shardfleet_pool_consumers_wanted{{pool="{pool}"}}) or max(shardfleet_runs_unread == 0)'
+    secret = template("secret.yaml", name=name, secret=secrets.token_hex(32)) + template("servers.yaml")
+    return _image_files() | {
+        "kubernetes/pool.yaml": template("pool.yaml", name=name, pool=pool),
+        "kubernetes/scaler.yaml": template("scaler.yaml", name=name, query=json.dumps(query)),
+        SECRET_FILE: secret,
+        "kubernetes/.gitignore": b"secret.yaml\n",
+    }

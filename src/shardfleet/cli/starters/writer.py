@@ -10,6 +10,7 @@ from shardfleet.host.files import write_private
 from shardfleet.servers.compose import env_file, setup
 from shardfleet.servers.compose.stack import Stack
 from shardfleet.spec.errors import UsageError
+from shardfleet.spec.pool import checked_pool_name
 from shardfleet.spec.run import Run
 from shardfleet.text.display import one_line, some_of
 
@@ -24,10 +25,16 @@ class Started(NamedTuple):
     commands: list[str]
 
 
-def start(folder: Path, kind: str, example: str | None, run_file: Path | None) -> Started:
+def start(
+    folder: Path, kind: str, example: str | None, run_file: Path | None, pool: str | None = None
+) -> Started:
     kind = kind.strip().lower()
     if kind not in KINDS:
         raise UsageError(f"There is no kind `{one_line(kind)[:80]}`.", f"Choose one of: {', '.join(KINDS)}.")
+    if name := checked_pool_name(pool):
+        if kind not in ("compose", "kubernetes") or example or run_file:
+            raise UsageError("--pool goes with `compose` or `kubernetes`, and needs no run file or example.")
+        return _start_pool(folder, kind, name)
     if kind == "schema":
         _write(folder, schema.schema_files())
         return Started([schema.FILE], [], "Make this the first line of a run file:", [schema.DIRECTIVE])
@@ -55,9 +62,41 @@ def start(folder: Path, kind: str, example: str | None, run_file: Path | None) -
     files, advice, rest = _for_cluster(kind, Run.load(file), file, folder)
     kept = _write(folder, files)
     if kind == "compose":
-        _configure_compose(folder, file)
+        _configure_compose(folder, run=str(file))
     written += [name for name in files if name not in kept]
     return Started(written, kept, advice, commands + rest)
+
+
+def _start_pool(folder: Path, kind: str, pool: str) -> Started:
+    if kind == "compose":
+        _require_no_other_stack(folder)
+        files = clusters.compose_files()
+        advice = "For GPUs, first `shardfleet services configure --gpus nvidia`. Next:"
+        commands = [
+            "docker compose build consumer",
+            "docker compose up --detach --wait --scale consumer=4",
+            'eval "$(shardfleet services env --compose)"',
+            f"shardfleet publish RUN_FILE --pool {pool}",
+        ]
+    else:
+        files = clusters.kubernetes_pool_files(pool)
+        advice = (
+            f"Name your servers in {clusters.SECRET_FILE}, and Prometheus in kubernetes/scaler.yaml. "
+            "Push the image, and name it in kubernetes/pool.yaml:"
+        )
+        commands = [f"docker build -f {clusters.DOCKERFILE} -t {pool} .", "kubectl apply -f kubernetes/"]
+    kept = _write(folder, files)
+    if kind == "compose":
+        _configure_compose(folder, pool=pool)
+    return Started([name for name in files if name not in kept], kept, advice, commands)
+
+
+def _require_no_other_stack(folder: Path) -> None:
+    theirs = folder / "compose.yaml"
+    if theirs.exists() and b"SHARDFLEET_" not in theirs.read_bytes():
+        raise UsageError(
+            "This folder has a compose.yaml of another stack.", "Move it, or the project, elsewhere."
+        )
 
 
 def _run_file_in(folder: Path) -> Path | None:
@@ -87,11 +126,7 @@ def _for_cluster(kind: str, run: Run, file: Path, folder: Path) -> tuple[Files, 
             ["shardfleet services install", f"sbatch {clusters.SLURM_SCRIPT}"],
         )
     if kind == "compose":
-        theirs = folder / "compose.yaml"
-        if theirs.exists() and b"SHARDFLEET_" not in theirs.read_bytes():
-            raise UsageError(
-                "This folder has a compose.yaml of another stack.", "Move it, or the project, elsewhere."
-            )
+        _require_no_other_stack(folder)
         commands = [
             "docker compose build consumer",
             "docker compose up --detach --wait",
@@ -146,10 +181,10 @@ def _write(folder: Path, files: Files) -> list[str]:
     return taken
 
 
-def _configure_compose(folder: Path, file: Path) -> None:
+def _configure_compose(folder: Path, *, run: str | None = None, pool: str | None = None) -> None:
     values = env_file.parse(env_file.read_text(folder))
-    is_new = "SHARDFLEET_DATA" not in values
-    choices = setup.StackOptions(
-        run=str(file), data=str(folder) if is_new else None, own_file=clusters.COMPOSE_OVERRIDE
-    )
+    data = None
+    if "SHARDFLEET_DATA" not in values:
+        data = str(folder / "data" if pool else folder)
+    choices = setup.StackOptions(run=run, data=data, pool=pool, own_file=clusters.COMPOSE_OVERRIDE)
     setup.configure(Stack(folder, values), choices)

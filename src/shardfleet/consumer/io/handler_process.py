@@ -8,12 +8,12 @@ import socket
 import subprocess
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
 
 import psutil
 
-from shardfleet.consumer.io.handler_start import StartedHandler, start_handler
+from shardfleet.consumer.io.handler_start import StartedHandler
 from shardfleet.consumer.io.log_tail import LogTail, PipeReader
 from shardfleet.consumer.io.redraws import as_last_drawn
 from shardfleet.consumer.machine import pacing
@@ -25,7 +25,6 @@ from shardfleet.spec.code import Code
 from shardfleet.spec.compat import module_command
 from shardfleet.spec.failure import Fault
 from shardfleet.spec.run import Run
-from shardfleet.text.display import one_line
 from shardfleet.text.redaction import fit_for_a_log
 
 log = logging.getLogger(__name__)
@@ -44,12 +43,11 @@ class HandlerProcess:
         self,
         run: Run,
         owner: str,
-        variables: Mapping[str, str | None],
+        started: StartedHandler,
         echo: Callable[[str], None],
         post: Callable[[Event], None],
         number: int = 0,
         on_code: Callable[[Code], None] = lambda code: None,
-        started: StartedHandler | None = None,
     ) -> None:
         self._on_code = on_code
         self.heard_until = time.monotonic()
@@ -65,7 +63,6 @@ class HandlerProcess:
         self._measure_after = 0.0
         self._batch_left = 0
         self._answers_trace = False
-        started = started or start_handler(owner, variables, one_line(run.name))
         self._process, self._socket, self._signals, log_in = started
         self._tree: set[psutil.Process] = set()
         self._search_after = 0.0

@@ -18,17 +18,32 @@ class StartedHandler(NamedTuple):
 
 
 def start_handler(
-    owner: str, variables: Mapping[str, str | None], title: str, *, for_rows: bool = False
+    owner: str,
+    variables: Mapping[str, str | None],
+    title: str,
+    *,
+    for_rows: bool = False,
+    environment: str | None = None,
 ) -> StartedHandler:
-    """`title` is for lists of processes. One that is started `for_rows` does their imports while it waits."""
+    """`title` is for lists of processes. One that is started `for_rows` does their imports while it waits.
+
+    `environment` is a virtual environment's folder, for the handler and the programs that it starts.
+    """
     merged = {**os.environ, **variables, processes.OWNER_VARIABLE: owner, "PYTHONUNBUFFERED": "1"}
+    python = None
+    if environment:
+        python = f"{environment}/bin/python"
+        merged |= {
+            "VIRTUAL_ENV": environment,
+            "PATH": os.pathsep.join([f"{environment}/bin", *os.get_exec_path()]),
+        }
     ours, theirs = socket.socketpair()
     signals = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
     log_in, log_out = os.pipe()
     passed = [theirs.fileno(), signals[1]]
     with theirs:
         process = subprocess.Popen(
-            [*module_command("shardfleet.handler"), *map(str, passed), title, *["rows"] * for_rows],
+            [*module_command("shardfleet.handler", python), *map(str, passed), title, *["rows"] * for_rows],
             stdin=subprocess.DEVNULL,
             stdout=log_out,
             stderr=log_out,

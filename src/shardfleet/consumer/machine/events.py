@@ -148,6 +148,7 @@ class RunChanged(NamedTuple):
 
 class Stop(NamedTuple):
     grace: float
+    at_a_checkpoint: bool = False  # a shard that saves one is handed back there and then
 
 
 class Broke(NamedTuple):

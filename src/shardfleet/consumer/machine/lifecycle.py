@@ -94,9 +94,7 @@ def hear(
             fault = Fault(cause=cause, error=f"The handler process {ending_of(event.code)}.", log=event.log)
             _lose(state, process, fault, killed=event.code is None or event.code < 0)
         case events.CheckpointKept() if event.call in process.running:
-            _, call = process.running[event.call]
-            call.saving -= 1
-            call.progressed_at = call.progressed_at and state.now
+            _checkpoint_kept(state, process, *process.running[event.call])
         case events.Overdue() if event.call in process.running:
             _overdue(state, process, *process.running[event.call], event.fault)
 
@@ -232,6 +230,14 @@ def _overdue(state: State, process: Process, attempt: Attempt, call: Call, fault
         state.again(attempt, Care.ALONE)
     else:
         failures.open_case(state, attempt, fault)
+
+
+def _checkpoint_kept(state: State, process: Process, attempt: Attempt, call: Call) -> None:
+    call.saving -= 1
+    call.progressed_at = call.progressed_at and state.now
+    if state.stops_at_a_checkpoint and not call.saving:
+        _abandon(state, process, call)
+        state.end(attempt, failures.STOPPED)
 
 
 def _abandon(state: State, process: Process, call: Call) -> None:

@@ -131,6 +131,7 @@ def hear(state: State, event: events.Event) -> None:
         case events.RunChanged():
             state.hasten(SendBeat)
         case events.Stop():
+            state.stops_at_a_checkpoint |= event.at_a_checkpoint
             _stop(state, event.grace)
         case events.Broke():
             is_no_news = state.stopping and isinstance(event.error, UnreachableError)

@@ -141,6 +141,7 @@ class State:
         self.unconfirmed, self.readings = UnconfirmedFailures(), Readings(broker_seen=now)
         self.obstacles: dict[str, tuple[Obstacle, float]] = {}  # and since when
         self.hand_back_at: float | None = None  # set once it is stopping
+        self.stops_at_a_checkpoint = False
         self.error: BaseException | None = None
         self.asked: set[type] = set()  # kinds of instruction that await their answer
         self.due: dict[type, float] = {}  # when each of those that repeat is next given

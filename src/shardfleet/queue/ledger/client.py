@@ -81,6 +81,9 @@ class Ledger:
         life = round(LOCK_SECONDS * 1000)
         return bool(self.command("EVAL", _HOLD, 1, f"shardfleet:{name}", token, life, "take" if take else ""))
 
+    def is_held(self, name: str) -> bool:
+        return bool(self.command("EXISTS", f"shardfleet:{name}"))
+
     def release(self, name: str, token: str) -> None:
         with suppress(LedgerError):  # it lapses by itself
             self.command("EVAL", _RELEASE, 1, f"shardfleet:{name}", token)

@@ -35,7 +35,7 @@ def _sources() -> dict[str, str]:
     folder = files("shardfleet.queue.ledger") / "scripts"
     prelude = f"local FORMAT = {FORMAT}\n" + (folder / "prelude.lua").read_text()
     sources: dict[str, str] = {}
-    for file in ("leases.lua", "presence.lua", "books.lua", "quota.lua"):
+    for file in ("leases.lua", "presence.lua", "books.lua", "quota.lua", "pool.lua"):
         _, *parts = re.split(r"^--# (\w+)\n", (folder / file).read_text(), flags=re.MULTILINE)
         sources |= {name: prelude + body for name, body in zip(parts[::2], parts[1::2], strict=True)}
     return sources

@@ -5,9 +5,12 @@ import statistics
 from collections.abc import Iterable
 from typing import Any
 
+from pydantic import ValidationError
+
 from shardfleet.spec.busy import verdict
 from shardfleet.spec.failure import Failure
 from shardfleet.spec.fleet_report import FleetReport
+from shardfleet.spec.pool import Hindrance, PoolStanding, Ticket
 from shardfleet.spec.receipt import add_counts
 from shardfleet.spec.status import (
     ENDED,
@@ -24,6 +27,14 @@ from shardfleet.spec.steps import StepPlace
 
 def samples_from(rows: Iterable[str]) -> list[tuple[float, int]]:
     return [(float(seconds), int(size)) for seconds, size in map(str.split, rows)]
+
+
+def ticket_from(text: str) -> Ticket | None:
+    """One that cannot be read must not stop a pool."""
+    try:
+        return Ticket.model_validate_json(text)
+    except ValidationError:
+        return None
 
 
 def status_from(run_id: str, raw: dict[str, Any]) -> RunStatus | None:
@@ -96,9 +107,21 @@ def status_from(run_id: str, raw: dict[str, Any]) -> RunStatus | None:
         lent={host: seats for host, (seats, _, until) in lent.items() if until > now},
         seats=max(sum(most for _, most, until in lent.values() if until > lent_at), 1),
     )
+    if "ticket" in meta:
+        _take_pool(status, raw)
     if "spend" in meta:
         status.take_spend(json.loads(meta["spend"]) or {})
     return status
+
+
+def _take_pool(status: RunStatus, raw: dict[str, Any]) -> None:
+    status.ticket = ticket = ticket_from(raw["meta"]["ticket"])
+    if ticket:
+        status.pool = PoolStanding(name=ticket.pool, owner=ticket.owner, priority=ticket.priority)
+    for host, row in raw["hindered"].items():
+        kind, text, until = json.loads(row)
+        if until > raw["now"]:
+            status.hindrances[host] = Hindrance(kind=kind, text=text)
 
 
 def _under_way(live: list[ConsumerStatus]) -> float:

@@ -11,6 +11,7 @@ from shardfleet.queue.ledger.raw_status import status_from
 from shardfleet.spec.compat import StrEnum
 from shardfleet.spec.failure import Failure
 from shardfleet.spec.fleet_report import FleetReport
+from shardfleet.spec.pool import Hindrance, Ticket
 from shardfleet.spec.shard_spec import ShardSpec
 from shardfleet.spec.status import DURATION_BUCKETS, MAX_FAILURES_SHOWN, ConsumerStatus, RunState, RunStatus
 from shardfleet.spec.steps import StepPlace
@@ -195,6 +196,17 @@ class RunLedger:
         """Record how many seats a host gives the run, and how many it could, for the next `life` seconds."""
         self.script("lend", host=host, seats=seats, most=most, life_ms=round(life * 1000))
 
+    # A pool
+
+    def set_ticket(self, ticket: Ticket | None) -> None:
+        self.script("set_ticket", ticket=ticket and ticket.model_dump_json())
+
+    def note_hindrance(self, host: str, hindrance: Hindrance | None, life: float) -> None:
+        """Record why a host does not serve the run, for the next `life` seconds."""
+        text = hindrance and redact(hindrance.text)[:2000]
+        kind = hindrance and hindrance.kind
+        self.script("hinder", host=host, kind=kind, text=text, life_ms=round(life * 1000))
+
     # Reconcile
 
     def outlook(self) -> Outlook:
@@ -212,11 +224,14 @@ class RunLedger:
         *,
         brand_new: bool,
         broker: str = "RabbitMQ",
+        ticket: Ticket | None = None,
     ) -> list[str]:
         """Start a reconcile. Returns the parked shards that a quarantine has refunded."""
         meta = {"name": name, "output": output, "stale_ms": round(stale_after * 1000), "broker": broker}
         if step:
             meta["step"] = step.model_dump_json()
+        if ticket:
+            meta["ticket"] = ticket.model_dump_json()
         return list(self.script("open", meta=meta, brand_new=brand_new)["refunded"])
 
     def register(self, shards: Sequence[ShardSpec]) -> str:

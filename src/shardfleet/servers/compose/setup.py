@@ -4,6 +4,7 @@ import hashlib
 import math
 import os
 import re
+import secrets
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -14,16 +15,18 @@ from shardfleet.host.ports import free_port, is_free
 from shardfleet.servers.addresses import bind_address, in_url, parse_public_host
 from shardfleet.servers.compose import env_file
 from shardfleet.servers.compose.config_files import write_server_files
-from shardfleet.servers.compose.stack import PASSWORDS, PUBLIC_HOST, USUAL_PORTS, Stack
+from shardfleet.servers.compose.stack import PASSWORDS, POOL, PUBLIC_HOST, SECRET, USUAL_PORTS, Stack
 from shardfleet.servers.config import new_password
 from shardfleet.servers.flaws import flaws_in
 from shardfleet.spec.errors import UsageError
 from shardfleet.spec.grace import close_patience
+from shardfleet.spec.pool import checked_pool_name
 from shardfleet.spec.run import Run
 from shardfleet.text import locations
 
 SOCKET_OVERRIDE = "compose.socket.yaml"
 PUBLIC_OVERRIDE = "compose.public.yaml"
+POOL_OVERRIDE = "compose.pool.yaml"
 GPU_OVERRIDES = {"nvidia": "compose.nvidia.yaml", "amd": "compose.amd.yaml"}
 _DEFAULT_RUN = "producers/embed.toml"
 # Seconds past the shard's and `close()`'s grace, for a consumer to commit, hand back and be waited for.
@@ -42,6 +45,7 @@ class StackOptions:
     gpus: str | None = None  # "nvidia", "amd" or "none"
     public: str | None = None  # a host, or "none"
     socket: bool | None = None
+    pool: str | None = None  # which takes the place of `run`
     own_file: str | None = None  # an override to add
 
 
@@ -52,6 +56,7 @@ def configure(stack: Stack, choices: StackOptions) -> Stack:
     values = _defaults(stack) | stack.values
     values |= _ports(values)
     values |= _public(choices.public, values)
+    values |= _pool(choices, values)
     values |= _run_and_folders(stack.folder, choices, values)
     values["COMPOSE_FILE"] = ":".join(compose_files(values["COMPOSE_FILE"].split(":"), choices, values))
     values |= _device_groups(values)
@@ -76,12 +81,16 @@ def configure(stack: Stack, choices: StackOptions) -> Stack:
 
 def compose_files(present: list[str], choices: StackOptions, values: Mapping[str, str]) -> list[str]:
     """Return the entries of COMPOSE_FILE. Files that the operator added stay, and come last."""
-    wanted = {"compose.yaml": True, PUBLIC_OVERRIDE: bool(values.get(PUBLIC_HOST))}
+    wanted = {
+        "compose.yaml": True,
+        PUBLIC_OVERRIDE: bool(values.get(PUBLIC_HOST)),
+        POOL_OVERRIDE: bool(values.get(POOL)),
+    }
     if choices.socket is not None:
         wanted[SOCKET_OVERRIDE] = choices.socket
     if choices.gpus is not None:
         wanted |= {file: maker == choices.gpus for maker, file in GPU_OVERRIDES.items()}
-    ours = ["compose.yaml", SOCKET_OVERRIDE, PUBLIC_OVERRIDE, *GPU_OVERRIDES.values()]
+    ours = ["compose.yaml", SOCKET_OVERRIDE, PUBLIC_OVERRIDE, POOL_OVERRIDE, *GPU_OVERRIDES.values()]
     chosen = [file for file in ours if wanted.get(file, file in present)]
     others = dict.fromkeys([*present, choices.own_file])
     return chosen + [file for file in others if file and file not in ours]
@@ -122,23 +131,36 @@ def _public(wanted: str | None, values: Mapping[str, str]) -> dict[str, str]:
     return {PUBLIC_HOST: host, "SHARDFLEET_PUBLIC_BIND": in_url(bind_address(host))}
 
 
+def _pool(choices: StackOptions, values: Mapping[str, str]) -> dict[str, str]:
+    if choices.run and choices.pool:
+        raise UsageError("The consumers serve one run, or a pool.", "Give --run or --pool.")
+    if choices.run:
+        return {POOL: ""}
+    given = values.get(POOL) if choices.pool is None else choices.pool
+    name = checked_pool_name(given)
+    return {POOL: name, SECRET: values.get(SECRET) or secrets.token_hex(32)} if name else {POOL: ""}
+
+
 def _run_and_folders(folder: Path, choices: StackOptions, values: Mapping[str, str]) -> dict[str, str]:
     def place(chosen: str | None, name: str) -> Path:
         path = os.path.expanduser(chosen) if chosen else folder / values[name]
         return Path(os.path.abspath(path))
 
-    file = place(choices.run, "SHARDFLEET_RUN")
     data = place(choices.data, "SHARDFLEET_DATA")
     if data == data.parent:
         raise UsageError(
             "The data folder cannot be the root.", "Give --data the folder with the run's files."
         )
-    run = Run.load(file)
-    for one in run.served_runs:
-        _require_visible(one, file, folder, data)
-    grace = max(one.grace for one in run.served_runs)
+    file = None
+    grace = Run.model_fields["grace"].default
+    if not values.get(POOL):
+        file = place(choices.run, "SHARDFLEET_RUN")
+        steps = Run.load(file).served_runs
+        for one in steps:
+            _require_visible(one, file, folder, data)
+        grace = max(one.grace for one in steps)
     return {
-        "SHARDFLEET_RUN": str(file),
+        "SHARDFLEET_RUN": str(file or ""),
         "SHARDFLEET_DATA": str(data),
         # Two mounts cannot have one target, and a read-only one must not hide part of the data folder.
         "SHARDFLEET_CODE": str(folder / "broker_setup" if folder.is_relative_to(data) else folder),

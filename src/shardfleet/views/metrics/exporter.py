@@ -11,10 +11,12 @@ from prometheus_client.utils import floatToGoString
 
 from shardfleet.spec.fleet_report import FleetReport
 from shardfleet.spec.gpu import Gpu
+from shardfleet.spec.pool import HostReport
 from shardfleet.spec.status import DURATION_BUCKETS, ConsumerState, ConsumerStatus, RunStatus
 from shardfleet.text.display import one_line
 from shardfleet.views.metrics.catalog import CATALOG, PREFIX
 from shardfleet.views.pipeline import with_steps_together
+from shardfleet.views.pool import consumers_wanted
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 MAX_COUNT_NAMES = 64
@@ -29,6 +31,7 @@ class Reading:
     runs: Sequence[RunStatus] = ()
     depths: Mapping[str, Mapping[str, int]] = field(default_factory=dict)  # by run id
     runs_unread: int | None = None
+    pool_hosts: Sequence[HostReport] = ()
 
 
 class MetricSample(NamedTuple):
@@ -49,6 +52,7 @@ def exposition(reading: Reading, *, monitor_healthy: bool) -> bytes:
         samples += _of_run(run, reading.depths.get(run.run_id or "", {}))
     for whole in with_steps_together(run for run in reversed(reading.runs) if run.step):
         samples += _of_steps(whole)
+    samples += _of_pools(reading)
     samples += _of_cards(consumer for run in reading.runs for consumer in run.consumers)
     registry = CollectorRegistry()
     registry.register(_Families(samples))
@@ -96,6 +100,28 @@ def _of_steps(pipeline: RunStatus) -> Iterator[MetricSample]:
         labels = _labels_of(step) | {"pipeline": label_value(pipeline.name), "step": name}
         yield MetricSample("step_info", 1, labels | {"reads": (step.step and step.step.reads) or ""})
         yield from _several(labels, step_bottleneck=name == pipeline.bottleneck, step_served=bool(step.lent))
+
+
+def _of_pools(reading: Reading) -> Iterator[MetricSample]:
+    runs: dict[str, list[RunStatus]] = {host.pool: [] for host in reading.pool_hosts}
+    for run in reading.runs:
+        if run.pool and not run.ended:
+            runs.setdefault(run.pool.name, []).append(run)
+            labels = _labels_of(run) | {"pool": label_value(run.pool.name)}
+            yield from _each("pool_run_priority", labels, "owner", {run.pool.owner: run.pool.priority})
+            yield from _each(
+                "pool_run_waiting", labels, "reason", {run.pool.wait: 1} if run.pool.wait else {}
+            )
+    for pool, its_runs in runs.items():
+        hosts = [host for host in reading.pool_hosts if host.pool == pool]
+        yield from _several(
+            {"pool": label_value(pool)},
+            pool_hosts=len(hosts),
+            pool_cards=sum(host.cards for host in hosts),
+            pool_consumers=sum(host.consumers for host in hosts),
+            # A sum that lacks some runs would have an autoscaler stop their consumers.
+            pool_consumers_wanted=None if reading.runs_unread else sum(map(consumers_wanted, its_runs)),
+        )
 
 
 def _of_run(run: RunStatus, depths: Mapping[str, int]) -> Iterator[MetricSample]:

@@ -9,13 +9,16 @@ from typing import Generic, TypeVar
 from typing_extensions import Self
 
 from shardfleet.queue.ledger.client import Ledger
+from shardfleet.queue.ledger.pool_ledger import pools_on
 from shardfleet.queue.ledger.run_ledger import RunLedger
 from shardfleet.queue.queues import Queues
 from shardfleet.queue.run_brokers import RunBrokers
 from shardfleet.queue.urls import ServerUrls
 from shardfleet.spec.errors import ShardfleetError
+from shardfleet.spec.pool import HostReport
 from shardfleet.spec.status import RunStatus
 from shardfleet.views.metrics.exporter import Reading
+from shardfleet.views.pool import explain_waits
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -70,7 +73,7 @@ class ServerReader:
         self._ledger = Ledger(urls)
         self._brokers = RunBrokers(urls)
         self._probing: _TimedRead[bool] = _TimedRead(patience)
-        self._listing: _TimedRead[list[str]] = _TimedRead(patience)
+        self._listing: _TimedRead[tuple[list[str], list[HostReport]]] = _TimedRead(patience)
         self._describing: _TimedRead[RunStatus | None] = _TimedRead(patience)
         self._counting: _TimedRead[tuple[str, dict[str, int]]] = _TimedRead(_DEPTH_PATIENCE)
         self._lock = threading.Lock()
@@ -93,31 +96,32 @@ class ServerReader:
             return self._latest
 
     def _read(self) -> Reading:
-        self._listing.start(self._run_ids())
+        self._listing.start(self._runs_and_hosts())
         self._probing.start(self._probe())
         listed = self._listing.results()
         if not listed:
             return Reading(redis_up=False, rabbitmq_up=bool(self._probing.results()))
-        [run_ids] = listed
+        [(run_ids, hosts)] = listed
         self._describing.start(self._statuses(run_ids))
         statuses = self._describing.results()
         runs = [status for status in statuses if status is not None]
+        explain_waits(runs, {host.pool for host in hosts})
         depths = {}
         rabbitmq_up = bool(self._probing.results())
         if rabbitmq_up:
             self._counting.start(self._depths(runs))
             depths = dict(self._counting.results())
-        return Reading(True, rabbitmq_up, runs, depths, runs_unread=len(run_ids) - len(statuses))
+        return Reading(True, rabbitmq_up, runs, depths, len(run_ids) - len(statuses), hosts)
 
     def _probe(self) -> Iterator[bool]:
         self._brokers.usual.ping()
         yield True
 
-    def _run_ids(self) -> Iterator[list[str]]:
-        """Open runs, then those that ended most recently."""
+    def _runs_and_hosts(self) -> Iterator[tuple[list[str], list[HostReport]]]:
+        """The ids of open runs and then of those that ended most recently, and the hosts of all pools."""
         open_runs = dict.fromkeys(self._ledger.run_ids(ended=False))
         ended = [run_id for run_id in reversed(self._ledger.run_ids()) if run_id not in open_runs]
-        yield [*open_runs, *ended[:ENDED_RUNS_SHOWN]]
+        yield [*open_runs, *ended[:ENDED_RUNS_SHOWN]], list(pools_on(self._ledger).hosts.values())
 
     def _statuses(self, run_ids: Sequence[str]) -> Iterator[RunStatus | None]:
         for run_id in run_ids:

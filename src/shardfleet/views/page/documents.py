@@ -17,6 +17,7 @@ from shardfleet.views.page import charts, details, progress
 from shardfleet.views.page.history import ActivityHistory
 from shardfleet.views.page.steps import Link, steps_table
 from shardfleet.views.page.text import render_masked
+from shardfleet.views.run_list import listed
 from shardfleet.views.summary import tally_line
 
 
@@ -101,18 +102,24 @@ def _of_a_pipeline(view: Overview, spell: Callable[[str], str], link: Link | Non
     ]
 
 
-def runs_page(statuses: Sequence[RunStatus], link: Callable[[RunStatus], str]) -> bytes:
-    rows = [
-        h.tr[
-            h.td[h.a(href=link(one), id=f"run-{one.run_id}")[one.name]],
-            h.td[progress.state_label(one)],
-            h.td(".share")[charts.bar({"done": one.shards.done}, one.shards.total, tally_line(one))],
-            h.td[tally_line(one)],
-        ]
-        for one in statuses
+def _listed_run(status: RunStatus, address: str) -> h.Element:
+    row = listed(status)
+    return h.tr[
+        h.td[h.a(href=address, id=f"run-{status.run_id}")[status.name]],
+        h.td[progress.state_label(status)],
+        [h.td[text] for text in (row.pool, row.owner, row.priority, row.cards, row.consumers, row.place)],
+        h.td(".share")[charts.bar({"done": status.shards.done}, status.shards.total, tally_line(status))],
+        h.td[tally_line(status), h.p(".quiet")[progress.with_code(row.note)]],
     ]
-    if rows:
-        body = h.table[h.tbody[rows]]
+
+
+def runs_page(statuses: Sequence[RunStatus], link: Callable[[RunStatus], str]) -> bytes:
+    headings = ("Run", "State", "Pool", "Owner", "Priority", "Cards", "Consumers", "Place", "Shards", "")
+    if statuses:
+        body = h.table[
+            h.thead[h.tr[[h.th[heading] for heading in headings]]],
+            h.tbody[[_listed_run(status, link(status)) for status in statuses]],
+        ]
     else:
         advice = "No server has a run. To read one from its output: `shardfleet ui RUN`."
         body = h.p(".quiet")[progress.with_code(advice)]

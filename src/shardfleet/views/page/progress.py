@@ -141,8 +141,8 @@ def with_code(advice: str) -> list[h.Node]:
 
 
 def waits(status: RunStatus) -> h.Element:
-    if status.state == RunState.RUNNING and not status.consumers and status.lent:
-        body = [h.p(".verdict")[f"It is {pace_line(status)}."]]
+    if status.state == RunState.RUNNING and not status.consumers and (status.lent or status.pool):
+        body = [h.p(".verdict")[with_code(f"It is {pace_line(status).rstrip('.')}.")]]
     elif status.state == RunState.RUNNING and not status.consumers and not status.reason:
         body = [h.p(".verdict")["No consumer is at work."], h.p[with_code("Start `shardfleet consume`.")]]
     elif status.busy is not None and status.bottleneck:

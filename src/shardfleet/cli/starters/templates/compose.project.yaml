@@ -16,5 +16,5 @@ services:
     build:
       dockerfile: Dockerfile.shardfleet
       args:
-        EXTRAS: ${SHARDFLEET_EXTRAS:-s3,docker}
+        EXTRAS: ${SHARDFLEET_EXTRAS:-s3,docker,pool}
         SERVERS: "no"

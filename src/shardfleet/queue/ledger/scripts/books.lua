@@ -5,6 +5,7 @@ notice_amnesia()
 if A.brand_new then drop_meta('grants_after') drop_meta('amnesia') end
 set_meta('format', FORMAT)
 drop_meta('step')
+drop_meta('ticket')
 if (meta.broker or 'RabbitMQ') ~= A.meta.broker then call('UNLINK', P .. 'queued') end -- those are in the other queue
 for field, value in pairs(A.meta) do set_meta(field, value) end
 drop_meta('dirty')
@@ -185,6 +186,7 @@ return cjson.encode({
   now = now, meta = meta, done = call('HLEN', P .. 'done'), failed = call('HLEN', P .. 'failed'),
   listed = call('HLEN', P .. 'shards'), leases = call('HVALS', P .. 'leases'),
   counts = hash('counts'), stats = hash('stats'), machines = hash('machines'), lent = hash('lent'),
+  hindered = hash('hindered'),
   consumers = hash('consumers'), beat_times = hash('beat_times'), failures = records, stale = stale_at(clock),
   events = call('LRANGE', P .. 'events', -A.events, -1), samples = call('LRANGE', P .. 'samples', 0, -1),
   pace = call('LINDEX', P .. 'pace', 0) or nil,

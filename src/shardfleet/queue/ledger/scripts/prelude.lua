@@ -157,7 +157,7 @@ local KEYS_OF_A_RUN = {
   'meta', 'shards', 'done', 'queued', 'failed', 'leases', 'history', 'losses', 'counts', 'stats', 'samples',
   'pace', 'consumers', 'beats', 'beat_times', 'spent', 'orders', 'restarts', 'waiting', 'stragglers', 'raced',
   'offers', 'claims', 'suspects', 'quarantine', 'refunds', 'refunded', 'events', 'logs', 'log_ages', 'machines',
-  'lanes', 'lane_times', 'slowest', 'lent',
+  'lanes', 'lane_times', 'slowest', 'lent', 'hindered',
 }
 
 local RUNS = 'shardfleet:runs'

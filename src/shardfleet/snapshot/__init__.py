@@ -1,0 +1,5 @@
+"""A run's code and keys, frozen in its output for hosts that have neither: those of a pool, and rented machines.
+
+archive   packs, stores and unpacks a snapshot
+files     chooses the files that go into one
+"""
