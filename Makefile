@@ -64,6 +64,7 @@ chaos: .venv/.dev
 	$(if $(ARGS),,$(BIN)/python -m tests.chaos --queue redis --schedules 100)
 	$(if $(ARGS),,$(BIN)/python -m tests.chaos --shared --schedules 100 --lanes 3)
 	$(if $(ARGS),,$(BIN)/python -m tests.chaos --pipelines --schedules 30 --lanes 2)
+	$(if $(ARGS),,$(BIN)/python -m tests.chaos --pools --schedules 30 --lanes 2)
 
 bench: .venv-bench/.installed .venv-edits/.installed
 	.venv-bench/bin/python -m benchmarks $(ARGS)

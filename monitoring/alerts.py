@@ -75,8 +75,8 @@ ALERTS = [
         """,
     ),
     Alert(
-        "RunStarves", "A run starves in its pool", "warning", "30m", (*RUN, "pool"),
-        "{run} has waited half an hour for a card of the pool {pool}.",
+        "RunStarves", "A run starves in its pool", "warning", "15m", (*RUN, "pool"),
+        "{run} has waited 15 minutes for a card of the pool {pool}.",
         AWAITS_ITS_TURN,
     ),
     Alert(

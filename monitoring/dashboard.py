@@ -102,7 +102,8 @@ def _rows() -> dict[str, list[stat.Panel | timeseries.Panel]]:
             _graph("Consumers, by run", "short", {
                 "{{run}} ({{owner}})": f"{_per_run('shardfleet_consumers{RUN}')} {_IN_A_POOL}",
             }),
-            _number("Priorities", "short", "shardfleet_pool_run_priority{RUN}", "{{run}} ({{owner}})").span(4).height(8),
+            _number("Priorities", "short", "shardfleet_pool_run_priority{RUN}", "{{run}} ({{owner}})")
+            .span(4).height(8),
             _number("Waiting", "none", "shardfleet_pool_run_waiting{RUN}", "{{run}}: {{reason}}")
             .text_mode(kinds.BigValueTextMode.NAME).no_value("nobody").span(4).height(8),
         ],

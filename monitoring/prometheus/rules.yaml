@@ -35,11 +35,11 @@ groups:
       runbook_url: docs/guides/troubleshooting.md#there-is-work-but-no-consumers
   - alert: RunStarves
     expr: count by (run, run_id, pool) (shardfleet_pool_run_waiting{reason=~"preparing|in_line|handover"})
-    for: 30m
+    for: 15m
     labels:
       severity: warning
     annotations:
-      summary: '{{ $labels.run }} has waited half an hour for a card of the pool {{ $labels.pool }}.'
+      summary: '{{ $labels.run }} has waited 15 minutes for a card of the pool {{ $labels.pool }}.'
       runbook_url: docs/guides/troubleshooting.md#a-run-starves-in-its-pool
   - alert: RunStalled
     expr: count by (run, run_id) (changes(shardfleet_shards{state="done"}[5m]) == 0 and on (run_id) shardfleet_run_state{state="running"}

@@ -16,6 +16,7 @@ from pathlib import Path
 
 from tests.chaos.pipelines import PipelineSchedule, pipeline_schedule_for, play_pipeline
 from tests.chaos.play import play
+from tests.chaos.pools import PoolSchedule, play_pool, pool_schedule_for
 from tests.chaos.schedule import schedule_for, without_rabbit
 from tests.chaos.shared import play_shared, shared_schedule_for
 from tests.support.servers import RabbitNode, RedisServer
@@ -33,6 +34,7 @@ def parse_options():
         "--shared", action="store_true", help="play `run --share`, with faults on the serving host"
     )
     parser.add_argument("--pipelines", action="store_true", help="play runs with [steps], and edit them")
+    parser.add_argument("--pools", action="store_true", help="play a pool, with three runs at once")
     parser.add_argument("--queue", choices=("rabbit", "redis"), default="rabbit", help="where the queue is")
     return parser.parse_args()
 
@@ -67,6 +69,8 @@ def play_on(servers, schedule, folder):
         server.start()
     broker, redis = servers[0], servers[-1]
     redis.flush()
+    if isinstance(schedule, PoolSchedule):
+        return play_pool(schedule, folder, broker, redis)
     if isinstance(schedule, PipelineSchedule):
         return play_pipeline(schedule, folder, broker, redis)
     return play(without_rabbit(schedule) if broker is redis else schedule, folder, broker, redis)
@@ -99,8 +103,9 @@ def main():
     options, started = parse_options(), time.monotonic()
     logging.getLogger("shardfleet").setLevel(logging.ERROR)
     seeds = options.seed or range(options.first_seed, options.first_seed + options.schedules)
-    draw = pipeline_schedule_for if options.pipelines else schedule_for
-    waiting = deque(enumerate(map(shared_schedule_for if options.shared else draw, seeds)))
+    kinds = {"shared": shared_schedule_for, "pipelines": pipeline_schedule_for, "pools": pool_schedule_for}
+    draw = next((draw for kind, draw in kinds.items() if getattr(options, kind)), schedule_for)
+    waiting = deque(enumerate(map(draw, seeds)))
     root = Path(tempfile.mkdtemp(prefix="shardfleet-chaos-"))
     with ThreadPoolExecutor(options.lanes) as pool:
         count = min(options.lanes, len(waiting))

@@ -216,7 +216,9 @@ def play_pipeline(schedule, folder, rabbit, redis):
             for edit, faults in schedule.rounds:
                 violations += [] if violations else stage.play_round(edit, faults)
             violations += [
-                ("traceback", log.name) for log in folder.glob("command-*") if _is_ours(log.read_text())
+                ("traceback", log.name)
+                for log in folder.glob("command-*")
+                if has_our_traceback(log.read_text())
             ]
             stage.delete_queues()
         except Exception:
@@ -224,6 +226,6 @@ def play_pipeline(schedule, folder, rabbit, redis):
     return Outcome(violations, +stage.injected, time.monotonic() - started)
 
 
-def _is_ours(log):
+def has_our_traceback(log):
     """Whether it has a traceback through shardfleet's own code."""
     return any(line.lstrip().startswith("File") and "src/shardfleet/" in line for line in log.splitlines())

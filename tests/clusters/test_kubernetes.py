@@ -8,7 +8,7 @@ from tests.support.waiting import wait_for
 def test_a_restricted_namespace_takes_the_manifests_and_the_job_follows_exit_statuses(
     start_cluster, project_on
 ):
-    on_a_volume, in_a_bucket = project_on(None), project_on(None)
+    on_a_volume, in_a_bucket, for_a_pool = project_on(None), project_on(None), project_on(None)
     on_a_volume.setup(1, name="007")
     in_a_bucket.setup(0, name="Remote Job", input="s3://bucket/in/*.txt", output="s3://bucket/out")
 
@@ -40,6 +40,12 @@ def test_a_restricted_namespace_takes_the_manifests_and_the_job_follows_exit_sta
         for project in (on_a_volume, in_a_bucket):
             project.cli("init", "kubernetes")
             kubectl("apply", "--warnings-as-errors", "-f", project.folder / "kubernetes")
+        for_a_pool.cli("init", "kubernetes", "--pool", "gpus")
+        for name in ("secret", "pool"):  # this cluster has no KEDA
+            kubectl("apply", "--warnings-as-errors", "-f", for_a_pool.folder / f"kubernetes/{name}.yaml")
+        wait_for(
+            lambda: kubectl("get", "pods", "--output=name").count("shardfleet-gpus") == 2, "the pool's pods"
+        )
         assert "def f(shard)" in kubectl("get", "configmap", "remote-job", "--output=json")
 
         unfit = pods("007", 3)[0]

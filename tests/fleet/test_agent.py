@@ -7,12 +7,13 @@ import pytest
 
 from shardfleet.api.checked_plans import checked_plans
 from shardfleet.api.publish import publish_plan
-from shardfleet.fleet import bundle, labels, preflight
+from shardfleet.fleet import labels, preflight
 from shardfleet.fleet.notes import Notes
 from shardfleet.fleet.orphan import OrphanWatch
 from shardfleet.fleet.providers.registry import open_provider
 from shardfleet.servers.certificates import issue_certificates
 from shardfleet.servers.services import public_urls, variables_for
+from shardfleet.snapshot import archive
 from shardfleet.spec.run import Run
 from shardfleet.spec.status import ConsumerStatus, MachineTally, RunStatus
 from shardfleet.storage import open_store
@@ -33,8 +34,8 @@ class Abandoned:
         self.notes = Notes(self.store)
 
     def start(self, urls):
-        code, label = bundle.pack(self.run, urls.ca_pem, {}), labels.new_label(self.run_id)
-        bundle.upload(self.store, code)
+        code, label = archive.pack(self.run, 10**6, {}, ca_pem=urls.ca_pem), labels.new_label(self.run_id)
+        archive.upload(self.store, code)
         provider = open_provider(self.run.fleet.provider, self.run)
         provider.create(provider.offers()[0], label, preflight.launcher(self.run, urls, code.sha256)(label))
         return label

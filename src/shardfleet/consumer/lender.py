@@ -27,7 +27,6 @@ _TICK = 0.05  # seconds
 _SHARE_FOR_LOOKING = 0.05  # of a core. A look at the ledger costs more, the more consumers there are
 _NOTE_EVERY = 1.0
 NOTES_LIFE = 5.0
-_FREE_CARDS_FIRST = 0.5  # for a new run, before any card is taken from another
 _HANDOVER = 0.5  # beside the load: one consumer leaves, and the next joins
 
 
@@ -285,7 +284,7 @@ class Lender:
             running=status.shards.running,
             group=borrower.group,
             priority=borrower.priority,
-            may_displace=time.monotonic() - borrower.since > _FREE_CARDS_FIRST,
+            seconds_here=time.monotonic() - borrower.since,
         )
 
     def _move_cards(self) -> None:

@@ -27,6 +27,9 @@ _PATIENCE_BEFORE_A_FIRST_SHARD = 5.0
 _WORTH_AN_IDLE_CARD = 4
 _WORTH_A_BUSY_CARD = 10
 _PATIENCES_FOR_ANY_WORK = 4
+# Seconds for which a new run is left to hosts that have a free card, and to those whose run should give first.
+_FOR_FREE_CARDS = 0.5
+_FOR_THE_FIRST_TO_GIVE = 3.0
 
 
 class Demand(NamedTuple):
@@ -45,7 +48,7 @@ class Demand(NamedTuple):
     running: int = 0  # shards in hand, on all hosts
     group: str = ""
     priority: int = 0
-    may_displace: bool = True  # False while hosts that have a free card get their chance
+    seconds_here: float = math.inf  # since this host could first serve it
 
 
 class Doing(Enum):
@@ -169,7 +172,7 @@ class _Lending:
                 if self._has_idled(loan, _PATIENCES_FOR_ANY_WORK):
                     yield from loan.cards
         has_work_for_more = not seats or taker.waiting + taker.running > seats
-        if gets_spare and has_work_for_more and taker.may_displace:
+        if gets_spare and has_work_for_more and taker.seconds_here > _FOR_FREE_CARDS:
             yield from self._cards_of_other_groups(taker, others)
         if not seats and self._outweighs(taker, _WORTH_A_BUSY_CARD):
             yield from self._cards_of_its_group(taker, others)
@@ -205,22 +208,28 @@ class _Lending:
 
     def _cards_of_other_groups(self, taker: Demand, loans: Sequence[Loan]) -> Iterator[str]:
         """Those to which it has the better right. The lowest priority gives first, and there the largest share."""
-        givers = {
-            loan: self._demands[loan.run]
-            for loan in loans
-            if self._demands[loan.run].group != taker.group
-            and loan.doing is not Doing.UNFIT
-            and not set(loan.cards).isdisjoint(taker.cards)
+        rivals = {
+            run: other
+            for run, other in self._demands.items()
+            if other.group != taker.group
+            and self._seats(other)
+            and not set(other.cards).isdisjoint(taker.cards)
         }
-        shares = {giver.group: self._share(giver) for giver in givers.values()}
+        shares = {rival.group: self._share(rival) for rival in rivals.values()}
         takers_share = self._share(taker) + taker.cards_each
 
-        def claim_to_stay(loan: Loan) -> tuple[int, int, bool]:
-            return givers[loan].priority, -shares[givers[loan].group], loan.doing is Doing.WORK
+        def right_to_stay(rival: Demand) -> tuple[int, int]:
+            return rival.priority, -shares[rival.group]
 
-        while givers:
-            loan = min(givers, key=claim_to_stay)
-            giver = givers.pop(loan)
+        left = [loan for loan in loans if loan.run in rivals and loan.doing is not Doing.UNFIT]
+        left = [loan for loan in left if not set(loan.cards).isdisjoint(taker.cards)]
+        while left:
+            loan = min(left, key=lambda one: (right_to_stay(rivals[one.run]), one.doing is Doing.WORK))
+            left.remove(loan)
+            giver = rivals[loan.run]
+            first_to_give = min(right_to_stay(rival) for rival in rivals.values() if shares[rival.group])
+            if right_to_stay(giver) > first_to_give and taker.seconds_here < _FOR_THE_FIRST_TO_GIVE:
+                return
             is_fair = (
                 giver.priority == taker.priority and shares[giver.group] - len(loan.cards) >= takers_share
             )

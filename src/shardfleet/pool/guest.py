@@ -34,6 +34,14 @@ def has_nowhere_to_work(status: RunStatus) -> bool:
     return status.state == RunState.RUNNING and not is_awaited and not any(status.lent.values())
 
 
+def _reason_from(error: ShardfleetError) -> str:
+    if "ModuleNotFoundError" in error.cause:
+        return (
+            f"{error.cause}\nName its package in `dependencies`, or put the module in the handler's folder."
+        )
+    return str(error)
+
+
 class _Setback:
     """An error, and the rest that follows it. Rests grow from two seconds to five minutes."""
 
@@ -215,9 +223,11 @@ class Guest:
         running = {run_id: one for run_id, one in statuses.items() if one.state == RunState.RUNNING}
         if not running:  # if it is resumed, it is tried again first
             setback.blocks = False
-        if setback.blocks and all(map(has_nowhere_to_work, running.values())):
+        if setback.error and setback.blocks and all(map(has_nowhere_to_work, running.values())):
             setback.blocks = False
-            threading.Thread(target=self._block, args=[running, str(setback.error)], daemon=True).start()
+            threading.Thread(
+                target=self._block, args=[running, _reason_from(setback.error)], daemon=True
+            ).start()
 
     def _block(self, run_ids: Iterable[str], reason: str) -> None:
         means = self._means

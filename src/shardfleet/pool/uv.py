@@ -55,7 +55,10 @@ def run_uv(
             f"{failure}:\n{text}", "Check the disk, and the index that UV_DEFAULT_INDEX names."
         )
     if process.returncode:
-        raise DependencyError(f"{failure}:\n{text}", "Correct `dependencies`, or the handler's header.")
+        raise DependencyError(
+            f"{failure}:\n{text}",
+            "Correct `dependencies`, or the handler's header. Both must suit shardfleet's own.",
+        )
 
 
 def _program() -> str:

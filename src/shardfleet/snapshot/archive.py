@@ -152,7 +152,10 @@ def _opened(store: Store, sha256: str) -> zipfile.ZipFile:
     content = store.read(_name(sha256)) or store.read(place_of_format_1)
     where = f"{store.location}/{_name(sha256)}"
     if content is None:
-        raise StoreError(f"{where} is missing.", "Check that the output is mounted here.")
+        raise StoreError(
+            f"The output is out of reach, or has lost its snapshot: {store.location}.",
+            "Mount it at that path, or use a bucket.",
+        )
     if hashlib.sha256(content).hexdigest() != sha256:
         raise UsageError(
             f"{where} does not match its hash, so it was not run.", "Give `publish` or `fleet up` again."

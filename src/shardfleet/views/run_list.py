@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from shardfleet.spec.failure import summary_of
 from shardfleet.spec.pool import Wait
 from shardfleet.spec.status import RunState, RunStatus
 from shardfleet.text.display import one_line
@@ -44,7 +45,9 @@ def listed(status: RunStatus) -> ListedRun:
 def _note_on(status: RunStatus) -> str:
     if status.state == RunState.RUNNING:
         return "waiting in line" if status.pool and status.pool.wait == Wait.IN_LINE else pace_line(status)
-    return one_line((status.reason or status.output).partition("\n")[0])
+    if status.reason:
+        return one_line(summary_of(status.reason.partition(":\n")[2] or status.reason))
+    return one_line(status.output)
 
 
 def table_lines(statuses: Sequence[RunStatus]) -> list[str]:

@@ -2,8 +2,10 @@
 
 from shardfleet.spec.fleet_report import FleetReport
 from shardfleet.spec.gpu import Gpu
+from shardfleet.spec.pool import HostReport, PoolStanding, Ticket
 from shardfleet.spec.status import ConsumerStatus, RunStatus, ShardTally
 from shardfleet.spec.steps import StepPlace
+from shardfleet.views.metrics.exporter import Reading
 
 GIB = 1024**3
 HOSTILE = 'a"b\\n\nup 1\r\x1b[2J\x1b]0;x\x07\x9b\u202e[/bold]<b>{{ x }}é'
@@ -83,3 +85,37 @@ def run(done=10, **changes):
         "duration_sum": 60.0 * done,
     }
     return RunStatus(**status | changes)
+
+
+def ticket(name, pool="gpus", priority=0, owner="ada", published_at=0):
+    return Ticket(
+        pool=pool,
+        output=name,
+        snapshot="",
+        runs={name: name},
+        priority=priority,
+        owner=owner,
+        published_at=published_at,
+    )
+
+
+def pooled(name, **changes):
+    """A run in a pool, which has work and no consumer. `changes` are for its ticket or its status."""
+    of_the_ticket = {key: changes.pop(key) for key in changes.keys() & Ticket.model_fields.keys()}
+    given = ticket(name, **of_the_ticket)
+    standing = PoolStanding(name=given.pool, owner=given.owner, priority=given.priority)
+    status = {
+        "run_id": name,
+        "name": name,
+        "output": name,
+        "state": "running",
+        "shards": ShardTally(total=9, queued=9),
+    }
+    return RunStatus(**status | changes, ticket=given, pool=standing)
+
+
+def pool_reading(wait, *others):
+    waiting = pooled("waiting")
+    waiting.pool.wait = wait
+    host = HostReport(pool="gpus", fingerprint="", python=(3, 11), cards=1, consumers=1)
+    return Reading(True, True, [waiting, *others], runs_unread=0, pool_hosts=[host])

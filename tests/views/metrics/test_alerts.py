@@ -9,7 +9,7 @@ from monitoring.alerts import ALERTS
 from shardfleet.spec.status import ShardTally
 from shardfleet.views.metrics.exporter import Reading, exposition
 from tests.support.prometheus import MONITORING, promtool
-from tests.views.metrics.readings import GIB, card, consumer, fleet, run
+from tests.views.metrics.readings import GIB, card, consumer, fleet, pool_reading, run
 
 FAULT_FROM, FAULT_UNTIL, END = 6, 26, 44  # minutes
 
@@ -48,6 +48,7 @@ FAULTS = {
     "ConsumerStale": lambda m: with_one(m, state="stale", heartbeat_age=61, shard_seconds=None),
     "RestartLoop": lambda m: healthy(m, restarts=m - FAULT_FROM),
     "NoConsumers": lambda m: healthy(m, done=FAULT_FROM, consumers=[]),
+    "RunStarves": lambda m: pool_reading("in_line" if m % 5 else "handover", *healthy(m).runs),
     "RunStalled": lambda m: healthy(m, done=FAULT_FROM, consumers=idle_allocation(state="waiting")),
     "SlowShard": lambda m: with_one(m, shard_seconds=301 + m),
     "ShardsFailed": lambda m: healthy(m, shards=ShardTally(total=1000, done=m, queued=999 - m, failed=1)),
@@ -96,6 +97,7 @@ OTHERS = {
         lambda m: healthy(0, consumers=[], fleet=fleet(machines_booting=1)),
         ["NoConsumers"],
     ),
+    "a run that every host of its pool refuses": (lambda m: pool_reading("refused"), ["NoConsumers"]),
     "a hung last shard": (long_shards, ["RunStalled", "SlowShard"]),
     "a slow shard that advances": (lambda m: long_shards(m, progress=m / 100), ["SlowShard"]),
 }

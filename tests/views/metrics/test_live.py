@@ -53,7 +53,7 @@ def test_prometheus_runs_every_query_and_sees_a_stale_consumer(
 
         panels = [queries.filled_in(query, project.run_id) for query in queries.panel_queries()]
         for query in [*panels, queries.filled_in(queries.variable_query(), "")]:
-            if "shardfleet_step_" in query:  # only a pipeline has steps
+            if "shardfleet_step_" in query or "shardfleet_pool_" in query:  # the run has neither
                 assert prometheus.query(query) == []
             else:
                 wait_for(lambda query=query: prometheus.query(query), f"data for {query}", 30)

@@ -1,5 +1,7 @@
 """From readings to metrics."""
 
+from dataclasses import replace
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -8,18 +10,32 @@ from shardfleet.spec.gpu import Gpu
 from shardfleet.views.metrics.catalog import CATALOG, PREFIX
 from shardfleet.views.metrics.exporter import MAX_COUNT_NAMES, Reading, exposition
 from tests.support.prometheus import Scrape, promtool
-from tests.views.metrics.readings import GIB, HOSTILE, TERMINAL_CONTROLS, card, consumer, fleet, run
+from tests.views.metrics.readings import (
+    GIB,
+    HOSTILE,
+    TERMINAL_CONTROLS,
+    card,
+    consumer,
+    fleet,
+    pool_reading,
+    pooled,
+    run,
+)
 
 
 def scrape(*runs):
     reading = Reading(True, True, runs, {"r1": {"work": 5, "delayed": 0, "dead": 0}}, runs_unread=0)
+    return scrape_of(reading)
+
+
+def scrape_of(reading):
     return Scrape(exposition(reading, monitor_healthy=True).decode())
 
 
 def test_a_full_reading_exports_the_whole_catalog_with_its_labels():
     exported = {
         family.name + ("_total" if family.type == "counter" else ""): set(family.samples[-1].labels)
-        for family in scrape(run()).families
+        for family in [*scrape(run()).families, *scrape_of(pool_reading("in_line")).families]
     }
     assert exported == {PREFIX + name: set(definition.labels) for name, definition in CATALOG.items()}
 
@@ -86,3 +102,11 @@ def test_count_names_are_bounded():
     many = {f"n{number}": 1 for number in range(500)}
     metrics = scrape(run(counts=many, rates=many))
     assert len(metrics.find("counted_total")) == len(metrics.find("counted_per_second")) == MAX_COUNT_NAMES
+
+
+def test_a_pools_gauge_is_a_sum_over_all_its_runs_or_is_absent():
+    reading = pool_reading("in_line", pooled("second"), pooled("ended", state="complete"))
+    wanted = 'shardfleet_pool_consumers_wanted{pool="gpus"}'
+    assert f"{wanted} 18.0" in scrape_of(reading).text
+    assert f"{wanted} 0.0" in scrape_of(replace(reading, runs=[])).text
+    assert wanted not in scrape_of(replace(reading, runs_unread=1)).text

@@ -23,7 +23,7 @@ with warnings.catch_warnings():
 
 DOCS = MONITORING.parent / "docs"
 PROMQL = {
-    "absent", "and", "by", "changes", "clamp_min", "count", "group_left", "histogram_quantile", "increase",
+    "absent", "and", "by", "changes", "clamp_min", "count", "group", "group_left", "histogram_quantile", "increase",
     "last_over_time", "max", "min", "min_over_time", "offset", "on", "or", "predict_linear", "rate", "sum",
     "time", "topk", "unless",
 }  # fmt: skip

@@ -123,11 +123,11 @@ groups:
   - uid: shardfleet-RunStarves
     title: A run starves in its pool
     condition: B
-    for: 30m
+    for: 15m
     labels:
       severity: warning
     annotations:
-      summary: '{{ $labels.run }} has waited half an hour for a card of the pool {{ $labels.pool }}.'
+      summary: '{{ $labels.run }} has waited 15 minutes for a card of the pool {{ $labels.pool }}.'
       runbook_url: docs/guides/troubleshooting.md#a-run-starves-in-its-pool
     noDataState: OK
     execErrState: KeepLast

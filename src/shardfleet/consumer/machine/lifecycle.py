@@ -238,6 +238,18 @@ def _checkpoint_kept(state: State, process: Process, attempt: Attempt, call: Cal
     if state.stops_at_a_checkpoint and not call.saving:
         _abandon(state, process, call)
         state.end(attempt, failures.STOPPED)
+        drop_read_ahead(state, process)
+
+
+def drop_read_ahead(state: State, process: Process) -> None:
+    """A consumer that is to give way does not go on to the shards of rows that it has begun to read.
+
+    Their first calls may be under way, so where calls are paid for, each is left to reach a checkpoint.
+    """
+    if state.stops_at_a_checkpoint and state.run.by_rows and not state.run.is_paid:
+        for attempt, call in list(process.running.values()):
+            _abandon(state, process, call)
+            state.end(attempt, failures.STOPPED)
 
 
 def _abandon(state: State, process: Process, call: Call) -> None:

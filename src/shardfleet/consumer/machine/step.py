@@ -305,6 +305,7 @@ def _reported(state: State, process: Process, report: wire.Report, attempt: Atte
                 _run_next(state, process)
             else:
                 lifecycle.end_batch(state, process)
+            lifecycle.drop_read_ahead(state, process)
         case wire.Raised():
             lifecycle.failed(
                 state, process, attempt, Fault(cause=report.cause, error=report.error, log=report.log)
