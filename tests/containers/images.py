@@ -20,7 +20,7 @@ import tomli
 from shardfleet.servers.local.installer import ensure_servers_installed
 
 ROOT = Path(__file__).parents[2]
-EXTRAS = "docker"
+EXTRAS = "docker,pool"
 _BUILD_CACHE = "shardfleet-stand-in/app:cache"
 _DEBIAN = ("--variant=minbase", "--include=python3,python3-pip,wget", "bookworm")
 # Installing it would bring 200 MB of scripts and fonts for its web pages.
@@ -141,7 +141,7 @@ def _requirements():
     return [
         *table["build-system"]["requires"],
         *project["dependencies"],
-        *project["optional-dependencies"][EXTRAS],
+        *(one for extra in EXTRAS.split(",") for one in project["optional-dependencies"][extra]),
     ]
 
 

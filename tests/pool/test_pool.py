@@ -105,7 +105,7 @@ def test_cards_are_shared_evenly_given_up_for_a_higher_priority_and_freed(team, 
         first.let_through(start["shard"])
     second.wait_starts(1)
     first.wait_starts(3)
-    assert cards_of(first, second) == [1, 1]
+    wait_for(lambda: cards_of(first, second) == [1, 1], "a card each")
 
     last = team.job("last", priority=-1).publish()
     assert last.wait_why("in line").place == 1

@@ -79,6 +79,13 @@ def test_a_run_takes_no_more_cards_than_it_has_shards_and_the_lowest_priority_gi
     assert shares(hosts) == {"mid": 2, "top": 1}
 
 
+def test_a_run_displaces_one_card_only_until_it_has_loaded():
+    hosts = hosts_with(2, 2)
+    settle(hosts, [busy("low")])
+    settle(hosts, [busy("low"), busy("untried", 5, load_seconds=None, shard_seconds=None)])
+    assert shares(hosts) == {"low": 3, "untried": 1}
+
+
 def test_a_run_that_needs_two_cards_gets_them_only_within_its_share():
     for cards, expected in ((4, 2), (3, 0)):
         hosts = hosts_with(cards)

@@ -67,7 +67,7 @@ def test_init_refuses_a_pool_that_it_cannot_write(tmp_path, kind, pool):
 
 
 def test_the_page_gives_each_run_a_row_with_its_owner_priority_and_place():
-    waiting = pooled("waiting", owner="<b>ada", priority=7)
+    waiting = pooled("waiting", owner="<b>owner", priority=7)
     waiting.pool.place = 3
     page = runs_page([waiting], lambda status: "/").decode()
-    assert "<td>gpus</td><td>&lt;b&gt;ada</td><td>7</td><td>0</td><td>0</td><td>3</td>" in page
+    assert "<td>gpus</td><td>&lt;b&gt;owner</td><td>7</td><td>0</td><td>0</td><td>3</td>" in page

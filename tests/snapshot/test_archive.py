@@ -158,3 +158,9 @@ def test_a_secret_in_the_code_is_refused_without_being_shown(tmp_path):
     with pytest.raises(UsageError, match=r"setup\.sh holds the secret in VAST_API_KEY") as caught:
         archive.pack(run_in(tmp_path), ROOMY, {"0123456789abcdef": "VAST_API_KEY"})
     assert "0123456789abcdef" not in str(caught.value)
+
+
+def test_a_param_that_leads_out_of_the_project_is_refused(tmp_path):
+    write(tmp_path, {"project/embed.py": "", "prompt.txt": "x"})
+    with pytest.raises(UsageError, match=r"`\.\./prompt\.txt` is outside"):
+        archive.pack(run_in(tmp_path / "project", params={"prompt": "../prompt.txt"}), ROOMY, {})

@@ -13,6 +13,7 @@ In a pool, runs come in groups: a pipeline's steps are one, and any other run is
 
 - A free or a spare card goes to the highest priority, and there to the group that has the fewest cards on all hosts.
 - A group takes a card at work from a lower priority, or from its own if the other is left with no fewer cards.
+  It takes just one until its model has loaded, so that a run which cannot load displaces little.
 """
 
 import math
@@ -171,8 +172,9 @@ class _Lending:
             for loan in others:
                 if self._has_idled(loan, _PATIENCES_FOR_ANY_WORK):
                     yield from loan.cards
-        has_work_for_more = not seats or taker.waiting + taker.running > seats
-        if gets_spare and has_work_for_more and taker.seconds_here > _FOR_FREE_CARDS:
+        has_loaded = taker.load_seconds is not None
+        can_use_more = not seats or (has_loaded and taker.waiting + taker.running > seats)
+        if gets_spare and can_use_more and taker.seconds_here > _FOR_FREE_CARDS:
             yield from self._cards_of_other_groups(taker, others)
         if not seats and self._outweighs(taker, _WORTH_A_BUSY_CARD):
             yield from self._cards_of_its_group(taker, others)

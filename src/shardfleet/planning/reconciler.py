@@ -19,10 +19,11 @@ class Reconciler:
         self._stores = stores
         self._quiet: tuple[float, int] | None = None  # since when, and at how many done
 
-    def poll(self) -> None:
+    def poll(self, *, mind_the_queues: bool = True) -> None:
+        """Minding the queues finds lost messages, and asks the broker whenever nobody is at work."""
         stores = self._stores
         outlook = stores.ledger.outlook()
-        messages_lost = self._messages_lost(outlook.quiet, outlook.done)
+        messages_lost = mind_the_queues and self._messages_lost(outlook.quiet, outlook.done)
         if not outlook.reconcile and not messages_lost:
             return
         with stores.try_lock() as token:

@@ -34,6 +34,7 @@ class RunUpkeep:
         self, runs: Sequence[Run], ledgers: Sequence[RunLedger], urls: ServerUrls, *, source_goes_on: bool
     ) -> None:
         self.error: Exception | None = None
+        self.is_leisurely = False
         self._runs = list(zip(runs, ledgers, strict=True))
         self._urls = urls
         self._source_goes_on = source_goes_on
@@ -73,13 +74,13 @@ class RunUpkeep:
         reconciler = Reconciler(stores)
         reconciled_at = -math.inf
         well_at = time.monotonic()
-        while not self._finished.wait(_TICK if follower else _RECONCILE_EVERY):
+        while not self._finished.wait(_TICK if follower and not self.is_leisurely else _RECONCILE_EVERY):
             try:
                 with naming_the_step(run.step):
                     if time.monotonic() - reconciled_at > _RECONCILE_EVERY:
                         reconciled_at = time.monotonic()
                         self._notice_a_newer_run(stores)
-                        reconciler.poll()
+                        reconciler.poll(mind_the_queues=False)  # its consumers do
                     if follower:
                         follower.poll()
                 well_at = time.monotonic()

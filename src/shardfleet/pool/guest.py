@@ -82,9 +82,8 @@ class Guest:
 
     def poll(self, statuses: Mapping[str, RunStatus]) -> None:
         """`statuses` are those that Redis has, by run id."""
-        asking = {
-            run_id: status for run_id, status in statuses.items() if self._asks_for_this(run_id, status)
-        }
+        own = {run_id: statuses[run_id] for run_id in self.ticket.runs if run_id in statuses}
+        asking = {run_id: status for run_id, status in own.items() if self._asks_for_this(run_id, status)}
         if self._is_wanted(statuses, asking):
             self._take_news(asking)
             self._tend_visit(asking)
@@ -129,12 +128,12 @@ class Guest:
         )
 
     def _take_news(self, asking: Mapping[str, RunStatus]) -> None:
-        """Another publish may have mended whatever was wrong."""
-        for status in asking.values():
-            if status.ticket and status.ticket.published_at > self.ticket.published_at:
-                self.ticket = status.ticket
-                for setback in (self._setback, *self._setbacks.values()):
-                    setback.cut_short()
+        """Another publish may have another priority, and may have mended whatever was wrong."""
+        latest = next((status.ticket for status in asking.values()), None)
+        if latest and latest != self.ticket:
+            self.ticket = latest
+            for setback in (self._setback, *self._setbacks.values()):
+                setback.cut_short()
 
     # The visit
 
@@ -165,6 +164,7 @@ class Guest:
     def _borrow(self, statuses: Mapping[str, RunStatus], asking: Mapping[str, RunStatus]) -> None:
         if self._visit is None or not self._visit.is_ready:
             return
+        self._visit.set_pace(is_at_work=any(map(self._lender.serves, self._visit.borrowers.values())))
         for run_id, borrower in self._visit.borrowers.items():
             if run_id in asking:
                 borrower.priority = self.ticket.priority

@@ -72,6 +72,11 @@ class Visit:
     def is_behind(self) -> bool:
         return self._upkeep is not None and self._upkeep.is_behind()
 
+    def set_pace(self, *, is_at_work: bool) -> None:
+        """A pool may have many runs that only wait, and each of its hosts keeps up all of them."""
+        if self._upkeep:
+            self._upkeep.is_leisurely = not is_at_work
+
     def end(self) -> None:
         self._ended.set()
 

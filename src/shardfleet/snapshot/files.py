@@ -82,12 +82,24 @@ def _files_of(run: Run, data: _Data) -> Iterator[Path]:
     if folder := _code_folder(run):
         yield from _walk(folder, folder.resolve(), data)
     project = Project(places_of(run))
+    _require_no_way_out(project)
     for name in project.named_files():
         # Any other name is a path of the hosts' own.
         if not os.path.isabs(name) and not name.endswith("/"):
             path = Path(os.path.normpath(os.path.join(project.home, name)))
             if not _is_hidden(Path(name)) and _stays_inside(path, path.parent.resolve()):
                 yield path
+
+
+def _require_no_way_out(project: Project) -> None:
+    """On a host, such a path would lead somewhere else."""
+    for text in (*project.places.texts, *project.places.words):
+        path = os.path.normpath(os.path.join(project.places.base_dir, text))
+        if text.startswith("../") and os.path.exists(path) and not project.holds(path):
+            raise UsageError(
+                f"`{one_line(text)}` is outside the run's folder, so a snapshot would not have it.",
+                "Move it into that folder, or give a whole path that the hosts have too.",
+            )
 
 
 def _code_folder(run: Run) -> Path | None:

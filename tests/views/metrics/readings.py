@@ -87,7 +87,7 @@ def run(done=10, **changes):
     return RunStatus(**status | changes)
 
 
-def ticket(name, pool="gpus", priority=0, owner="ada", published_at=0):
+def ticket(name, pool="gpus", priority=0, owner="someone", published_at=0):
     return Ticket(
         pool=pool,
         output=name,
