@@ -9,6 +9,7 @@ import pytest
 from shardfleet.api import control
 from shardfleet.api.publish import retry
 from shardfleet.host.processes import is_running
+from shardfleet.output.records import records_of
 from shardfleet.planning.choices import Choices
 from shardfleet.queue.ledger.client import Ledger
 from shardfleet.queue.ledger.run_ledger import RunLedger
@@ -324,3 +325,21 @@ def test_a_host_brings_its_runs_back_after_it_and_both_servers_data_are_lost(tea
     for job in (at_work, in_line):
         job.wait_end()
     wait_for(lambda: not any(team.cache.glob("shardfleet/pool/tickets/*/*")), "the tickets to be forgotten")
+
+
+@pytest.mark.slow
+def test_a_pipeline_is_tried_and_finished_in_a_bucket(team, bucket):
+    source = "def f(row):\n    note('start', job=JOB)\n    return {'twice': 2 * row.get('twice', row['n'])}"
+    team.project.write("rows.jsonl", "".join(f'{{"n": {number}}}\n' for number in range(6)))
+    steps = {"a": {"handler": "h.py:f"}, "b": {"handler": "h.py:f"}}
+    job = team.job("job", source, steps=steps, output=f"{bucket}/out", **ROWS)
+    team.host()
+
+    team.project.cli("run", job.file, "--head", 2)
+    assert len(job.notes()) == 4
+    team.project.cli("run", job.file)
+
+    records = records_of(f"{bucket}/out/b")
+    lines = b"".join(records.store.read(name) for name in sorted(records.outputs())).splitlines()
+    assert [json.loads(line)["twice"] for line in lines] == [0, 4, 8, 12, 16, 20]
+    assert len(job.notes()) == 12

@@ -1,5 +1,7 @@
 """A pool as a real Prometheus sees it, and the files that scale one on Kubernetes."""
 
+import re
+
 import pytest
 import yaml
 
@@ -70,4 +72,4 @@ def test_the_page_gives_each_run_a_row_with_its_owner_priority_and_place():
     waiting = pooled("waiting", owner="<b>owner", priority=7)
     waiting.pool.place = 3
     page = runs_page([waiting], lambda status: "/").decode()
-    assert "<td>gpus</td><td>&lt;b&gt;owner</td><td>7</td><td>0</td><td>0</td><td>3</td>" in page
+    assert re.findall('"brief">(.*?)<', page) == ["gpus", "&lt;b&gt;owner", "7", "0", "0", "3"]

@@ -16,11 +16,13 @@ if TYPE_CHECKING:
 def _report(status: "RunStatus", *first: str) -> None:
     from shardfleet.spec.status import RunState
     from shardfleet.text.display import one_line
-    from shardfleet.views.summary import tally_line
+    from shardfleet.views.summary import pace_line, tally_line
 
     show([*first, f"{one_line(status.name)}: {status.state}, {tally_line(status)}"])
     if status.state == RunState.RUNNING and status.reason:
         show([status.reason])
+    elif status.state == RunState.RUNNING and status.pool:
+        show([f"It is in the pool {one_line(status.pool.name)}; {pace_line(status)}"])
     elif status.state == RunState.RUNNING and not status.consumers:
         show(["No consumer is working on it; start `shardfleet consume`, or:", suggested("run RUN")])
 

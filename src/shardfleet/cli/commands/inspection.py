@@ -50,7 +50,9 @@ def status(
         elif found:
             show(table_lines(found) if named is None else status_lines(found[0]))
         else:
-            tell("No server has a run. Name one, to read its output folder: shardfleet status RUN")
+            tell(
+                "No server has a run. To read one from its output, give `status` its run file or that folder."
+            )
         if not watch or (named is not None and found[0].ended):
             return
         time.sleep(1 if redraw else 2)

@@ -107,7 +107,10 @@ def _listed_run(status: RunStatus, address: str) -> h.Element:
     return h.tr[
         h.td[h.a(href=address, id=f"run-{status.run_id}")[status.name]],
         h.td[progress.state_label(status)],
-        [h.td[text] for text in (row.pool, row.owner, row.priority, row.cards, row.consumers, row.place)],
+        [
+            h.td(".brief")[text]
+            for text in (row.pool, row.owner, row.priority, row.cards, row.consumers, row.place)
+        ],
         h.td(".share")[charts.bar({"done": status.shards.done}, status.shards.total, tally_line(status))],
         h.td[tally_line(status), h.p(".quiet")[progress.with_code(row.note)]],
     ]
@@ -116,7 +119,7 @@ def _listed_run(status: RunStatus, address: str) -> h.Element:
 def runs_page(statuses: Sequence[RunStatus], link: Callable[[RunStatus], str]) -> bytes:
     headings = ("Run", "State", "Pool", "Owner", "Priority", "Cards", "Consumers", "Place", "Shards", "")
     if statuses:
-        body = h.table[
+        body = h.table(".runs")[
             h.thead[h.tr[[h.th[heading] for heading in headings]]],
             h.tbody[[_listed_run(status, link(status)) for status in statuses]],
         ]
