@@ -79,8 +79,27 @@ def test_code_travels_without_hidden_files_keys_data_or_links_that_lead_away(tmp
     ],
 )
 def test_inputs_that_lie_beside_the_handler_stay(tmp_path, travel, keys, files):
-    write(tmp_path / "project", dict.fromkeys(["embed.py", "a.jsonl", "list.csv", "prompt.txt"], "x"))
+    write(tmp_path / "project", dict.fromkeys(["a.jsonl", "list.csv", "prompt.txt"], "x"))
+    write(tmp_path / "project", {"embed.py": "'a.jsonl', 'list.csv'"})
     assert travel(run_in(tmp_path / "project", **keys))[1] == files
+
+
+@pytest.mark.parametrize(
+    ("code", "params", "travelling"),
+    [
+        ("data = 1  # of the labels", {}, []),
+        ("open('my labels.csv')", {}, ["my labels.csv"]),
+        ("open(f'{language}.csv')", {}, ["my labels.csv"]),
+        ("glob('*.gz')", {}, ["data/train.JSONL.gz"]),
+        ("(HERE / 'shots').iterdir()", {}, ["shots/cat.png"]),
+        ("", {"examples": "shots"}, ["shots/cat.png"]),
+    ],
+)
+def test_other_data_travels_only_if_it_is_named(tmp_path, travel, code, params, travelling):
+    data = dict.fromkeys(["data/train.JSONL.gz", "my labels.csv", "shots/cat.png"], "x")
+    write(tmp_path / "project", data | {"embed.py": code, "run.toml": "input = 'data/train.JSONL.gz'"})
+    files = travel(run_in(tmp_path / "project", params=params))[1]
+    assert files == sorted(["embed.py", "run.toml", *travelling])
 
 
 @pytest.mark.parametrize(

@@ -19,9 +19,8 @@ class CardClaims:
         self._cards = cards
         self._most = most
         self._token = secrets.token_hex(8)
-        self._vacant_since: dict[
-            str, float
-        ] = {}  # of cards that another host has held; infinite while it does
+        # Of cards that another host has held. It is infinite while it does.
+        self._vacant_since: dict[str, float] = {}
 
     def renew(self) -> None:
         held = {card for card in self.held if self._server.hold(_name(card), self._token)}

@@ -1,25 +1,32 @@
 """Which files a snapshot holds: the handler's folder and what the run names, and no keys or data."""
 
 import heapq
+import logging
 import os
 import re
 from collections.abc import Collection, Iterator
+from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 
 from shardfleet.inputs.globs import Glob
+from shardfleet.snapshot.data_files import Mentions, is_data
 from shardfleet.spec.errors import UsageError
 from shardfleet.spec.run import Run
 from shardfleet.spec.shard_spec import PRIVATE
 from shardfleet.text import locations
-from shardfleet.text.display import one_line
+from shardfleet.text.display import one_line, some_of
 from shardfleet.text.units import show_size
 from shardfleet.usercode.imports import handler_file
 from shardfleet.usercode.project import Project, places_of
+
+log = logging.getLogger(__name__)
 
 OWN_FOLDER = "Give the handler a folder of its own, and keep models and data on the hosts or in a bucket."
 _MAX_FILES = 10_000
 _LARGEST_NAMED = 5
 _NOT_CODE = ("__pycache__", "node_modules")
+_NAMES_NOTHING = (".toml", ".md", ".rst", ".log")
 _MARKS_OF_NOT_CODE = ("pyvenv.cfg", "conda-meta", PRIVATE)
 _NAME_OF_A_KEY = re.compile(
     r".*\.(env|key|p12|pfx|ppk|jks|keytab)|id_(rsa|dsa|ecdsa|ed25519)|kubeconfig|kaggle\.json"
@@ -36,12 +43,44 @@ def is_a_key(path: Path, content: bytes) -> bool:
 def code_files(run: Run, max_size: int, leave_out: Collection[Path] = ()) -> list[Path]:
     """The files of every step. Raises UsageError if they come to more than `max_size` bytes."""
     data = _Data(run, leave_out)
-    sizes: dict[Path, int] = {}
+    files: set[Path] = set()
+    unread: set[Path] = set()
     for step in run.served_runs:
-        for path in _files_of(step, data):
-            sizes[path] = path.stat().st_size
-            if len(sizes) > _MAX_FILES:
+        files.update(_named_files(step))
+        if folder := _code_folder(step):
+            found = list(islice(_walk(folder, folder.resolve(), data), _MAX_FILES + 1))
+            if len(found) > _MAX_FILES:
                 raise UsageError(f"The handler's folder holds over {_MAX_FILES:,} files.", OWN_FOLDER)
+            left = _unread_data(step, folder, found, max_size)
+            files.update(set(found) - left)
+            unread.update(left)
+    _require_size(run, files, max_size)
+    if names := [path.name for path in sorted(unread - files)]:
+        log.info("Leaving out data that neither the code nor a param names: %s.", some_of(names))
+    return sorted(files)
+
+
+def _unread_data(run: Run, folder: Path, files: Collection[Path], max_size: int) -> set[Path]:
+    data = set(filter(is_data, files))
+    if not data:
+        return data
+    # A run file names inputs, and its params are counted apart.
+    code = [path for path in files if path not in data and path.suffix not in _NAMES_NOTHING]
+    _require_size(run, code, max_size)
+    places = places_of(run)
+    given = [f'"{text}"' for text in (*places.texts, *places.words)]
+    mentions = Mentions([*given, *map(_text_of, code)])
+    return {path for path in data if not mentions.cover(path.relative_to(folder))}
+
+
+def _text_of(path: Path) -> str:
+    with suppress(OSError):  # packing says why
+        return path.read_text("utf-8", errors="replace")
+    return ""
+
+
+def _require_size(run: Run, files: Collection[Path], max_size: int) -> None:
+    sizes = {path: path.stat().st_size for path in files}
     if sum(sizes.values()) > max_size:
         largest = [
             f"{one_line(os.path.relpath(path, run.base_dir))} ({show_size(sizes[path])})"
@@ -52,7 +91,6 @@ def code_files(run: Run, max_size: int, leave_out: Collection[Path] = ()) -> lis
             f"The largest files: {', '.join(largest)}.",
             OWN_FOLDER,
         )
-    return sorted(sizes)
 
 
 class _Data:
@@ -78,9 +116,7 @@ class _Data:
         )
 
 
-def _files_of(run: Run, data: _Data) -> Iterator[Path]:
-    if folder := _code_folder(run):
-        yield from _walk(folder, folder.resolve(), data)
+def _named_files(run: Run) -> Iterator[Path]:
     project = Project(places_of(run))
     _require_no_way_out(project)
     for name in project.named_files():
