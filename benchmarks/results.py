@@ -5,9 +5,9 @@ import os
 import platform
 import re
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from statistics import median
@@ -34,6 +34,20 @@ class Row:
 class Result:
     method: str
     rows: Sequence[Row]
+
+
+def in_rounds(measure: Callable[[Bench], Result], bench: Bench) -> Result:
+    """Repeat a case that takes each figure once. A target is met only if every round meets it."""
+    rounds = [measure(replace(bench, repeats=1)) for _ in range(bench.repeats)]
+    same_rows = zip(*(result.rows for result in rounds), strict=True)
+    return Result(rounds[0].method, [_pooled(rows) for rows in same_rows])
+
+
+def _pooled(rows: Sequence[Row]) -> Row:
+    first = rows[0]
+    figures = {name: [value for row in rows for value in row.figures[name]] for name in first.figures}
+    met = None if first.met is None else all(row.met for row in rows)
+    return Row(first.measure, figures, first.target, met, ", ".join(row.ratio for row in rows if row.ratio))
 
 
 def show(value: float) -> str:

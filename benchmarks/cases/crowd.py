@@ -45,7 +45,7 @@ def measure(bench: Bench) -> Result:
         percent = 100 * ideal / (commit_times(project.out)[-1] - first_start(project))
         stale = max(shown_stale, metrics.command.text.count(" is stale"))
     return Result(
-        f"Once: {consumers} consumers, as threads of {processes} processes, each with its own connections and "
+        f"{consumers} consumers, as threads of {processes} processes, each with its own connections and "
         f"handler process, and {count:,} shards, timed from the first start to the last commit. The ideal is "
         f"whole rounds with no gaps. A monitor is scraped every {_SCRAPE_INTERVAL} s. Sleeping for {seconds} s "
         "stands in for GPU time.",

@@ -38,7 +38,7 @@ def measure(bench: Bench) -> Result:
                 peaks[name] = _peak(project, command=command, writes="folder", input=url, output=output)
                 project.file.unlink()
     return Result(
-        f"Once each: a command cuts one input of {size / 1e9:g} GB, from a web server, into a folder. The figure is "
+        f"A command cuts one input of {size / 1e9:g} GB, from a web server, into a folder. The figure is "
         "the consumer process's peak resident memory.",
         [
             Row(

@@ -34,14 +34,14 @@ def measure(bench: Bench) -> Result:
     seconds, heartbeats = bench.scaled((15, "default"), (8, "shortened"))
     with RabbitNode(bench.folder / "rabbit-to-restart") as rabbit, ThreadPoolExecutor() as pool:
         frozen = {name: pool.submit(_handover_seconds, bench, name) for name in SYSTEMS}
-        restarts = [_restart(replace(bench, rabbit=rabbit), seconds) for _ in range(bench.repeats)]
+        restart = _restart(replace(bench, rabbit=rabbit), seconds)
         handover = {name: [future.result()] for name, future in frozen.items()}
-    repeated = {name: [costs[name].repeated for costs in restarts] for name in SYSTEMS}
-    delay = {name: [costs[name].delay for costs in restarts] for name in SYSTEMS}
+    repeated = {name: [restart[name].repeated] for name in SYSTEMS}
+    delay = {name: [restart[name].delay] for name in SYSTEMS}
     return Result(
         f"Two workers of one task at a time. Restart: four {seconds} s tasks, with the broker stopped by SIGTERM "
         "and started again during the first two; the delay is how much later the last task ends than with no "
-        f"fault. Freeze (once): SIGSTOP to every process of a busy worker, with {heartbeats} heartbeats, until its "
+        f"fault. Freeze: SIGSTOP to every process of a busy worker, with {heartbeats} heartbeats, until its "
         "task starts elsewhere. Sleeping stands in for GPU time.",
         [
             Row(

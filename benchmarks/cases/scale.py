@@ -39,7 +39,7 @@ def measure(bench: Bench) -> Result:
     more = sizes[1] / sizes[0]
     memory = {name: cost.megabytes for name, cost in costs.items()}
     return Result(
-        "Once at each size, with `num_shards`, so no input folder is listed. Resume is `publish` after the queues "
+        "The run has `num_shards`, so no input folder is listed. Resume is `publish` after the queues "
         "and Redis are lost, with half of the outputs present as empty files to adopt. Memory is sampled every "
         f"20 ms over both commands. A time may exceed its target's growth by a factor of {_TOLERANCE:g}.",
         [

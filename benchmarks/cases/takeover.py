@@ -21,7 +21,7 @@ def measure(bench: Bench) -> Result:
     repeats = {fault: [count] for fault, (_, count) in trials.items()}
     most = stale_after + _MARGIN
     return Result(
-        f"Once each: {hosts} hosts start `run --share` in the same second, on shards that sleep for "
+        f"{hosts} hosts start `run --share` in the same second, on shards that sleep for "
         f"{_SHARD_SECONDS} s, with stale_after = {stale_after}. Once all are at work, every process of the serving "
         "host is killed, or frozen until the others are at work again. The loss is any other host's longest pause.",
         [
