@@ -90,7 +90,7 @@ def test_flat_code_travels_in_a_config_map_without_hidden_or_generated_files(tmp
         ("large.py", b"#" * 200_000),
         ("server.key", b"x"),
         ("secrets.toml", b"x = 1"),
-        ("rows.csv", b"x"),
+        ("prompt.txt", b"x"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

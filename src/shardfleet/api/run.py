@@ -54,7 +54,7 @@ class LocalRun:
         self._keep_servers = keep_servers
         self._on_status = on_status
         self._has_published = False
-        options.require_fit_for(run)
+        options.require_fit_for(run.pool)
         serve_metrics = serve_shared_metrics if options.share else None
         self._finder = ServerFinder(
             records_of(run), run.stale_after, serve_metrics, is_for_others=bool(run.pool)

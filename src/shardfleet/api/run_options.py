@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 from shardfleet.planning.choices import Choices
 from shardfleet.spec.errors import UsageError
-from shardfleet.spec.run import Run
 
 
 @dataclass
@@ -25,10 +24,10 @@ class RunOptions:
                 f"Give {flag} once without --share, and then start the hosts.",
             )
 
-    def require_fit_for(self, run: Run) -> None:
-        if run.pool and (self.share or self.gpus):
+    def require_fit_for(self, pool: str | None) -> None:
+        if pool and (self.share or self.gpus):
             raise UsageError(
                 f"{'--share' if self.share else '--gpus'} is for work on this machine, "
-                f"and the run goes to the pool {run.pool}.",
+                f"and the run goes to the pool {pool}.",
                 "Leave it out, or give --pool '' to work here.",
             )

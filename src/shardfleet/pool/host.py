@@ -28,7 +28,7 @@ from shardfleet.queue.urls import ServerUrls
 from shardfleet.servers.settings import load_settings
 from shardfleet.spec.backoff import WaitNotice
 from shardfleet.spec.errors import LedgerError, LedgerScriptError, ShardfleetError, UsageError
-from shardfleet.spec.pool import Hindrance, HostReport, Ticket, Wait
+from shardfleet.spec.pool import Hindrance, PoolHostReport, Ticket, Wait
 from shardfleet.spec.status import RunStatus
 from shardfleet.text.display import one_line
 from shardfleet.text.units import plural
@@ -146,8 +146,8 @@ class PoolHost:
                 RunLedger(self._server, run_id).note_hindrance(self._lender.name, hindrance, NOTES_LIFE)
         self._refused = refused
 
-    def _report(self) -> HostReport:
-        return HostReport(
+    def _report(self) -> PoolHostReport:
+        return PoolHostReport(
             pool=self._pool,
             fingerprint=self._means.secret.fingerprint,
             python=sys.version_info[:2],

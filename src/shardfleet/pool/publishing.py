@@ -20,7 +20,7 @@ from shardfleet.servers.shared.secret import Secret, secret_file
 from shardfleet.snapshot import archive
 from shardfleet.snapshot.archive import DependencyLock, Snapshot
 from shardfleet.spec.errors import ShardfleetError, UsageError
-from shardfleet.spec.pool import HostReport, Ticket
+from shardfleet.spec.pool import PoolHostReport, Ticket
 from shardfleet.spec.run import Run
 from shardfleet.spec.status import RunState
 from shardfleet.spec.steps import naming_the_step
@@ -48,7 +48,7 @@ def snapshot_for(run: Run, urls: ServerUrls, *, afresh: bool) -> Snapshot:
     return archive.pack(run, MAX_SNAPSHOT_SIZE, _secrets_at_hand(run), locks=locks)
 
 
-def _require_the_pools_key(pool: str, hosts: Sequence[HostReport], secret: Secret) -> None:
+def _require_the_pools_key(pool: str, hosts: Sequence[PoolHostReport], secret: Secret) -> None:
     if hosts and all(host.fingerprint != secret.fingerprint for host in hosts):
         raise UsageError(
             f"The pool {pool} has the key {one_line(hosts[0].fingerprint)[:12]}, "

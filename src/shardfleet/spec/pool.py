@@ -68,7 +68,7 @@ class Ticket(BaseModel, frozen=True):
         return (self.pool, self.snapshot, *self.runs)
 
 
-class HostReport(BaseModel):
+class PoolHostReport(BaseModel):
     """What a pool's host says of itself."""
 
     pool: str

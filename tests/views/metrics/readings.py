@@ -2,7 +2,7 @@
 
 from shardfleet.spec.fleet_report import FleetReport
 from shardfleet.spec.gpu import Gpu
-from shardfleet.spec.pool import HostReport, PoolStanding, Ticket
+from shardfleet.spec.pool import PoolHostReport, PoolStanding, Ticket
 from shardfleet.spec.status import ConsumerStatus, RunStatus, ShardTally
 from shardfleet.spec.steps import StepPlace
 from shardfleet.views.metrics.exporter import Reading
@@ -117,5 +117,5 @@ def pooled(name, **changes):
 def pool_reading(wait, *others):
     waiting = pooled("waiting")
     waiting.pool.wait = wait
-    host = HostReport(pool="gpus", fingerprint="", python=(3, 11), cards=1, consumers=1)
+    host = PoolHostReport(pool="gpus", fingerprint="", python=(3, 11), cards=1, consumers=1)
     return Reading(True, True, [waiting, *others], runs_unread=0, pool_hosts=[host])

@@ -11,7 +11,7 @@ from prometheus_client.utils import floatToGoString
 
 from shardfleet.spec.fleet_report import FleetReport
 from shardfleet.spec.gpu import Gpu
-from shardfleet.spec.pool import HostReport
+from shardfleet.spec.pool import PoolHostReport
 from shardfleet.spec.status import DURATION_BUCKETS, ConsumerState, ConsumerStatus, RunStatus
 from shardfleet.text.display import one_line
 from shardfleet.views.metrics.catalog import CATALOG, PREFIX
@@ -31,7 +31,7 @@ class Reading:
     runs: Sequence[RunStatus] = ()
     depths: Mapping[str, Mapping[str, int]] = field(default_factory=dict)  # by run id
     runs_unread: int | None = None
-    pool_hosts: Sequence[HostReport] = ()
+    pool_hosts: Sequence[PoolHostReport] = ()
 
 
 class MetricSample(NamedTuple):

@@ -15,7 +15,7 @@ from shardfleet.queue.queues import Queues
 from shardfleet.queue.run_brokers import RunBrokers
 from shardfleet.queue.urls import ServerUrls
 from shardfleet.spec.errors import ShardfleetError
-from shardfleet.spec.pool import HostReport
+from shardfleet.spec.pool import PoolHostReport
 from shardfleet.spec.status import RunStatus
 from shardfleet.views.metrics.exporter import Reading
 from shardfleet.views.pool import explain_waits
@@ -73,7 +73,7 @@ class ServerReader:
         self._ledger = Ledger(urls)
         self._brokers = RunBrokers(urls)
         self._probing: _TimedRead[bool] = _TimedRead(patience)
-        self._listing: _TimedRead[tuple[list[str], list[HostReport]]] = _TimedRead(patience)
+        self._listing: _TimedRead[tuple[list[str], list[PoolHostReport]]] = _TimedRead(patience)
         self._describing: _TimedRead[RunStatus | None] = _TimedRead(patience)
         self._counting: _TimedRead[tuple[str, dict[str, int]]] = _TimedRead(_DEPTH_PATIENCE)
         self._lock = threading.Lock()
@@ -117,7 +117,7 @@ class ServerReader:
         self._brokers.usual.ping()
         yield True
 
-    def _runs_and_hosts(self) -> Iterator[tuple[list[str], list[HostReport]]]:
+    def _runs_and_hosts(self) -> Iterator[tuple[list[str], list[PoolHostReport]]]:
         """The ids of open runs and then of those that ended most recently, and the hosts of all pools."""
         open_runs = dict.fromkeys(self._ledger.run_ids(ended=False))
         ended = [run_id for run_id in reversed(self._ledger.run_ids()) if run_id not in open_runs]
