@@ -7,8 +7,6 @@ from dataclasses import dataclass, field
 from shardfleet.planning.staleness import Staleness
 from shardfleet.spec.shard_spec import ShardSpec
 
-_MOST_NAMES = 10_000
-
 
 @dataclass
 class StaleOutputs:
@@ -19,8 +17,7 @@ class StaleOutputs:
 
     def add(self, names: Iterable[str]) -> None:
         self.outputs += 1
-        if len(self.names) < _MOST_NAMES:
-            self.names.update(dict.fromkeys(names))
+        self.names.update(dict.fromkeys(names))
 
 
 @dataclass
