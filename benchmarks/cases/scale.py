@@ -60,7 +60,7 @@ def _costs(bench: Bench, count: int) -> Costs:
         bench.redis.flush()
         for job in islice(project.records.shards(), count // 2):
             (project.out / job.output_name(Naming())).write_bytes(b"")
-        resume, second_peak = _publish(project)
+        resume, second_peak = _publish(project, "--keep-changed")
         if (shards := project.status().shards).done != count // 2:
             raise RuntimeError(f"Resuming found {shards}.")
         status = [seconds_for(lambda: project.cli("status", "run.toml")) for _ in range(_LOOKS)]
@@ -70,10 +70,10 @@ def _costs(bench: Bench, count: int) -> Costs:
     return Costs([publish], [resume], [max(first_peak, second_peak) / 1e6], status, scrapes)
 
 
-def _publish(project: Project) -> tuple[float, int]:
+def _publish(project: Project, *flags: str) -> tuple[float, int]:
     """Its seconds and its peak resident bytes. The kernel's own peak would include ours, from the fork."""
     started, peak = time.monotonic(), 0
-    command = project.start("publish", "run.toml")
+    command = project.start("publish", "run.toml", *flags)
     process = psutil.Process(command.pid)
     while command.poll() is None and time.monotonic() - started < PATIENCE:
         time.sleep(0.02)
