@@ -38,7 +38,10 @@ class Result:
 
 def in_rounds(measure: Callable[[Bench], Result], bench: Bench) -> Result:
     """Repeat a case that takes each figure once. A target is met only if every round meets it."""
-    rounds = [measure(replace(bench, repeats=1)) for _ in range(bench.repeats)]
+    rounds = []
+    for _ in range(bench.repeats):
+        bench.redis.flush()  # or a monitor would find the last round's consumers, and call them stale
+        rounds.append(measure(replace(bench, repeats=1)))
     same_rows = zip(*(result.rows for result in rounds), strict=True)
     return Result(rounds[0].method, [_pooled(rows) for rows in same_rows])
 
