@@ -100,6 +100,12 @@ def test_any_other_folder_needs_a_volume(tmp_path, name, content):
     assert not (tmp_path / "kubernetes/code.json").exists()
 
 
+def test_a_table_that_the_code_reads_needs_a_volume(tmp_path):
+    write_bucket_project(tmp_path, {"rows.csv": b"x", "lookup.py": b"open('rows.csv')"})
+    assert "ReadWriteMany" in start(tmp_path, "kubernetes", None, None).advice
+    assert not (tmp_path / "kubernetes/code.json").exists()
+
+
 def test_bash_completes_commands_and_flags():
     script = """
         eval "$(_SHARDFLEET_COMPLETE=source_bash shardfleet)"

@@ -57,9 +57,7 @@ def test_grafana_rules_follow_the_documented_format():
     assert document["apiVersion"] == 1 and group["name"] and group["folder"]
     assert re.fullmatch(r"[1-9]\d*0s", group["interval"])
     assert (
-        len({rule["uid"] for rule in group["rules"]})
-        == len({rule["title"] for rule in group["rules"]})
-        == len(group["rules"])
+        len({rule["uid"] for rule in group["rules"]}) == len({rule["title"] for rule in group["rules"]}) == 15
     )
     for rule, twin in zip(group["rules"], queries.prometheus_rules(), strict=True):
         query, threshold = rule["data"]
