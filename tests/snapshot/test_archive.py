@@ -102,6 +102,12 @@ def test_other_data_travels_only_if_it_is_named(tmp_path, travel, code, params, 
     assert files == sorted(["embed.py", "run.toml", *travelling])
 
 
+def test_a_table_travels_if_settings_that_the_code_reads_name_it(tmp_path, travel):
+    files = {"embed.py": "open('settings.toml')", "settings.toml": "table = 'labels.csv'", "labels.csv": "x"}
+    write(tmp_path / "project", files | {"other.csv": "x"})
+    assert travel(run_in(tmp_path / "project"))[1] == sorted(files)
+
+
 @pytest.mark.parametrize(
     ("keys", "files"),
     [

@@ -27,6 +27,9 @@ class Mentions:
     def __init__(self, texts: Iterable[str]) -> None:
         self._names: set[str] = set()
         self._suffixes: set[str] = set()
+        self.add(texts)
+
+    def add(self, texts: Iterable[str]) -> None:
         for text in texts:
             for word, closing in _WORD.findall(text):
                 stem, dot, suffix = word.rstrip(".").rpartition(".")

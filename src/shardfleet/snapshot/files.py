@@ -26,7 +26,7 @@ OWN_FOLDER = "Give the handler a folder of its own, and keep models and data on 
 _MAX_FILES = 10_000
 _LARGEST_NAMED = 5
 _NOT_CODE = ("__pycache__", "node_modules")
-_NAMES_NOTHING = (".toml", ".md", ".rst", ".log")
+_SETTINGS_AND_NOTES = (".toml", ".md", ".rst", ".log")
 _MARKS_OF_NOT_CODE = ("pyvenv.cfg", "conda-meta", PRIVATE)
 _NAME_OF_A_KEY = re.compile(
     r".*\.(env|key|p12|pfx|ppk|jks|keytab)|id_(rsa|dsa|ecdsa|ed25519)|kubeconfig|kaggle\.json"
@@ -64,12 +64,16 @@ def _unread_data(run: Run, folder: Path, files: Collection[Path], max_size: int)
     data = set(filter(is_data, files))
     if not data:
         return data
-    # A run file names inputs, and its params are counted apart.
-    code = [path for path in files if path not in data and path.suffix not in _NAMES_NOTHING]
+    settings = {path for path in files if path.suffix in _SETTINGS_AND_NOTES}
+    code = set(files) - data - settings
     _require_size(run, code, max_size)
     places = places_of(run)
     given = [f'"{text}"' for text in (*places.texts, *places.words)]
     mentions = Mentions([*given, *map(_text_of, code)])
+    # Only those that the code reads count, since run files and notes name inputs.
+    read_settings = [path for path in settings if mentions.cover(path.relative_to(folder))]
+    _require_size(run, read_settings, max_size)
+    mentions.add(map(_text_of, read_settings))
     return {path for path in data if not mentions.cover(path.relative_to(folder))}
 
 
